@@ -1,0 +1,162 @@
+"""PyTorch's conventions for a convolution's arguments, and its errors for bad ones.
+
+Dynamo traces this file, so sizes may be symbolic.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+class Window(NamedTuple):
+    """How the filter moves over the input, with one entry per spatial axis."""
+
+    stride: tuple[int, ...]
+    before: tuple[int, ...]  # padding
+    after: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    replicate: bool
+
+    @property
+    def padding(self) -> tuple[tuple[int, int], ...]:
+        return tuple(zip(self.before, self.after, strict=True))
+
+
+def parse_window(
+    filter_size: Sequence[int],
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
+    padding_mode: str,
+) -> Window:
+    rank = len(filter_size)
+    if padding_mode not in ("zeros", "replicate"):
+        raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {padding_mode!r}")
+    strides = _integers("stride", stride, rank, least=1)
+    dilations = _integers("dilation", dilation, rank, least=1)
+    if not isinstance(padding, str):
+        before, after = _padding_sides(padding, rank)
+    elif padding == "valid":
+        before = after = (0,) * rank
+    elif padding != "same":
+        raise RuntimeError(f"padding must be 'same', 'valid' or numbers, but got {padding!r}")
+    elif strides != (1,) * rank:
+        raise RuntimeError(f"padding='same' needs a stride of 1, but got stride={stride}")
+    else:
+        reach = [step * (size - 1) for step, size in zip(dilations, filter_size, strict=True)]
+        before = tuple([total // 2 for total in reach])
+        after = tuple([total - total // 2 for total in reach])
+    replicate = padding_mode == "replicate" and max(before + after) > 0
+    return Window(strides, before, after, dilations, _integer("groups", groups, 1), replicate)
+
+
+def _padding_sides(padding: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if not isinstance(padding, (tuple, list)):
+        sides = (_integer("padding", padding, 0),) * rank
+        return sides, sides
+    before, after = [], []
+    for axis in _per_axis("padding", padding, rank):
+        if not isinstance(axis, (tuple, list)):
+            before.append(_integer("padding", axis, 0))
+            after.append(before[-1])
+        elif len(axis) == 2:
+            before.append(_integer("padding", axis[0], 0))
+            after.append(_integer("padding", axis[1], 0))
+        else:
+            raise RuntimeError(f"each axis takes an int or a pair, but got padding={padding}")
+    return tuple(before), tuple(after)
+
+
+def _integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    if not isinstance(value, (tuple, list)):
+        return (_integer(name, value, least),) * rank
+    return tuple([_integer(name, item, least) for item in _per_axis(name, value, rank)])
+
+
+def _per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
+    if len(values) == rank:
+        return values
+    if len(values) == 1:
+        return [values[0]] * rank
+    raise RuntimeError(f"{name} must have 1 or {rank} values, but got {name}={values}")
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be made of integers, but got {value!r}")
+        value = operator.index(value)
+    if value < least:
+        raise RuntimeError(f"{name} must be at least {least}, but got {value}")
+    return value
+
+
+def check_tensors(
+    rank: int, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> None:
+    for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
+        if tensor is None and name == "bias":
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a Tensor, but got {type(tensor).__name__}")
+        if tensor.device != input.device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+    if input.dim() not in (rank + 1, rank + 2):
+        raise RuntimeError(
+            f"input must have {rank + 2} axes, or {rank + 1} if unbatched, "
+            f"but has shape {tuple(input.shape)}"
+        )
+    if weight.dim() != rank + 2:
+        raise RuntimeError(f"weight must have {rank + 2} axes, but has shape {tuple(weight.shape)}")
+
+
+def check_dtypes(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != input.dtype:
+            raise RuntimeError(
+                f"{name} is {tensor.dtype}, but input is {input.dtype}; "
+                f"pass cast_weight=True to compute in the input's type"
+            )
+
+
+def output_shape(
+    input: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None, window: Window
+) -> tuple[int, ...]:
+    """Check that these shapes belong together, and return the shape of their result."""
+    groups = window.groups
+    if weight[0] < groups or weight[0] % groups:
+        raise RuntimeError(
+            f"weight must have a positive multiple of groups={groups} filters, "
+            f"but has shape {tuple(weight)}"
+        )
+    if input[1] != weight[1] * groups:
+        raise RuntimeError(
+            f"with groups={groups} and weight of shape {tuple(weight)}, input must have "
+            f"{weight[1] * groups} channels, but has shape {tuple(input)}"
+        )
+    if bias is not None and tuple(bias) != (weight[0],):
+        raise RuntimeError(f"bias must have shape ({weight[0]},), but has shape {tuple(bias)}")
+    size = []
+    for axis in range(len(input) - 2):
+        extent, taps = input[2 + axis], weight[2 + axis]
+        if taps == 0:
+            raise RuntimeError(f"weight must not have an empty filter: shape {tuple(weight)}")
+        if extent == 0 and input[0] and input[1]:
+            raise RuntimeError(f"input may be empty only in batch or channels: shape {tuple(input)}")
+        padded = extent + window.before[axis] + window.after[axis]
+        reach = window.dilation[axis] * (taps - 1) + 1
+        if reach > padded:
+            raise RuntimeError(
+                f"weight of shape {tuple(weight)} with dilation={window.dilation} is larger than "
+                f"input of shape {tuple(input)} with padding={window.padding}"
+            )
+        size.append((padded - reach) // window.stride[axis] + 1)
+    # PyTorch gives an input with no channels an output with none.
+    return (input[0], weight[0] if input[1] else 0, *size)

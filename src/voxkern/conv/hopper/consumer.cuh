@@ -1,0 +1,112 @@
+// A multiplying warpgroup. It owns every other pillar of an item, and shares the weights.
+#pragma once
+#include "epilogue.cuh"
+#include "wgmma.cuh"
+
+struct Consumer {
+  int rank;
+  const Schedule& schedule;
+  const Window& window;
+  const Epilogue& epilogue;
+  HaloRing halos;
+  WeightRing weights;
+
+  DEVICE void run() {
+    Accumulators sums;
+    for (int index = blockIdx.x; index < schedule.items; index += gridDim.x) {
+      const Item item = schedule.item(index);
+      epilogue.start<0>(sums, item.first_channel);
+      if constexpr (MARCHING) {
+        march(sums, item);
+      } else {
+        // The choice is made around the whole loop: a branch between wgmmas makes ptxas drain them.
+        if (PATCHES > 1 && item.pillars <= CONSUMERS) accumulate<1>(sums, item.first_plane);
+        else accumulate<PATCHES>(sums, item.first_plane);
+        finish<0>(sums, item, item.first_plane);
+      }
+    }
+  }
+
+  // Each input plane adds to three output planes at once, and completes the oldest.
+  // The slots take turns in straight-line code: choosing one by a branch makes ptxas spill.
+  DEVICE void march(Accumulators& sums, const Item& item) {
+    epilogue.start<1>(sums, item.first_channel);
+    epilogue.start<2>(sums, item.first_channel);
+    int pass = first_pass(item);
+    while (turn<0>(sums, item, pass++) && turn<1>(sums, item, pass++) && turn<2>(sums, item, pass++)) {}
+  }
+
+  // Returns whether the item has more passes.
+  template <int SLOT>
+  DEVICE bool turn(Accumulators& sums, const Item& item, int pass) {
+    accumulate<PATCHES>(sums, pass);
+    if (pass >= item.first_plane) finish<SLOT>(sums, item, pass);
+    epilogue.start<SLOT>(sums, item.first_channel);
+    return pass + 1 < item.end_plane;
+  }
+
+  template <int SLOT>
+  DEVICE void finish(const Accumulators& sums, const Item& item, int plane) const {
+#pragma unroll
+    for (int p = 0; p < PATCHES; ++p) {
+      const int pillar = p * CONSUMERS + rank;
+      if (pillar < item.pillars)
+        epilogue.finish<SLOT>(sums[p], schedule.patch(item.first_pillar + pillar), plane, item.first_channel);
+    }
+  }
+
+  // One pass: for each input plane and block of channels, nine taps over the same halos.
+  // A patch with no pillar multiplies stale bytes, and is never stored.
+  template <int ACTIVE>
+  DEVICE void accumulate(Accumulators& sums, int pass) {
+    const Planes planes = window.planes(pass);
+    int steps = (planes.end - planes.first) * ((window.in_channels + IN_CHANNELS - 1) / IN_CHANNELS);
+    if (steps == 0) return;
+
+    // One batch of wgmmas stays in flight, so its stages are released after the next is issued.
+    u32 spent_halos = 0, spent_weights = 0;
+    pin(sums);
+#pragma unroll 1
+    do {
+      halos.wait_filled();
+      const u64 corner = matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_BYTES, HALO * PIXEL_BYTES);
+#pragma unroll 1
+      for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS) {
+        weights.wait_filled();
+        multiply<ACTIVE>(sums, shifted(corner, tap_offset(tap)),
+                         matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
+        wgmma_wait<1>();
+        release(spent_weights);
+        if (tap == 0) release(spent_halos);
+        spent_weights = weights.drained();
+        weights.advance();
+      }
+      spent_halos = halos.drained();
+      halos.advance();
+    } while (--steps);
+    wgmma_wait<0>();
+    release(spent_weights);
+    release(spent_halos);
+    pin(sums);
+  }
+
+  template <int ACTIVE>
+  static DEVICE void multiply(Accumulators& sums, u64 pixels, u64 taps) {
+    wgmma_fence();
+#pragma unroll
+    for (int tap = 0; tap < STAGE_TAPS; ++tap)
+#pragma unroll
+      for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
+#pragma unroll
+        for (int p = 0; p < ACTIVE; ++p)
+          wgmma(sums[p], shifted(pixels, p * CONSUMERS * HALO_BYTES + tap_offset(tap) + byte),
+                shifted(taps, tap * TAP_BYTES + byte));
+    wgmma_commit();
+  }
+
+  static DEVICE u32 tap_offset(u32 tap) { return (tap / 3 * HALO + tap % 3) * PIXEL_BYTES; }
+
+  static DEVICE void release(u32 barrier) {
+    if (barrier && elect_one()) barrier_arrive(barrier);
+  }
+};

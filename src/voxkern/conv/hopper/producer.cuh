@@ -1,0 +1,57 @@
+// The loading warp. It walks the same items, passes and steps as the consumers, a few stages ahead.
+// A second input, such as earlier frames or a skip connection, is a choice of map in `load_halos`.
+#pragma once
+#include "schedule.cuh"
+
+struct Producer {
+  const TensorMap& input;   // channel, width, height, depth, image
+  const TensorMap& weight;  // in channel, out channel, depth tap, plane tap, unused
+  const Schedule& schedule;
+  const Window& window;
+  HaloRing halos;
+  WeightRing weights;
+
+  DEVICE void run() {
+    for (int index = blockIdx.x; index < schedule.items; index += gridDim.x) {
+      const Item item = schedule.item(index);
+      const Patch patch = schedule.patch(item.first_pillar + lane_index());
+      for (int pass = first_pass(item); pass < item.end_plane; ++pass) {
+        const Planes planes = window.planes(pass);
+        for (int plane = planes.first; plane < planes.end; ++plane)
+          for (int channel = 0; channel < window.in_channels; channel += IN_CHANNELS) {
+            load_halos(item.pillars, patch, plane, channel);
+#pragma unroll 1
+            for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS)
+              load_weights(channel, item.first_channel, plane + window.pad_depth - first_pass(item), tap);
+          }
+      }
+    }
+  }
+
+  // One halo a lane. TMA fills what lies outside the input with zeros, which is the padding.
+  DEVICE void load_halos(int count, Patch patch, int plane, int channel) {
+    halos.acquire(count * HALO_BYTES);
+    if (lane_index() < count)
+      tma_load(halos.stage() + lane_index() * HALO_BYTES, input, halos.filled(), channel,
+               patch.column - window.pad_width, patch.row - window.pad_height, plane, patch.image);
+    __syncwarp();
+    halos.advance();
+  }
+
+  // `depth_tap` is the one by which this input plane reaches the plane of the item's first pass.
+  DEVICE void load_weights(int channel, int out_channel, int depth_tap, int tap) {
+    weights.acquire(STAGE_TAPS * TAP_BYTES);
+    if constexpr (!MARCHING) {
+      if (elect_one())
+        tma_load(weights.stage(), weight, weights.filled(), channel, out_channel, depth_tap, tap, 0);
+    } else if (const int lane = lane_index(); lane < STAGE_TAPS * STACKED_PLANES) {
+      // Slot s sums the planes of passes s, s + 3 and so on. Accumulators cannot move without
+      // spilling, so the depth taps rotate past them instead.
+      const int slot_tap = (depth_tap - lane % STACKED_PLANES) % STACKED_PLANES;
+      tma_load(weights.stage() + lane * (TAP_BYTES / STACKED_PLANES), weight, weights.filled(),
+               channel, out_channel, slot_tap, tap + lane / STACKED_PLANES, 0);
+    }
+    __syncwarp();
+    weights.advance();
+  }
+};

@@ -1,0 +1,68 @@
+"""How a tile's work is dealt to the processors, and how long that should take. See schedule.cuh."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from voxkern.conv.hopper.tile import CONSUMERS, PATCH, PLANE_TAPS, Tile
+from voxkern.runtime.layout import ceil_div
+
+
+class Work(NamedTuple):
+    """The sizes that a schedule depends on."""
+
+    images: int
+    in_channels: int
+    out_channels: int
+    out_size: tuple[int, ...]
+    filter_depth: int
+
+    @property
+    def pillars(self) -> int:
+        return self.images * ceil_div(self.out_size[1], PATCH) * ceil_div(self.out_size[2], PATCH)
+
+
+class Schedule(NamedTuple):
+    cycles: float  # by the model
+    tile: Tile
+    segment_planes: int
+    full_groups: int
+    items: int
+
+
+def best_schedule(work: Work, tile: Tile, processors: int) -> Schedule:
+    return min(_schedules(work, tile, processors))
+
+
+def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
+    depth, group_pillars = work.out_size[0], CONSUMERS * tile.patches
+    groups = ceil_div(work.pillars, group_pillars)
+    channel_tiles = ceil_div(work.out_channels, tile.out_channels)
+    full_pass = _pass_cycles(work, tile, tile.patches)
+
+    if tile.marching:
+        for planes in {ceil_div(depth, n) for n in range(1, min(depth, processors) + 1)}:
+            items = groups * channel_tiles * ceil_div(depth, planes)
+            cycles = ceil_div(items, processors) * (planes + 2) * full_pass
+            yield Schedule(cycles, tile, planes, groups, items)
+        return
+
+    # Either every group is full, or those after some whole number of waves are cut up.
+    group_items, small_pass = channel_tiles * depth, _pass_cycles(work, tile, 1)
+    waves = work.pillars // group_pillars * group_items // processors
+    for full_groups in {groups} | {w * processors // group_items for w in (waves, max(waves - 1, 0))}:
+        full = full_groups * group_items
+        small = ceil_div(max(work.pillars - full_groups * group_pillars, 0), CONSUMERS) * group_items
+        cycles = 0.0
+        for block in (0, full % processors):  # the busiest has the most full items, or small ones
+            mine, in_all = (ceil_div(n - block, processors) for n in (full, full + small))
+            cycles = max(cycles, mine * full_pass + (in_all - mine) * small_pass)
+        yield Schedule(cycles, tile, 1, full_groups, full + small)
+
+
+def _pass_cycles(work: Work, tile: Tile, patches: int) -> float:
+    steps = ceil_div(work.in_channels, tile.in_channels) * work.filter_depth // tile.stacked_planes
+    wgmmas = CONSUMERS * patches * PLANE_TAPS * tile.in_channels // 16
+    loaded = PLANE_TAPS * tile.tap_bytes + CONSUMERS * patches * tile.halo_bytes
+    tensor_cores = wgmmas * tile.columns / 2
+    shared_memory = wgmmas * (16 + tile.columns / 4) + loaded / 128
+    return steps * max(tensor_cores, shared_memory, loaded / 32) + patches * tile.out_channels * 10 + 300

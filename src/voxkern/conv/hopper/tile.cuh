@@ -1,0 +1,31 @@
+// Sizes that follow from the tile. tile.py generates config.cuh and mirrors the byte counts.
+#pragma once
+#include "numbers.cuh"
+#include "ring.cuh"
+#include "config.cuh"
+
+constexpr int CONSUMERS = 2;  // warpgroups
+constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
+
+constexpr int PATCH = 8;         // a patch is 8x8 output pixels: the 64 rows of one wgmma
+constexpr int HALO = PATCH + 2;  // and reads 10x10 input pixels
+constexpr int PLANE_TAPS = 9;
+
+constexpr int STACKED_PLANES = MARCHING ? 3 : 1;
+constexpr int COLUMNS = OUT_CHANNELS * STACKED_PLANES;  // of one wgmma
+constexpr int PIXEL_BYTES = IN_CHANNELS * sizeof(Element);
+constexpr int HALO_BYTES = HALO * HALO * PIXEL_BYTES;
+constexpr int TAP_BYTES = COLUMNS * PIXEL_BYTES;
+
+using HaloRing = Ring<HALO_STAGES, CONSUMERS * PATCHES * HALO_BYTES>;
+using WeightRing = Ring<WEIGHT_STAGES, STAGE_TAPS * TAP_BYTES>;
+
+// Element i of a patch belongs to pixel row 2 * warp + i / 2 % 2 and pixel column lane / 4,
+// and to wgmma column i / 4 * 8 + lane % 4 * 2 + i % 2.
+using Accumulators = float[PATCHES][COLUMNS / 2];
+constexpr int PLANE_REGISTERS = OUT_CHANNELS / 2;  // a patch's accumulators for one output plane
+
+static_assert(OUT_CHANNELS % 16 == 0 && COLUMNS <= 256, "a legal wgmma, stored 16 channels at a time");
+static_assert(PATCHES * COLUMNS / 2 <= 192, "the accumulators must leave registers for the rest");
+static_assert(PLANE_TAPS % STAGE_TAPS == 0);
+static_assert(HALO_STAGES >= 2 && WEIGHT_STAGES >= 2, "a stage is released one batch late");

@@ -1,0 +1,1 @@
+"""The Triton backend: every valid convolution, on any GPU that Triton drives."""

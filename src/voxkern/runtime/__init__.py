@@ -1,0 +1,1 @@
+"""What every op family shares: device facts, the backend choice, compiling and launching."""

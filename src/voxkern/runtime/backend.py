@@ -1,0 +1,49 @@
+"""The thread's choice of backend."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+BACKENDS = ("auto", "hopper", "triton", "torch")
+
+
+class _Choice(threading.local):  # not a ContextVar, which Dynamo cannot trace
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_choice = _Choice()
+
+
+def current_backend() -> str:
+    return _choice.name
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run this thread's voxkern ops on one backend: "auto", "hopper", "triton" or "torch".
+
+    Any but "auto" is forced: it runs its own kernels or raises a RuntimeError that says why not.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, but got {name!r}")
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+@dataclass(frozen=True)
+class LeftToTorch:
+    """The plan that runs PyTorch's own op."""
+
+    reason: str
+
+
+def decline(backend_name: str, reason: str) -> LeftToTorch:
+    """Leave a call to PyTorch, unless one of our backends is forced."""
+    if backend_name in ("hopper", "triton"):
+        raise RuntimeError(f"the {backend_name} backend cannot run this call: {reason}")
+    return LeftToTorch(reason)

@@ -1,0 +1,51 @@
+"""Loading and launching NVRTC kernels on PyTorch's context and current stream."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from voxkern.runtime.nvrtc import Source, checked, cubin
+
+
+def bind_context(device_index: int) -> None:
+    """A thread that has made no CUDA call yet has no context, and the driver API needs one."""
+    if not int(checked(driver.cuCtxGetCurrent())):
+        checked(driver.cuCtxSetCurrent(_primary_context(device_index)))
+
+
+@functools.cache
+def _primary_context(device_index: int) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
+
+
+@functools.cache
+def _load(source: Source, shared_bytes: int, device_index: int) -> Any:
+    module = checked(driver.cuModuleLoadData(cubin(source)))
+    function = checked(driver.cuModuleGetFunction(module, source.path.stem.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+@dataclass(frozen=True)
+class CudaLaunch:
+    source: Source
+    blocks: int
+    threads: int
+    shared_bytes: int
+    _functions: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def __call__(self, device_index: int, arguments: Sequence[Any]) -> None:
+        """Launch on the current device. Arguments are ctypes structures or tensor maps."""
+        function = self._functions.get(device_index)
+        if function is None:
+            function = _load(self.source, self.shared_bytes, device_index)
+            self._functions[device_index] = function
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        shape = (self.blocks, 1, 1, self.threads, 1, 1)
+        packed = (tuple(arguments), (None,) * len(arguments))
+        checked(driver.cuLaunchKernel(function, *shape, self.shared_bytes, stream, packed, 0))

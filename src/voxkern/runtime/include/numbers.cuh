@@ -1,0 +1,48 @@
+// Element types and integer division. NVRTC has no cuda_fp16.h unless a toolkit is installed.
+#pragma once
+#include "ptx.cuh"
+
+struct float16 {
+  u16 bits;
+
+  DEVICE float widen() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+struct bfloat16 {
+  u16 bits;
+
+  DEVICE float widen() const { return __uint_as_float(u32(bits) << 16); }
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+};
+
+struct float32 {
+  float value;
+
+  DEVICE float widen() const { return value; }
+};
+
+// Division of numbers below 2^31 by a multiply and a shift. The host's twin is in divisor.py.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  // Returns number % value, and leaves number / value in `number`.
+  DEVICE int split(int& number) const {
+    const int quotient = (__umulhi(number, multiplier) + number) >> shift;
+    const int remainder = number - quotient * value;
+    number = quotient;
+    return remainder;
+  }
+};

@@ -1,0 +1,106 @@
+// Thin names for the sm_90a instructions that our kernels use.
+// Shared memory is addressed by 32-bit offsets throughout, as the instructions take it.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int WARP = 32;
+constexpr int WARPGROUP = 128;
+
+// The shuffle tells the compiler that all lanes agree, which keeps the value in a uniform register.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+
+// True in one lane of a converged warp, always the same one.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Written out, because the compiler splits some uint4 stores into four, which costs up to 10%.
+DEVICE void store_vector(void* address, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// ---- Barriers in shared memory
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+      ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// ---- The TMA unit. Coordinates run innermost first.
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Makes this thread's writes to shared memory, fresh barriers among them, visible to TMA.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+}
+
+// ---- Tensor cores
+
+// An operand with one swizzled row per matrix row, and `group_stride` bytes between groups of eight.
+// The swizzle follows the address, for TMA as for wgmma, so an operand may start at any row.
+template <int ROW_BYTES>
+DEVICE u64 matrix_descriptor(u32 address, u32 group_stride) {
+  static_assert(ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128);
+  constexpr u64 swizzle = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return u64(address >> 4 & 0x3FFF) | 1ull << 16 | u64(group_stride >> 4) << 32 | swizzle << 62;
+}
+// The same operand, `bytes` further on. The address field never carries into the upper word.
+DEVICE u64 shifted(u64 descriptor, u32 bytes) {
+  return (descriptor & ~0xFFFFFFFFull) | (u32(descriptor) + (bytes >> 4));
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stops the compiler from moving uses of accumulators across a wgmma_fence or wgmma_wait.
+template <int TILES, int COUNT>
+DEVICE void pin(float (&accumulators)[TILES][COUNT]) {
+#pragma unroll
+  for (int i = 0; i < TILES * COUNT; ++i)
+    asm volatile("" : "+f"(accumulators[i / COUNT][i % COUNT])::"memory");
+}

@@ -1,0 +1,38 @@
+// A ring of shared-memory stages that TMA fills and consumer warps drain.
+// Each role keeps its own copy, and all copies step through the same slots in the same order.
+#pragma once
+#include "ptx.cuh"
+
+template <int STAGES, int STAGE_BYTES>
+struct Ring {
+  static constexpr int DATA_BYTES = STAGES * STAGE_BYTES;
+  static constexpr int BARRIER_BYTES = STAGES * 16;
+
+  u32 data, barriers;
+  u32 slot = 0, lap = 0;
+
+  DEVICE u32 stage() const { return data + slot * STAGE_BYTES; }
+  DEVICE u32 filled() const { return barriers + slot * 16; }
+  DEVICE u32 drained() const { return filled() + 8; }
+
+  DEVICE void init(int consumer_warps) const {
+    for (int i = 0; i < STAGES; ++i) {
+      barrier_init(barriers + i * 16, 1);
+      barrier_init(barriers + i * 16 + 8, consumer_warps);
+    }
+  }
+
+  // The whole producer warp calls this before it loads `bytes` into the stage. A fresh barrier
+  // counts the phase before its first as complete, so the first lap never waits.
+  DEVICE void acquire(u32 bytes) const {
+    barrier_wait(drained(), lap ^ 1);
+    if (elect_one()) barrier_arrive_expecting(filled(), bytes);
+    __syncwarp();
+  }
+
+  DEVICE void wait_filled() const { barrier_wait(filled(), lap); }
+
+  DEVICE void advance() {
+    if (++slot == STAGES) slot = 0, lap ^= 1;
+  }
+};

@@ -1,0 +1,96 @@
+"""A tensor without its data: all that a plan may know about an operand."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+
+VECTOR_BYTES = 16  # the widest load, and the alignment that TMA asks for
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True  # the first element lies on a VECTOR_BYTES boundary
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, aligned)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> Self:
+        axes = range(len(shape))
+        inner_first = [1, *reversed(axes[2:]), 0] if channels_last else reversed(axes)
+        strides, step = [0] * len(shape), 1
+        for axis in inner_first:
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return cls(tuple(shape), tuple(strides), dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last in memory."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def vector(self) -> int:
+        """Elements in the widest load."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    def is_dense(self, *, channels_last: bool) -> bool:
+        wanted = self.dense(self.shape, self.dtype, channels_last=channels_last).strides
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+    def has_channel_vectors(self) -> bool:
+        """Whether every pixel's channels are whole, aligned vectors. Gaps between pixels are fine."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        channels, channel_stride = axes.pop(1)
+        return (
+            self.aligned
+            and channel_stride == 1
+            and channels % self.vector == 0
+            and all(n == 1 or (step > 0 and step % self.vector == 0) for n, step in axes)
+        )
+
+    def as_volume(self) -> Self:
+        """The same memory as (batch, channels, depth, height, width), with stride 0 on unit axes."""
+        shape, strides = list(self.shape), list(self.strides)
+        if len(shape) == 4:
+            shape.insert(2, 1)
+            strides.insert(2, 0)
+        strides = [0 if n == 1 else step for n, step in zip(shape, strides, strict=True)]
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's `suggest_memory_format`: slices count, and ambiguous strides mean contiguous."""
+    if strides[1] == 0:
+        return False
+    least = strides[1]
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def channels_last_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()

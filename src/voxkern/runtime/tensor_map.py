@@ -1,0 +1,55 @@
+"""Tensor maps: how the TMA unit sees a tensor."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from voxkern.runtime.layout import VECTOR_BYTES
+from voxkern.runtime.nvrtc import checked
+
+_DATA_TYPES = {
+    torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+}
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Axes run innermost first. Reads outside the tensor give zeros; writes there are dropped.
+
+    A box's rows are 32, 64 or 128 bytes long, and are swizzled over that length in shared memory.
+    """
+
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, of all axes but the first, which is dense
+    box: tuple[int, ...]
+
+    @functools.cached_property
+    def at(self) -> Callable[[int], Any]:
+        """A function from the tensor's address to the kernel argument."""
+        element = self.dtype.itemsize
+        # Unit axes have stride 0 here, and the driver checks even those.
+        strides = [step * element or VECTOR_BYTES for step in self.strides]
+        description = (
+            [driver.cuuint64_t(size) for size in self.sizes],
+            [driver.cuuint64_t(step) for step in strides],
+            [driver.cuuint32_t(size) for size in self.box],
+            [driver.cuuint32_t(1)] * len(self.box),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{self.box[0] * element}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        kind = (_DATA_TYPES[self.dtype], len(self.sizes))
+
+        # A map holds no data, so it cannot go stale, and the allocator reuses a few addresses.
+        @functools.lru_cache(maxsize=16)
+        def encode(address: int) -> Any:
+            return checked(driver.cuTensorMapEncodeTiled(*kind, address, *description))
+
+        return encode

@@ -1,0 +1,146 @@
+"""A Triton launch as data: the same record runs, is interpreted, or compiles for another GPU.
+
+Triton's own launcher specialises on every integer that happens to be 1 or a multiple of 16, so a
+new image size can mean a new compile. Here the plan alone says what the compiler may assume.
+"""
+
+import functools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from voxkern.runtime.layout import VECTOR_BYTES, Layout
+
+_POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+_interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """A run-time integer that the compiler may take to be a multiple of `of`."""
+
+    value: int
+    of: int
+
+
+@dataclass(frozen=True)
+class TritonLaunch:
+    """The kernel's parameters are its tensors, output first, and then `arguments`.
+
+    An argument is an int, a `Multiple`, a `tl.constexpr`, or a tuple of these.
+    """
+
+    kernel: Any
+    programs: int
+    tensors: tuple[Layout | None, ...]
+    arguments: Mapping[str, Any]
+    warps: int
+    stages: int = 1
+    _runners: dict[torch.device, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def __call__(self, output: torch.Tensor, *inputs: torch.Tensor | None) -> None:
+        """Launch on the current device and stream."""
+        runner = self._runners.get(output.device)
+        if runner is None:
+            if not isinstance(self.kernel, triton.JITFunction):
+                return self._interpret(output, *inputs)
+            compiled = _compile_for_device(self.variant(), output.device)
+            runner = self._runners[output.device] = compiled[self.programs, 1, 1]
+        runner(output, *inputs, *self._values)
+
+    def variant(self) -> "Variant":
+        constants: dict[tuple[int, ...], Any] = {}
+        divisors: dict[tuple[int, ...], int] = {}
+
+        def type_of(value: Any, path: tuple[int, ...]) -> Any:
+            if isinstance(value, Layout):
+                if value.aligned:
+                    divisors[path] = VECTOR_BYTES
+                return _POINTER_TYPES[value.dtype]
+            if isinstance(value, tuple):
+                return tuple(type_of(item, (*path, i)) for i, item in enumerate(value))
+            if value is None or isinstance(value, tl.constexpr):
+                constants[path] = _plain(value)
+                return "constexpr"
+            if isinstance(value, Multiple):
+                divisors[path] = value.of
+            return "i32" if abs(_plain(value)) < 2**31 else "i64"
+
+        types = type_of((*self.tensors, *self._arguments_in_order), ())
+        frozen = tuple(constants.items()), tuple(divisors.items())
+        return Variant(self.kernel, types, *frozen, self.warps, self.stages)
+
+    @property
+    def _arguments_in_order(self) -> tuple[Any, ...]:
+        return tuple(self.arguments[name] for name in self.kernel.arg_names[len(self.tensors) :])
+
+    @functools.cached_property
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(map(_plain, self._arguments_in_order))
+
+    def _interpret(self, output: torch.Tensor, *inputs: torch.Tensor | None) -> None:
+        result = _widen_bfloat16(output)
+        widened = [None if tensor is None else _widen_bfloat16(tensor) for tensor in inputs]
+        with _interpreter_lock, numpy.errstate(all="ignore"):
+            self.kernel[(self.programs,)](result, *widened, *self._values)
+        if output.dtype == torch.bfloat16:
+            output.copy_(result)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that the compiler sees of a launch. Launches with equal variants share one binary."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    divisors: tuple[tuple[tuple[int, ...], int], ...]
+    warps: int
+    stages: int
+
+    def compile(self, target: Any = None) -> Any:
+        """Build for a `GPUTarget`, or for the current device, through Triton's disk cache."""
+        source = ASTSource(
+            self.kernel,
+            dict(zip(self.kernel.arg_names, self.types, strict=True)),
+            dict(self.constants),
+            {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors},
+        )
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return triton.compile(source, target=target, options=options)
+
+
+@functools.cache
+def _compile_for_device(variant: Variant, device: torch.device) -> Any:
+    return variant.compile()  # one per device, since the result holds a loaded module
+
+
+def constants(**values: Any) -> dict[str, tl.constexpr]:
+    return {name: tl.constexpr(value) for name, value in values.items()}
+
+
+def index_type(*extents: int) -> tl.dtype:
+    """32-bit offsets where they fit: they take half the registers and instructions."""
+    return tl.int32 if max(extents) < 2**31 else tl.int64
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.value if isinstance(value, Multiple | tl.constexpr) else value
+
+
+def _widen_bfloat16(tensor: torch.Tensor) -> torch.Tensor:
+    """The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 in its place."""
+    tensor = tensor.detach()
+    if tensor.dtype != torch.bfloat16:
+        return tensor
+    memory = tensor.as_strided((Layout.of(tensor).span,), (1,))
+    return memory.float().as_strided(tensor.shape, tensor.stride())
