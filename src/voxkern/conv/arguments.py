@@ -117,13 +117,29 @@ def check_tensors(
         raise RuntimeError(f"weight must have {rank + 2} axes, but has shape {tuple(weight.shape)}")
 
 
-def check_dtypes(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+def working_dtype(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cast_weight: bool
+) -> torch.dtype:
+    """The type of the products and of the result."""
+    kind = input.device.type
+    autocast = None
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        autocast = torch.get_autocast_dtype(kind)
+    dtype = _after_autocast(input.dtype, autocast)
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype != input.dtype:
-            raise RuntimeError(
-                f"{name} is {tensor.dtype}, but input is {input.dtype}; "
-                f"pass cast_weight=True to compute in the input's type"
-            )
+        if tensor is None or _after_autocast(tensor.dtype, autocast) == dtype:
+            continue
+        castable = tensor.dtype.is_floating_point and dtype.is_floating_point
+        if not (castable and cast_weight):
+            advice = "; pass cast_weight=True to compute in the input's type" if castable else ""
+            raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}{advice}")
+    return dtype
+
+
+def _after_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
+    if autocast is None or dtype == torch.float64 or not dtype.is_floating_point:
+        return dtype
+    return autocast
 
 
 def output_shape(
@@ -149,7 +165,9 @@ def output_shape(
         if taps == 0:
             raise RuntimeError(f"weight must not have an empty filter: shape {tuple(weight)}")
         if extent == 0 and input[0] and input[1]:
-            raise RuntimeError(f"input may be empty only in batch or channels: shape {tuple(input)}")
+            raise RuntimeError(
+                f"input may be empty only in batch or channels: shape {tuple(input)}"
+            )
         padded = extent + window.before[axis] + window.after[axis]
         reach = window.dilation[axis] * (taps - 1) + 1
         if reach > padded:

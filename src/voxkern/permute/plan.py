@@ -67,6 +67,13 @@ def plan_relayout(
     return Relayout(target, TritonLaunch(relayout, programs, (target, source), arguments, warps=4))
 
 
+def plan_channels_first(source: Layout) -> Relayout:
+    """Copy a non-empty 4D or 5D tensor to a contiguous one."""
+    target = Layout.dense(source.shape, source.dtype, channels_last=False)
+    volume = plan_relayout(source.as_volume(), source.dtype, channels_last=False)
+    return Relayout(target, volume.launch)
+
+
 def _pixel_stride(layout: Layout) -> int | None:
     """The one stride that walks all spatial axes, if there is one."""
     axes = [axis for axis in zip(layout.shape[2:], layout.strides[2:], strict=True) if axis[0] > 1]

@@ -36,7 +36,9 @@ def relayout(
     else:
         rest = pixel
         for axis in tl.static_range(2, -1, -1):
-            at = tl.minimum(tl.maximum(rest % target_size[axis] - border[axis], 0), source_size[axis] - 1)
+            at = tl.minimum(
+                tl.maximum(rest % target_size[axis] - border[axis], 0), source_size[axis] - 1
+            )
             source += at * source_strides[2 + axis]
             rest //= target_size[axis]
     values = tl.load(source, inside)

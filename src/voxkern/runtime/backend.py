@@ -42,8 +42,12 @@ class LeftToTorch:
     reason: str
 
 
+class Refusal(RuntimeError):
+    """A forced backend cannot run a valid call."""
+
+
 def decline(backend_name: str, reason: str) -> LeftToTorch:
     """Leave a call to PyTorch, unless one of our backends is forced."""
     if backend_name in ("hopper", "triton"):
-        raise RuntimeError(f"the {backend_name} backend cannot run this call: {reason}")
+        raise Refusal(f"the {backend_name} backend cannot run this call: {reason}")
     return LeftToTorch(reason)

@@ -1,6 +1,7 @@
 """Facts about a device. Plans take them as a value, so any GPU can be planned for anywhere."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ def describe(device: torch.device) -> Device:
     if described.architecture == "sm_90":
         return described._replace(no_hopper=_nvrtc_obstacle())
     return described
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Kernels launch on the current device. Switching is slow, so it is skipped where it can be."""
+    if device.index is None or device.index == torch._C._accelerator_getDeviceIndex():
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def _triton_obstacle(device: torch.device) -> str | None:

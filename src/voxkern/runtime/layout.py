@@ -46,10 +46,24 @@ class Layout(NamedTuple):
 
     def is_dense(self, *, channels_last: bool) -> bool:
         wanted = self.dense(self.shape, self.dtype, channels_last=channels_last).strides
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
+        )
+
+    def looks_channels_last(self) -> bool:
+        """PyTorch's `suggest_memory_format`: slices count, and ambiguous strides do not."""
+        shape, strides = self.shape, self.strides
+        if strides[1] == 0:
+            return False
+        least = strides[1]
+        for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+            if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+                return False
+            least = strides[axis] * shape[axis]
+        return True
 
     def has_channel_vectors(self) -> bool:
-        """Whether every pixel's channels are whole, aligned vectors. Gaps between pixels are fine."""
+        """Whether each pixel's channels are whole, aligned vectors. Gaps between are fine."""
         axes = list(zip(self.shape, self.strides, strict=True))
         channels, channel_stride = axes.pop(1)
         return (
@@ -60,7 +74,7 @@ class Layout(NamedTuple):
         )
 
     def as_volume(self) -> Self:
-        """The same memory as (batch, channels, depth, height, width), with stride 0 on unit axes."""
+        """The same memory as (batch, channels, depth, height, width). Unit axes get stride 0."""
         shape, strides = list(self.shape), list(self.strides)
         if len(shape) == 4:
             shape.insert(2, 1)
@@ -70,22 +84,6 @@ class Layout(NamedTuple):
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
-
-
-def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """PyTorch's `suggest_memory_format`: slices count, and ambiguous strides mean contiguous."""
-    if strides[1] == 0:
-        return False
-    least = strides[1]
-    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
-            return False
-        least = strides[axis] * shape[axis]
-    return True
-
-
-def channels_last_format(tensor: torch.Tensor) -> torch.memory_format:
-    return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -138,7 +138,7 @@ def _plain(value: Any) -> Any:
 
 
 def _widen_bfloat16(tensor: torch.Tensor) -> torch.Tensor:
-    """The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 in its place."""
+    """The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 instead."""
     tensor = tensor.detach()
     if tensor.dtype != torch.bfloat16:
         return tensor

@@ -24,7 +24,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class _Epilogue(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_void_p, "output bias") + _fields(ctypes.c_int, "channels depth height width")
+    _fields_ = _fields(ctypes.c_void_p, "output bias") + _fields(
+        ctypes.c_int, "channels depth height width"
+    )
 
 
 class _Schedule(ctypes.Structure):
@@ -34,7 +36,9 @@ class _Schedule(ctypes.Structure):
 
 
 class _Window(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_int, "in_depth in_channels filter_depth pad_depth pad_height pad_width")
+    _fields_ = _fields(
+        ctypes.c_int, "in_depth in_channels filter_depth pad_depth pad_height pad_width"
+    )
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,20 @@ class HaloLaunch:
     window: _Window
 
     def __call__(
-        self, output: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
     ) -> None:
         device_index = output.get_device()
         bind_context(device_index)
-        if bias is not None:
-            bias = bias.contiguous()
         arguments = (
             self.input_map.at(input.data_ptr()),
             self.weight_map.at(weight.data_ptr()),
-            _Epilogue(output.data_ptr(), None if bias is None else bias.data_ptr(), *self.output_size),
+            _Epilogue(
+                output.data_ptr(), None if bias is None else bias.data_ptr(), *self.output_size
+            ),
             self.schedule,
             self.window,
         )
@@ -109,4 +117,6 @@ def halo_launch(problem: Problem, work: Work, schedule: Schedule, processors: in
     window = _Window(input.shape[2], work.in_channels, work.filter_depth, *problem.window.before)
     code = source(tile, dtype, None if problem.bias is None else problem.bias.dtype)
     kernel = CudaLaunch(code, min(schedule.items, processors), _THREADS, tile.shared_bytes)
-    return HaloLaunch(kernel, input_map, weight_map, (work.out_channels, *work.out_size), dealing, window)
+    return HaloLaunch(
+        kernel, input_map, weight_map, (work.out_channels, *work.out_size), dealing, window
+    )

@@ -4,13 +4,35 @@ import torch
 
 from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
-from voxkern.conv.hopper.tile import Tile
-from voxkern.conv.kernel_plan import KernelPlan
+from voxkern.conv.hopper.tile import PATCH, Tile
+from voxkern.conv.kernel_plan import KernelPlan, plan_output, plan_weight
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import plan_relayout
 from voxkern.runtime.device import Device
 
-TILES = ()
+# Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
+TILES = (
+    Tile(16, 1, 64),
+    Tile(16, 4, 16),
+    Tile(16, 4, 16, marching=True),
+    Tile(16, 4, 32, marching=True),
+    Tile(32, 1, 64),
+    Tile(32, 4, 32),
+    Tile(32, 4, 32, marching=True),
+    Tile(48, 2, 32),
+    Tile(48, 4, 16),
+    Tile(64, 1, 64),
+    Tile(64, 2, 32),
+    Tile(64, 3, 32),
+    Tile(80, 2, 16),
+    Tile(80, 2, 32),
+    Tile(96, 3, 32),
+    Tile(128, 1, 64),
+    Tile(128, 3, 16),
+    Tile(128, 3, 64),
+    Tile(160, 2, 32),
+    Tile(192, 2, 64),
+)
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -32,24 +54,41 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
-    """Plan with the rule's tile, or with the one given."""
-    output = problem.output()
-    problem = problem.as_volume()
-    input, weight, window, dtype = problem.input, problem.weight, problem.window, problem.dtype
-    out_channels, in_channels, filter_depth = weight.shape[:3]
-    work = Work(input.shape[0], in_channels, out_channels, output.as_volume().shape[2:], filter_depth)
+def handicap(problem: Problem, device: Device) -> str | None:
+    """Why cuDNN is faster on a problem that the halo kernel could take.
 
-    input_copy = weight_copy = output_copy = None
+    Pixels past an image's edge cost as much as real ones. That decides it once the layer is wide
+    enough for cuDNN to be efficient, and large enough to keep every processor busy.
+    """
+    work = Work.of(problem)
+    depth, height, width = work.out_size
+    filled = work.images * height * width / (work.pillars * PATCH**2)
+    wide = min(work.in_channels, work.out_channels) >= 128
+    large = work.pillars * depth * work.out_channels > 256 * device.processors
+    if filled < 0.6 and wide and large:
+        return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
+    return None
+
+
+def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
+    """Plan with the tile that the cycle model rates fastest, or with the one given."""
+    written, output_copy = plan_output(problem.output())
+    work = Work.of(problem)
+    problem = problem.as_volume()
+    input, window, dtype = problem.input, problem.window, problem.dtype
+
+    input_copy = None
     if window.replicate:  # TMA pads only with zeros
         input_copy = plan_relayout(input, dtype, channels_last=True, border=window.padding)
         window = window._replace(before=(0, 0, 0), after=(0, 0, 0), replicate=False)
-    elif not input.has_channel_vectors():
+    elif input.dtype != dtype or not input.has_channel_vectors():
         input_copy = plan_relayout(input, dtype, channels_last=True)
-    if not (weight.dtype == dtype and weight.aligned and weight.is_dense(channels_last=True)):
-        weight_copy = plan_relayout(weight, dtype, channels_last=True)
     problem = problem._replace(input=input_copy.target if input_copy else input, window=window)
 
-    schedule = min(best_schedule(work, tile, device.processors) for tile in ([tile] if tile else TILES))
+    tiles = [tile] if tile else [t for t in TILES if work.filter_depth == 3 or not t.marching]
+    schedule = min(best_schedule(work, tile, device.processors) for tile in tiles)
     launch = halo_launch(problem, work, schedule, device.processors)
-    return KernelPlan("hopper", f"halo_conv {schedule.tile}", output, launch, input_copy, weight_copy)
+    name = f"halo_conv {schedule.tile}"
+    return KernelPlan(
+        "hopper", name, launch, written, input_copy, plan_weight(problem), output_copy
+    )

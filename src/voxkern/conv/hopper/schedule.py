@@ -1,9 +1,10 @@
 """How a tile's work is dealt to the processors, and how long that should take. See schedule.cuh."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from voxkern.conv.hopper.tile import CONSUMERS, PATCH, PLANE_TAPS, Tile
+from voxkern.conv.hopper.tile import CONSUMERS, ELEMENT_BYTES, HALO, PATCH, PLANE_TAPS, Tile
+from voxkern.conv.problem import Problem
 from voxkern.runtime.layout import ceil_div
 
 
@@ -15,6 +16,12 @@ class Work(NamedTuple):
     out_channels: int
     out_size: tuple[int, ...]
     filter_depth: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        images, out_channels, *out_size = problem.output().as_volume().shape
+        _, in_channels, filter_depth, *_ = problem.weight.as_volume().shape
+        return cls(images, in_channels, out_channels, tuple(out_size), filter_depth)
 
     @property
     def pillars(self) -> int:
@@ -49,9 +56,13 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     # Either every group is full, or those after some whole number of waves are cut up.
     group_items, small_pass = channel_tiles * depth, _pass_cycles(work, tile, 1)
     waves = work.pillars // group_pillars * group_items // processors
-    for full_groups in {groups} | {w * processors // group_items for w in (waves, max(waves - 1, 0))}:
+    for full_groups in {groups} | {
+        w * processors // group_items for w in (waves, max(waves - 1, 0))
+    }:
         full = full_groups * group_items
-        small = ceil_div(max(work.pillars - full_groups * group_pillars, 0), CONSUMERS) * group_items
+        small = (
+            ceil_div(max(work.pillars - full_groups * group_pillars, 0), CONSUMERS) * group_items
+        )
         cycles = 0.0
         for block in (0, full % processors):  # the busiest has the most full items, or small ones
             mine, in_all = (ceil_div(n - block, processors) for n in (full, full + small))
@@ -60,9 +71,14 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
 
 
 def _pass_cycles(work: Work, tile: Tile, patches: int) -> float:
+    """A step takes as long as its slowest unit. The constants are fitted to an H100's times."""
     steps = ceil_div(work.in_channels, tile.in_channels) * work.filter_depth // tile.stacked_planes
     wgmmas = CONSUMERS * patches * PLANE_TAPS * tile.in_channels // 16
-    loaded = PLANE_TAPS * tile.tap_bytes + CONSUMERS * patches * tile.halo_bytes
-    tensor_cores = wgmmas * tile.columns / 2
-    shared_memory = wgmmas * (16 + tile.columns / 4) + loaded / 128
-    return steps * max(tensor_cores, shared_memory, loaded / 32) + patches * tile.out_channels * 10 + 300
+    loaded_rows = PLANE_TAPS * tile.columns + CONSUMERS * patches * HALO**2
+    tensor_cores, shared_memory = tile.columns / 2, 16 + tile.columns / 4  # per wgmma
+    multiplying = wgmmas * max(tensor_cores, shared_memory) + 0.17 * loaded_rows
+    tma = 1.7 * loaded_rows
+    l2 = loaded_rows * tile.in_channels * ELEMENT_BYTES / 40
+    barriers = 350 * PLANE_TAPS / tile.stage_taps
+    storing = 17 * patches * tile.out_channels + 300
+    return steps * max(multiplying, tma, l2, barriers) + storing

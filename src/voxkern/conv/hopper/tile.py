@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 
     @property
     def stages(self) -> tuple[int, int]:
-        """Of halos and of weights. One warp loads both in order, so the shorter lead is what counts."""
+        """Of halos and of weights. One warp loads both in order, so the shorter lead counts."""
         halos = weights = 2
         while halos < _MOST_HALO_STAGES:
             halos_lead = (halos - 1) * PLANE_TAPS > (weights - 1) * self.stage_taps

@@ -16,7 +16,7 @@ import triton.language as tl
 
 @triton.jit
 def implicit_gemm(
-    output,
+    output,  # dense and channels-last
     input,
     weight,  # dense: out channel, depth, height, width, in channel
     bias,
@@ -33,7 +33,6 @@ def implicit_gemm(
     GROUP_IN_CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,  # per axis: whether a tap can fall outside the input
     REPLICATE: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,  # of the output
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -101,15 +100,10 @@ def implicit_gemm(
 
     if bias is not None:
         sums += tl.load(bias + filters).to(tl.float32)[None, :]
-    result = sums.to(output.dtype.element_ty)
-    out_channel, out_channels = group * group_out_channels + group_channel, groups * group_out_channels
+    out_channel = group * group_out_channels + group_channel
+    output += pixel[:, None] * (groups * group_out_channels) + out_channel[None, :]
     wanted = (pixel < pixels)[:, None] & (group_channel < group_out_channels)[None, :]
-    if CHANNELS_LAST:
-        tl.store(output + (pixel[:, None] * out_channels + out_channel[None, :]), result, wanted)
-    else:  # Triton spreads a warp along the last axis when it can prove nothing better
-        volume = tl.cast(out_size[0], INDEX) * out_size[1] * out_size[2]
-        place = pixel // volume * out_channels * volume + pixel % volume
-        tl.store(output + (out_channel[:, None] * volume + place[None, :]), result.T, wanted.T)
+    tl.store(output, sums.to(output.dtype.element_ty), wanted)
 
 
 @triton.jit

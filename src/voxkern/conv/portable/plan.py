@@ -1,16 +1,18 @@
 """Tile and operand layouts for the implicit GEMM."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 
-from voxkern.conv.kernel_plan import KernelPlan
+from voxkern.conv.kernel_plan import KernelPlan, plan_output, plan_weight
 from voxkern.conv.portable.implicit_gemm import implicit_gemm
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import plan_relayout
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.layout import VECTOR_BYTES, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 
@@ -21,28 +23,72 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def fits(self, dtype: torch.dtype, device: Device) -> bool:
+        staged = self.stages * (self.pixels + self.channels) * self.terms * dtype.itemsize
+        return staged <= device.shared_bytes
+
 
 def choose_tile(problem: Problem, device: Device) -> Tile:
-    return Tile(128, 64, 32, 4, 3)
+    """The most efficient tile that fits in shared memory and leaves few processors idle."""
+    output = problem.output()
+    groups, out_channels = problem.window.groups, output.shape[1]
+    for tile in tiles(problem):
+        programs = _programs(tile, output.numel // out_channels, out_channels // groups, groups)
+        if tile.fits(problem.dtype, device) and programs >= 0.9 * device.processors:
+            break
+    return tile
+
+
+def tiles(problem: Problem) -> Iterator[Tile]:
+    """From the most efficient on a large problem, down to one that fits any GPU."""
+    out_channels, group_in_channels = problem.weight.shape[:2]
+    group_out_channels = out_channels // problem.window.groups
+    channels = min(max(next_power_of_two(group_out_channels), 16), 128)
+    if -group_out_channels % 128 >= 64 and group_out_channels > 128:
+        channels = 64  # the last wide tile would be half empty
+
+    if problem.dtype == torch.float32 and not problem.tf32:  # no tensor cores, and two sums
+        yield Tile(128, min(channels, 32), 16, warps=4, stages=3)
+        return
+    if not _has_vectors(problem):  # one address an element, and no asynchronous copies
+        yield Tile(128, min(channels, 64), 32, warps=4, stages=1)
+        return
+    whole_lines = group_in_channels * problem.dtype.itemsize % 128 == 0
+    terms = (128 if whole_lines else 64) // problem.dtype.itemsize
+    if channels == 128 and max(problem.input.span, problem.output().span) >= 2**31:
+        yield Tile(128, 128, terms, warps=8, stages=3)  # 64-bit offsets need the registers
+    if whole_lines and group_out_channels % 256 == 0:
+        yield Tile(128, 256, terms, warps=8, stages=4)
+    if channels == 128 or not whole_lines:
+        yield Tile(256, channels, terms, warps=8, stages=4)
+    yield Tile(128, channels, terms, warps=4, stages=3)
+    yield Tile(64, min(channels, 64), terms, warps=4, stages=3)
+
+
+def _has_vectors(problem: Problem) -> bool:
+    """Whether a group's input channels are whole vectors."""
+    return problem.weight.shape[1] * problem.dtype.itemsize % VECTOR_BYTES == 0
+
+
+def _programs(tile: Tile, pixels: int, group_out_channels: int, groups: int) -> int:
+    return ceil_div(pixels, tile.pixels) * ceil_div(group_out_channels, tile.channels) * groups
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
     """Plan with the rule's tile, or with the one given."""
-    output = problem.output()
-    problem = problem.as_volume()
     tile = tile or choose_tile(problem, device)
+    output, output_copy = plan_output(problem.output())
+    problem = problem.as_volume()
     input, weight, window = problem.input, problem.weight, problem.window
     out_channels, group_in_channels, *filter_size = weight.shape
-    out_size = output.as_volume().shape[2:]
 
     # Every element is read once per tap, so one copy into vectors pays for itself.
-    vectors = group_in_channels % input.vector == 0
-    input_copy = weight_copy = None
-    if vectors and not input.has_channel_vectors():
+    vectors = _has_vectors(problem)
+    input_copy = None
+    if input.dtype != problem.dtype or (vectors and not input.has_channel_vectors()):
         input_copy = plan_relayout(input, problem.dtype, channels_last=True)
         input = input_copy.target
-    if problem.tf32 or weight.dtype != problem.dtype or not weight.is_dense(channels_last=True):
-        weight_copy = plan_relayout(weight, problem.dtype, channels_last=True, round_to_tf32=problem.tf32)
+    if weight_copy := plan_weight(problem):
         weight = weight_copy.target
 
     input_strides: tuple[object, ...] = input.strides
@@ -57,7 +103,7 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPl
         "pixels": pixels,
         "groups": window.groups,
         "group_out_channels": Multiple(group_out_channels, math.gcd(group_out_channels, 8)),
-        "out_size": out_size,
+        "out_size": output.as_volume().shape[2:],
         "in_size": input.shape[2:],
         "stride": window.stride,
         "before": window.before,
@@ -68,17 +114,20 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPl
         GROUP_IN_CHANNELS=group_in_channels,
         PADDED=tuple(any(sides) for sides in window.padding),
         REPLICATE=window.replicate,
-        CHANNELS_LAST=output.is_dense(channels_last=True),
         TF32=problem.tf32,
         TILE_PIXELS=tile.pixels,
         TILE_CHANNELS=tile.channels,
         TILE_TERMS=tile.terms,
         INDEX=index_type(
-            padded.span, *padded_size, weight.span + tile.terms, output.span + tile.pixels + tile.channels
+            padded.span,
+            *padded_size,
+            weight.span + tile.terms,
+            output.span + tile.pixels + tile.channels,
         ),
     )
-    programs = ceil_div(pixels, tile.pixels) * window.groups * ceil_div(group_out_channels, tile.channels)
-    tensors = (output, input, weight, problem.bias)
+    programs = _programs(tile, pixels, group_out_channels, window.groups)
+    bias = problem.bias._replace(aligned=False) if problem.bias else None  # one variant for both
+    tensors = (output, input, weight, bias)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
     name = f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}"
-    return KernelPlan("triton", name, output, launch, input_copy, weight_copy)
+    return KernelPlan("triton", name, launch, output, input_copy, weight_copy, output_copy)

@@ -1,0 +1,4 @@
+from voxkern.bench.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="voxkern")

@@ -1,0 +1,78 @@
+"""The `voxkern` command."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from voxkern.bench.report import render
+from voxkern.bench.runner import open_runner
+from voxkern.bench.suites import SUITES
+from voxkern.runtime.backend import BACKENDS
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_PIPE_WIDTH = 160  # a file or a pipe has no width, and the default would fold every row
+
+
+@app.callback()
+def main() -> None:
+    """GPU kernels for 3D and video networks."""
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(SUITES)}.", show_default="conv-dense"),
+    ] = None,
+    backends: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--backend",
+            help=f"One of {', '.join(BACKENDS)}. Repeat it to compare several.",
+            show_default="auto; with no GPU, triton",
+        ),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 10,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Save every sample here.")
+    ] = None,
+) -> None:
+    """Check our results against float64, then time them beside PyTorch at its best.
+
+    With no GPU, small versions of the cases are checked and nothing is timed.
+    The exit status is 1 if a result is wrong.
+    """
+    suites = _choices("suite", suites or ["conv-dense"], SUITES)
+    backends = _choices("backend", backends or [], BACKENDS)
+    if json_file and not (json_file.parent.is_dir() and os.access(json_file.parent, os.W_OK)):
+        raise typer.BadParameter(
+            f"{json_file.parent} is not a writable folder", param_hint="--json"
+        )
+
+    cases = [(suite, case) for suite in suites for case in SUITES[suite]]
+    with open_runner(backends) as runner:
+        run = runner.begin()
+        for suite, case in track(cases, "Measuring", console=Console(stderr=True), transient=True):
+            run.measurements.append(runner.measure(suite, case, rounds))
+            if json_file:
+                run.save(json_file)  # after each case, so an interrupted run keeps its work
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    console.print(*render(run), sep="\n")
+    if any(result.status == "wrong" for found in run.measurements for result in found.results):
+        raise typer.Exit(1)
+
+
+def _choices(kind: str, given: Sequence[str], known: Collection[str]) -> list[str]:
+    for name in given:
+        if name not in known:
+            raise typer.BadParameter(f"no {kind} is named {name!r}; there are {', '.join(known)}")
+    return list(dict.fromkeys(given))

@@ -1,0 +1,92 @@
+"""A run as tables for the terminal."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from voxkern.bench.limits import Limits
+from voxkern.bench.results import Measurement, Result, Run
+
+_TIMED_COLUMNS = ("ms", "spread", "ratio", "TFLOP/s", "of limit", "host µs")
+
+
+def render(run: Run) -> Iterator[RenderableType]:
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    if run.limits:
+        copy, matmul = run.limits.copy_bytes_per_s / 1e12, run.limits.matmul_flops_per_s / 1e12
+        yield Text(f"{run.gpu}: copy {copy:.2f} TB/s, matmul {matmul:.0f} TFLOP/s. {versions}")
+    else:
+        yield Text(
+            f"No GPU: small cases were checked in Triton's interpreter, not timed. {versions}"
+        )
+    for suite in dict.fromkeys(found.suite for found in run.measurements):
+        measurements = [found for found in run.measurements if found.suite == suite]
+        yield _table(suite, measurements, run.limits)
+        if run.limits:
+            yield from map(Text, _summaries(measurements))
+
+
+def _table(suite: str, measurements: Sequence[Measurement], limits: Limits | None) -> Table:
+    table = Table("case", "contender", title=suite, title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in _TIMED_COLUMNS if limits else ("check", "RMS error"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("kernel")
+    for found in measurements:
+        for index, result in enumerate(found.results):
+            figures = _timed_cells(found, result, limits) if limits else _checked_cells(result)
+            cells = ("" if index else found.case.name, result.contender, *figures, _kernel(result))
+            style = "bold red" if result.status == "wrong" else None if result.is_ours else "dim"
+            table.add_row(*map(Text, cells), style=style)
+    return table
+
+
+def _checked_cells(result: Result) -> tuple[str, ...]:
+    return result.status, "" if result.rms_error is None else f"{result.rms_error:.1e}"
+
+
+def _timed_cells(found: Measurement, result: Result, limits: Limits) -> tuple[str, ...]:
+    if not result.samples_ms:
+        return (result.status, *[""] * (len(_TIMED_COLUMNS) - 1))
+    ms = result.median_ms
+    return (
+        f"{ms:.3f}",
+        f"{result.spread:.1%}",
+        f"{found.baseline.median_ms / ms:.2f}x" if found.baseline else "",
+        f"{found.case.flops / ms / 1e9:.0f}",
+        f"{limits.floor_ms(found.case) / ms:.0%}",
+        f"{result.host_us:.0f}",
+    )
+
+
+def _kernel(result: Result) -> str:
+    left = result.is_ours and result.backend == "torch"
+    return f"left to PyTorch: {result.reason}" if left else result.kernel or result.reason
+
+
+def _summaries(measurements: Sequence[Measurement]) -> Iterator[str]:
+    """Cases left to PyTorch are counted apart, never as wins."""
+    for column in zip(*(found.results for found in measurements), strict=True):
+        if not column[0].is_ours:
+            continue
+        ratios = [
+            found.baseline.median_ms / result.median_ms
+            for found, result in zip(measurements, column, strict=True)
+            if found.baseline and result.samples_ms and result.backend != "torch"
+        ]
+        parts = []
+        if ratios:
+            parts.append(
+                f"{statistics.geometric_mean(ratios):.2f}x PyTorch's best in geometric mean "
+                f"over {len(ratios)} cases, and {min(ratios):.2f}x at worst"
+            )
+        counts = {
+            "left to PyTorch": sum(result.backend == "torch" for result in column),
+            "refused": sum(result.status == "refused" for result in column),
+            "wrong": sum(result.status == "wrong" for result in column),
+        }
+        parts += [f"{count} {kind}" for kind, count in counts.items() if count]
+        yield f"{column[0].contender}: {'; '.join(parts)}"

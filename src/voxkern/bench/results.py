@@ -1,0 +1,76 @@
+"""What a run found, and its file. docs/benchmark.md describes the format."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from voxkern.bench.cases import Case
+from voxkern.bench.limits import Limits
+from voxkern.runtime.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Result:
+    """One contender on one case. Only a right result is timed."""
+
+    contender: str
+    status: str  # "right", "wrong" or "refused"
+    backend: str = ""  # that ran; "torch" also where `auto` left the case to PyTorch
+    kernel: str = ""
+    reason: str = ""  # for refusing, or for leaving the case to PyTorch
+    rms_error: float | None = None
+    samples_ms: list[float] = field(default_factory=list)
+    host_us: float | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.contender.startswith("voxkern")
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.samples_ms)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range over the median."""
+        low, median, high = statistics.quantiles(self.samples_ms, method="inclusive")
+        return (high - low) / median
+
+
+@dataclass(frozen=True)
+class Measurement:
+    suite: str
+    case: Case
+    results: list[Result]
+
+    @property
+    def baseline(self) -> Result | None:
+        """PyTorch in its faster mode."""
+        timed = [result for result in self.results if result.samples_ms and not result.is_ours]
+        return min(timed, key=lambda result: result.median_ms, default=None)
+
+
+@dataclass(frozen=True)
+class Run:
+    started: str
+    gpu: str | None
+    versions: dict[str, str]
+    limits: Limits | None
+    measurements: list[Measurement] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        header = asdict(self)
+        cases = [
+            {
+                "suite": found.suite,
+                "op": found.case.op,
+                **plain["case"],
+                "results": plain["results"],
+            }
+            for found, plain in zip(self.measurements, header.pop("measurements"), strict=True)
+        ]
+        document = {"format": "voxkern-bench", "version": FORMAT_VERSION, **header, "cases": cases}
+        write_atomically(path, (json.dumps(document, allow_nan=False) + "\n").encode())

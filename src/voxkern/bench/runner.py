@@ -1,0 +1,66 @@
+"""The order of a run: check everyone, then time them in interleaved rounds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+import torch
+
+from voxkern.bench.cases import Case
+from voxkern.bench.contenders import PYTORCH, PYTORCH_BENCHMARK, Contender
+from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.worker import Station, Worker
+
+_SAMPLES_PER_ROUND = 3
+
+
+class Runner:
+    """Asks one worker at a time, so nothing else is on the GPU while a contender is timed."""
+
+    def __init__(
+        self, workers: dict[bool, Worker], contenders: Sequence[Contender], timed: bool
+    ) -> None:
+        self._workers, self._contenders, self._timed = workers, contenders, timed
+
+    def begin(self) -> Run:
+        starting = [worker.ask(Station.gpu) for worker in self._workers.values()]
+        gpu, *_ = [future.result() for future in starting]
+        first = self._workers[False]
+        limits = first.ask(Station.limits).result() if self._timed else None
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        return Run(started, gpu, first.ask(Station.versions).result(), limits)
+
+    def measure(self, suite: str, case: Case, rounds: int) -> Measurement:
+        case = case if self._timed else case.shrunk()
+        results: dict[Contender, Result] = {}
+        for mode, worker in self._workers.items():
+            here = [entrant for entrant in self._contenders if entrant.cudnn_benchmark == mode]
+            results.update(zip(here, worker.ask(Station.check, case, here).result(), strict=True))
+        if self._timed:
+            right = {who: result for who, result in results.items() if result.status == "right"}
+            self._time(right, rounds)
+        return Measurement(suite, case, [results[contender] for contender in self._contenders])
+
+    def _time(self, results: dict[Contender, Result], rounds: int) -> None:
+        order = list(results)
+        for _ in range(rounds):
+            for contender in order:
+                worker = self._workers[contender.cudnn_benchmark]
+                samples = worker.ask(Station.device_ms, contender, _SAMPLES_PER_ROUND)
+                results[contender].samples_ms += samples.result()
+            order = order[1:] + order[:1]  # the GPU warms up, so nobody may always go first
+        for contender, result in results.items():
+            worker = self._workers[contender.cudnn_benchmark]
+            result.host_us = worker.ask(Station.host_us, contender).result()
+
+
+@contextmanager
+def open_runner(backends: Sequence[str]) -> Iterator[Runner]:
+    """With no backends named, `auto` runs; with no GPU, Triton's interpreter does."""
+    timed = torch.cuda.is_available()
+    ours = [Contender(name) for name in backends or ["auto" if timed else "triton"]]
+    peers = [PYTORCH, PYTORCH_BENCHMARK] if timed else [PYTORCH]
+    with ExitStack() as stack:
+        modes = [peer.cudnn_benchmark for peer in peers]
+        workers = {mode: stack.enter_context(Worker(mode)) for mode in modes}
+        yield Runner(workers, ours + peers, timed)

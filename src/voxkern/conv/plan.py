@@ -1,0 +1,57 @@
+"""Which backend runs a problem. A plan is a pure function of problem, device and backend."""
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from voxkern.conv.problem import Problem
+from voxkern.runtime.backend import LeftToTorch, decline
+from voxkern.runtime.device import Device
+
+# The backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
+if TYPE_CHECKING:
+    from voxkern.conv.kernel_plan import KernelPlan
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(problem: Problem, device: Device, backend: str) -> "KernelPlan | LeftToTorch":
+    if problem.output().numel == 0 or problem.input.numel == 0:
+        return LeftToTorch("the result is empty, so no kernel runs")
+    if backend == "torch":
+        return LeftToTorch("the torch backend was chosen")
+    if backend == "auto" and device.architecture != "sm_90":
+        return LeftToTorch(
+            f"auto uses our kernels on sm_90 only, and this is {device.architecture}"
+        )
+    # Hopper's layout changes are Triton kernels too.
+    if reason := (backend == "hopper" and device.no_hopper) or device.no_triton:
+        return decline(backend, reason)
+
+    if backend != "triton":
+        attempt = _plan_hopper(problem, device, backend)
+        if not (isinstance(attempt, LeftToTorch) and _suits_triton(problem)):
+            return attempt
+    from voxkern.conv.portable import plan as portable
+
+    return portable.plan(problem, device)
+
+
+def _plan_hopper(problem: Problem, device: Device, backend: str) -> "KernelPlan | LeftToTorch":
+    if device.no_hopper:
+        return decline(backend, device.no_hopper)
+    from voxkern.conv.hopper import plan as hopper
+
+    if reason := hopper.obstacle(problem):
+        return decline(backend, reason)
+    if backend == "auto" and (reason := hopper.handicap(problem, device)):
+        return LeftToTorch(reason)
+    return hopper.plan(problem, device)
+
+
+def _suits_triton(problem: Problem) -> bool:
+    """Stems and heads, whose few channels cuDNN pads. On other layers cuDNN is the faster."""
+    out_channels, in_channels, *filter_size = problem.weight.shape
+    terms = in_channels * math.prod(filter_size)
+    stem = in_channels <= 4 and terms <= 512 and out_channels <= 128
+    head = out_channels <= 4 and in_channels % 8 == 0
+    return problem.dtype.itemsize == 2 and problem.window.groups == 1 and (stem or head)

@@ -1,0 +1,1 @@
+"""Whole models: `accelerate`, `restore` and `explain`."""

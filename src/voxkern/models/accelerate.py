@@ -1,0 +1,46 @@
+"""Switching a model to our ops and back, in place."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from voxkern.models import layers
+from voxkern.models.activation import settle
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model) -> Model:
+    """Run the model's convolutions on voxkern, and return the same model.
+
+    Classes, parameters, `state_dict` keys and hooks stay. Outputs keep their memory format.
+    """
+    _check(model)
+    for module in model.modules():
+        layers.take_over(module)
+    if _settle_outputs not in model._forward_hooks.values():
+        model.register_forward_hook(_settle_outputs)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, and return the same model."""
+    _check(model)
+    for module in model.modules():
+        layers.hand_back(module)
+        # By value: a hook's handle would not survive copying the model.
+        for key, hook in list(module._forward_hooks.items()):
+            if hook is _settle_outputs:
+                del module._forward_hooks[key]
+    return model
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+
+
+def _settle_outputs(model: nn.Module, inputs: Any, outputs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        settle(outputs)

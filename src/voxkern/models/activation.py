@@ -1,0 +1,106 @@
+"""Activations that lie channels-last in a model whose code expects them to be contiguous.
+
+An accelerated convolution marks its result as an `Activation`. Ops that are blind to layout take it
+as it lies and pass the mark on. Any other use, from `view` to `stride`, first settles it: the same
+tensor object gets the memory that the stock model would have given it, and loses the mark. No op
+that makes a view is blind, so a marked tensor has no aliases that settling could leave behind.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.permute.ops import channels_first
+from voxkern.runtime import tensors
+from voxkern.runtime.layout import Layout
+
+
+def _functions(owner: Any, names: str) -> set[Any]:
+    return {getattr(owner, name) for name in names.split()}
+
+
+_PROPERTIES = "shape dtype device layout ndim is_cuda is_cpu is_nested requires_grad grad_fn"
+_QUESTIONS = {prop.__get__ for prop in _functions(Tensor, _PROPERTIES)} | _functions(
+    Tensor, "size dim numel is_floating_point __len__"
+)
+_ELEMENTWISE = "add sub mul div neg abs clamp relu relu_ sigmoid tanh"
+_DROPOUTS = _functions(F, "dropout dropout2d dropout3d")
+_BLIND = (
+    _functions(torch, f"{_ELEMENTWISE} cat")
+    | _functions(Tensor, f"{_ELEMENTWISE} add_ sub_ mul_ div_ __rsub__ float half bfloat16")
+    | _functions(F, "relu relu6 leaky_relu elu gelu silu mish hardswish hardtanh batch_norm")
+    | _functions(F, "max_pool2d max_pool3d adaptive_avg_pool2d")
+)
+
+
+class Activation(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _QUESTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        operands = list(_tensors_in((args, kwargs)))
+        if not (_is_blind(func, args, kwargs) and all(map(_can_travel_along, operands))):
+            settle(operands)
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            in_place = any(result is operand for operand in operands)
+            return result if in_place else mark(result)
+
+
+tensors.PLAIN_TYPES.add(Activation)
+
+
+def mark(result: Tensor) -> Tensor:
+    """Mark a new tensor that the stock model would have made contiguous, unless it is."""
+    if result.stride() != Layout.dense(result.shape, result.dtype, channels_last=False).strides:
+        result.__class__ = Activation
+    return result
+
+
+def settle(value: Any) -> None:
+    """Give every marked tensor in a nest of lists, tuples and dicts its stock layout, in place."""
+    for tensor in _tensors_in(value):
+        if type(tensor) is Activation:
+            with (
+                torch._C.DisableTorchFunctionSubclass(),
+                torch.inference_mode(tensor.is_inference()),
+            ):
+                tensor.data = channels_first(tensor.data)
+            tensor.__class__ = Tensor
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _is_blind(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if func in _DROPOUTS:  # a seed's mask follows the order in memory
+        return not (kwargs["training"] and kwargs["p"])
+    if func is Tensor.to:  # a copy between devices may still be in flight when it is settled
+        return all(isinstance(value, torch.dtype) for value in (*args[1:], *kwargs.values()))
+    return func in _BLIND and "out" not in kwargs and "memory_format" not in kwargs
+
+
+def _can_travel_along(operand: Tensor) -> bool:
+    """Marked tensors and per-channel values. PyTorch is slow on two full tensors of two layouts."""
+    if type(operand) is Activation:
+        return True
+    if type(operand) not in tensors.PLAIN_TYPES or operand.layout != torch.strided:
+        return False
+    return operand.is_contiguous() and (operand.dim() <= 1 or operand.shape[-1] == 1)

@@ -1,0 +1,78 @@
+"""The layer level: a module keeps its class and parameters, and only its inner op changes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from voxkern.conv.arguments import Window, check_tensors, parse_window
+from voxkern.conv.ops import convolve
+from voxkern.models.activation import Activation, mark, settle
+from voxkern.runtime import tensors
+from voxkern.runtime.layout import Layout
+
+_STOCK_METHODS = (nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
+
+
+class ConvForward:
+    """Stands in for one module's `_conv_forward`, which subclasses and offload hooks all reach.
+
+    Unlike a bound method, it follows its module through pickling and deep copies. Weights arrive
+    as arguments, so a DataParallel replica, which shares this object, still uses its own.
+    """
+
+    def __init__(self, module: nn.Conv2d | nn.Conv3d) -> None:
+        self.module = module
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        module = self.module
+        if not isinstance(input, Tensor):  # torch.fx's proxies
+            return type(module)._conv_forward(module, input, weight, bias)
+        padding, mode = module.padding, module.padding_mode
+        if mode != "zeros":
+            sides = module._reversed_padding_repeated_twice
+            if mode == "replicate" and min(sides) >= 0:
+                padding = [sides[i : i + 2] for i in range(len(sides) - 2, -1, -2)]
+            else:
+                input, padding, mode = F.pad(input, sides, mode), 0, "zeros"
+        window = parse_window(
+            weight.shape[2:], module.stride, padding, module.dilation, module.groups, mode
+        )
+        rank = len(module.kernel_size)
+
+        if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
+            with torch._C.DisableTorchFunctionSubclass():
+                if not tensors.obstacle(input, weight, bias) and input.dim() == weight.dim():
+                    check_tensors(rank, input, weight, bias)
+                    return _convolve_channels_last(input, weight, bias, window)
+            settle(input)
+        check_tensors(rank, input, weight, bias)
+        return convolve(input, weight, bias, window)
+
+
+def _convolve_channels_last(
+    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
+) -> Tensor:
+    output = convolve(input, weight, bias, window, prefer_channels_last=True)
+    stock_is_channels_last = Layout.of(weight).looks_channels_last() or (
+        type(input) is not Activation and Layout.of(input).looks_channels_last()
+    )
+    return output if stock_is_channels_last else mark(output)
+
+
+def take_over(module: nn.Module) -> None:
+    """Leaves alone a module whose class, or whose owner, has its own `_conv_forward`."""
+    if (
+        isinstance(module, (nn.Conv2d, nn.Conv3d))
+        and type(module)._conv_forward in _STOCK_METHODS
+        and "_conv_forward" not in vars(module)
+    ):
+        vars(module)["_conv_forward"] = ConvForward(module)
+
+
+def is_taken_over(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("_conv_forward"), ConvForward)
+
+
+def hand_back(module: nn.Module) -> None:
+    if is_taken_over(module):
+        del vars(module)["_conv_forward"]

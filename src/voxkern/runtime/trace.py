@@ -1,0 +1,42 @@
+"""The record of ops that `explain` reads."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    operands: str
+    backend: str
+    kernel: str = ""
+    reason: str = ""  # why it was left to PyTorch
+    backward: str = ""  # the backend of its gradients, if any are needed
+    layer: str = ""
+
+
+class _Recording(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Call] | None = None  # None while nobody listens
+
+
+recording = _Recording()
+
+
+@contextmanager
+def record() -> Iterator[list[Call]]:
+    calls: list[Call] = []
+    outer, recording.calls = recording.calls, calls
+    try:
+        yield calls
+    finally:
+        recording.calls = outer
+
+
+def operands(dtype: torch.dtype, *tensors: torch.Tensor) -> str:
+    shapes = " * ".join("x".join(map(str, tensor.shape)) for tensor in tensors)
+    return f"{shapes} {str(dtype).removeprefix('torch.')}"

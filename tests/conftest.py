@@ -1,0 +1,34 @@
+import math
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
+        pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(autouse=True)
+def strict_numbers(monkeypatch):
+    """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
+    from voxkern.runtime.layout import Layout
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    empty = Layout.empty
+
+    def poisoned(layout, device):
+        return empty(layout, device).fill_(math.nan)
+
+    monkeypatch.setattr(Layout, "empty", poisoned)

@@ -1,0 +1,132 @@
+"""Data and checks that the test files share."""
+
+import json
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.conv import reference
+from voxkern.conv.arguments import parse_window
+from voxkern.conv.portable import plan as portable
+from voxkern.conv.problem import Problem
+from voxkern.runtime.device import Device
+from voxkern.runtime.layout import Layout
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+OUR_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
+
+H100 = Device("cuda", "sm_90", 132, 227 * 1024, no_hopper=None)
+OTHER_GPUS = [
+    Device("cuda", "sm_80", 108, 163 * 1024),  # A100
+    Device("cuda", "sm_89", 128, 99 * 1024),  # RTX 4090
+    Device("cuda", "sm_100", 148, 227 * 1024),  # B200
+    Device("cuda", "sm_120", 170, 99 * 1024),  # RTX 5090
+    Device("hip", "gfx942", 304, 64 * 1024),  # MI300X
+]
+
+# The shapes in the test suites of ggml and Apache TVM, in PyTorch's conventions.
+UPSTREAM = [
+    json.loads(line)
+    for line in (Path(__file__).parent / "data/conv_shapes.jsonl").read_text().splitlines()
+]
+
+
+def options_of(case):
+    return {key: case[key] for key in ("stride", "padding", "dilation", "groups")}
+
+
+def randn(*shape, dtype=F32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def integers(*shape, dtype=F32):
+    """Sums of their products are exact in fp32, so a kernel must match the truth bit for bit."""
+    return torch.randint(-2, 3, shape, device=DEVICE).to(dtype)
+
+
+def channels_last(tensor):
+    return tensor.to(
+        memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    )
+
+
+def misaligned(tensor):
+    """The same values and strides, one element into a storage."""
+    storage = tensor.new_zeros(tensor.numel() + 1)
+    return storage.as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
+def op_for(weight):
+    return voxkern.conv2d if weight.dim() == 4 else voxkern.conv3d
+
+
+def window_of(weight, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
+    return parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode)
+
+
+def problem_of(input, weight, dtype=BF16, *, last=True, bias=True, tf32=False, **options):
+    """From shapes alone."""
+    input, weight = (Layout.dense(shape, dtype, channels_last=last) for shape in (input, weight))
+    bias = Layout(weight.shape[:1], (1,), dtype) if bias else None
+    return Problem(input, weight, bias, window_of(weight, **options), dtype, tf32)
+
+
+def run_on(backend, input, weight, bias=None, **options):
+    """The result, once it is certain that this backend's kernel made it."""
+    results = []
+    with voxkern.backend(backend):
+        (call,) = voxkern.explain(
+            lambda: results.append(op_for(weight)(input, weight, bias, **options))
+        )
+    assert call.backend == backend
+    return results[0]
+
+
+def assert_exact(result, input, weight, bias=None, **options):
+    truth = reference.exact(input, weight, bias, window_of(weight, **options))
+    torch.testing.assert_close(result, truth.to(result.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_accurate(result, input, weight, bias=None, **options):
+    window = window_of(weight, **options)
+    truth = reference.exact(input, weight, bias, window)
+    pytorch = accuracy.measure(reference.convolve(input, weight, bias, window, result.dtype), truth)
+    tf32 = result.dtype == F32 and result.is_cuda and torch.backends.cudnn.allow_tf32
+    error, allowed = (
+        accuracy.measure(result, truth),
+        accuracy.allowance(pytorch, result.dtype, tf32=tf32),
+    )
+    assert error.is_within(allowed), f"{error} is over {allowed}"
+
+
+def pytorch_conv(input, weight, bias=None, *, padding=0, padding_mode="zeros", **options):
+    """Shares no code with the library, pairs and replicate padding included."""
+    rank = weight.dim() - 2
+    if not isinstance(padding, str):
+        axes = [padding] * rank if isinstance(padding, int) else padding
+        pairs = [(axis, axis) if isinstance(axis, int) else axis for axis in axes]
+        sides = [side for pair in reversed(pairs) for side in pair]
+        input, padding = F.pad(input, sides, padding_mode.replace("zeros", "constant")), 0
+    return getattr(F, f"conv{rank}d")(input, weight, bias, padding=padding, **options)
+
+
+def triton_tiles():
+    """Each tile that the Triton rule can choose, with a ragged problem that it is offered for."""
+    found = {}
+    kinds = [(BF16, False), (F32, True), (F32, False)]
+    for (dtype, tf32), in_channels, out_channels in product(
+        kinds, (3, 40, 64), (9, 24, 56, 120, 256)
+    ):
+        weight = (out_channels, in_channels, 3, 3, 3)
+        problem = problem_of((2, in_channels, 5, 17, 19), weight, dtype, tf32=tf32, padding=1)
+        huge = problem_of((2**20, in_channels, 5, 17, 19), weight, dtype, tf32=tf32, padding=1)
+        for tile in (*portable.tiles(problem), *portable.tiles(huge)):
+            name = f"{'tf32' if tf32 else dtype}-{'-'.join(map(str, tile))}"
+            found.setdefault(name, pytest.param(tile, problem, id=name))
+    return list(found.values())

@@ -1,0 +1,281 @@
+"""Code that ran before `accelerate` still runs, and gives the same results."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, F16, OUR_BACKENDS, channels_last, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import voxkern
+from voxkern.models.activation import Activation
+
+
+@pytest.fixture(autouse=True)
+def our_kernels():
+    with voxkern.backend("triton"):
+        yield
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(2),
+            nn.Conv2d(8, 8, 3, padding=1),
+        )
+        self.head = nn.Linear(8 * 3 * 3, 5)
+
+    def forward(self, input):
+        return self.head(self.features(input).view(input.size(0), -1))
+
+
+class Then(nn.Module):
+    """Two convolutions of one input, and any code after them."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.first, self.second, self.code = nn.Conv2d(3, 4, 3), nn.Conv2d(3, 4, 3), code
+
+    def forward(self, input):
+        return self.code(self.first(input), self.second(input))
+
+
+class CausalConv3d(nn.Conv3d):
+    """Like Wan's: a second argument, and padding that the base class does not know of."""
+
+    def forward(self, input, earlier=None):
+        input = input if earlier is None else torch.cat([earlier, input], dim=2)
+        return super().forward(F.pad(input, (1, 1, 1, 1, 2 if earlier is None else 0, 0)))
+
+
+class DoubledConv2d(nn.Conv2d):
+    def _conv_forward(self, input, weight, bias):
+        return super()._conv_forward(input, 2 * weight, bias)
+
+
+def pair(model):
+    stock = model.to(DEVICE)
+    return stock, voxkern.accelerate(copy.deepcopy(stock))
+
+
+def assert_same(stock, fast, *inputs, backends=("triton",), tolerance=1e-4):
+    outputs = []
+    for model in (stock, fast):
+        torch.manual_seed(1)
+        outputs.append(model(*inputs))
+    expected, got = outputs
+    assert type(got) is torch.Tensor
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    assert all(
+        a == b for n, a, b in zip(got.shape, got.stride(), expected.stride(), strict=True) if n > 1
+    )
+    assert {call.backend for call in voxkern.explain(fast, *inputs)} == set(backends)
+    return outputs
+
+
+def test_a_classifier_that_calls_view_trains_as_before():
+    models = pair(Classifier())
+    for output in assert_same(*models, randn(2, 3, 6, 6)):
+        output.square().sum().backward()
+    for expected, got in zip(*(model.parameters() for model in models), strict=True):
+        torch.testing.assert_close(got.grad, expected.grad, rtol=1e-3, atol=1e-4, check_stride=True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_activations_travel_channels_last(mode):
+    _, fast = pair(Classifier().eval())
+    marks = []
+    for layer in fast.features:
+        layer.register_forward_hook(lambda _, __, output: marks.append(type(output)))
+    with mode():
+        fast(randn(2, 3, 6, 6))
+    assert marks == [Activation] * 5
+
+
+def write_through_a_view(a, b):
+    a.view(-1)[:7] = 0
+    a.reshape(2, -1).mul_(2)
+    return a + b
+
+
+def change_after_flatten(a, b):
+    flat = a.flatten(1)
+    a += b
+    return flat
+
+
+def add_to_a_plain_tensor(a, b):
+    total = torch.zeros(a.shape, device=a.device)
+    total += a
+    return total.view(-1)
+
+
+CODE = {
+    "arithmetic": lambda a, b: (1 - a * b / 2 + F.silu(-b)).view(-1),
+    "cat": lambda a, b: torch.cat([a, b], 1).view(2, -1),
+    "squeeze and excite": lambda a, b: (F.adaptive_avg_pool2d(b, 1).sigmoid() * a).view(-1),
+    "upsampled pool": lambda a, b: F.interpolate(F.adaptive_avg_pool2d(b, 1), 3).view(-1),
+    "as_strided": lambda a, b: a.as_strided((5,), (3,)),
+    "strides": lambda a, b: torch.tensor([*a.stride(), b.is_contiguous()]),
+    "permute": lambda a, b: a.permute(0, 2, 3, 1),
+    "casts": lambda a, b: a.to(torch.float64).float().view(-1),
+    "asked for channels-last": lambda a, b: a.to(memory_format=torch.channels_last) + b,
+    "beside a channels-last tensor": lambda a, b: channels_last(torch.ones_like(a)) + b,
+    "broadcast to a higher rank": lambda a, b: (
+        a * a.new_ones(2, 1, 1, 1, 1) + b * torch.ones(2, 1, 1, 1, 1, device=DEVICE)
+    ).view(-1),
+    "dropout": lambda a, b: F.dropout(a) + F.dropout(b, training=False),
+    "noise": lambda a, b: a + torch.randn_like(b),
+    "norm": lambda a, b: F.group_norm(a, 2) + F.instance_norm(b),
+    "indices": lambda a, b: F.max_pool2d(a, 2, return_indices=True)[1].view(-1),
+    "copy": lambda a, b: copy.deepcopy(a.detach()),
+    "checkpoint": lambda a, b: checkpoint(lambda x: x.relu().view(-1), a, use_reentrant=False),
+    "write through a view": write_through_a_view,
+    "change after flatten": change_after_flatten,
+    "add to a plain tensor": add_to_a_plain_tensor,
+}
+
+
+@pytest.mark.parametrize("name", CODE)
+def test_a_models_own_code_sees_the_stock_layout(name):
+    models = pair(Then(CODE[name]))
+    input = randn(2, 3, 6, 7).requires_grad_()
+    outputs = assert_same(*models, input)
+    if outputs[0].requires_grad:
+        expected, got = (torch.autograd.grad(output.sin().sum(), input) for output in outputs)
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("padding", [(1, 2, 0), "same"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_padding_modes(padding, mode):
+    layers = [nn.Conv3d(4, 4, (3, 2, 4), padding=padding, padding_mode=mode) for _ in range(2)]
+    assert_same(*pair(nn.Sequential(*layers)), randn(2, 4, 4, 5, 9))
+
+
+@pytest.mark.parametrize("what", ["input", "weights", "unbatched", "one channel"])
+def test_outputs_keep_their_format(what):
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 1 if what == "one channel" else 4, 1)
+    )
+    input = randn(2, 3, 6, 7)
+    if what == "weights":
+        model.to(memory_format=torch.channels_last)
+    assert_same(
+        *pair(model), {"input": channels_last(input), "unbatched": input[0]}.get(what, input)
+    )
+
+
+def test_a_method_other_than_forward():
+    """As a VAE's `decode`, which no hook on the model sees. Its result is settled on first use."""
+    stock, fast = pair(Classifier().eval())
+    input = randn(2, 3, 6, 6)
+    with torch.inference_mode():
+        expected, got = stock.features(input), fast.features(input)
+    assert got.is_contiguous()
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_a_subclass_with_its_own_arguments(backend):
+    inputs = randn(1, 8, 2, 5, 6), randn(1, 8, 2, 5, 6)
+    with voxkern.backend(backend), torch.autocast(DEVICE, F16):
+        assert_same(*pair(CausalConv3d(8, 8, 3)), *inputs, backends=[backend], tolerance=4e-3)
+
+
+def test_a_subclass_with_its_own_arithmetic_is_left_alone():
+    assert_same(*pair(DoubledConv2d(3, 4, 3)), randn(1, 3, 5, 5), backends=["torch"])
+
+
+def test_lazy_and_parametrised_layers():
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3))
+    model = voxkern.accelerate(nn.Sequential(nn.LazyConv2d(4, 3), normed).to(DEVICE))
+    input = randn(1, 3, 7, 7)
+    assert [call.backend for call in voxkern.explain(model, input)] == ["triton"] * 2
+    torch.testing.assert_close(model(input), voxkern.restore(model)(input))
+
+
+def reload(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reload])
+def test_a_copy_uses_its_own_weights(duplicate):
+    stock, fast = pair(Classifier())
+    twin = duplicate(fast)
+    for parameter in fast.parameters():
+        parameter.data.zero_()
+    assert_same(stock, twin, randn(2, 3, 6, 6))
+    assert_same(stock, voxkern.restore(twin), randn(2, 3, 6, 6), backends=["torch"])
+
+
+def test_a_data_parallel_replica_uses_its_own_weights():
+    stock, fast = pair(nn.Conv2d(3, 4, 3))
+    replica = fast._replicate_for_data_parallel()
+    replica.weight, replica.bias = 2 * fast.weight, 2 * fast.bias
+    input = randn(1, 3, 5, 5)
+    torch.testing.assert_close(replica(input), 2 * stock(input))
+
+
+def test_restore_leaves_no_trace():
+    def state(model):
+        tensors = [(name, t.data_ptr(), t.stride()) for name, t in model.state_dict().items()]
+        return tensors, [type(module) for module in model.modules()]
+
+    model = Classifier().to(DEVICE)
+    model.register_forward_hook(print)
+    before, attributes = state(model), [set(vars(module)) for module in model.modules()]
+    assert voxkern.accelerate(voxkern.accelerate(model)) is model
+    assert state(model) == before
+    assert voxkern.restore(model) is model
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert list(model._forward_hooks.values()) == [print]
+
+
+def test_only_modules_are_taken():
+    with pytest.raises(TypeError, match=r"Module.*function"):
+        voxkern.accelerate(lambda input: input)
+
+
+def test_the_whole_model_compiles():
+    stock, fast = pair(Classifier().eval())
+    torch.compiler.reset()
+    fast.compile(backend="aot_eager", fullgraph=True)
+    assert_same(stock, fast, randn(2, 3, 6, 6))
+
+
+@pytest.mark.parametrize("code", ["arithmetic", "write through a view"])
+def test_a_compiled_part_takes_activations(code):
+    torch.compiler.reset()
+    stock, fast = pair(Then(CODE[code]))
+    fast.code = torch.compile(fast.code, backend="aot_eager", fullgraph=True)
+    assert_same(stock, fast, randn(2, 3, 6, 7))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, input: torch.export.export(model, (input,)).module(),
+        lambda model, input: torch.jit.trace(model, input),
+        lambda model, input: torch.jit.script(model),
+    ],
+    ids=["export", "trace", "script"],
+)
+def test_exports_hold_pytorchs_ops(convert):
+    stock, fast = pair(Classifier().eval())
+    with voxkern.backend("auto"):
+        converted = convert(fast, randn(2, 3, 6, 6))
+    input = randn(2, 3, 6, 6)
+    torch.testing.assert_close(converted(input), stock(input))

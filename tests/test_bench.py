@@ -1,0 +1,141 @@
+"""The benchmark's checks, order, report and file. Nothing here asserts a speed."""
+
+import io
+import json
+import math
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+import torch
+from rich.console import Console
+from typer.testing import CliRunner
+
+import voxkern
+from voxkern.bench.cli import app
+from voxkern.bench.contenders import PYTORCH, PYTORCH_BENCHMARK, Contender
+from voxkern.bench.limits import Limits
+from voxkern.bench.report import render
+from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.runner import Runner
+from voxkern.bench.suites import SUITES
+from voxkern.bench.worker import Station
+
+CASE = SUITES["conv-dense"][6]
+STORED = sorted((Path(__file__).parents[1] / "benchmarks/results").glob("*.json"))
+
+
+def keys_of(document):
+    case = document["cases"][0]
+    return set(document), set(case), set(case["results"][0])
+
+
+def test_a_run_and_its_file(tmp_path):
+    file = tmp_path / "run.json"
+    arguments = [
+        "bench",
+        "conv-ends",
+        "--backend",
+        "triton",
+        "--backend",
+        "hopper",
+        "--rounds",
+        "1",
+    ]
+    outcome = CliRunner().invoke(app, [*arguments, "--json", str(file)])
+    assert outcome.exit_code == 0, outcome.output
+    assert "implicit_gemm" in outcome.output
+    assert ("TFLOP/s" in outcome.output) == torch.cuda.is_available()
+
+    document = json.loads(file.read_text())
+    assert (document["version"], document["versions"]["torch"]) == (1, torch.__version__)
+    assert len(document["cases"]) == len(SUITES["conv-ends"])
+    for case in document["cases"]:
+        triton, hopper, *peers = case["results"]
+        assert (hopper["status"], hopper["samples_ms"]) == ("refused", [])
+        for result in (triton, *peers):
+            assert result["status"] == "right"
+            assert len(result["samples_ms"]) == 3 * torch.cuda.is_available()
+    for stored in STORED:  # a change of keys needs a new format version, and a migration
+        assert keys_of(json.loads(stored.read_text())) == keys_of(document)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "conv-dense"),
+        (["--backend", "cudnn"], "hopper"),
+        (["--rounds", "0"], "rounds"),
+        (["--json", "missing/run.json"], "missing"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    outcome = CliRunner().invoke(app, ["bench", *arguments])
+    assert outcome.exit_code == 2
+    assert message in outcome.output
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda result: result.mul_(1.03),
+        lambda result: result[0, 0, 0, 0, :1].add_(0.5),
+        lambda result: result[0, 0, 0, 0, :1].fill_(math.nan),
+    ],
+    ids=["scaled", "one element", "unwritten"],
+)
+def test_a_wrong_result_is_caught(spoil, monkeypatch):
+    def wrong(*arguments):
+        result = torch.conv3d(*arguments)
+        spoil(result)
+        return result
+
+    monkeypatch.setattr(voxkern, "conv3d", wrong)
+    results = Station(False).check(CASE.shrunk(), [Contender("auto"), PYTORCH])
+    assert [result.status for result in results] == ["wrong", "right"]
+
+
+class ScriptedWorker:
+    def __init__(self, mode, log):
+        self.mode, self.log = mode, log
+
+    def ask(self, method, *arguments):
+        future = Future()
+        if method is Station.check:
+            statuses = {"hopper": "wrong"}
+            future.set_result(
+                [Result(c.name, statuses.get(c.backend, "right")) for c in arguments[1]]
+            )
+        elif method is Station.device_ms:
+            self.log.append((self.mode, arguments[0]))
+            future.set_result([1.0])
+        else:
+            future.set_result(10.0)
+        return future
+
+
+def test_rounds_rotate_across_workers_and_skip_the_wrong():
+    log, auto = [], Contender("auto")
+    workers = {mode: ScriptedWorker(mode, log) for mode in (False, True)}
+    contenders = [auto, Contender("hopper"), PYTORCH, PYTORCH_BENCHMARK]
+    Runner(workers, contenders, timed=True).measure("suite", CASE, rounds=2)
+    turns = [(False, auto), (False, PYTORCH), (True, PYTORCH_BENCHMARK)]
+    assert log == turns + turns[1:] + turns[:1]
+
+
+def test_the_report_compares_with_pytorchs_faster_mode_and_counts_fallbacks_apart():
+    def measurement(ours_ms, backend):
+        times = {"voxkern auto": ours_ms, "pytorch default": 9.0, "pytorch benchmark": 4.0}
+        results = [
+            Result(name, "right", backend, samples_ms=[0.9 * ms, ms, 1.1 * ms], host_us=20)
+            for name, ms in times.items()
+        ]
+        return Measurement("suite", CASE, results)
+
+    measurements = [measurement(0.5, "hopper"), measurement(8, "triton"), measurement(1, "torch")]
+    run = Run("", "GPU", {}, Limits(3e12, CASE.flops / 0.25e-3), measurements)
+    console = Console(file=io.StringIO(), width=200)
+    console.print(*render(run), sep="\n")
+    text = " ".join(console.file.getvalue().split())
+    assert "voxkern auto 0.500 10.0% 8.00x 464 50% 20" in text
+    assert "2.00x PyTorch's best in geometric mean over 2 cases, and 0.50x at worst; 1 left" in text

@@ -1,0 +1,33 @@
+"""Shipped kernels build cleanly. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import BF16, F16, F32
+
+from voxkern.conv.hopper.launch import source
+from voxkern.conv.hopper.plan import TILES
+from voxkern.runtime import nvrtc
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(BF16, None), (BF16, BF16), (F16, F32)], ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_hopper_tile(tile, dtype, bias):
+    _, report = nvrtc.build(source(tile, dtype, bias))
+    assert "0 bytes stack frame, 0 bytes spill stores" in report
+    assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942"])
+def test_triton_kernels(architecture):
+    script = Path(__file__).with_name("triton_builds.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    builds = json.loads(
+        subprocess.check_output([sys.executable, script, architecture], env=environment)
+    )
+    assert [build for build in builds if build["spilled"] or not build["fits"]] == []
+    assert builds[0]["tensor_cores"]

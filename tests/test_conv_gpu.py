@@ -1,0 +1,131 @@
+"""What only a GPU can show: every shipped tile, TF32, huge tensors, streams, graphs and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import (
+    BF16,
+    F16,
+    F32,
+    OUR_BACKENDS,
+    assert_accurate,
+    assert_exact,
+    channels_last,
+    integers,
+    problem_of,
+    randn,
+    run_on,
+    triton_tiles,
+)
+
+import voxkern
+from voxkern.conv.hopper import plan as hopper
+from voxkern.conv.portable import plan as portable
+from voxkern.runtime.device import describe
+
+pytestmark = pytest.mark.gpu
+
+
+def check_tile(planner, tile, problem, **options):
+    input, weight = (
+        channels_last(integers(*operand.shape, dtype=problem.dtype)) for operand in problem[:2]
+    )
+    bias = integers(weight.shape[0], dtype=problem.dtype) if problem.bias else None
+    result = planner.plan(problem, describe(input.device), tile)(input, weight, bias)
+    assert_exact(result, input, weight, bias, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dtype", "bias"), [(BF16, False), (F16, True)])
+@pytest.mark.parametrize("tile", hopper.TILES, ids=str)
+def test_every_hopper_tile(tile, dtype, bias):
+    """Ragged on every axis, from less than one wave of blocks to several."""
+    in_channels, out_channels = tile.in_channels + 8, tile.out_channels + 8
+    calls = [
+        ((1, in_channels, 1, 3, 2), 3, 2),
+        ((3, in_channels, 11, 67, 45), 3, [(2, 0), (1, 1), (0, 2)]),
+        ((2, 2 * tile.in_channels, 7, 130, 123), 3, [(0, 0), (2, 1), (1, 0)]),
+    ]
+    if not tile.marching:
+        calls.append(((2, in_channels, 3, 50, 61), 1, [(2, 1), (1, 1), (1, 1)]))
+    for input, depth, padding in calls:
+        weight = (out_channels, input[1], depth, 3, 3)
+        problem = problem_of(input, weight, dtype, bias=bias, padding=padding)
+        check_tile(hopper, tile, problem, padding=padding)
+
+
+@pytest.mark.parametrize(("tile", "problem"), triton_tiles())
+def test_every_triton_tile(tile, problem):
+    if not tile.fits(problem.dtype, describe(torch.device("cuda", 0))):
+        pytest.skip("this GPU never gets the tile")
+    check_tile(portable, tile, problem, padding=1)
+
+
+def test_tf32_follows_cudnns_setting():
+    input, weight = randn(2, 64, 6, 20, 20), randn(48, 64, 3, 3, 3)
+    precise = run_on("triton", input, weight)
+    assert_accurate(precise, input, weight)
+    torch.backends.cudnn.allow_tf32 = True
+    fast = run_on("triton", input, weight)
+    assert_accurate(fast, input, weight)
+    assert not torch.equal(fast, precise)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("last", [False, True])
+def test_offsets_past_two_to_the_31(last, backend):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB")
+    shape = (1, 16, 130, 1024, 1024)
+    layout = torch.channels_last_3d if last else torch.contiguous_format
+    input = torch.empty(shape, dtype=F16, device="cuda", memory_format=layout).random_(-2, 3)
+    weight = integers(16, 16, 3, 3, 3, dtype=F16)
+    result = run_on(backend, input, weight, padding=1)
+    assert result.numel() > 2**31
+    assert not result.sum(dtype=F32).isnan()
+    corner = input[..., -4:, -20:, -20:]
+    assert_exact(result[..., -3:, -19:, -19:], corner, weight, padding=[(0, 1)] * 3)
+    del input, result, corner
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_a_batch_past_65535(backend):
+    input, weight = integers(70_000, 8, 3, 4, dtype=F16), integers(8, 8, 3, 3, dtype=F16)
+    assert_exact(run_on(backend, input, weight, padding=1), input, weight, padding=1)
+
+
+@pytest.fixture
+def layer():
+    return randn(2, 32, 9, 40, 40, dtype=BF16), randn(32, 32, 3, 3, 3, dtype=BF16)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_repeats_give_the_same_bits(layer, backend):
+    first = run_on(backend, *layer)
+    assert all(torch.equal(run_on(backend, *layer), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_a_graph_replays_on_new_data(layer, backend):
+    """Capture also shows that every launch goes to the current stream."""
+    run_on(backend, *layer)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = run_on(backend, *layer)
+    for operand in layer:
+        operand.normal_()
+    graph.replay()
+    assert_accurate(result, *layer)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_new_threads(layer, backend):
+    def work(_):
+        with voxkern.backend(backend):
+            return voxkern.conv3d(*layer, padding=2)
+
+    with ThreadPoolExecutor(4) as threads:
+        for result in list(threads.map(work, range(8))):
+            assert_accurate(result, *layer, padding=2)

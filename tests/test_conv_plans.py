@@ -1,0 +1,95 @@
+"""Plans, for GPUs that need not be here."""
+
+import random
+
+import pytest
+from support import BF16, F16, F32, H100, OTHER_GPUS, UPSTREAM, options_of, problem_of
+
+from voxkern.conv.hopper.plan import TILES
+from voxkern.conv.hopper.schedule import Work, best_schedule
+from voxkern.conv.hopper.tile import CONSUMERS
+from voxkern.conv.plan import plan
+from voxkern.conv.portable.plan import choose_tile
+from voxkern.runtime.backend import LeftToTorch
+
+
+@pytest.mark.parametrize("device", [H100, *OTHER_GPUS], ids=lambda device: device.architecture)
+def test_every_case_gets_a_legal_triton_plan(device):
+    for case in UPSTREAM:
+        for dtype, tf32 in ((F16, False), (F32, False), (F32, True)):
+            problem = problem_of(
+                case["input"], case["weight"], dtype, tf32=tf32, **options_of(case)
+            )
+            assert choose_tile(problem, device).fits(dtype, device)
+            assert 0 < plan(problem, device, "triton").launch.programs < 2**31
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "options", "outcome"),
+    [
+        ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {}, "marching"),
+        ((2, 32, 20, 320, 256), (32, 32, 1, 3, 3), {}, "halo_conv"),
+        ((1, 320, 64, 64), (160, 320, 3, 3), {}, "halo_conv"),
+        ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "implicit_gemm"),
+        ((1, 96, 6, 60, 104), (3, 96, 3, 3, 3), {}, "implicit_gemm"),
+        ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "stride 1"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "dilation 1"),
+        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "one group"),
+        ((2, 32, 64, 64), (64, 32, 5, 5), {}, "not 5x5"),
+        ((2, 36, 64, 64), (64, 36, 3, 3), {}, "multiples of 8"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "not torch.float32"),
+        ((256, 512, 10, 10), (512, 512, 3, 3), {}, "fill only 39%"),
+    ],
+)
+def test_what_auto_picks_on_an_h100(input, weight, options, outcome):
+    chosen = plan(problem_of(input, weight, padding=1, **options), H100, "auto")
+    assert outcome in (chosen.reason if isinstance(chosen, LeftToTorch) else chosen.kernel)
+
+
+@pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: device.architecture)
+def test_unmeasured_gpus_keep_pytorch(device):
+    problem = problem_of((2, 32, 64, 64), (32, 32, 3, 3))
+    assert device.architecture in plan(problem, device, "auto").reason
+    with pytest.raises(RuntimeError, match="H100"):
+        plan(problem, device, "hopper")
+
+
+def test_a_missing_compiler_is_the_reason():
+    problem = problem_of((2, 32, 64, 64), (32, 32, 3, 3))
+    assert plan(problem, H100._replace(no_hopper="no NVRTC"), "auto").reason == "no NVRTC"
+    assert plan(problem, H100._replace(no_triton="no Triton"), "auto").reason == "no Triton"
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_operands_are_copied_only_when_they_must_be(backend):
+    for last in (True, False):
+        chosen = plan(problem_of((2, 32, 9, 9), (32, 32, 3, 3), last=last), H100, backend)
+        copies = chosen.input_copy, chosen.weight_copy, chosen.output_copy
+        assert [copy is None for copy in copies] == [last] * 3
+
+
+def test_new_sizes_need_no_new_triton_kernel():
+    problems = [
+        problem_of((images, 64, depth, side, side + 1), (64, 64, 3, 3, 3), BF16, padding=1)
+        for images, depth, side in ((1, 16, 64), (2, 1, 255), (16, 5, 33))
+    ]
+    assert len({plan(problem, H100, "triton").launch.variant() for problem in problems}) == 1
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_a_hopper_schedule_deals_each_pillar_once(tile):
+    assert tile.shared_bytes <= H100.shared_bytes
+    draw = random.Random(0)
+    for _ in range(200):
+        size = tuple(draw.randint(1, most) for most in (40, 300, 300))
+        work = Work(draw.randint(1, 4), 64, draw.randrange(8, 400, 8), size, 3)
+        schedule = best_schedule(work, tile, H100.processors)
+        per_group = -(-work.out_channels // tile.out_channels) * -(
+            -size[0] // schedule.segment_planes
+        )
+        groups, rest = divmod(schedule.items, per_group)
+        sizes = [
+            CONSUMERS * (tile.patches if i < schedule.full_groups else 1) for i in range(groups)
+        ]
+        assert rest == 0
+        assert sum(sizes[:-1]) < work.pillars <= sum(sizes)

@@ -1,0 +1,93 @@
+"""The kernel cache, and the arithmetic that plans rest on."""
+
+import os
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from voxkern.runtime import cache
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.layout import Layout
+
+BUILD = """
+import hashlib, torch
+from voxkern.conv.hopper import launch, plan
+from voxkern.runtime import nvrtc
+print(hashlib.sha256(nvrtc.cubin(launch.source(plan.TILES[0], torch.float16, None))).hexdigest())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXKERN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def python(code, **environment):
+    return subprocess.check_output(
+        [sys.executable, "-c", code], text=True, env=os.environ | environment
+    )
+
+
+def test_an_entry_is_built_once(folder):
+    assert cache.cached("key", lambda: b"first") == b"first"
+    assert cache.cached("key", lambda: b"second") == b"first"
+    assert cache.cached("other", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize("keep", [0, 20, -1])
+def test_a_damaged_entry_is_rebuilt(folder, keep):
+    cache.cached("key", lambda: b"first")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:keep])
+    assert cache.cached("key", lambda: b"second") == b"second"
+
+
+def test_an_unusable_folder_costs_only_a_build(folder):
+    folder.touch()
+    assert cache.cached("key", lambda: b"built") == b"built"
+
+
+def test_racing_processes_leave_one_whole_kernel(folder):
+    with ThreadPoolExecutor(3) as threads:
+        assert len(set(threads.map(python, [BUILD] * 3))) == 1
+    (entry,) = folder.iterdir()
+    assert b"\x7fELF" in entry.read_bytes()
+
+
+def test_importing_and_cpu_calls_need_no_triton_and_no_gpu():
+    code = """
+import sys, torch
+sys.modules["triton"] = sys.modules["cuda"] = None
+import voxkern
+model = voxkern.accelerate(torch.nn.Conv3d(1, 1, 3))
+print(tuple(model(torch.ones(1, 1, 3, 3, 4)).shape), torch.cuda.is_initialized())
+"""
+    assert python(code) == "(1, 1, 1, 1, 2) False\n"
+
+
+def test_division_by_multiplying():
+    draw = random.Random(0)
+    for value in [1, 2, 3, 7, 2**16, 2**31 - 1, *(draw.randint(1, 10**5) for _ in range(200))]:
+        divisor = Divisor.of(value)
+        for number in (0, value - 1, value, 2**31 - 1, draw.randrange(2**31)):
+            assert (
+                (number * divisor.multiplier >> 32) + number
+            ) >> divisor.shift == number // value
+
+
+def test_the_format_rule_is_pytorchs():
+    from torch._prims_common import suggest_memory_format
+
+    draw = random.Random(0)
+    for _ in range(500):
+        rank = draw.choice([4, 5])
+        order = draw.choice([(0, rank - 1, *range(1, rank - 1)), draw.sample(range(rank), rank)])
+        tensor = torch.empty([draw.randint(1, 3) for _ in range(rank)]).permute(order)
+        tensor = tensor[..., :: draw.randint(1, 2)]
+        expected = suggest_memory_format(tensor) != torch.contiguous_format
+        assert Layout.of(tensor).looks_channels_last() == expected

@@ -1,0 +1,64 @@
+"""Builds Triton kernels for one GPU and prints what they use. The interpreter must be off."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+from support import BF16, F32, H100, OTHER_GPUS, problem_of
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+
+from voxkern.conv.plan import plan
+
+PROBLEMS = {
+    "wide": problem_of((1, 256, 8, 64, 64), (256, 256, 3, 3, 3), last=False, padding=1),
+    "medium": problem_of(
+        (1, 96, 8, 128, 128), (96, 96, 3, 3, 3), padding=1, padding_mode="replicate"
+    ),
+    "thin": problem_of((2, 32, 512, 512), (32, 32, 3, 3), torch.float16, stride=2),
+    "stem": problem_of((8, 3, 224, 224), (64, 3, 7, 7), BF16, stride=2, padding=3),
+    "tf32": problem_of((1, 64, 512, 512), (64, 64, 3, 3), F32, tf32=True, padding=1),
+    "fp32": problem_of((1, 64, 512, 512), (64, 64, 3, 3), F32, padding=1),
+    "64-bit": problem_of((1, 128, 33, 720, 1280), (128, 128, 3, 3, 3), padding=1),
+}
+
+
+def spilled(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"vgpr_spill_count: +(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def build_all(architecture):
+    (device,) = (gpu for gpu in (H100, *OTHER_GPUS) if gpu.architecture == architecture)
+    target = (
+        GPUTarget("hip", architecture, 64)
+        if device.kind == "hip"
+        else GPUTarget("cuda", int(architecture[3:]), 32)
+    )
+    for name, problem in PROBLEMS.items():
+        chosen = plan(problem, device, "triton")
+        copies = filter(None, (chosen.input_copy, chosen.weight_copy, chosen.output_copy))
+        for launch in (chosen.launch, *(copy.launch for copy in copies)):
+            kernel = launch.variant().compile(target)
+            yield {
+                "name": f"{name} {kernel.name}",
+                "spilled": spilled(kernel),
+                "fits": kernel.metadata.shared <= device.shared_bytes,
+                "tensor_cores": bool(
+                    re.search(r"mma\.|v_mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"])
+                ),
+            }
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(build_all(sys.argv[1]))))
