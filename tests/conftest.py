@@ -32,3 +32,6 @@ def strict_numbers(monkeypatch):
         return empty(layout, device).fill_(math.nan)
 
     monkeypatch.setattr(Layout, "empty", poisoned)
+    yield
+    if torch.cuda.memory_reserved() > 2**30:  # other test processes share the GPU
+        torch.cuda.empty_cache()

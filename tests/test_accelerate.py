@@ -15,7 +15,8 @@ from voxkern.models.activation import Activation
 
 
 @pytest.fixture(autouse=True)
-def our_kernels():
+def our_kernels(monkeypatch):
+    monkeypatch.setattr(Activation, "met_compiler", False)
     with voxkern.backend("triton"):
         yield
 
@@ -261,6 +262,8 @@ def test_a_compiled_part_takes_activations(code):
     stock, fast = pair(Then(CODE[code]))
     fast.code = torch.compile(fast.code, backend="aot_eager", fullgraph=True)
     assert_same(stock, fast, randn(2, 3, 6, 7))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(stock, fast, randn(2, 3, 6, 7))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -86,8 +86,6 @@ def test_offsets_past_two_to_the_31(last, backend):
     assert not result.sum(dtype=F32).isnan()
     corner = input[..., -4:, -20:, -20:]
     assert_exact(result[..., -3:, -19:, -19:], corner, weight, padding=[(0, 1)] * 3)
-    del input, result, corner
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)

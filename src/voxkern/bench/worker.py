@@ -113,7 +113,7 @@ class Worker(ProcessPoolExecutor):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Future[Answer]:
-        return self.submit(_answer, method, *args, **kwargs)
+        return self.submit(_answer, method, args, kwargs)
 
 
 _station: Station  # in a worker only
@@ -124,5 +124,5 @@ def _open(cudnn_benchmark: bool) -> None:
     _station = Station(cudnn_benchmark)
 
 
-def _answer(method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Answer:
+def _answer(method: Callable[..., Answer], args: Any, kwargs: Any) -> Answer:
     return method(_station, *args, **kwargs)

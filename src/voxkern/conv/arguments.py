@@ -89,13 +89,14 @@ def _per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
 
 
 def _integer(name: str, value: Any, least: int) -> int:
+    number: int = value
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be made of integers, but got {value!r}")
-        value = operator.index(value)
-    if value < least:
-        raise RuntimeError(f"{name} must be at least {least}, but got {value}")
-    return value
+        number = operator.index(value)
+    if number < least:
+        raise RuntimeError(f"{name} must be at least {least}, but got {number}")
+    return number
 
 
 def check_tensors(

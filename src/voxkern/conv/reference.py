@@ -71,7 +71,7 @@ def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) ->
         ]
         pixels = padded[:, :, *reached].flatten(1, -2)
         sums.flatten(1, -2).baddbmm_(pixels, filters[..., *tap].contiguous())
-    result = sums.movedim(0, -2).flatten(-2)
+    result: Tensor = sums.movedim(0, -2).flatten(-2)
     return (result if bias is None else result + bias.double()).movedim(-1, 1)
 
 

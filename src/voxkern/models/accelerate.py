@@ -1,5 +1,7 @@
 """Switching a model to our ops and back, in place."""
 
+import copy
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,8 @@ from voxkern.models import layers
 from voxkern.models.activation import settle
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_SCRIPT_HOOK = "__prepare_scriptable__"
 
 
 def accelerate(model: Model) -> Model:
@@ -21,6 +25,8 @@ def accelerate(model: Model) -> Model:
         layers.take_over(module)
     if _settle_outputs not in model._forward_hooks.values():
         model.register_forward_hook(_settle_outputs)
+        if not hasattr(model, _SCRIPT_HOOK):
+            vars(model)[_SCRIPT_HOOK] = partial(_scriptable, model)
     return model
 
 
@@ -29,10 +35,7 @@ def restore(model: Model) -> Model:
     _check(model)
     for module in model.modules():
         layers.hand_back(module)
-        # By value: a hook's handle would not survive copying the model.
-        for key, hook in list(module._forward_hooks.items()):
-            if hook is _settle_outputs:
-                del module._forward_hooks[key]
+        _remove_hooks(module)
     return model
 
 
@@ -44,3 +47,20 @@ def _check(model: object) -> None:
 def _settle_outputs(model: nn.Module, inputs: Any, outputs: Any) -> None:
     if not torch.compiler.is_compiling():
         settle(outputs)
+
+
+def _scriptable(model: Model) -> Model:
+    """TorchScript runs the layers' stock methods, but would try to compile our hook."""
+    twin = copy.copy(model)
+    twin._forward_hooks = model._forward_hooks.copy()
+    _remove_hooks(twin)
+    return twin
+
+
+def _remove_hooks(module: nn.Module) -> None:
+    # By value: a hook's handle would not survive copying the model.
+    for key, hook in list(module._forward_hooks.items()):
+        if hook is _settle_outputs:
+            del module._forward_hooks[key]
+    if getattr(vars(module).get(_SCRIPT_HOOK), "func", None) is _scriptable:
+        del vars(module)[_SCRIPT_HOOK]

@@ -7,11 +7,12 @@ that makes a view is blind, so a marked tensor has no aliases that settling coul
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._guards import CompileContext
 
 from voxkern.permute.ops import channels_first
 from voxkern.runtime import tensors
@@ -37,6 +38,10 @@ _BLIND = (
 
 
 class Activation(Tensor):
+    # Dynamo settles an input by reading its strides, so its guards would reject the next marked one
+    # and it would compile again on every call. Once the two have met, layers stop marking.
+    met_compiler: ClassVar[bool] = False
+
     @classmethod
     def __torch_function__(
         cls,
@@ -46,7 +51,7 @@ class Activation(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _QUESTIONS:
+        if torch.compiler.is_dynamo_compiling() or func in _QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         operands = list(_tensors_in((args, kwargs)))
@@ -78,7 +83,9 @@ def settle(value: Any) -> None:
                 torch.inference_mode(tensor.is_inference()),
             ):
                 tensor.data = channels_first(tensor.data)
-            tensor.__class__ = Tensor
+            tensor.__class__ = Tensor  # type: ignore[assignment]
+            if CompileContext.try_get():
+                Activation.met_compiler = True
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voxkern.conv.arguments import Window, check_tensors, parse_window
+from voxkern.conv.arguments import Padding, Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve
 from voxkern.models.activation import Activation, mark, settle
 from voxkern.runtime import tensors
@@ -27,7 +27,8 @@ class ConvForward:
         module = self.module
         if not isinstance(input, Tensor):  # torch.fx's proxies
             return type(module)._conv_forward(module, input, weight, bias)
-        padding, mode = module.padding, module.padding_mode
+        padding: Padding = module.padding
+        mode = module.padding_mode
         if mode != "zeros":
             sides = module._reversed_padding_repeated_twice
             if mode == "replicate" and min(sides) >= 0:
@@ -41,7 +42,8 @@ class ConvForward:
 
         if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
             with torch._C.DisableTorchFunctionSubclass():
-                if not tensors.obstacle(input, weight, bias) and input.dim() == weight.dim():
+                plain = not (Activation.met_compiler or tensors.obstacle(input, weight, bias))
+                if plain and input.dim() == weight.dim():
                     check_tensors(rank, input, weight, bias)
                     return _convolve_channels_last(input, weight, bias, window)
             settle(input)

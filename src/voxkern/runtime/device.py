@@ -30,7 +30,7 @@ def describe(device: torch.device) -> Device:
         "cuda",
         f"sm_{facts.major}{facts.minor}",
         facts.multi_processor_count,
-        facts.shared_memory_per_block_optin,
+        facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         no_triton,
     )
     if described.architecture == "sm_90":
