@@ -58,26 +58,35 @@ def parse_window(
 
 
 def _padding_sides(padding: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    if not isinstance(padding, (tuple, list)):
-        sides = (_integer("padding", padding, 0),) * rank
+    if _is_plain(padding, rank, 0) or not isinstance(padding, (tuple, list)):
+        sides = _integers("padding", padding, rank, 0)
         return sides, sides
-    before, after = [], []
-    for axis in _per_axis("padding", padding, rank):
-        if not isinstance(axis, (tuple, list)):
-            before.append(_integer("padding", axis, 0))
-            after.append(before[-1])
-        elif len(axis) == 2:
-            before.append(_integer("padding", axis[0], 0))
-            after.append(_integer("padding", axis[1], 0))
-        else:
-            raise RuntimeError(f"each axis takes an int or a pair, but got padding={padding}")
-    return tuple(before), tuple(after)
+    pairs = [
+        axis if isinstance(axis, (tuple, list)) else (axis, axis)
+        for axis in _per_axis("padding", padding, rank)
+    ]
+    if any(len(pair) != 2 for pair in pairs):
+        raise RuntimeError(f"each axis takes an int or a pair, but got padding={padding}")
+    before = _integers("padding", tuple([pair[0] for pair in pairs]), rank, 0)
+    return before, _integers("padding", tuple([pair[1] for pair in pairs]), rank, 0)
 
 
 def _integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    if _is_plain(value, rank, least):
+        return tuple(value)
     if not isinstance(value, (tuple, list)):
         return (_integer(name, value, least),) * rank
     return tuple([_integer(name, item, least) for item in _per_axis(name, value, rank)])
+
+
+def _is_plain(value: Any, rank: int, least: int) -> bool:
+    """What a module passes. It needs no parsing, which would take microseconds."""
+    if type(value) is not tuple or len(value) != rank:
+        return False
+    for item in value:  # noqa: SIM110  (a generator is three times slower)
+        if type(item) is not int or item < least:
+            return False
+    return True
 
 
 def _per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
@@ -124,7 +133,7 @@ def working_dtype(
     """The type of the products and of the result."""
     kind = input.device.type
     autocast = None
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         autocast = torch.get_autocast_dtype(kind)
     dtype = _after_autocast(input.dtype, autocast)
     for name, tensor in (("weight", weight), ("bias", bias)):

@@ -1,7 +1,8 @@
 """Loading and launching NVRTC kernels on PyTorch's context and current stream."""
 
+import ctypes
 import functools
-from collections.abc import Sequence
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,19 @@ from cuda.bindings import driver
 from voxkern.runtime.nvrtc import Source, checked, cubin
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 def bind_context(device_index: int) -> None:
     """A thread that has made no CUDA call yet has no context, and the driver API needs one."""
-    if not int(checked(driver.cuCtxGetCurrent())):
-        checked(driver.cuCtxSetCurrent(_primary_context(device_index)))
+    if not _thread.has_context:
+        if not int(checked(driver.cuCtxGetCurrent())):
+            checked(driver.cuCtxSetCurrent(_primary_context(device_index)))
+        _thread.has_context = True
 
 
 @functools.cache
@@ -39,13 +49,13 @@ class CudaLaunch:
     shared_bytes: int
     _functions: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def __call__(self, device_index: int, arguments: Sequence[Any]) -> None:
-        """Launch on the current device. Arguments are ctypes structures or tensor maps."""
+    def __call__(self, device_index: int, *arguments: int) -> None:
+        """Launch on the current device. Each argument is given by its address in host memory."""
         function = self._functions.get(device_index)
         if function is None:
             function = _load(self.source, self.shared_bytes, device_index)
             self._functions[device_index] = function
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        shape = (self.blocks, 1, 1, self.threads, 1, 1)
-        packed = (tuple(arguments), (None,) * len(arguments))
-        checked(driver.cuLaunchKernel(function, *shape, self.shared_bytes, stream, packed, 0))
+        shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
+        table = (ctypes.c_void_p * len(arguments))(*arguments)
+        checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))

@@ -48,7 +48,7 @@ class TensorMap:
         kind = (_DATA_TYPES[self.dtype], len(self.sizes))
 
         # A map holds no data, so it cannot go stale, and the allocator reuses a few addresses.
-        @functools.lru_cache(maxsize=16)
+        @functools.lru_cache(maxsize=256)
         def encode(address: int) -> Any:
             return checked(driver.cuTensorMapEncodeTiled(*kind, address, *description))
 

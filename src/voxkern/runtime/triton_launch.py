@@ -6,7 +6,7 @@ new image size can mean a new compile. Here the plan alone says what the compile
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,11 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.runtime import driver
 
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 
+_Runner = Callable[[torch.Tensor, tuple[torch.Tensor | None, ...]], None]
 _POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
@@ -43,17 +45,30 @@ class TritonLaunch:
     arguments: Mapping[str, Any]
     warps: int
     stages: int = 1
-    _runners: dict[torch.device, Any] = field(default_factory=dict, compare=False, repr=False)
+    _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, output: torch.Tensor, *inputs: torch.Tensor | None) -> None:
         """Launch on the current device and stream."""
-        runner = self._runners.get(output.device)
+        runner = self._runners.get(output.get_device())
         if runner is None:
             if not isinstance(self.kernel, triton.JITFunction):
                 return self._interpret(output, *inputs)
-            compiled = _compile_for_device(self.variant(), output.device)
-            runner = self._runners[output.device] = compiled[self.programs, 1, 1]
-        runner(output, *inputs, *self._values)
+            runner = self._runners[output.get_device()] = self._load(output.device)
+        runner(output, inputs)
+
+    def _load(self, device: torch.device) -> _Runner:
+        """Call the compiled launcher as Inductor does: Triton's wrapper doubles the host time."""
+        compiled = _compile_for_device(self.variant(), device)
+        launch, current_stream = compiled.run, driver.active.get_current_stream
+        programs, index, values = self.programs, device.index, self._values
+        kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+
+        def run(output: torch.Tensor, inputs: tuple[torch.Tensor | None, ...]) -> None:
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
+            stream = current_stream(index)
+            launch(programs, 1, 1, stream, *kernel, output.data_ptr(), *addresses, *values)
+
+        return run
 
     def variant(self) -> "Variant":
         constants: dict[tuple[int, ...], Any] = {}
@@ -81,7 +96,7 @@ class TritonLaunch:
     def _arguments_in_order(self) -> tuple[Any, ...]:
         return tuple(self.arguments[name] for name in self.kernel.arg_names[len(self.tensors) :])
 
-    @functools.cached_property
+    @property
     def _values(self) -> tuple[Any, ...]:
         return tuple(map(_plain, self._arguments_in_order))
 

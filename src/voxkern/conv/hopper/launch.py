@@ -59,16 +59,12 @@ class HaloLaunch:
     ) -> None:
         device_index = output.get_device()
         bind_context(device_index)
-        arguments = (
-            self.input_map.at(input.data_ptr()),
-            self.weight_map.at(weight.data_ptr()),
-            _Epilogue(
-                output.data_ptr(), None if bias is None else bias.data_ptr(), *self.output_size
-            ),
-            self.schedule,
-            self.window,
-        )
-        self.kernel(device_index, arguments)
+        input_map = self.input_map.at(input.data_ptr())
+        weight_map = self.weight_map.at(weight.data_ptr())
+        bias_address = None if bias is None else bias.data_ptr()
+        epilogue = _Epilogue(output.data_ptr(), bias_address, *self.output_size)
+        structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
+        self.kernel(device_index, input_map.getPtr(), weight_map.getPtr(), *structures)
 
 
 def source(tile: Tile, dtype: torch.dtype, bias_dtype: torch.dtype | None) -> Source:
