@@ -29,7 +29,8 @@ def strict_numbers(monkeypatch):
     empty = Layout.empty
 
     def poisoned(layout, device):
-        return empty(layout, device).fill_(math.nan)
+        buffer = empty(layout, device)
+        return buffer.fill_(math.nan if buffer.is_floating_point() else 0xFF)  # NaN in any type
 
     monkeypatch.setattr(Layout, "empty", poisoned)
     yield

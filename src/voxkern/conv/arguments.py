@@ -111,13 +111,14 @@ def _integer(name: str, value: Any, least: int) -> int:
 def check_tensors(
     rank: int, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
-    for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
-        if tensor is None and name == "bias":
-            continue
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"input must be a Tensor, but got {type(input).__name__}")
+    device = input.device
+    for name, tensor in (("weight", weight), ("bias", weight if bias is None else bias)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a Tensor, but got {type(tensor).__name__}")
-        if tensor.device != input.device:
-            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+        if tensor.device != device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {device}")
     if input.dim() not in (rank + 1, rank + 2):
         raise RuntimeError(
             f"input must have {rank + 2} axes, or {rank + 1} if unbatched, "
@@ -131,13 +132,17 @@ def working_dtype(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cast_weight: bool
 ) -> torch.dtype:
     """The type of the products and of the result."""
-    kind = input.device.type
+    kind = "cuda" if input.is_cuda else input.device.type  # the latter is slow to ask
     autocast = None
     if kind != "meta" and torch.is_autocast_enabled(kind):
         autocast = torch.get_autocast_dtype(kind)
     dtype = _after_autocast(input.dtype, autocast)
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is None or _after_autocast(tensor.dtype, autocast) == dtype:
+        if (
+            tensor is None
+            or tensor.dtype == dtype
+            or _after_autocast(tensor.dtype, autocast) == dtype
+        ):
             continue
         castable = tensor.dtype.is_floating_point and dtype.is_floating_point
         if not (castable and cast_weight):

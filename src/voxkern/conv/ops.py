@@ -1,5 +1,6 @@
 """The public convolutions: checks, autocast, autograd, and the op that `torch.compile` sees."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +13,15 @@ from voxkern.conv.arguments import (
     Sizes,
     Window,
     check_tensors,
-    output_shape,
     parse_window,
     working_dtype,
 )
-from voxkern.conv.plan import plan
+from voxkern.conv.plan import Plan, plan
 from voxkern.conv.problem import Problem
 from voxkern.runtime import tensors, trace
 from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe, made_current
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
 
 
 def conv2d(
@@ -107,23 +107,30 @@ def convolve(
 
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Tensor:
-    tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
-    problem = Problem(
-        Layout.of(input),
-        Layout.of(weight),
-        None if bias is None else Layout.of(bias),
-        request.window,
-        request.dtype,
-        tf32,
-        request.prefer_channels_last,
-    )
     device = input.device
-    chosen = plan(problem, describe(device), request.backend)
+    tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
+    bias_key = None if bias is None else fingerprint(bias)
+    chosen = _cached_plan(fingerprint(input), fingerprint(weight), bias_key, request, tf32, device)
     if isinstance(chosen, LeftToTorch):
         return _leave_to_torch(input, weight, bias, request, chosen)
-    _note(input, weight, request, backend=chosen.backend, kernel=chosen.kernel)
+    if trace.recording.calls is not None:
+        _note(input, weight, request, backend=chosen.backend, kernel=chosen.kernel)
     with made_current(device):
         return chosen(input, weight, bias)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(
+    input: Fingerprint,
+    weight: Fingerprint,
+    bias: Fingerprint | None,
+    request: _Request,
+    tf32: bool,
+    device: torch.device,
+) -> Plan:
+    operands = Layout(*input), Layout(*weight), bias and Layout(*bias)
+    problem = Problem(*operands, request.window, request.dtype, tf32, request.prefer_channels_last)
+    return plan(problem, describe(device), request.backend)
 
 
 def _cudnn_allows_tf32() -> bool:
@@ -187,13 +194,11 @@ def _unflatten(arguments: Sequence[Any]) -> _Request:
 def _promised_output(
     input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request
 ) -> Layout:
-    shape = output_shape(
-        input.shape, weight.shape, None if bias is None else bias.shape, request.window
-    )
-    channels_last = any(
-        Layout(t.shape, t.stride(), t.dtype).looks_channels_last() for t in (input, weight)
-    )
-    return Layout.dense(shape, request.dtype, channels_last=channels_last)
+    def layout(tensor: Tensor) -> Layout:  # a fake tensor has no address
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+    operands = layout(input), layout(weight), None if bias is None else layout(bias)
+    return Problem(*operands, request.window, request.dtype).output()
 
 
 def _run_op(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:

@@ -1,8 +1,7 @@
 """Which backend runs a problem. A plan is a pure function of problem, device and backend."""
 
-import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from voxkern.conv.problem import Problem
 from voxkern.runtime.backend import LeftToTorch, decline
@@ -12,9 +11,10 @@ from voxkern.runtime.device import Device
 if TYPE_CHECKING:
     from voxkern.conv.kernel_plan import KernelPlan
 
+Plan: TypeAlias = "KernelPlan | LeftToTorch"
 
-@functools.lru_cache(maxsize=4096)
-def plan(problem: Problem, device: Device, backend: str) -> "KernelPlan | LeftToTorch":
+
+def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if problem.output().numel == 0 or problem.input.numel == 0:
         return LeftToTorch("the result is empty, so no kernel runs")
     if backend == "torch":
@@ -36,7 +36,7 @@ def plan(problem: Problem, device: Device, backend: str) -> "KernelPlan | LeftTo
     return portable.plan(problem, device)
 
 
-def _plan_hopper(problem: Problem, device: Device, backend: str) -> "KernelPlan | LeftToTorch":
+def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
     if device.no_hopper:
         return decline(backend, device.no_hopper)
     from voxkern.conv.hopper import plan as hopper
@@ -49,9 +49,9 @@ def _plan_hopper(problem: Problem, device: Device, backend: str) -> "KernelPlan 
 
 
 def _suits_triton(problem: Problem) -> bool:
-    """Stems and heads, whose few channels cuDNN pads. On other layers cuDNN is the faster."""
+    """Stems and 1x1 heads, whose few channels cuDNN pads. On other layers cuDNN is the faster."""
     out_channels, in_channels, *filter_size = problem.weight.shape
-    terms = in_channels * math.prod(filter_size)
-    stem = in_channels <= 4 and terms <= 512 and out_channels <= 128
-    head = out_channels <= 4 and in_channels % 8 == 0
+    taps = math.prod(filter_size)
+    stem = in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    head = out_channels <= 4 and in_channels % 8 == 0 and taps == 1
     return problem.dtype.itemsize == 2 and problem.window.groups == 1 and (stem or head)

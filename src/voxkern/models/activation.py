@@ -6,7 +6,7 @@ tensor object gets the memory that the stock model would have given it, and lose
 that makes a view is blind, so a marked tensor has no aliases that settling could leave behind.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -54,14 +54,13 @@ class Activation(Tensor):
         if torch.compiler.is_dynamo_compiling() or func in _QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        operands = list(_tensors_in((args, kwargs)))
+        operands = _tensors_in([*args, *kwargs.values()])
         if not (_is_blind(func, args, kwargs) and all(map(_can_travel_along, operands))):
             settle(operands)
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            in_place = any(result is operand for operand in operands)
-            return result if in_place else mark(result)
+            return result if id(result) in map(id, operands) else mark(result)
 
 
 tensors.PLAIN_TYPES.add(Activation)
@@ -69,14 +68,16 @@ tensors.PLAIN_TYPES.add(Activation)
 
 def mark(result: Tensor) -> Tensor:
     """Mark a new tensor that the stock model would have made contiguous, unless it is."""
-    if result.stride() != Layout.dense(result.shape, result.dtype, channels_last=False).strides:
+    if not result.is_contiguous() or (
+        result.stride() != Layout.dense(result.shape, result.dtype, channels_last=False).strides
+    ):  # the strides of unit axes count too: they sway the format of later results
         result.__class__ = Activation
     return result
 
 
 def settle(value: Any) -> None:
     """Give every marked tensor in a nest of lists, tuples and dicts its stock layout, in place."""
-    for tensor in _tensors_in(value):
+    for tensor in _tensors_in([value]):
         if type(tensor) is Activation:
             with (
                 torch._C.DisableTorchFunctionSubclass(),
@@ -88,12 +89,14 @@ def settle(value: Any) -> None:
                 Activation.met_compiler = True
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += _tensors_in(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 def _is_blind(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,5 +1,7 @@
 """The layer level: a module keeps its class and parameters, and only its inner op changes."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from voxkern.conv.arguments import Padding, Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve
 from voxkern.models.activation import Activation, mark, settle
 from voxkern.runtime import tensors
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
 
 _STOCK_METHODS = (nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
 
@@ -55,10 +57,17 @@ def _convolve_channels_last(
     input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
 ) -> Tensor:
     output = convolve(input, weight, bias, window, prefer_channels_last=True)
-    stock_is_channels_last = Layout.of(weight).looks_channels_last() or (
-        type(input) is not Activation and Layout.of(input).looks_channels_last()
-    )
-    return output if stock_is_channels_last else mark(output)
+    plain_input = type(input) is not Activation
+    if _looks_channels_last(fingerprint(weight)) or (
+        plain_input and _looks_channels_last(fingerprint(input))
+    ):
+        return output  # the stock layer's is channels-last too
+    return mark(output)
+
+
+@functools.lru_cache(maxsize=4096)
+def _looks_channels_last(operand: Fingerprint) -> bool:
+    return Layout(*operand).looks_channels_last()
 
 
 def take_over(module: nn.Module) -> None:
@@ -71,10 +80,6 @@ def take_over(module: nn.Module) -> None:
         vars(module)["_conv_forward"] = ConvForward(module)
 
 
-def is_taken_over(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("_conv_forward"), ConvForward)
-
-
 def hand_back(module: nn.Module) -> None:
-    if is_taken_over(module):
+    if isinstance(vars(module).get("_conv_forward"), ConvForward):
         del vars(module)["_conv_forward"]

@@ -21,7 +21,7 @@ class Relayout:
 
     def __call__(self, source: torch.Tensor) -> torch.Tensor:
         target = self.target.empty(source.device)
-        self.launch(target, source)
+        self.launch(source.get_device(), target.data_ptr(), source.data_ptr())
         return target
 
 

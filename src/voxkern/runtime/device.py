@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+_NOTHING_TO_DO = nullcontext()
+
 
 class Device(NamedTuple):
     kind: str  # "cuda", "hip", "xpu", "cpu", ...
@@ -41,20 +43,20 @@ def describe(device: torch.device) -> Device:
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     """Kernels launch on the current device. Switching is slow, so it is skipped where it can be."""
     if device.index is None or device.index == torch._C._accelerator_getDeviceIndex():
-        return nullcontext()
+        return _NOTHING_TO_DO
     return torch.accelerator.device_index(device.index)
 
 
 def _triton_obstacle(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
-    if device.type in ("cuda", "xpu"):
-        return None
-    if device.type != "cpu":
+    if device.type not in ("cpu", "cuda", "xpu"):
         return f"Triton does not drive {device.type} tensors"
     from triton import knobs
 
-    return None if knobs.runtime.interpret else "CPU tensors need TRITON_INTERPRET=1"
+    if device.type == "cpu":
+        return None if knobs.runtime.interpret else "CPU tensors need TRITON_INTERPRET=1"
+    return "TRITON_INTERPRET=1 is only for CPU tensors" if knobs.runtime.interpret else None
 
 
 def _nvrtc_obstacle() -> str | None:

@@ -8,6 +8,8 @@ import torch
 
 VECTOR_BYTES = 16  # the widest load, and the alignment that TMA asks for
 
+Fingerprint = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -17,8 +19,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, aligned)
+        return cls(*fingerprint(tensor))
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> Self:
@@ -84,6 +85,11 @@ class Layout(NamedTuple):
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    """A layout's fields as a plain tuple, which is quicker to make when it only serves as a key."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -4,6 +4,7 @@ Triton's own launcher specialises on every integer that happens to be 1 or a mul
 new image size can mean a new compile. Here the plan alone says what the compiler may assume.
 """
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from triton.runtime import driver
 
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 
-_Runner = Callable[[torch.Tensor, tuple[torch.Tensor | None, ...]], None]
+_Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
@@ -47,26 +48,24 @@ class TritonLaunch:
     stages: int = 1
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
-    def __call__(self, output: torch.Tensor, *inputs: torch.Tensor | None) -> None:
-        """Launch on the current device and stream."""
-        runner = self._runners.get(output.get_device())
+    def __call__(self, device_index: int, *addresses: int | None) -> None:
+        """Launch on the current device and stream, with an address for each of `tensors`."""
+        runner = self._runners.get(device_index)
         if runner is None:
-            if not isinstance(self.kernel, triton.JITFunction):
-                return self._interpret(output, *inputs)
-            runner = self._runners[output.get_device()] = self._load(output.device)
-        runner(output, inputs)
+            compiles = isinstance(self.kernel, triton.JITFunction)
+            runner = self._load(device_index) if compiles else self._interpret
+            self._runners[device_index] = runner
+        runner(addresses)
 
-    def _load(self, device: torch.device) -> _Runner:
+    def _load(self, device_index: int) -> _Runner:
         """Call the compiled launcher as Inductor does: Triton's wrapper doubles the host time."""
-        compiled = _compile_for_device(self.variant(), device)
+        compiled = _compile_for_device(self.variant(), device_index)
         launch, current_stream = compiled.run, driver.active.get_current_stream
-        programs, index, values = self.programs, device.index, self._values
+        programs, values = self.programs, self._values
         kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
 
-        def run(output: torch.Tensor, inputs: tuple[torch.Tensor | None, ...]) -> None:
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
-            stream = current_stream(index)
-            launch(programs, 1, 1, stream, *kernel, output.data_ptr(), *addresses, *values)
+        def run(addresses: tuple[int | None, ...]) -> None:
+            launch(programs, 1, 1, current_stream(device_index), *kernel, *addresses, *values)
 
         return run
 
@@ -100,13 +99,20 @@ class TritonLaunch:
     def _values(self) -> tuple[Any, ...]:
         return tuple(map(_plain, self._arguments_in_order))
 
-    def _interpret(self, output: torch.Tensor, *inputs: torch.Tensor | None) -> None:
-        result = _widen_bfloat16(output)
-        widened = [None if tensor is None else _widen_bfloat16(tensor) for tensor in inputs]
+    def _interpret(self, addresses: tuple[int | None, ...]) -> None:
+        memory = [
+            _host_memory(layout, address) if layout and address else None
+            for layout, address in zip(self.tensors, addresses, strict=True)
+        ]
+        # The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 instead.
+        widened: list[Any] = [
+            tensor.float() if tensor is not None and tensor.dtype == torch.bfloat16 else tensor
+            for tensor in memory
+        ]
         with _interpreter_lock, numpy.errstate(all="ignore"):
-            self.kernel[(self.programs,)](result, *widened, *self._values)
-        if output.dtype == torch.bfloat16:
-            output.copy_(result)
+            self.kernel[(self.programs,)](*widened, *self._values)
+        if memory[0] is not None and memory[0] is not widened[0]:
+            memory[0].copy_(widened[0])
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,7 @@ class Variant:
 
 
 @functools.cache
-def _compile_for_device(variant: Variant, device: torch.device) -> Any:
+def _compile_for_device(variant: Variant, device_index: int) -> Any:
     return variant.compile()  # one per device, since the result holds a loaded module
 
 
@@ -152,10 +158,6 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Multiple | tl.constexpr) else value
 
 
-def _widen_bfloat16(tensor: torch.Tensor) -> torch.Tensor:
-    """The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 instead."""
-    tensor = tensor.detach()
-    if tensor.dtype != torch.bfloat16:
-        return tensor
-    memory = tensor.as_strided((Layout.of(tensor).span,), (1,))
-    return memory.float().as_strided(tensor.shape, tensor.stride())
+def _host_memory(layout: Layout, address: int) -> torch.Tensor:
+    buffer = (ctypes.c_byte * (layout.span * layout.dtype.itemsize)).from_address(address)
+    return torch.frombuffer(buffer, dtype=layout.dtype)

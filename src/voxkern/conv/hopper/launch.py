@@ -1,6 +1,7 @@
 """From a schedule to the halo kernel's source and arguments."""
 
 import ctypes
+from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,21 +25,21 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class _Epilogue(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_void_p, "output bias") + _fields(
-        ctypes.c_int, "channels depth height width"
+    _fields_ = (
+        *_fields(c_void_p, "output bias"),
+        *_fields(c_int, "channels depth height width"),
     )
 
 
 class _Schedule(ctypes.Structure):
-    _fields_ = _fields(Divisor, "channel_tiles segments patches_across patches_down") + _fields(
-        ctypes.c_int, "items pillars out_depth segment_planes full_groups"
+    _fields_ = (
+        *_fields(Divisor, "channel_tiles segments patches_across patches_down"),
+        *_fields(c_int, "items pillars out_depth segment_planes full_groups"),
     )
 
 
 class _Window(ctypes.Structure):
-    _fields_ = _fields(
-        ctypes.c_int, "in_depth in_channels filter_depth pad_depth pad_height pad_width"
-    )
+    _fields_ = _fields(c_int, "in_depth in_channels filter_depth pad_depth pad_height pad_width")
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,11 @@ class HaloLaunch:
     window: _Window
 
     def __call__(
-        self,
-        output: torch.Tensor,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
+        self, device_index: int, output: int, input: int, weight: int, bias: int | None
     ) -> None:
-        device_index = output.get_device()
         bind_context(device_index)
-        input_map = self.input_map.at(input.data_ptr())
-        weight_map = self.weight_map.at(weight.data_ptr())
-        bias_address = None if bias is None else bias.data_ptr()
-        epilogue = _Epilogue(output.data_ptr(), bias_address, *self.output_size)
+        input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
+        epilogue = _Epilogue(output, bias, *self.output_size)
         structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
         self.kernel(device_index, input_map.getPtr(), weight_map.getPtr(), *structures)
 

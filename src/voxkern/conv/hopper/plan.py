@@ -72,8 +72,7 @@ def handicap(problem: Problem, device: Device) -> str | None:
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    written, output_copy = plan_output(problem.output())
-    work = Work.of(problem)
+    output, work = problem.output(), Work.of(problem)
     problem = problem.as_volume()
     input, window, dtype = problem.input, problem.window, problem.dtype
 
@@ -88,7 +87,5 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPl
     tiles = [tile] if tile else [t for t in TILES if work.filter_depth == 3 or not t.marching]
     schedule = min(best_schedule(work, tile, device.processors) for tile in tiles)
     launch = halo_launch(problem, work, schedule, device.processors)
-    name = f"halo_conv {schedule.tile}"
-    return KernelPlan(
-        "hopper", name, launch, written, input_copy, plan_weight(problem), output_copy
-    )
+    copies = input_copy, plan_weight(problem), plan_output(output)
+    return KernelPlan("hopper", f"halo_conv {schedule.tile}", launch, output, *copies)

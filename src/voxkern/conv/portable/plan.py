@@ -12,7 +12,7 @@ from voxkern.conv.portable.implicit_gemm import implicit_gemm
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import plan_relayout
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import VECTOR_BYTES, ceil_div, next_power_of_two
+from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 
@@ -77,7 +77,7 @@ def _programs(tile: Tile, pixels: int, group_out_channels: int, groups: int) -> 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
     """Plan with the rule's tile, or with the one given."""
     tile = tile or choose_tile(problem, device)
-    output, output_copy = plan_output(problem.output())
+    output = problem.output()
     problem = problem.as_volume()
     input, weight, window = problem.input, problem.weight, problem.window
     out_channels, group_in_channels, *filter_size = weight.shape
@@ -126,8 +126,8 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPl
         ),
     )
     programs = _programs(tile, pixels, group_out_channels, window.groups)
-    bias = problem.bias._replace(aligned=False) if problem.bias else None  # one variant for both
+    bias = problem.bias and Layout((out_channels,), (1,), problem.bias.dtype, aligned=False)
     tensors = (output, input, weight, bias)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
     name = f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}"
-    return KernelPlan("triton", name, launch, output, input_copy, weight_copy, output_copy)
+    return KernelPlan("triton", name, launch, output, input_copy, weight_copy, plan_output(output))
