@@ -30,7 +30,9 @@ def strict_numbers(monkeypatch):
 
     def poisoned(layout, device):
         buffer = empty(layout, device)
-        return buffer.fill_(math.nan if buffer.is_floating_point() else 0xFF)  # NaN in any type
+        return buffer.fill_(
+            math.nan if buffer.is_floating_point() else -1
+        )  # all bits: NaN in any type
 
     monkeypatch.setattr(Layout, "empty", poisoned)
     yield

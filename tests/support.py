@@ -1,6 +1,7 @@
 """Data and checks that the test files share."""
 
 import json
+import math
 from itertools import product
 from pathlib import Path
 
@@ -30,11 +31,14 @@ OTHER_GPUS = [
     Device("hip", "gfx942", 304, 64 * 1024),  # MI300X
 ]
 
-# The shapes in the test suites of ggml and Apache TVM, in PyTorch's conventions.
-UPSTREAM = [
-    json.loads(line)
-    for line in (Path(__file__).parent / "data/conv_shapes.jsonl").read_text().splitlines()
-]
+
+def shapes(family):
+    """From the test suites of other projects, which each case names, in PyTorch's conventions."""
+    lines = (Path(__file__).parent / f"data/{family}_shapes.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines))
+
+
+UPSTREAM = shapes("conv")
 
 
 def options_of(case):
@@ -77,20 +81,52 @@ def problem_of(input, weight, dtype=BF16, *, last=True, bias=True, tf32=False, *
     return Problem(input, weight, bias, window_of(weight, **options), dtype, tf32)
 
 
-def run_on(backend, input, weight, bias=None, **options):
-    """The result, once it is certain that this backend's kernel made it."""
+def ran_on(backend, op, *args, **kwargs):
+    """The op's result, once it is certain that this backend's kernel made it."""
     results = []
     with voxkern.backend(backend):
-        (call,) = voxkern.explain(
-            lambda: results.append(op_for(weight)(input, weight, bias, **options))
-        )
+        (call,) = voxkern.explain(lambda: results.append(op(*args, **kwargs)))
     assert call.backend == backend
     return results[0]
 
 
+def run_on(backend, input, weight, bias=None, **options):
+    return ran_on(backend, op_for(weight), input, weight, bias, **options)
+
+
+def scattered(tensor, draw):
+    """The same values in a random axis order, with random gaps and a random offset."""
+    order = draw.sample(range(tensor.dim()), tensor.dim())
+    if draw.random() < 0.4:
+        order.sort()
+    strides, step = [0] * tensor.dim(), draw.choice([1, 1, 1, 1, 2])
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= tensor.shape[dim] + draw.choice([0, 0, 0, 0, 1, 8])
+    offset = draw.choice([0, 0, 0, 1, 16])
+    filler = math.nan if tensor.is_floating_point() else 1
+    return (
+        tensor.new_full([step + offset], filler)
+        .as_strided(tensor.shape, strides, offset)
+        .copy_(tensor)
+    )
+
+
+def assert_identical(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def needs_memory(gibibytes):
+    enough = (
+        torch.cuda.is_available()
+        and torch.cuda.get_device_properties().total_memory >= gibibytes * 2**30
+    )
+    return pytest.mark.skipif(not enough, reason=f"needs a GPU with {gibibytes} GiB")
+
+
 def assert_exact(result, input, weight, bias=None, **options):
     truth = reference.exact(input, weight, bias, window_of(weight, **options))
-    torch.testing.assert_close(result, truth.to(result.dtype), rtol=0, atol=0, equal_nan=True)
+    assert_identical(result, truth.to(result.dtype))
 
 
 def assert_accurate(result, input, weight, bias=None, **options):

@@ -29,6 +29,7 @@ class Classifier(nn.Module):
             nn.BatchNorm2d(8),
             nn.ReLU(inplace=True),
             nn.MaxPool2d(2),
+            nn.MaxPool3d(1),
             nn.Conv2d(8, 8, 3, padding=1),
         )
         self.head = nn.Linear(8 * 3 * 3, 5)
@@ -97,7 +98,7 @@ def test_activations_travel_channels_last(mode):
         layer.register_forward_hook(lambda _, __, output: marks.append(type(output)))
     with mode():
         fast(randn(2, 3, 6, 6))
-    assert marks == [Activation] * 5
+    assert marks == [Activation] * 4 + [torch.Tensor, Activation]  # one pool is unbatched
 
 
 def write_through_a_view(a, b):
@@ -173,6 +174,22 @@ def test_outputs_keep_their_format(what):
     assert_same(
         *pair(model), {"input": channels_last(input), "unbatched": input[0]}.get(what, input)
     )
+
+
+@pytest.mark.parametrize("first", [nn.Identity(), nn.Conv3d(4, 4, 1)], ids=["plain", "marked"])
+def test_max_pooling(first):
+    class Pooled(nn.Sequential):
+        def forward(self, input):
+            values, indices = super().forward(input)
+            return values.view(-1) + indices.view(-1)
+
+    models = pair(Pooled(first, nn.MaxPool3d(3, 2, 1, return_indices=True, ceil_mode=True)))
+    input = randn(2, 4, 4, 5, 6).requires_grad_()
+    expected, got = (
+        torch.autograd.grad(output.sum(), input) for output in assert_same(*models, input)
+    )
+    torch.testing.assert_close(got, expected)
+    assert voxkern.explain(models[1], input)[-1].kernel.startswith("max_pool")
 
 
 def test_a_method_other_than_forward():

@@ -30,4 +30,9 @@ def test_triton_kernels(architecture):
         subprocess.check_output([sys.executable, script, architecture], env=environment)
     )
     assert [build for build in builds if build["spilled"] or not build["fits"]] == []
-    assert builds[0]["tensor_cores"]
+    assert {
+        "name": "wide implicit_gemm",
+        "spilled": 0,
+        "fits": True,
+        "tensor_cores": True,
+    } in builds

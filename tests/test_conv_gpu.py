@@ -13,6 +13,7 @@ from support import (
     assert_exact,
     channels_last,
     integers,
+    needs_memory,
     problem_of,
     randn,
     run_on,
@@ -32,7 +33,7 @@ def check_tile(planner, tile, problem, **options):
         channels_last(integers(*operand.shape, dtype=problem.dtype)) for operand in problem[:2]
     )
     bias = integers(weight.shape[0], dtype=problem.dtype) if problem.bias else None
-    result = planner.plan(problem, describe(input.device), tile)(input, weight, bias)
+    (result,) = planner.plan(problem, describe(input.device), tile)(input, weight, bias)
     assert_exact(result, input, weight, bias, **options)
 
 
@@ -74,9 +75,8 @@ def test_tf32_follows_cudnns_setting():
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
 @pytest.mark.parametrize("last", [False, True])
+@needs_memory(40)
 def test_offsets_past_two_to_the_31(last, backend):
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB")
     shape = (1, 16, 130, 1024, 1024)
     layout = torch.channels_last_3d if last else torch.contiguous_format
     input = torch.empty(shape, dtype=F16, device="cuda", memory_format=layout).random_(-2, 3)

@@ -21,7 +21,9 @@ def test_every_case_gets_a_legal_triton_plan(device):
                 case["input"], case["weight"], dtype, tf32=tf32, **options_of(case)
             )
             assert choose_tile(problem, device).fits(dtype, device)
-            assert 0 < plan(problem, device, "triton").launch.programs < 2**31
+            assert all(
+                0 < launch.programs < 2**31 for launch, _ in plan(problem, device, "triton").steps
+            )
 
 
 @pytest.mark.parametrize(
@@ -65,8 +67,7 @@ def test_a_missing_compiler_is_the_reason():
 def test_operands_are_copied_only_when_they_must_be(backend):
     for last in (True, False):
         chosen = plan(problem_of((2, 32, 9, 9), (32, 32, 3, 3), last=last), H100, backend)
-        copies = chosen.input_copy, chosen.weight_copy, chosen.output_copy
-        assert [copy is None for copy in copies] == [last] * 3
+        assert len(chosen.steps) == (1 if last else 4)
 
 
 def test_new_sizes_need_no_new_triton_kernel():
@@ -74,7 +75,7 @@ def test_new_sizes_need_no_new_triton_kernel():
         problem_of((images, 64, depth, side, side + 1), (64, 64, 3, 3, 3), BF16, padding=1)
         for images, depth, side in ((1, 16, 64), (2, 1, 255), (16, 5, 33))
     ]
-    assert len({plan(problem, H100, "triton").launch.variant() for problem in problems}) == 1
+    assert len({plan(problem, H100, "triton").steps[0][0].variant() for problem in problems}) == 1
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)

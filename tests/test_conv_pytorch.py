@@ -123,9 +123,8 @@ def test_one_graph_serves_every_size(backend):
 @pytest.mark.parametrize("arrange", [channels_last, torch.clone])
 def test_the_registered_op(arrange, backend):
     input, weight, bias = (arrange(randn(2, 4, 5, 6)), randn(3, 4, 3, 3), randn(3))
-    tensors = [tensor.requires_grad_() for tensor in (input, weight, bias)]
     window = ([1, 2], [1, 0], [0, 2], [1, 1], 1, True)
     report = torch.library.opcheck(
-        torch.ops.voxkern.convolution, (*tensors, *window, input.dtype, backend)
+        torch.ops.voxkern.convolution, (input, weight, bias, *window, input.dtype, backend, False)
     )
     assert set(report.values()) == {"SUCCESS"}

@@ -32,4 +32,6 @@ def test_a_model_lists_every_convolution_and_says_why():
 
 
 def test_a_call_with_no_ops():
-    assert str(voxkern.explain(nn.ReLU(), randn(3))) == "No convolution ran."
+    assert (
+        str(voxkern.explain(nn.ReLU(), randn(3))) == "No op of voxkern's, and no convolution, ran."
+    )

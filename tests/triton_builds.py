@@ -12,6 +12,13 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from voxkern.conv.plan import plan
+from voxkern.permute import plan as permute
+from voxkern.pool import plan as pool
+from voxkern.pool.problem import Problem as Pooling
+from voxkern.pool.problem import parse_window
+from voxkern.reduce import plan as reduce
+from voxkern.reduce.problem import Problem as Reduction
+from voxkern.runtime.layout import Layout
 
 PROBLEMS = {
     "wide": problem_of((1, 256, 8, 64, 64), (256, 256, 3, 3, 3), last=False, padding=1),
@@ -24,6 +31,30 @@ PROBLEMS = {
     "fp32": problem_of((1, 64, 512, 512), (64, 64, 3, 3), F32, padding=1),
     "64-bit": problem_of((1, 128, 33, 720, 1280), (128, 128, 3, 3, 3), padding=1),
 }
+
+
+def pipelines(device):
+    for name, problem in PROBLEMS.items():
+        yield name, plan(problem, device, "triton")
+    for shape, strides in (
+        ((4096, 4096), (1, 4096)),
+        ((2**20, 3), (1, 2**20)),
+        ((99, 64, 64), (64, 6336, 1)),
+    ):
+        yield "permute", permute.plan(Layout(shape, strides, BF16))
+    matrix = Layout.dense((2**16, 4096), BF16, channels_last=False)
+    for dims in ((0,), (1,)):
+        for op, dtype in (("amax", BF16), ("argmin", torch.int64), ("var_mean", BF16)):
+            yield op, reduce.plan(Reduction(op, matrix, dims, False, dtype), device)
+        gradient = Reduction("gradient", matrix, dims, False, BF16)
+        yield "gradient", reduce.plan_gradient(gradient, device, (F32, None, BF16, BF16))
+    for last in (False, True):
+        pooling = Pooling(
+            Layout.dense((2, 64, 32, 56, 56), BF16, channels_last=last),
+            parse_window(3, 2, 1, 1, False),
+        )
+        yield "pool", pool.plan(pooling, device, taps=True, indices=False)
+        yield "pool", pool.plan_gradient(pooling)
 
 
 def spilled(kernel):
@@ -45,10 +76,8 @@ def build_all(architecture):
         if device.kind == "hip"
         else GPUTarget("cuda", int(architecture[3:]), 32)
     )
-    for name, problem in PROBLEMS.items():
-        chosen = plan(problem, device, "triton")
-        copies = filter(None, (chosen.input_copy, chosen.weight_copy, chosen.output_copy))
-        for launch in (chosen.launch, *(copy.launch for copy in copies)):
+    for name, pipeline in pipelines(device):
+        for launch, _ in pipeline.steps:
             kernel = launch.variant().compile(target)
             yield {
                 "name": f"{name} {kernel.name}",

@@ -3,7 +3,26 @@
 from voxkern.conv.ops import conv2d, conv3d
 from voxkern.models.accelerate import accelerate, restore
 from voxkern.models.explain import explain
+from voxkern.permute.ops import permute
+from voxkern.pool.ops import max_pool3d
+from voxkern.reduce.ops import amax, amin, argmax, argmin, mean, sum, var_mean
 from voxkern.runtime.backend import backend
 
 __version__ = "0.1.0"
-__all__ = ["accelerate", "backend", "conv2d", "conv3d", "explain", "restore"]
+__all__ = [
+    "accelerate",
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "backend",
+    "conv2d",
+    "conv3d",
+    "explain",
+    "max_pool3d",
+    "mean",
+    "permute",
+    "restore",
+    "sum",
+    "var_mean",
+]

@@ -3,13 +3,21 @@
 Dynamo traces this file, so sizes may be symbolic.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-Sizes = int | Sequence[int]
+from voxkern.runtime.arguments import (
+    Sizes,
+    autocast_dtype,
+    check_tensor,
+    integer,
+    integers,
+    is_plain,
+    per_axis,
+)
+
 Padding = int | str | Sequence[int | Sequence[int]]
 
 
@@ -39,8 +47,8 @@ def parse_window(
     rank = len(filter_size)
     if padding_mode not in ("zeros", "replicate"):
         raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {padding_mode!r}")
-    strides = _integers("stride", stride, rank, least=1)
-    dilations = _integers("dilation", dilation, rank, least=1)
+    strides = integers("stride", stride, rank, least=1)
+    dilations = integers("dilation", dilation, rank, least=1)
     if not isinstance(padding, str):
         before, after = _padding_sides(padding, rank)
     elif padding == "valid":
@@ -54,69 +62,30 @@ def parse_window(
         before = tuple([total // 2 for total in reach])
         after = tuple([total - total // 2 for total in reach])
     replicate = padding_mode == "replicate" and max(before + after) > 0
-    return Window(strides, before, after, dilations, _integer("groups", groups, 1), replicate)
+    return Window(strides, before, after, dilations, integer("groups", groups, 1), replicate)
 
 
 def _padding_sides(padding: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    if _is_plain(padding, rank, 0) or not isinstance(padding, (tuple, list)):
-        sides = _integers("padding", padding, rank, 0)
+    if is_plain(padding, rank, 0) or not isinstance(padding, (tuple, list)):
+        sides = integers("padding", padding, rank, 0)
         return sides, sides
     pairs = [
         axis if isinstance(axis, (tuple, list)) else (axis, axis)
-        for axis in _per_axis("padding", padding, rank)
+        for axis in per_axis("padding", padding, rank)
     ]
     if any(len(pair) != 2 for pair in pairs):
         raise RuntimeError(f"each axis takes an int or a pair, but got padding={padding}")
-    before = _integers("padding", tuple([pair[0] for pair in pairs]), rank, 0)
-    return before, _integers("padding", tuple([pair[1] for pair in pairs]), rank, 0)
-
-
-def _integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
-    if _is_plain(value, rank, least):
-        return tuple(value)
-    if not isinstance(value, (tuple, list)):
-        return (_integer(name, value, least),) * rank
-    return tuple([_integer(name, item, least) for item in _per_axis(name, value, rank)])
-
-
-def _is_plain(value: Any, rank: int, least: int) -> bool:
-    """What a module passes. It needs no parsing, which would take microseconds."""
-    if type(value) is not tuple or len(value) != rank:
-        return False
-    for item in value:  # noqa: SIM110  (a generator is three times slower)
-        if type(item) is not int or item < least:
-            return False
-    return True
-
-
-def _per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
-    if len(values) == rank:
-        return values
-    if len(values) == 1:
-        return [values[0]] * rank
-    raise RuntimeError(f"{name} must have 1 or {rank} values, but got {name}={values}")
-
-
-def _integer(name: str, value: Any, least: int) -> int:
-    number: int = value
-    if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be made of integers, but got {value!r}")
-        number = operator.index(value)
-    if number < least:
-        raise RuntimeError(f"{name} must be at least {least}, but got {number}")
-    return number
+    before = integers("padding", tuple([pair[0] for pair in pairs]), rank, 0)
+    return before, integers("padding", tuple([pair[1] for pair in pairs]), rank, 0)
 
 
 def check_tensors(
     rank: int, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
-    if not isinstance(input, torch.Tensor):
-        raise TypeError(f"input must be a Tensor, but got {type(input).__name__}")
+    check_tensor("input", input)
     device = input.device
     for name, tensor in (("weight", weight), ("bias", weight if bias is None else bias)):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a Tensor, but got {type(tensor).__name__}")
+        check_tensor(name, tensor)
         if tensor.device != device:
             raise RuntimeError(f"{name} is on {tensor.device}, but input is on {device}")
     if input.dim() not in (rank + 1, rank + 2):
@@ -132,10 +101,7 @@ def working_dtype(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cast_weight: bool
 ) -> torch.dtype:
     """The type of the products and of the result."""
-    kind = "cuda" if input.is_cuda else input.device.type  # the latter is slow to ask
-    autocast = None
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        autocast = torch.get_autocast_dtype(kind)
+    autocast = autocast_dtype(input)
     dtype = _after_autocast(input.dtype, autocast)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if (

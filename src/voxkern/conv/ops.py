@@ -10,7 +10,6 @@ from torch import Tensor
 from voxkern.conv import reference
 from voxkern.conv.arguments import (
     Padding,
-    Sizes,
     Window,
     check_tensors,
     parse_window,
@@ -18,10 +17,12 @@ from voxkern.conv.arguments import (
 )
 from voxkern.conv.plan import Plan, plan
 from voxkern.conv.problem import Problem
-from voxkern.runtime import tensors, trace
+from voxkern.runtime import routing, trace
+from voxkern.runtime.arguments import Sizes
 from voxkern.runtime.backend import LeftToTorch, current_backend, decline
-from voxkern.runtime.device import describe, made_current
+from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import opaque
 
 
 def conv2d(
@@ -93,30 +94,33 @@ def convolve(
     )
     request = _Request(window, dtype, backend, prefer_channels_last, needs_gradient)
 
-    if reason := tensors.obstacle(input, weight, bias):
+    if reason := routing.obstacle(input, weight, bias):
+        return _leave_to_torch(input, weight, bias, request, decline(backend, reason))
+    if torch.compiler.is_compiling() and (reason := routing.obstacle_on(input.device, backend)):
         return _leave_to_torch(input, weight, bias, request, decline(backend, reason))
     if needs_gradient:
         input = input.to(dtype)  # what is saved should be the smaller copy
-    if torch.compiler.is_compiling():
-        if backend == "torch" or (backend == "auto" and not input.is_cuda):
-            return reference.convolve(input, weight, bias, window, dtype)
-        return torch.ops.voxkern.convolution(input, weight, bias, *window, dtype, backend)  # type: ignore[no-any-return]
-    if needs_gradient:
         return _Differentiable.apply(input, weight, bias, request)  # type: ignore[no-any-return]
     return _forward(input, weight, bias, request)
 
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Tensor:
-    device = input.device
+    if torch.compiler.is_compiling():
+        window, dtype, backend, _, needs_gradient = request
+        return _convolution(input, weight, bias, *window, dtype, backend, needs_gradient)
+    return _run(input, weight, bias, request)
+
+
+def _run(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Tensor:
     tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
-    bias_key = None if bias is None else fingerprint(bias)
-    chosen = _cached_plan(fingerprint(input), fingerprint(weight), bias_key, request, tf32, device)
+    bias = None if bias is None else bias.contiguous()
+    keys = fingerprint(input), fingerprint(weight), None if bias is None else fingerprint(bias)
+    chosen = _cached_plan(*keys, request, tf32, input.device)
     if isinstance(chosen, LeftToTorch):
         return _leave_to_torch(input, weight, bias, request, chosen)
     if trace.recording.calls is not None:
-        _note(input, weight, request, backend=chosen.backend, kernel=chosen.kernel)
-    with made_current(device):
-        return chosen(input, weight, bias)
+        _note(input, weight, request, chosen)
+    return chosen(input, weight, bias)[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -141,14 +145,13 @@ def _cudnn_allows_tf32() -> bool:
 def _leave_to_torch(
     input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, why: LeftToTorch
 ) -> Tensor:
-    _note(input, weight, request, backend="torch", reason=why.reason)
+    _note(input, weight, request, why)
     return reference.convolve(input, weight, bias, request.window, request.dtype)
 
 
-def _note(input: Tensor, weight: Tensor, request: _Request, **route: str) -> None:
-    if not torch.compiler.is_compiling() and (calls := trace.recording.calls) is not None:
-        op, operands = f"conv{weight.dim() - 2}d", trace.operands(request.dtype, input, weight)
-        calls.append(trace.Call(op, operands, backward="torch" * request.needs_gradient, **route))
+def _note(input: Tensor, weight: Tensor, request: _Request, chosen: Plan) -> None:
+    op, backward = "conv2d" if weight.dim() == 4 else "conv3d", "torch" * request.needs_gradient
+    trace.note(op, chosen, input, weight, dtype=request.dtype, backward=backward)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -164,63 +167,40 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = context.saved_tensors
+        wanted = context.needs_input_grad[:3]
         with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
-            return _backward(context, grad_output)
-
-
-def _backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight = context.saved_tensors
-    wanted, others = context.needs_input_grad[:3], context.needs_input_grad[3:]
-    gradients = reference.gradients(grad_output, input, weight, context.window, wanted)
-    return gradients + (None,) * len(others)
-
-
-# Eager calls skip the dispatcher, which would double their host time. Compiled ones use this op.
-_library = torch.library.Library("voxkern", "FRAGMENT")
-_library.define(
-    "convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] before, "
-    "int[] after, int[] dilation, int groups, bool replicate, ScalarType dtype, str backend) "
-    "-> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
+            return *reference.gradients(grad_output, input, weight, context.window, wanted), None
 
 
 def _unflatten(arguments: Sequence[Any]) -> _Request:
-    *per_axis, groups, replicate, dtype, backend = arguments
-    stride, before, after, dilation = map(tuple, per_axis)
-    return _Request(Window(stride, before, after, dilation, groups, replicate), dtype, backend)
+    *window, dtype, backend, needs_gradient = arguments
+    return _Request(Window(*window), dtype, backend, needs_gradient=needs_gradient)
 
 
-def _promised_output(
-    input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request
-) -> Layout:
-    def layout(tensor: Tensor) -> Layout:  # a fake tensor has no address
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
-
-    operands = layout(input), layout(weight), None if bias is None else layout(bias)
+def _promised(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Layout:
+    operands = (
+        Layout.of_fake(input),
+        Layout.of_fake(weight),
+        None if bias is None else Layout.of_fake(bias),
+    )
     return Problem(*operands, request.window, request.dtype).output()
 
 
-def _run_op(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+def _fake(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    return _promised(input, weight, bias, _unflatten(arguments)).empty(input.device)
+
+
+@opaque(
+    "convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] before, "
+    "int[] after, int[] dilation, int groups, bool replicate, ScalarType dtype, str backend, "
+    "bool needs_gradient) -> Tensor",
+    _fake,
+)
+def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     request = _unflatten(arguments)
-    output = _forward(input, weight, bias, request)
-    promised = _promised_output(input, weight, bias, request)
+    output = _run(input, weight, bias, request)
+    promised = _promised(input, weight, bias, request)
     if output.stride() == promised.strides:
         return output
     return promised.empty(input.device).copy_(output)  # PyTorch chose a kernel with its own format
-
-
-def _fake_op(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    return _promised_output(input, weight, bias, _unflatten(arguments)).empty(input.device)
-
-
-def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.window = _unflatten(inputs[3:]).window
-
-
-_library.impl("convolution", _run_op, "CompositeExplicitAutograd")
-torch.library.register_fake("voxkern::convolution", _fake_op, lib=_library)
-torch.library.register_autograd(
-    "voxkern::convolution", _backward, setup_context=_save_for_op, lib=_library
-)

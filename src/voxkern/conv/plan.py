@@ -1,36 +1,27 @@
 """Which backend runs a problem. A plan is a pure function of problem, device and backend."""
 
 import math
-from typing import TYPE_CHECKING, TypeAlias
 
 from voxkern.conv.problem import Problem
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.routing import device_obstacle
 
-# The backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
-if TYPE_CHECKING:
-    from voxkern.conv.kernel_plan import KernelPlan
-
-Plan: TypeAlias = "KernelPlan | LeftToTorch"
+Plan = Pipeline | LeftToTorch
 
 
 def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if problem.output().numel == 0 or problem.input.numel == 0:
         return LeftToTorch("the result is empty, so no kernel runs")
-    if backend == "torch":
-        return LeftToTorch("the torch backend was chosen")
-    if backend == "auto" and device.architecture != "sm_90":
-        return LeftToTorch(
-            f"auto uses our kernels on sm_90 only, and this is {device.architecture}"
-        )
-    # Hopper's layout changes are Triton kernels too.
-    if reason := (backend == "hopper" and device.no_hopper) or device.no_triton:
+    if reason := device_obstacle(device, backend):
         return decline(backend, reason)
 
     if backend != "triton":
         attempt = _plan_hopper(problem, device, backend)
         if not (isinstance(attempt, LeftToTorch) and _suits_triton(problem)):
             return attempt
+    # The backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
     from voxkern.conv.portable import plan as portable
 
     return portable.plan(problem, device)

@@ -16,17 +16,20 @@ _SCRIPT_HOOK = "__prepare_scriptable__"
 
 
 def accelerate(model: Model) -> Model:
-    """Run the model's convolutions on voxkern, and return the same model.
+    """Run the model's convolutions and `MaxPool3d` layers on voxkern, and return the same model.
 
     Classes, parameters, `state_dict` keys and hooks stay. Outputs keep their memory format.
     """
     _check(model)
-    for module in model.modules():
-        layers.take_over(module)
     if _settle_outputs not in model._forward_hooks.values():
         model.register_forward_hook(_settle_outputs)
-        if not hasattr(model, _SCRIPT_HOOK):
-            vars(model)[_SCRIPT_HOOK] = partial(_scriptable, model)
+    for module in model.modules():
+        layers.take_over(module)
+        hinders_script = module is model or isinstance(
+            vars(module).get("forward"), layers.PoolForward
+        )
+        if hinders_script and not hasattr(module, _SCRIPT_HOOK):
+            vars(module)[_SCRIPT_HOOK] = partial(_scriptable, module)
     return model
 
 
@@ -34,8 +37,7 @@ def restore(model: Model) -> Model:
     """Undo `accelerate`, and return the same model."""
     _check(model)
     for module in model.modules():
-        layers.hand_back(module)
-        _remove_hooks(module)
+        _restore_one(module)
     return model
 
 
@@ -50,14 +52,15 @@ def _settle_outputs(model: nn.Module, inputs: Any, outputs: Any) -> None:
 
 
 def _scriptable(model: Model) -> Model:
-    """TorchScript runs the layers' stock methods, but would try to compile our hook."""
+    """TorchScript would try to compile our hook, or our `forward`, so it gets a stock twin."""
     twin = copy.copy(model)
     twin._forward_hooks = model._forward_hooks.copy()
-    _remove_hooks(twin)
+    _restore_one(twin)
     return twin
 
 
-def _remove_hooks(module: nn.Module) -> None:
+def _restore_one(module: nn.Module) -> None:
+    layers.hand_back(module)
     # By value: a hook's handle would not survive copying the model.
     for key, hook in list(module._forward_hooks.items()):
         if hook is _settle_outputs:

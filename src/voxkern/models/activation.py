@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._guards import CompileContext
 
-from voxkern.permute.ops import channels_first
-from voxkern.runtime import tensors
+from voxkern.permute.ops import contiguous
+from voxkern.runtime import routing
 from voxkern.runtime.layout import Layout
 
 
@@ -63,7 +63,7 @@ class Activation(Tensor):
             return result if id(result) in map(id, operands) else mark(result)
 
 
-tensors.PLAIN_TYPES.add(Activation)
+routing.PLAIN_TYPES.add(Activation)
 
 
 def mark(result: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def settle(value: Any) -> None:
                 torch._C.DisableTorchFunctionSubclass(),
                 torch.inference_mode(tensor.is_inference()),
             ):
-                tensor.data = channels_first(tensor.data)
+                tensor.data = contiguous(tensor.data)
             tensor.__class__ = Tensor  # type: ignore[assignment]
             if CompileContext.try_get():
                 Activation.met_compiler = True
@@ -111,6 +111,6 @@ def _can_travel_along(operand: Tensor) -> bool:
     """Marked tensors and per-channel values. PyTorch is slow on two full tensors of two layouts."""
     if type(operand) is Activation:
         return True
-    if type(operand) not in tensors.PLAIN_TYPES or operand.layout != torch.strided:
+    if type(operand) not in routing.PLAIN_TYPES or operand.layout != torch.strided:
         return False
     return operand.is_contiguous() and (operand.dim() <= 1 or operand.shape[-1] == 1)

@@ -19,7 +19,7 @@ class Explanation(tuple[Call, ...]):
 
     def __repr__(self) -> str:
         if not self:
-            return "No convolution ran."
+            return "No op of voxkern's, and no convolution, ran."
         rows = [("layer", "op", "operands", "backend", "kernel, or why not", "backward")]
         rows += [
             (

@@ -1,6 +1,7 @@
 """The layer level: a module keeps its class and parameters, and only its inner op changes."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,9 @@ from torch import Tensor, nn
 from voxkern.conv.arguments import Padding, Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve
 from voxkern.models.activation import Activation, mark, settle
-from voxkern.runtime import tensors
+from voxkern.pool.ops import max_pool3d
+from voxkern.runtime import routing
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-
-_STOCK_METHODS = (nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
 
 
 class ConvForward:
@@ -44,7 +44,7 @@ class ConvForward:
 
         if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
             with torch._C.DisableTorchFunctionSubclass():
-                plain = not (Activation.met_compiler or tensors.obstacle(input, weight, bias))
+                plain = not (Activation.met_compiler or routing.obstacle(input, weight, bias))
                 if plain and input.dim() == weight.dim():
                     check_tensors(rank, input, weight, bias)
                     return _convolve_channels_last(input, weight, bias, window)
@@ -70,16 +70,41 @@ def _looks_channels_last(operand: Fingerprint) -> bool:
     return Layout(*operand).looks_channels_last()
 
 
+class PoolForward:
+    """Stands in for one `MaxPool3d`'s `forward`."""
+
+    def __init__(self, module: nn.MaxPool3d) -> None:
+        self.module = module
+
+    def __call__(self, input: Tensor) -> Any:
+        module = self.module
+        if not isinstance(input, Tensor):
+            return nn.MaxPool3d.forward(module, input)
+        window = module.kernel_size, module.stride, module.padding, module.dilation
+        options = module.ceil_mode, module.return_indices
+        if torch.compiler.is_compiling() or type(input) is not Activation:
+            return max_pool3d(input, *window, *options)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = max_pool3d(input, *window, *options)
+            return tuple(map(mark, result)) if module.return_indices else mark(result)
+
+
+# For each stock class: the method that is replaced on its instances, and what replaces it.
+_STAND_INS: dict[type, tuple[str, type]] = {
+    nn.Conv2d: ("_conv_forward", ConvForward),
+    nn.Conv3d: ("_conv_forward", ConvForward),
+    nn.MaxPool3d: ("forward", PoolForward),
+}
+
+
 def take_over(module: nn.Module) -> None:
-    """Leaves alone a module whose class, or whose owner, has its own `_conv_forward`."""
-    if (
-        isinstance(module, (nn.Conv2d, nn.Conv3d))
-        and type(module)._conv_forward in _STOCK_METHODS
-        and "_conv_forward" not in vars(module)
-    ):
-        vars(module)["_conv_forward"] = ConvForward(module)
+    """Leaves alone a module whose class, or whose owner, has already replaced the method."""
+    for stock, (name, stand_in) in _STAND_INS.items():
+        if isinstance(module, stock) and getattr(type(module), name) is getattr(stock, name):
+            vars(module).setdefault(name, stand_in(module))
 
 
 def hand_back(module: nn.Module) -> None:
-    if isinstance(vars(module).get("_conv_forward"), ConvForward):
-        del vars(module)["_conv_forward"]
+    for name, stand_in in _STAND_INS.values():
+        if isinstance(vars(module).get(name), stand_in):
+            del vars(module)[name]

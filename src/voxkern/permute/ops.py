@@ -1,29 +1,76 @@
-"""Layout changes for the rest of the library."""
+"""`permute`, and layout changes for the rest of the library."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from voxkern.runtime import tensors
-from voxkern.runtime.device import describe, made_current
-from voxkern.runtime.layout import Layout
+from voxkern.runtime import routing, trace
+from voxkern.runtime.arguments import check_tensor, distinct_dims
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import opaque
+from voxkern.runtime.pipeline import Pipeline
 
 
-def channels_first(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values with a new tensor's strides, unit axes included. Autograd does not see it."""
-    target = Layout.dense(tensor.shape, tensor.dtype, channels_last=False)
-    if tensor.is_contiguous():
-        return tensor.as_strided(target.shape, target.strides)
-    device = tensor.device
-    if tensor.dim() not in (4, 5) or describe(device).no_triton or tensors.obstacle(tensor):
-        return tensor.contiguous()
-    with made_current(device):
-        return _plan_channels_first(Layout.of(tensor))(tensor)
+def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
+    """`torch.permute`, but into a new contiguous tensor. Every bit is kept."""
+    check_tensor("input", input)
+    if not isinstance(dims, (tuple, list)):
+        raise TypeError(f"dims must be a sequence of integers, but got {dims!r}")
+    if len(dims) != input.dim():
+        raise RuntimeError(f"dims={dims} must name each axis of shape {tuple(input.shape)}")
+    order = distinct_dims("dims", dims, input.dim())
+    if left := routing.route(input, any_dtype=True):
+        trace.note("permute", left, input)
+        return _reference(input, order)
+    if torch.is_grad_enabled() and input.requires_grad:
+        return _Differentiable.apply(input, order)  # type: ignore[no-any-return]
+    return _permute(input, order, False)
+
+
+def _reference(input: Tensor, dims: Sequence[int]) -> Tensor:
+    return input.permute(dims).clone(memory_format=torch.contiguous_format)
+
+
+def _fake(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
+    return input.new_empty([input.shape[dim] for dim in dims])
+
+
+@opaque("permute(Tensor input, int[] dims, bool needs_gradient) -> Tensor", _fake)
+def _permute(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
+    pipeline = _cached_plan(fingerprint(input), dims)
+    trace.note("permute", pipeline, input, backward="triton" * needs_gradient)
+    return pipeline(input)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_channels_first(source: Layout) -> Callable[[torch.Tensor], torch.Tensor]:
-    from voxkern.permute.plan import plan_channels_first  # imports Triton, which may be missing
+def _cached_plan(input: Fingerprint, dims: Sequence[int]) -> Pipeline:
+    from voxkern.permute.plan import plan  # imports Triton, which may be missing
 
-    return plan_channels_first(source)
+    shape, strides = (tuple(values[dim] for dim in dims) for values in input[:2])
+    return plan(Layout(shape, strides, *input[2:]))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, dims: tuple[int, ...]) -> Tensor:
+        context.inverse = tuple([dims.index(dim) for dim in range(len(dims))])
+        return _permute(input, dims, True)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if routing.backward_needs_torch(gradient, any_dtype=True):
+            return _reference(gradient, context.inverse), None
+        return _permute(gradient, context.inverse, False), None
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """The same values with a new tensor's strides, unit axes included. Autograd does not see it."""
+    if tensor.is_contiguous():
+        dense = Layout.dense(tensor.shape, tensor.dtype, channels_last=False)
+        return tensor.as_strided(dense.shape, dense.strides)
+    if routing.cannot_run_triton(tensor):
+        return tensor.contiguous()
+    return _cached_plan(fingerprint(tensor), range(tensor.dim()))(tensor)[0]

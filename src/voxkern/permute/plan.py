@@ -1,91 +1,133 @@
-"""Plans for copies between any strides and a dense channels-first or channels-last tensor."""
+"""Plans for a copy from any strides to a dense tensor."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import triton.language as tl
 
-from voxkern.permute.portable import relayout
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.permute.portable import copy_tiles
+from voxkern.runtime.axes import Axis, axes_of, memory_order, tile_side, vector_width, walk
+from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
+from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
-_TILE_ELEMENTS = 4096
-_NO_BORDER = ((0, 0),) * 3
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LONG_RUN_BYTES = 64  # DRAM's burst: scattered runs of this length are read at full speed
 
 
 @dataclass(frozen=True)
-class Relayout:
-    target: Layout
-    launch: TritonLaunch
+class Tile:
+    columns: int
+    rows: int
+    turned: bool  # the source is contiguous along the rows
+    rows_first: bool  # the order of programs
+    read: int  # elements in one access
+    write: int
+    index: tl.dtype
+    offset: tl.dtype
 
-    def __call__(self, source: torch.Tensor) -> torch.Tensor:
-        target = self.target.empty(source.device)
-        self.launch(source.get_device(), target.data_ptr(), source.data_ptr())
-        return target
+
+def plan(source: Layout) -> Pipeline:
+    """A contiguous copy of a non-empty tensor."""
+    pipeline = Pipeline("triton", source)
+    target = pipeline.output(Layout.dense(source.shape, source.dtype, channels_last=False))
+    launch = copy_launch(target.layout, source)
+    pipeline.add(launch, target, *pipeline.inputs)
+    tile = launch.arguments["TILE"].value
+    pipeline.kernel = f"copy_tiles {tile.rows}x{tile.columns}" + " turned" * tile.turned
+    return pipeline
 
 
-def plan_relayout(
+def copy_launch(
+    target: Layout,
     source: Layout,
-    dtype: torch.dtype,
     *,
-    channels_last: bool,
-    border: tuple[tuple[int, int], ...] = _NO_BORDER,
+    border: Sequence[tuple[int, int]] = (),
     round_to_tf32: bool = False,
-) -> Relayout:
-    """Copy a non-empty 5D tensor, casting it and replicating its edges into a border on the way."""
-    images, channels, *source_size = source.shape
-    size = tuple(n + sum(sides) for n, sides in zip(source_size, border, strict=True))
-    target = Layout.dense((images, channels, *size), dtype, channels_last=channels_last)
-    pixels = math.prod(size)
-    pixel_stride = _pixel_stride(source) if border == _NO_BORDER else None
-    source_strides = source.strides
-    if pixel_stride is not None:
-        source_strides = (*source.strides[:2], 0, 0, pixel_stride)
+) -> TritonLaunch:
+    """The copy casts between floating types, and replicates edges into the last axes' `border`."""
+    borders = [(0, 0)] * (len(target.shape) - len(border)) + list(border)
+    source_axes = list(map(Axis, target.shape, source.strides, borders))
+    groups = _group_axes(target, source)
+    columns, rows, batch = (math.prod(target.shape[dim] for dim in group) for group in groups)
+    written = [axes_of(target, group) for group in groups]
+    read = [[source_axes[dim] for dim in group] for group in groups]
 
-    if pixels <= 32:  # a filter
-        tile_pixels, tile_channels = 32, min(next_power_of_two(channels), 128)
-    else:
-        tile_channels = min(next_power_of_two(channels), 32 if channels % 64 else 64)
-        tile_pixels = _TILE_ELEMENTS // tile_channels
-    arguments = {
-        "channels": _hinted(channels)[0],
-        "pixels": _hinted(pixels)[0],
-        "target_strides": _hinted(*target.strides[:2], target.strides[4]),
-        "source_strides": _hinted(*source_strides),
-        "target_size": size,
-        "source_size": tuple(source_size),
-        "border": tuple(before for before, _ in border),
-    } | constants(
-        FLAT=pixel_stride is not None,
-        ROUND_TO_TF32=round_to_tf32,
-        TILE_PIXELS=tile_pixels,
-        TILE_CHANNELS=tile_channels,
-        INDEX=index_type(source.span, target.span + _TILE_ELEMENTS),
+    turned = bool(groups[1]) and memory_order(source, range(len(borders)))[:1] == groups[1][:1]
+    read_width = vector_width(source, read[turned], read[not turned], read[2])
+    write_width = vector_width(target, *written)
+    tile_columns, tile_rows, warps = _tile_shape(columns, rows, target.dtype.itemsize)
+    tile = Tile(
+        tile_columns,
+        tile_rows,
+        turned,
+        rows < columns,  # programs that run together then cover long runs on both sides
+        read_width,
+        write_width,
+        index_type(columns + tile_columns, rows + tile_rows),
+        index_type(source.span, target.span),
     )
-    programs = images * ceil_div(pixels, tile_pixels) * ceil_div(channels, tile_channels)
-    return Relayout(target, TritonLaunch(relayout, programs, (target, source), arguments, warps=4))
+    arguments = {
+        "columns": Multiple(columns, write_width if turned else max(read_width, write_width)),
+        "rows": Multiple(rows, read_width if turned else 1),
+        "target_axes": tuple(map(walk, written)),
+        "source_axes": tuple(map(walk, read)),
+    } | constants(TILE=tile, ROUND_TO_TF32=round_to_tf32)
+    tensors = target, source
+    if source.dtype == target.dtype and not round_to_tf32:  # one kernel for all types of a size
+        bits = _BITS[source.dtype.itemsize]
+        tensors = target._replace(dtype=bits), source._replace(dtype=bits)
+    programs = batch * ceil_div(columns, tile_columns) * ceil_div(rows, tile_rows)
+    return TritonLaunch(copy_tiles, programs, tensors, arguments, warps)
 
 
-def plan_channels_first(source: Layout) -> Relayout:
-    """Copy a non-empty 4D or 5D tensor to a contiguous one."""
-    target = Layout.dense(source.shape, source.dtype, channels_last=False)
-    volume = plan_relayout(source.as_volume(), source.dtype, channels_last=False)
-    return Relayout(target, volume.launch)
+def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], list[int]]:
+    """Columns, rows and batch, each innermost first. Both sides should get long runs."""
+    dims = range(len(target.shape))
+    free = memory_order(target, dims)
+    columns: list[int] = []
+    rows: list[int] = []
+
+    def size(group: list[int]) -> int:
+        return math.prod(target.shape[dim] for dim in group)
+
+    def run(group: list[int]) -> int:
+        """The elements of the source that lie together, among those that these axes reach."""
+        length = 1
+        for dim in memory_order(source, group):
+            length *= source.shape[dim] if source.strides[dim] == length else 1
+        return length
+
+    while free and size(columns) * target.dtype.itemsize < VECTOR_BYTES:
+        columns.append(free.pop(0))
+    if run(columns) * source.dtype.itemsize < _LONG_RUN_BYTES:
+        rows = memory_order(source, free)[:1]
+        free = [dim for dim in free if dim not in rows]
+
+    while True:  # the shorter group takes the axis that continues it
+        stride = size(columns)
+        growth = [(columns, dim) for dim in free if target.strides[dim] == stride]
+        if rows:
+            stride = source.strides[rows[-1]] * source.shape[rows[-1]]
+            growth += [(rows, dim) for dim in free if source.strides[dim] == stride]
+        # 64-bit division is slow, so a group stops short of needing it.
+        growth = [(group, dim) for group, dim in growth if size([*group, dim]) < 2**30]
+        if not growth:
+            return columns, rows, free
+        group, dim = min(growth, key=lambda choice: size(choice[0]))
+        group.append(dim)
+        free.remove(dim)
 
 
-def _pixel_stride(layout: Layout) -> int | None:
-    """The one stride that walks all spatial axes, if there is one."""
-    axes = [axis for axis in zip(layout.shape[2:], layout.strides[2:], strict=True) if axis[0] > 1]
-    stride = axes[-1][1] if axes else 0
-    expected = stride
-    for size, step in reversed(axes):
-        if step != expected:
-            return None
-        expected *= size
-    return stride
-
-
-def _hinted(*values: int) -> tuple[int | Multiple | tl.constexpr, ...]:
-    """Tell the compiler what it needs to know to move whole vectors."""
-    return tuple(tl.constexpr(1) if v == 1 else v if v % 8 else Multiple(v, 8) for v in values)
+def _tile_shape(columns: int, rows: int, itemsize: int) -> tuple[int, int, int]:
+    """Columns, rows and warps."""
+    elements = min(8192 // itemsize, 4096)
+    if rows == 1:
+        return elements, 1, 4
+    if rows < columns:
+        tile_rows = tile_side(rows, 64)
+        return min(elements // tile_rows, next_power_of_two(columns)), tile_rows, 4
+    tile_columns = tile_side(columns, 64)
+    return tile_columns, min(elements // tile_columns, next_power_of_two(rows)), 4

@@ -1,47 +1,44 @@
-"""The layout-changing copy, in Triton. Bound by memory: one read and one write of each element."""
+"""The one copy kernel, in Triton. Bound by memory: it reads and writes each element once.
+
+A tile spans two groups of axes: `columns`, the target's innermost, and `rows`, which continue the
+source's innermost. Where the source is contiguous along the rows, the tile is read turned, and
+Triton turns it back in shared memory. The other axes are the batch.
+"""
 
 import triton
 import triton.language as tl
 
+from voxkern.runtime.indexing import offsets
+
 
 @triton.jit
-def relayout(
+def copy_tiles(
     target,
     source,
-    channels,
-    pixels,
-    target_strides,  # image, channel, pixel
-    source_strides,  # image, channel, depth, height, width
-    target_size,  # depth, height, width
-    source_size,
-    border,  # replicated pixels before each spatial axis
-    FLAT: tl.constexpr,  # the source's pixels lie one width stride apart, and there is no border
+    columns,
+    rows,
+    target_axes,  # of the columns, the rows and the batch
+    source_axes,
+    TILE: tl.constexpr,
     ROUND_TO_TF32: tl.constexpr,
-    TILE_PIXELS: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
-    INDEX: tl.constexpr,
 ):
-    """A tile is pixels x channels. Triton turns it in shared memory when the two sides differ."""
-    program = tl.program_id(0).to(INDEX)
-    channel_tiles, pixel_tiles = tl.cdiv(channels, TILE_CHANNELS), tl.cdiv(pixels, TILE_PIXELS)
-    channel = program % channel_tiles * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
-    program //= channel_tiles
-    pixel = program % pixel_tiles * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
-    image = program // pixel_tiles
-    inside = (pixel < pixels) & (channel < channels)
-
-    source += image * source_strides[0] + channel * source_strides[1]
-    if FLAT:
-        source += pixel * source_strides[4]
+    program = tl.program_id(0).to(TILE.index)
+    column_tiles, row_tiles = tl.cdiv(columns, TILE.columns), tl.cdiv(rows, TILE.rows)
+    batch = program // (column_tiles * row_tiles)
+    if TILE.rows_first:
+        column_tile, row_tile = program // row_tiles % column_tiles, program % row_tiles
     else:
-        rest = pixel
-        for axis in tl.static_range(2, -1, -1):
-            at = tl.minimum(
-                tl.maximum(rest % target_size[axis] - border[axis], 0), source_size[axis] - 1
-            )
-            source += at * source_strides[2 + axis]
-            rest //= target_size[axis]
-    values = tl.load(source, inside)
+        column_tile, row_tile = program % column_tiles, program // column_tiles % row_tiles
+    column = column_tile * TILE.columns + tl.arange(0, TILE.columns)
+    row = row_tile * TILE.rows + tl.arange(0, TILE.rows)
+
+    source += offsets(batch, source_axes[2], TILE.offset, TILE.read)
+    if TILE.turned:
+        at = _grid(column, row, source_axes[0], source_axes[1], TILE.offset, TILE.read)
+        values = tl.load(source + at, (column < columns)[:, None] & (row < rows)[None, :]).T
+    else:
+        at = _grid(row, column, source_axes[1], source_axes[0], TILE.offset, TILE.read)
+        values = tl.load(source + at, (row < rows)[:, None] & (column < columns)[None, :])
 
     if ROUND_TO_TF32:  # tensor cores would truncate
         values = values.to(tl.float32)
@@ -49,5 +46,14 @@ def relayout(
         values = tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
     if values.dtype != target.dtype.element_ty:
         values = values.to(tl.float32).to(target.dtype.element_ty)
-    target += image * target_strides[0] + channel * target_strides[1] + pixel * target_strides[2]
-    tl.store(target, values, inside)
+
+    target += offsets(batch, target_axes[2], TILE.offset, TILE.write)
+    at = _grid(row, column, target_axes[1], target_axes[0], TILE.offset, TILE.write)
+    tl.store(target + at, values, (row < rows)[:, None] & (column < columns)[None, :])
+
+
+@triton.jit
+def _grid(outer, inner, outer_axes, inner_axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr):
+    """A warp spreads along the last axis, also where the compiler can prove nothing about it."""
+    across = offsets(inner, inner_axes, OFFSET, VECTOR, VECTOR)
+    return offsets(outer, outer_axes, OFFSET, VECTOR)[:, None] + across[None, :]

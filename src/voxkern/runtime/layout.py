@@ -1,7 +1,7 @@
 """A tensor without its data: all that a plan may know about an operand."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -22,9 +22,19 @@ class Layout(NamedTuple):
         return cls(*fingerprint(tensor))
 
     @classmethod
+    def of_fake(cls, tensor: torch.Tensor) -> Self:
+        """Of a tensor that may have no address."""
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> Self:
         axes = range(len(shape))
         inner_first = [1, *reversed(axes[2:]), 0] if channels_last else reversed(axes)
+        return cls.ordered(shape, dtype, inner_first)
+
+    @classmethod
+    def ordered(cls, shape: Sequence[int], dtype: torch.dtype, inner_first: Iterable[int]) -> Self:
+        """Dense, with its axes in this order in memory."""
         strides, step = [0] * len(shape), 1
         for axis in inner_first:
             strides[axis] = step

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.pipeline import Pipeline
+
 
 @dataclass(frozen=True)
 class Call:
@@ -35,6 +38,24 @@ def record() -> Iterator[list[Call]]:
         yield calls
     finally:
         recording.calls = outer
+
+
+def note(
+    op: str,
+    plan: Pipeline | LeftToTorch,
+    *tensors: torch.Tensor,
+    dtype: torch.dtype | None = None,
+    backward: str = "",
+) -> None:
+    if torch.compiler.is_compiling() or recording.calls is None:
+        return
+    described = operands(dtype or tensors[0].dtype, *tensors)
+    if isinstance(plan, Pipeline):
+        recording.calls.append(Call(op, described, plan.backend, plan.kernel, backward=backward))
+    else:
+        needed = torch.is_grad_enabled() and tensors[0].requires_grad
+        backward = backward or "torch" * needed
+        recording.calls.append(Call(op, described, "torch", "", plan.reason, backward))
 
 
 def operands(dtype: torch.dtype, *tensors: torch.Tensor) -> str:

@@ -21,7 +21,15 @@ from triton.runtime import driver
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 
 _Runner = Callable[[tuple[int | None, ...]], None]
-_POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+_POINTER_TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int8: "*i8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
 
@@ -35,9 +43,9 @@ class Multiple:
 
 @dataclass(frozen=True)
 class TritonLaunch:
-    """The kernel's parameters are its tensors, output first, and then `arguments`.
+    """The kernel's parameters are its tensors, outputs first, and then `arguments`.
 
-    An argument is an int, a `Multiple`, a `tl.constexpr`, or a tuple of these.
+    An argument is a number, a `Multiple`, a `tl.constexpr`, or a tuple of these.
     """
 
     kernel: Any
@@ -46,6 +54,7 @@ class TritonLaunch:
     arguments: Mapping[str, Any]
     warps: int
     stages: int = 1
+    outputs: int = 1
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
@@ -83,6 +92,8 @@ class TritonLaunch:
             if value is None or isinstance(value, tl.constexpr):
                 constants[path] = _plain(value)
                 return "constexpr"
+            if isinstance(value, float):
+                return "fp32"
             if isinstance(value, Multiple):
                 divisors[path] = value.of
             return "i32" if abs(_plain(value)) < 2**31 else "i64"
@@ -111,8 +122,9 @@ class TritonLaunch:
         ]
         with _interpreter_lock, numpy.errstate(all="ignore"):
             self.kernel[(self.programs,)](*widened, *self._values)
-        if memory[0] is not None and memory[0] is not widened[0]:
-            memory[0].copy_(widened[0])
+        for output, result in zip(memory[: self.outputs], widened, strict=False):
+            if output is not None and output is not result:
+                output.copy_(result)
 
 
 @dataclass(frozen=True)

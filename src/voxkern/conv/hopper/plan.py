@@ -5,10 +5,10 @@ import torch
 from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
-from voxkern.conv.kernel_plan import KernelPlan, plan_output, plan_weight
+from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
-from voxkern.permute.plan import plan_relayout
 from voxkern.runtime.device import Device
+from voxkern.runtime.pipeline import Pipeline
 
 # Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
 TILES = (
@@ -70,22 +70,19 @@ def handicap(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
+def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    output, work = problem.output(), Work.of(problem)
+    operands, work = Operands("hopper", problem), Work.of(problem)
     problem = problem.as_volume()
-    input, window, dtype = problem.input, problem.window, problem.dtype
-
-    input_copy = None
+    window = problem.window
     if window.replicate:  # TMA pads only with zeros
-        input_copy = plan_relayout(input, dtype, channels_last=True, border=window.padding)
+        operands.copy_input(window.padding)
         window = window._replace(before=(0, 0, 0), after=(0, 0, 0), replicate=False)
-    elif input.dtype != dtype or not input.has_channel_vectors():
-        input_copy = plan_relayout(input, dtype, channels_last=True)
-    problem = problem._replace(input=input_copy.target if input_copy else input, window=window)
+    elif problem.input.dtype != problem.dtype or not problem.input.has_channel_vectors():
+        operands.copy_input()
+    problem = problem._replace(input=operands.input.layout, window=window)
 
     tiles = [tile] if tile else [t for t in TILES if work.filter_depth == 3 or not t.marching]
     schedule = min(best_schedule(work, tile, device.processors) for tile in tiles)
     launch = halo_launch(problem, work, schedule, device.processors)
-    copies = input_copy, plan_weight(problem), plan_output(output)
-    return KernelPlan("hopper", f"halo_conv {schedule.tile}", launch, output, *copies)
+    return operands.finish(f"halo_conv {schedule.tile}", launch)

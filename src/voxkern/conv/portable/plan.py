@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from voxkern.conv.kernel_plan import KernelPlan, plan_output, plan_weight
+from voxkern.conv.operands import Operands
 from voxkern.conv.portable.implicit_gemm import implicit_gemm
 from voxkern.conv.problem import Problem
-from voxkern.permute.plan import plan_relayout
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
+from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 
@@ -74,22 +74,19 @@ def _programs(tile: Tile, pixels: int, group_out_channels: int, groups: int) -> 
     return ceil_div(pixels, tile.pixels) * ceil_div(group_out_channels, tile.channels) * groups
 
 
-def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPlan:
+def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the rule's tile, or with the one given."""
     tile = tile or choose_tile(problem, device)
-    output = problem.output()
+    operands, output = Operands("triton", problem), problem.output()
     problem = problem.as_volume()
-    input, weight, window = problem.input, problem.weight, problem.window
+    input, weight, window = problem.input, operands.weight.layout, problem.window
     out_channels, group_in_channels, *filter_size = weight.shape
 
     # Every element is read once per tap, so one copy into vectors pays for itself.
     vectors = _has_vectors(problem)
-    input_copy = None
     if input.dtype != problem.dtype or (vectors and not input.has_channel_vectors()):
-        input_copy = plan_relayout(input, problem.dtype, channels_last=True)
-        input = input_copy.target
-    if weight_copy := plan_weight(problem):
-        weight = weight_copy.target
+        operands.copy_input()
+        input = operands.input.layout
 
     input_strides: tuple[object, ...] = input.strides
     if vectors:
@@ -129,5 +126,4 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> KernelPl
     bias = problem.bias and Layout((out_channels,), (1,), problem.bias.dtype, aligned=False)
     tensors = (output, input, weight, bias)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
-    name = f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}"
-    return KernelPlan("triton", name, launch, output, input_copy, weight_copy, plan_output(output))
+    return operands.finish(f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}", launch)

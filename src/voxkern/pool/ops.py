@@ -1,0 +1,142 @@
+"""The public `max_pool3d`: checks, autocast and autograd."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.permute.ops import contiguous
+from voxkern.pool import reference
+from voxkern.pool.problem import Problem, Window, output_shape, parse_window
+from voxkern.runtime import routing, trace
+from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
+from voxkern.runtime.device import describe
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import opaque
+from voxkern.runtime.pipeline import Pipeline
+
+_WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
+
+
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool3d`. Its gradient is deterministic."""
+    check_tensor("input", input)
+    window = parse_window(kernel_size, stride, padding, dilation, ceil_mode)
+    output_shape(input.shape, window)
+    results = _pool(input if input.dim() == 5 else input[None], window, bool(return_indices))
+    if input.dim() == 4:
+        results = [result.squeeze(0) for result in results]
+    return (results[0], results[1]) if return_indices else results[0]
+
+
+def _pool(input: Tensor, window: Window, indices: bool) -> Any:
+    left = routing.route(input)
+    if input.is_cpu and input.dtype in routing.DTYPES and autocast_dtype(input):
+        input = input.float()  # as the CPU's autocast has it
+    needs_gradient = torch.is_grad_enabled() and input.requires_grad
+    if left:
+        trace.note("max_pool3d", left, input)
+        if not (needs_gradient and _may_be_recomputing(input)):
+            return reference.max_pool(input, window)
+    if needs_gradient:
+        return _Differentiable.apply(input, window, indices, left is None)
+    return _forward(input, False, indices, *window)
+
+
+def _may_be_recomputing(input: Tensor) -> bool:
+    """A checkpoint cannot see the backend of its first pass, yet must save the same tensors."""
+    if torch.compiler.is_compiling() or routing.obstacle(input) or input.numel() == 0:
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+class _Differentiable(torch.autograd.Function):
+    """It saves one tap for each output, where PyTorch saves eight bytes and the whole input."""
+
+    @staticmethod
+    def forward(
+        context: Any, input: Tensor, window: Window, indices: bool, ours: bool
+    ) -> tuple[Tensor, ...]:
+        if ours:
+            output, taps, *rest = _forward(input, True, indices, *window)
+        else:
+            output, found = reference.max_pool(input, window)
+            taps, rest = reference.taps_of(found, input.shape[2:], window), [found] * indices
+        context.save_for_backward(taps)
+        context.call = window, input.shape, Layout.of_fake(input).looks_channels_last(), ours
+        return output, *rest
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        (taps,), (window, shape, channels_last, ours) = context.saved_tensors, context.call
+        if ours and not routing.backward_needs_torch(gradient):
+            return _backward(gradient, taps, tuple(shape), channels_last, *window), None, None, None
+        return reference.gradient(gradient, taps, shape[2:], window), None, None, None
+
+
+def _fake(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
+    problem = Problem(Layout.of_fake(input), Window(*window))
+    dtypes = [input.dtype] + [problem.window.tap_dtype] * taps + [torch.int64] * indices
+    return [problem.output()._replace(dtype=dtype).empty(input.device) for dtype in dtypes]
+
+
+@opaque(f"max_pool(Tensor input, bool taps, bool indices, {_WINDOW}) -> Tensor[]", _fake)
+def _forward(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
+    pipeline = _cached_plan(fingerprint(input), window, taps, indices, input.device)
+    trace.note("max_pool3d", pipeline, input, backward="triton" * taps)
+    return pipeline(input)
+
+
+def _fake_gradient(
+    gradient: Tensor, taps: Tensor, shape: tuple[int, ...], channels_last: bool, *_: Any
+) -> Tensor:
+    return Layout.dense(shape, gradient.dtype, channels_last=channels_last).empty(gradient.device)
+
+
+@opaque(
+    "max_pool_gradient(Tensor gradient, Tensor taps, SymInt[] shape, bool channels_last, "
+    f"{_WINDOW}) -> Tensor",
+    _fake_gradient,
+)
+def _backward(
+    gradient: Tensor, taps: Tensor, shape: tuple[int, ...], channels_last: bool, *window: Any
+) -> Tensor:
+    pipeline = _cached_gradient_plan(shape, gradient.dtype, channels_last, window)
+    return pipeline(_dense(gradient, channels_last), _dense(taps, channels_last))[0]
+
+
+def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
+    """Its memory, dense and aligned."""
+    dense = contiguous(tensor.movedim(1, -1) if channels_last else tensor)
+    return dense if Layout.of(dense).aligned else dense.clone()
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(
+    input: Fingerprint, window: tuple[Any, ...], taps: bool, indices: bool, device: torch.device
+) -> Pipeline:
+    from voxkern.pool.plan import plan  # imports Triton, which may be missing
+
+    return plan(
+        Problem(Layout(*input), Window(*window)), describe(device), taps=taps, indices=indices
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_gradient_plan(
+    shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, window: tuple[Any, ...]
+) -> Pipeline:
+    from voxkern.pool.plan import plan_gradient
+
+    return plan_gradient(
+        Problem(Layout.dense(shape, dtype, channels_last=channels_last), Window(*window))
+    )

@@ -1,0 +1,243 @@
+"""Max pooling and its gradient, in Triton.
+
+A tile is pixels x channels, and moves through depth. Its pixels are a flat run over width, height
+and batch. In a channels-first tensor, channels count as batch, and the tile is one channel wide.
+Memory bounds small windows, and instructions bound overlapping ones, so neither kernel masks a
+load. Both clamp its position instead: a maximum does not mind meeting an element twice.
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.runtime.indexing import offsets, split
+
+
+@triton.jit
+def max_pool(
+    output,
+    taps,  # optional, as is the next; both are laid out as the output is
+    indices,
+    input,
+    space,  # pixels, channels, programs along depth, planes for each
+    columns_and_rows,  # divisors
+    in_size,  # depth, height, width
+    out_depth,
+    in_strides,  # depth, height, width, channel
+    out_strides,
+    in_batch,  # axes
+    out_batch,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A window's maximum is that of its planes'. Those that the next window shares are kept."""
+    SHARED: tl.constexpr = TILE.shared_planes
+    TRACK: tl.constexpr = taps is not None or indices is not None
+    batch, row, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    input += _start(batch, channel, in_batch, in_strides, TILE.read, TILE)
+    out = _start(batch, channel, out_batch, out_strides, TILE.write, TILE)
+    out += _offset(row, out_strides[1], TILE) + _offset(column, out_strides[2], TILE)
+    rows, columns = _reach(row, in_size[1], 1, WINDOW), _reach(column, in_size[2], 2, WINDOW)
+    first = segment * space[3]
+
+    kept_values, kept_taps = (), ()
+    for n in tl.static_range(SHARED):
+        depth = _clamp(_reach(first, in_size[0], 0, WINDOW), n, in_size[0], 0, WINDOW)
+        plane = input + _offset(depth, in_strides[0], TILE)
+        value, tap = _plane_max(plane, rows, columns, in_size, in_strides, TRACK, WINDOW, TILE)
+        kept_values, kept_taps = kept_values + (value,), kept_taps + (tap,)  # noqa: RUF005
+
+    for out_plane in range(first, tl.minimum(first + space[3], out_depth)):
+        planes = _reach(out_plane, in_size[0], 0, WINDOW)
+        best, best_tap = _nothing(TILE)
+        for n in tl.static_range(SHARED):
+            best, best_tap = _better(
+                best, best_tap, kept_values[n], n * WINDOW.plane_taps + kept_taps[n], TRACK
+            )
+        for k in tl.range(SHARED, WINDOW.size[0], loop_unroll_factor=TILE.unrolled_planes):
+            plane = input + _offset(_clamp(planes, k, in_size[0], 0, WINDOW), in_strides[0], TILE)
+            value, tap = _plane_max(plane, rows, columns, in_size, in_strides, TRACK, WINDOW, TILE)
+            best, best_tap = _better(best, best_tap, value, k * WINDOW.plane_taps + tap, TRACK)
+            if SHARED:
+                kept_values, kept_taps = kept_values[1:] + (value,), kept_taps[1:] + (tap,)  # noqa: RUF005
+
+        if WINDOW.dilated:  # only then can a window hold nothing but padding
+            empty = (planes[1] > planes[2]) | (rows[1] > rows[2]) | (columns[1] > columns[2])
+            best, best_tap = tl.where(empty, float("-inf"), best), tl.where(empty, 0, best_tap)
+        at = out + _offset(out_plane, out_strides[0], TILE)
+        tl.store(output + at, best, wanted)
+        if TRACK:  # from the tap that met the winner to the tap that it lies under
+            k = _real_tap(planes, best_tap // WINDOW.plane_taps)
+            i = _real_tap(rows, best_tap // WINDOW.size[2] % WINDOW.size[1])
+            j = _real_tap(columns, best_tap % WINDOW.size[2])
+            if taps is not None:
+                tl.store(taps + at, k * WINDOW.plane_taps + i * WINDOW.size[2] + j, wanted)
+            if indices is not None:
+                index = (planes[0] + k * WINDOW.dilation[0]).to(TILE.offset) * in_size[1]
+                index = (index + rows[0] + i * WINDOW.dilation[1]) * in_size[2]
+                tl.store(indices + at, index + columns[0] + j * WINDOW.dilation[2], wanted)
+
+
+@triton.jit
+def max_pool_gradient(
+    output,  # the input's gradient
+    gradient,  # of the pooled tensor
+    taps,  # laid out as `gradient` is
+    space,
+    columns_and_rows,
+    pooled_size,
+    depth,
+    pooled_strides,
+    out_strides,
+    pooled_batch,
+    out_batch,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Each element gathers from the windows that it won. A few planes share those loads."""
+    PLANES: tl.constexpr = TILE.planes
+    batch, row, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    start = _start(batch, channel, pooled_batch, pooled_strides, TILE.read, TILE)
+    front = segment * PLANES + WINDOW.padding[0]
+    first = (
+        tl.maximum(front - (WINDOW.size[0] - 1) * WINDOW.dilation[0] + WINDOW.stride[0] - 1, 0)
+        // WINDOW.stride[0]
+    )
+    end = tl.minimum((front + PLANES - 1) // WINDOW.stride[0] + 1, pooled_size[0])
+
+    sums = ()
+    for _ in tl.static_range(PLANES):
+        sums += (tl.full(TILE.shape, 0, tl.float32),)
+    for pooled_plane in range(first, end):
+        plane = start + _offset(pooled_plane, pooled_strides[0], TILE)
+        ROWS: tl.constexpr = WINDOW.overlap[1]
+        COLUMNS: tl.constexpr = WINDOW.overlap[2]
+        for n in tl.range(ROWS * COLUMNS, loop_unroll_factor=TILE.unrolled_taps):
+            pooled_row, i, has_row = _window_over(row, n // COLUMNS, pooled_size[1], 1, WINDOW)
+            pooled_column, j, has_column = _window_over(
+                column, n % COLUMNS, pooled_size[2], 2, WINDOW
+            )
+            at = plane + (
+                _offset(pooled_row, pooled_strides[1], TILE)
+                + _offset(pooled_column, pooled_strides[2], TILE)
+            )
+            value = tl.load(gradient + at).to(tl.float32)
+            # If the winner lies in this row and column, what is left of its tap is a depth tap.
+            ours = tl.where(
+                has_row & has_column, i * WINDOW.size[2] + j, -WINDOW.size[0] * WINDOW.plane_taps
+            )
+            rest = tl.load(taps + at).to(tl.int32) - ours
+            added = ()
+            for p in tl.static_range(PLANES):
+                reach = front + p - pooled_plane * WINDOW.stride[0]
+                k = reach // WINDOW.dilation[0]
+                inside = (reach >= 0) & (k < WINDOW.size[0]) & (k * WINDOW.dilation[0] == reach)
+                won = rest == tl.where(inside, k, -1).to(tl.int32) * WINDOW.plane_taps
+                added += (tl.where(won, sums[p] + value, sums[p]),)
+            sums = added
+
+    out = _start(batch, channel, out_batch, out_strides, TILE.write, TILE)
+    out += _offset(row, out_strides[1], TILE) + _offset(column, out_strides[2], TILE)
+    for p in tl.static_range(PLANES):
+        at = segment * PLANES + p
+        tl.store(output + out + _offset(at, out_strides[0], TILE), sums[p], wanted & (at < depth))
+
+
+@triton.jit
+def _place(space, columns_and_rows, TILE: tl.constexpr):
+    """Pixels and channels past the end repeat earlier ones, and are not `wanted`."""
+    program, channel_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[1], TILE.channels)
+    channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
+    segment = program // channel_tiles % space[2]
+    pixel = program // channel_tiles // space[2] * TILE.pixels + tl.arange(0, TILE.pixels)
+    wanted = (pixel < space[0])[:, None] & (channel < space[1])[None, :]
+    rest, column = split(tl.minimum(pixel, space[0] - 1), columns_and_rows[0])
+    batch, row = split(rest, columns_and_rows[1])
+    return batch, row[:, None], column[:, None], channel % space[1], segment, wanted
+
+
+@triton.jit
+def _start(batch, channel, batch_axes, strides, VECTOR: tl.constexpr, TILE: tl.constexpr):
+    across = channel.to(TILE.offset) * strides[3]
+    return offsets(batch, batch_axes, TILE.offset, VECTOR)[:, None] + across[None, :]
+
+
+@triton.jit
+def _offset(position, stride, TILE: tl.constexpr):
+    return tl.cast(position, TILE.offset) * stride
+
+
+@triton.jit
+def _reach(position, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
+    """Where a window starts, and its first and last tap inside the input."""
+    start = position * WINDOW.stride[AXIS] - WINDOW.padding[AXIS]
+    first = tl.cdiv(tl.maximum(-start, 0), WINDOW.dilation[AXIS])
+    return start, first, (size - 1 - start) // WINDOW.dilation[AXIS]
+
+
+@triton.jit
+def _real_tap(reach, tap):
+    return tl.maximum(tl.minimum(tap, reach[2]), reach[1])
+
+
+@triton.jit
+def _clamp(reach, tap, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
+    """The position of a tap, or of the window's nearest tap inside the input."""
+    if WINDOW.dilation[AXIS] > 1:
+        return tl.minimum(reach[0] + _real_tap(reach, tap) * WINDOW.dilation[AXIS], size - 1)
+    elif WINDOW.overhangs[AXIS]:
+        return tl.minimum(tl.maximum(reach[0] + tap, 0), size - 1)
+    else:
+        return reach[0] + tap
+
+
+@triton.jit
+def _plane_max(
+    plane,
+    rows,
+    columns,
+    size,
+    strides,
+    TRACK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    best, best_tap = _nothing(TILE)
+    for tap in tl.range(WINDOW.plane_taps, loop_unroll_factor=TILE.unrolled_taps):
+        row = _clamp(rows, tap // WINDOW.size[2], size[1], 1, WINDOW)
+        column = _clamp(columns, tap % WINDOW.size[2], size[2], 2, WINDOW)
+        values = tl.load(
+            plane + (_offset(row, strides[1], TILE) + _offset(column, strides[2], TILE))
+        )
+        best, best_tap = _better(best, best_tap, values.to(tl.float32), tap, TRACK)
+    return best, best_tap
+
+
+@triton.jit
+def _nothing(TILE: tl.constexpr):
+    return tl.full(TILE.shape, float("-inf"), tl.float32), tl.full(TILE.shape, 0, tl.int32)
+
+
+@triton.jit
+def _better(best, best_tap, value, tap, TRACK: tl.constexpr):
+    """As in PyTorch, the first maximum wins a tie, and the last NaN wins."""
+    if TRACK:
+        wins = (value > best) | (value != value)
+        return tl.where(wins, value, best), tl.where(wins, tap, best_tap)
+    else:
+        return tl.maximum(best, value, tl.PropagateNan.ALL), best_tap
+
+
+@triton.jit
+def _window_over(position, n, windows, AXIS: tl.constexpr, WINDOW: tl.constexpr):
+    """The nth window that may cover a position, the tap that would, and whether it does."""
+    STRIDE: tl.constexpr = WINDOW.stride[AXIS]
+    padded = position + WINDOW.padding[AXIS]
+    if WINDOW.dilation[AXIS] == 1:
+        window, tap = padded // STRIDE - n, padded % STRIDE + n * STRIDE
+        covers = tap < WINDOW.size[AXIS]
+    else:
+        start = padded - n * WINDOW.dilation[AXIS]
+        window, tap = start // STRIDE, n + tl.zeros_like(position)
+        covers = window * STRIDE == start
+    nearest = tl.minimum(tl.maximum(window, 0), windows - 1)
+    return nearest, tap, covers & (nearest == window)

@@ -1,0 +1,219 @@
+"""The public reductions: checks, autocast and autograd."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.reduce import reference
+from voxkern.reduce.problem import Problem
+from voxkern.runtime import routing, trace
+from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims
+from voxkern.runtime.device import describe
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import opaque
+from voxkern.runtime.pipeline import Pipeline
+
+Dims = tuple[int, ...]
+
+
+def sum(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.sum`."""
+    return _reduce("sum", input, dim, keepdim)[0]
+
+
+def mean(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.mean`."""
+    return _reduce("mean", input, dim, keepdim)[0]
+
+
+def amax(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.amax`. NaN wins, and ties share the gradient."""
+    return _reduce("amax", input, dim, keepdim)[0]
+
+
+def amin(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.amin`. NaN wins, and ties share the gradient."""
+    return _reduce("amin", input, dim, keepdim)[0]
+
+
+def argmax(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.argmax`. Over several axes, the index counts them flattened, in the input's order."""
+    return _reduce("argmax", input, dim, keepdim)[0]
+
+
+def argmin(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """`torch.argmin`. Over several axes, the index counts them flattened, in the input's order."""
+    return _reduce("argmin", input, dim, keepdim)[0]
+
+
+def var_mean(
+    input: Tensor, dim: Sizes | None = None, *, correction: float | None = 1, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`torch.var_mean`. The variance keeps its accuracy beside a large mean."""
+    if not isinstance(correction, (int, float, type(None))):
+        raise TypeError(f"correction must be a number, but got {correction!r}")
+    variance, mean = _reduce(
+        "var_mean", input, dim, keepdim, 1.0 if correction is None else float(correction)
+    )
+    return variance, mean
+
+
+def _reduce(
+    op: str, input: Tensor, dim: Sizes | None, keepdim: bool, correction: float = 0.0
+) -> Any:
+    check_tensor("input", input)
+    if not isinstance(keepdim, bool):
+        raise TypeError(f"keepdim must be a bool, but got {keepdim!r}")
+    dims = _parse_dims(op, input, dim)
+    if left := routing.route(input):
+        trace.note(op, left, input)
+        return reference.reduce(op, input, dims, keepdim, correction)
+
+    dtype = torch.int64 if op.startswith("arg") else input.dtype
+    if op == "sum" and not input.is_cpu and autocast_dtype(input):
+        dtype = torch.float32  # as a GPU's autocast has it
+    if torch.is_grad_enabled() and input.requires_grad and dtype.is_floating_point:
+        return _Differentiable.apply(input, op, dims, keepdim, dtype, correction)
+    return _forward(input, op, dims, keepdim, dtype, correction, False)
+
+
+def _parse_dims(op: str, input: Tensor, dim: Any) -> Dims:
+    """As in PyTorch, no axes mean all, and a scalar has an axis 0."""
+    given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
+    rank = input.dim()
+    dims = sorted(distinct_dims("dim", given, max(rank, 1))) if given else range(rank)
+    selects = op in ("amax", "amin", "argmax", "argmin")
+    if selects and input.numel() == 0 and any(input.shape[axis] == 0 for axis in dims):
+        error = IndexError if given or op.startswith("arg") else RuntimeError
+        raise error(f"{op} has no value over an empty axis: dim={dim}, shape {tuple(input.shape)}")
+    return tuple(dims) if rank else ()
+
+
+class _Differentiable(torch.autograd.Function):
+    """It saves what PyTorch's op saves, so a checkpoint may recompute on either."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        input: Tensor,
+        op: str,
+        dims: Dims,
+        keepdim: bool,
+        dtype: torch.dtype,
+        correction: float,
+    ) -> tuple[Tensor, ...]:
+        results = _forward(input, op, dims, keepdim, dtype, correction, True)
+        context.call = op, input.shape, input.dtype, dims, correction
+        if op in ("amax", "amin"):
+            context.save_for_backward(input, results[0])
+        elif op == "var_mean":
+            context.save_for_backward(input)
+            context.set_materialize_grads(False)  # an unused variance must not spread its NaN
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        op, shape, dtype, dims, correction = context.call
+        elements = math.prod([shape[dim] for dim in dims])
+        if op in ("sum", "mean"):  # a view: nothing is written
+            share = gradients[0] / elements if op == "mean" else gradients[0]
+            result = reference.with_unit_axes(share.to(dtype), shape, dims).expand(shape)
+        elif op == "var_mean":
+            ours = elements > correction and not routing.backward_needs_torch(*gradients)
+            function = _moments_gradient if ours else reference.moments_gradient
+            result = function(
+                gradients[0], gradients[1], context.saved_tensors[0], dims, correction
+            )
+        else:
+            ours = not routing.backward_needs_torch(*gradients)
+            input, peaks = context.saved_tensors
+            result = (_peak_gradient if ours else reference.peak_gradient)(
+                gradients[0], input, peaks, dims
+            )
+        return result, None, None, None, None, None
+
+
+def _fake(
+    input: Tensor, op: str, dims: Dims, keepdim: bool, dtype: torch.dtype, *_: Any
+) -> list[Tensor]:
+    output = Problem(op, Layout.of_fake(input), dims, keepdim, dtype).output()
+    return [output.empty(input.device) for _ in range(1 + (op == "var_mean"))]
+
+
+@opaque(
+    "reduce(Tensor input, str op, int[] dims, bool keepdim, ScalarType dtype, float correction, "
+    "bool needs_gradient) -> Tensor[]",
+    _fake,
+)
+def _forward(
+    input: Tensor,
+    op: str,
+    dims: Dims,
+    keepdim: bool,
+    dtype: torch.dtype,
+    correction: float,
+    needs_gradient: bool,
+) -> list[Tensor]:
+    pipeline = _cached_plan(input.device, op, fingerprint(input), dims, keepdim, dtype, correction)
+    trace.note(op, pipeline, input, backward="triton" * needs_gradient)
+    return pipeline(input)
+
+
+def _fake_gradient(input: Tensor) -> Tensor:
+    return Problem("", Layout.of_fake(input), (), False, input.dtype).gradient().empty(input.device)
+
+
+@opaque(
+    "peak_gradient(Tensor gradient, Tensor input, Tensor peaks, int[] dims) -> Tensor",
+    lambda gradient, input, *_: _fake_gradient(input),
+)
+def _peak_gradient(gradient: Tensor, input: Tensor, peaks: Tensor, dims: Dims) -> Tensor:
+    peaks = peaks.contiguous()
+    count = _cached_plan(input.device, "ties", fingerprint(input), dims, False, torch.float32)
+    return _spread(input, dims, 0, peaks, count(input, peaks)[0], gradient, None)
+
+
+@opaque(
+    "moments_gradient(Tensor? of_variance, Tensor? of_mean, Tensor input, int[] dims, "
+    "float correction) -> Tensor",
+    lambda of_variance, of_mean, input, *_: _fake_gradient(input),
+)
+def _moments_gradient(
+    of_variance: Tensor | None, of_mean: Tensor | None, input: Tensor, dims: Dims, correction: float
+) -> Tensor:
+    means = None
+    if of_variance is not None:  # anew: the forward pass's were rounded to the input's type
+        average = _cached_plan(input.device, "mean", fingerprint(input), dims, False, torch.float32)
+        (means,) = average(input)
+    return _spread(input, dims, correction, means, None, of_variance, of_mean)
+
+
+def _spread(input: Tensor, dims: Dims, correction: float, *per_result: Tensor | None) -> Tensor:
+    tensors = [None if tensor is None else tensor.contiguous() for tensor in per_result]
+    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    pipeline = _cached_gradient_plan(input.device, fingerprint(input), dims, correction, dtypes)
+    return pipeline(input, *tensors)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(device: torch.device, op: str, input: Fingerprint, *rest: Any) -> Pipeline:
+    from voxkern.reduce.plan import plan  # imports Triton, which may be missing
+
+    return plan(Problem(op, Layout(*input), *rest), describe(device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_gradient_plan(
+    device: torch.device,
+    input: Fingerprint,
+    dims: Dims,
+    correction: float,
+    dtypes: tuple[torch.dtype | None, ...],
+) -> Pipeline:
+    from voxkern.reduce.plan import plan_gradient
+
+    problem = Problem("gradient", Layout(*input), dims, False, input[2], correction)
+    return plan_gradient(problem, describe(device), dtypes)

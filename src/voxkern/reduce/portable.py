@@ -1,0 +1,255 @@
+"""Reductions, in Triton. Bound by memory: the input is read once.
+
+The kept axes form one flat index and the reduced axes another, and a tile spans both. A program
+steps its tile along one piece of the reduced index, with each lane summing apart, and combines the
+lanes once at the end. Where there are several pieces, the same kernel then reduces their results,
+so the order of every sum is fixed.
+
+`space` is (kept count, reduced count, pieces, piece length), and `axes` is (kept, reduced).
+A result goes to its kept offset in `out_axes`, plus its piece times `piece_stride`.
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.runtime.indexing import offsets
+
+
+@triton.jit
+def fold(
+    output,
+    input,
+    peaks,
+    space,
+    axes,
+    out_axes,
+    piece_stride,
+    peak_axes,
+    divisor,
+    OP: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """OP is "sum", "max", "min", or "ties", which counts the elements that equal their peak."""
+    kept, piece, first, end = _place(space, TILE)
+    wanted = kept < space[0]
+    if OP == "max" or OP == "min":
+        lanes = _full(float("-inf"), tl.float32, TILE)
+        for step in range(_steps(first, end, TILE)):
+            values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
+            lanes = tl.maximum(lanes, values, tl.PropagateNan.ALL)
+        result = _ranked(_greatest(lanes, TILE), OP)
+    else:
+        if OP == "ties":
+            peak = _per_kept(peaks, offsets(kept, peak_axes, TILE.offset), wanted, TILE)
+        lanes = _full(0, tl.float32, TILE)
+        for step in range(_steps(first, end, TILE)):
+            values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
+            lanes += (inside & (values == peak)).to(tl.float32) if OP == "ties" else values
+        result = tl.sum(lanes, TILE.axis) / divisor
+    tl.store(output + _result_offsets(kept, piece, out_axes, piece_stride, TILE), result, wanted)
+
+
+@triton.jit
+def find(
+    out_values,
+    out_indices,
+    input,
+    indices,
+    space,
+    axes,
+    out_axes,
+    piece_stride,
+    OP: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """The first "max" or "min", where NaN beats any number. `indices` are an earlier pass's."""
+    kept, piece, first, end = _place(space, TILE)
+    best, best_step = _full(float("-inf"), tl.float32, TILE), _full(0, tl.int32, TILE)
+    for step in range(_steps(first, end, TILE)):
+        values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
+        better = ~(values <= best) & (best == best)
+        best, best_step = tl.where(better, values, best), tl.where(better, step, best_step)
+
+    peak = _greatest(best, TILE)
+    winners = (best == tl.expand_dims(peak, TILE.axis)) | (best != best)
+    positions = best_step * TILE.reduced + tl.expand_dims(tl.arange(0, TILE.reduced), 1 - TILE.axis)
+    found = first + tl.min(tl.where(winners, positions, 2**31 - 1), TILE.axis)
+    wanted = kept < space[0]
+    if indices is not None:
+        at = offsets(kept, axes[0], TILE.offset) + offsets(found, axes[1], TILE.offset)
+        found = tl.load(indices + at, wanted)
+    out = _result_offsets(kept, piece, out_axes, piece_stride, TILE)
+    tl.store(out_indices + out, found, wanted)
+    if out_values is not None:
+        tl.store(out_values + out, _ranked(peak, OP), wanted)
+
+
+@triton.jit
+def moments(
+    out_squares,  # from the last pass, the variance
+    out_means,
+    out_drifts,  # only for a later pass
+    input,  # the data, or an earlier pass's squares
+    means,
+    drifts,
+    space,
+    axes,
+    out_axes,
+    piece_stride,
+    weights,  # the elements behind one earlier result, and behind all
+    freedom,  # the variance's divisor
+    TILE: tl.constexpr,
+):
+    """A group of elements is a pivot, their drift (summed differences from it) and their squares.
+
+    A lane's pivot is its first element, and a piece's is its mean. Only differences between near
+    numbers are squared, so a large mean costs the variance no digits.
+    """
+    kept, piece, first, end = _place(space, TILE)
+    lane = _lane(first, 0, TILE)
+    if means is None:
+        pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        total, drift, squares = pivot, _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
+        for step in range(1, _steps(first, end, TILE)):
+            values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
+            difference = tl.where(inside, values - pivot, 0.0)
+            total += values
+            drift += difference
+            squares += difference * difference
+        counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced) if TILE.loops else lane < end
+        count = (end - first).to(tl.float32)
+        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
+    else:
+        squares, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        pivot, _ = _load(means, kept, lane, space, axes, 0, TILE)
+        drift, _ = _load(drifts, kept, lane, space, axes, 0, TILE)
+        counts = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
+        count = tl.minimum(
+            weights[1] - first.to(tl.int64) * weights[0], (end - first).to(tl.int64) * weights[0]
+        ).to(tl.float32)
+        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
+        total = pivot * counts
+
+    mean = tl.sum(total, TILE.axis) / count
+    gap = pivot - tl.expand_dims(mean, TILE.axis)
+    if means is None and not TILE.loops:  # each lane holds one element, or none
+        drift = gap * counts
+        squares = drift * drift
+    else:
+        squares += gap * (2 * drift + counts * gap)
+        drift += counts * gap
+    squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
+
+    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
+    if out_drifts is None:  # the drift is the mean's rounding error
+        squares = tl.maximum(squares - drift * (drift / count), 0, tl.PropagateNan.ALL) / freedom
+    else:
+        tl.store(out_drifts + out, drift, wanted)
+    tl.store(out_squares + out, squares, wanted)
+    tl.store(out_means + out, mean, wanted)
+
+
+@triton.jit
+def spread(
+    output,  # the input's gradient
+    input,
+    centres,  # this and the next three have one value for each kept index
+    ties,  # if given, the centres are peaks, whose gradient these many elements share
+    slopes,  # the gradient of the peak, or of the variance
+    levels,  # the gradient of the mean
+    space,
+    axes,
+    out_axes,
+    kept_axes,
+    divisors,  # of the variance and the mean
+    TILE: tl.constexpr,
+):
+    kept, _, first, _ = _place(space, TILE)
+    lane, wanted, at = _lane(first, 0, TILE), kept < space[0], offsets(kept, kept_axes, TILE.offset)
+    values, inside = _load(input, kept, lane, space, axes, 0, TILE)
+    result = _full(0, tl.float32, TILE)
+    if ties is not None:
+        share = _per_kept(slopes, at, wanted, TILE) / _per_kept(ties, at, wanted, TILE)
+        result += share * (values == _per_kept(centres, at, wanted, TILE)).to(tl.float32)
+    elif slopes is not None:
+        slope = _per_kept(slopes, at, wanted, TILE) * (2 / divisors[0])
+        result += slope * (values - _per_kept(centres, at, wanted, TILE))
+    if levels is not None:
+        result += _per_kept(levels, at, wanted, TILE) / divisors[1]
+    tl.store(output + _grid(kept, lane, out_axes, TILE.write, TILE), result, inside)
+
+
+@triton.jit
+def _place(space, TILE: tl.constexpr):
+    """This program's kept indices, and its piece. Neighbours in memory run together."""
+    program, kept_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[0], TILE.kept)
+    if not TILE.split:
+        kept_tile, piece = program, tl.cast(0, TILE.index)
+    elif TILE.axis == 1:
+        kept_tile, piece = program // space[2], program % space[2]
+    else:
+        kept_tile, piece = program % kept_tiles, program // kept_tiles
+    first = piece * space[3]
+    end = tl.minimum(first + space[3], space[1])
+    return kept_tile * TILE.kept + tl.arange(0, TILE.kept), piece, first, end
+
+
+@triton.jit
+def _steps(first, end, TILE: tl.constexpr):
+    return tl.cdiv(end - first, TILE.reduced).to(tl.int32) if TILE.loops else 1
+
+
+@triton.jit
+def _lane(first, step, TILE: tl.constexpr):
+    return first + step * TILE.reduced + tl.arange(0, TILE.reduced)
+
+
+@triton.jit
+def _result_offsets(kept, piece, out_axes, piece_stride, TILE: tl.constexpr):
+    at = offsets(kept, out_axes, TILE.offset, TILE.write, TILE.write)
+    return at + piece.to(TILE.offset) * piece_stride if TILE.split else at
+
+
+@triton.jit
+def _grid(kept, lane, axes, VECTOR: tl.constexpr, TILE: tl.constexpr):
+    kept = offsets(kept, axes[0], TILE.offset, VECTOR, VECTOR if TILE.axis == 0 else 1)
+    lane = offsets(lane, axes[1], TILE.offset, VECTOR, VECTOR if TILE.axis == 1 else 1)
+    return tl.expand_dims(kept, TILE.axis) + tl.expand_dims(lane, 1 - TILE.axis)
+
+
+@triton.jit
+def _load(input, kept, lane, space, axes, outside, TILE: tl.constexpr):
+    inside = tl.expand_dims(kept < space[0], TILE.axis) & tl.expand_dims(
+        lane < space[1], 1 - TILE.axis
+    )
+    values = tl.load(input + _grid(kept, lane, axes, TILE.read, TILE), inside, outside)
+    return values.to(tl.float32), inside
+
+
+@triton.jit
+def _load_ranked(input, kept, lane, space, axes, OP: tl.constexpr, TILE: tl.constexpr):
+    LAST: tl.constexpr = float("inf") if OP == "min" else float("-inf")
+    return _ranked(_load(input, kept, lane, space, axes, LAST, TILE)[0], OP)
+
+
+@triton.jit
+def _ranked(values, OP: tl.constexpr):
+    """A minimum is the maximum of the negatives."""
+    return values * -1.0 if OP == "min" else values
+
+
+@triton.jit
+def _per_kept(pointer, at, wanted, TILE: tl.constexpr):
+    return tl.expand_dims(tl.load(pointer + at, wanted).to(tl.float32), TILE.axis)
+
+
+@triton.jit
+def _full(value, DTYPE: tl.constexpr, TILE: tl.constexpr):
+    return tl.full(TILE.shape, value, DTYPE)
+
+
+@triton.jit
+def _greatest(lanes, TILE: tl.constexpr):
+    """Triton's own maximum skips NaN."""
+    has_nan = tl.max((lanes != lanes).to(tl.int32), TILE.axis) > 0
+    return tl.where(has_nan, float("nan"), tl.max(lanes, TILE.axis))

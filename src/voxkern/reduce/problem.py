@@ -1,0 +1,42 @@
+"""A reduction without its data."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from voxkern.runtime.layout import Layout
+
+
+class Problem(NamedTuple):
+    op: str  # a public op's name, or "ties", which counts the elements that equal their peak
+    input: Layout
+    dims: tuple[int, ...]  # ascending
+    keepdim: bool
+    dtype: torch.dtype  # of the results
+    correction: float = 0
+
+    @property
+    def kept_dims(self) -> list[int]:
+        return [dim for dim in range(len(self.input.shape)) if dim not in self.dims]
+
+    @property
+    def elements(self) -> int:
+        """Behind each result."""
+        return math.prod(self.input.shape[dim] for dim in self.dims)
+
+    def output(self) -> Layout:
+        """As in PyTorch, results are contiguous whatever the input is."""
+        sizes = enumerate(self.input.shape)
+        shape = [
+            1 if dim in self.dims else n for dim, n in sizes if self.keepdim or dim not in self.dims
+        ]
+        return Layout.dense(shape, self.dtype, channels_last=False)
+
+    def gradient(self) -> Layout:
+        """Dense, with its axes in the input's order, so that one tile suits both."""
+        shape, strides = self.input.shape, self.input.strides
+        inner_first = sorted(
+            range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim)
+        )
+        return Layout.ordered(shape, self.input.dtype, inner_first)

@@ -1,0 +1,73 @@
+"""PyTorch's conventions for integer arguments, and its errors for bad ones. Dynamo traces this."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+Sizes = int | Sequence[int]
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a Tensor, but got {type(value).__name__}")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    number: int = value
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be made of integers, but got {value!r}")
+        number = operator.index(value)
+    if least is not None and number < least:
+        raise RuntimeError(f"{name} must be at least {least}, but got {number}")
+    return number
+
+
+def integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    """One for each of `rank` axes, from one for all or from a sequence."""
+    if is_plain(value, rank, least):
+        return tuple(value)
+    if not isinstance(value, (tuple, list)):
+        return (integer(name, value, least),) * rank
+    return tuple([integer(name, item, least) for item in per_axis(name, value, rank)])
+
+
+def is_plain(value: Any, rank: int, least: int) -> bool:
+    """What a module passes. It needs no parsing, which would take microseconds."""
+    if type(value) is not tuple or len(value) != rank:
+        return False
+    for item in value:  # noqa: SIM110  (a generator is three times slower)
+        if type(item) is not int or item < least:
+            return False
+    return True
+
+
+def per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
+    if len(values) == rank:
+        return values
+    if len(values) == 1:
+        return [values[0]] * rank
+    raise RuntimeError(f"{name} must have 1 or {rank} values, but got {name}={values}")
+
+
+def distinct_dims(name: str, values: Sequence[Any], rank: int) -> tuple[int, ...]:
+    """Axis numbers, with negative ones counted from the end."""
+    dims: list[int] = []
+    for value in values:
+        dim = integer(name, value)
+        if not -rank <= dim < rank:
+            raise IndexError(f"{name} must be from {-rank} to {rank - 1}, but got {dim}")
+        if dim % rank in dims:
+            raise RuntimeError(f"axis {dim % rank} appears twice in {name}={values}")
+        dims.append(dim % rank)
+    return tuple(dims)
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """Autocast's type on the tensor's device, if it is on."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the latter is slow to ask
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None

@@ -1,0 +1,77 @@
+"""Groups of axes that a kernel walks with one flat index. The device's side is in indexing.py."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+    border: tuple[int, int] = (0, 0)  # the positions at each end of `size` that repeat the edge
+
+
+def axes_of(layout: Layout, dims: Iterable[int]) -> list[Axis]:
+    return [Axis(layout.shape[dim], layout.strides[dim]) for dim in dims]
+
+
+def memory_order(layout: Layout, dims: Iterable[int]) -> list[int]:
+    """Innermost first, without unit axes. Expanded axes come last."""
+    longer = [dim for dim in dims if layout.shape[dim] > 1]
+    return sorted(longer, key=lambda dim: (layout.strides[dim] or math.inf, -dim))
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    """As few axes, but at least one, that visit the same offsets. Both run innermost first."""
+    result: list[Axis] = []
+    for axis in axes:
+        last = result[-1] if result else None
+        if axis.size == 1:
+            continue
+        if last and last.size * last.stride == axis.stride and not any(last.border + axis.border):
+            result[-1] = Axis(last.size * axis.size, last.stride)
+        else:
+            result.append(axis)
+    return result or [Axis(1, 0)]
+
+
+def vector_width(layout: Layout, along: Iterable[Axis], *others: Iterable[Axis]) -> int:
+    """How many elements one aligned access can move, along the first group of axes."""
+    inner, *outer = merged(along)
+    if not layout.aligned or inner.stride != 1 or any(inner.border):
+        return 1
+    strides = [axis.stride for group in (outer, *map(merged, others)) for axis in group]
+    return math.gcd(layout.vector, inner.size, *strides)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The kernel argument for `indexing.split`."""
+    if value >= 2**31:  # then the index is 64-bit, and is really divided
+        return value, 0, 0
+    magic = Divisor.of(value)
+    return value, ctypes.c_int32(magic.multiplier).value, magic.shift
+
+
+def walk(axes: Sequence[Axis]) -> tuple[tuple[int, ...], ...]:
+    """The kernel argument for `indexing.offsets`."""
+
+    def clamp(axis: Axis) -> tuple[int, ...]:
+        return (axis.border[0], axis.size - sum(axis.border) - 1) if any(axis.border) else ()
+
+    return tuple((*divisor(axis.size), axis.stride, *clamp(axis)) for axis in merged(axes))
+
+
+def tile_side(size: int, most: int, least: int = 16) -> int:
+    """The largest power of two, up to `most`, whose tiles cover `size` with little left over."""
+    side = min(next_power_of_two(size), most)
+    while side > least and ceil_div(size, side) * side > 1.25 * size:
+        side //= 2
+    return side

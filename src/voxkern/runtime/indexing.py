@@ -1,0 +1,41 @@
+"""From flat indices to offsets, in Triton. The host's side is in axes.py."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def split(index, divisor):
+    """index // value and index % value, by a multiply and a shift where the index has 32 bits."""
+    if index.dtype == tl.int64:
+        quotient = index // divisor[0]
+    else:
+        unsigned = index.to(tl.uint32)
+        high = tl.umulhi(unsigned, tl.cast(divisor[1], tl.uint32))
+        quotient = ((high + unsigned) >> tl.cast(divisor[2], tl.uint32)).to(tl.int32)
+    return quotient, index - quotient * divisor[0]
+
+
+@triton.jit
+def offsets(index, axes, OFFSET: tl.constexpr, ALIGNED: tl.constexpr = 1, RUN: tl.constexpr = 1):
+    """Each axis is a divisor and a stride, and then, if it has a border, its width and last index.
+
+    The caller promises that offsets come in consecutive runs of RUN, starting at multiples of
+    ALIGNED. That is all that the compiler learns of the strides, so new ones need no new kernel.
+    """
+    for i in tl.static_range(len(axes)):
+        if i + 1 < len(axes):
+            index, at = split(index, axes[i])
+        else:
+            at = index
+        if len(axes[i]) > 4:
+            at = tl.minimum(tl.maximum(at - axes[i][4], 0), axes[i][5])
+        if i == 0:
+            total = at.to(OFFSET) * axes[i][3]
+        else:
+            total += at.to(OFFSET) * axes[i][3]
+    if ALIGNED > 1:
+        total = tl.multiple_of(total, ALIGNED)
+    if RUN > 1:
+        total = tl.max_contiguous(total, RUN)
+    return total

@@ -1,0 +1,34 @@
+"""The private ops through which `torch.compile` sees our kernels. Autograd sits above them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_library = torch.library.Library("voxkern", "DEF")
+
+
+def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register a function as an op. Eager calls skip the dispatcher, which is slow.
+
+    Both functions get tuples for the schema's lists. The fake must return the true strides.
+    """
+
+    def register(function: Function) -> Function:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, _with_tuples(function), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"voxkern::{name}", _with_tuples(fake), lib=_library)
+        op = getattr(torch.ops.voxkern, name).default
+
+        def call(*arguments: Any) -> Any:
+            return op(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+
+        return cast(Function, call)
+
+    return register
+
+
+def _with_tuples(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: function(*(tuple(v) if isinstance(v, list) else v for v in values))

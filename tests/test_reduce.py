@@ -1,0 +1,247 @@
+import math
+import random
+
+import pytest
+import torch
+from support import (
+    BF16,
+    DEVICE,
+    F16,
+    F32,
+    H100,
+    assert_identical,
+    integers,
+    misaligned,
+    needs_memory,
+    ran_on,
+    randn,
+    scattered,
+    shapes,
+)
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.reduce import ops
+
+OPS = ["sum", "mean", "amax", "amin", "argmax", "argmin", "var_mean"]
+INF, NAN = math.inf, math.nan
+
+pytestmark = pytest.mark.filterwarnings("ignore:var_mean", "ignore:All-NaN")
+
+
+@pytest.fixture(autouse=True)
+def plans_for_a_gpu(monkeypatch):
+    """The interpreter counts as one processor, whose work would never be split."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(ops, "describe", lambda device: H100)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def pytorch(op, input, dim, keepdim=False, **options):
+    if op.startswith("arg") and isinstance(dim, (list, tuple)):
+        dims = sorted(axis % input.dim() for axis in dim)
+        kept = [axis for axis in range(input.dim()) if axis not in dims]
+        found = getattr(torch, op)(input.permute(kept + dims).flatten(len(kept)), -1)
+        return found.view(input.sum(dims, keepdim).shape)
+    return getattr(torch, op)(input, dim, keepdim=keepdim, **options)
+
+
+def assert_close_to_truth(result, stock, truth):
+    assert (result.shape, result.dtype) == (stock.shape, stock.dtype)
+    finite = truth.isfinite()
+    assert_identical(result[~finite].double(), truth[~finite].double())
+    result, stock, truth = result[finite], stock[finite], truth[finite].detach()
+    if not result.is_floating_point():
+        return assert_identical(result, truth)
+    allowed = accuracy.allowance(accuracy.measure(stock, truth), result.dtype)
+    error = accuracy.measure(result, truth)
+    # One or two results can all be cancellations, where an error over the truth means little.
+    few = truth.numel() < 16 and torch.allclose(
+        result.double(), truth, rtol=0, atol=1e-6 * max(truth.abs().sum(), 1)
+    )
+    assert few or error.is_within(allowed), f"{error} is over {allowed}"
+
+
+def check(op, input, dim, **options):
+    """Results and gradients, against float64 and beside PyTorch's own."""
+    differentiable = not op.startswith("arg")
+    input, wide = (
+        input.detach().requires_grad_(differentiable),
+        input.detach().double().requires_grad_(differentiable),
+    )
+    results = as_tuple(ran_on("triton", getattr(voxkern, op), input, dim, **options))
+    stock, truth = (as_tuple(pytorch(op, tensor, dim, **options)) for tensor in (input, wide))
+    for trio in zip(results, stock, truth, strict=True):
+        assert trio[0].is_contiguous()
+        assert_close_to_truth(*trio)
+    if differentiable:
+        seeds = [torch.randn_like(result) for result in results]
+        assert_close_to_truth(
+            *torch.autograd.grad(results, input, seeds),
+            *torch.autograd.grad(stock, input, seeds),
+            *torch.autograd.grad(truth, wide, [seed.double() for seed in seeds]),
+        )
+
+
+def check_result_or_error(op, input, dim):
+    try:
+        expected = pytorch(op, input, dim)
+    except (IndexError, RuntimeError, TypeError) as error:
+        with pytest.raises(type(error), match="dim"):
+            getattr(voxkern, op)(input, dim)
+    else:
+        assert_identical(getattr(voxkern, op)(input, dim), expected)
+
+
+def upstream_cases():
+    for index, case in enumerate(shapes("reduce")):
+        sampled = index % 3 == 0 and math.prod(case["input"]) < 10_000
+        yield pytest.param(
+            case, id=f"{index}-{case['source']}", marks=() if sampled else pytest.mark.gpu
+        )
+
+
+@pytest.mark.parametrize("case", list(upstream_cases()))
+def test_upstream_case(case):
+    input = randn(*case["input"]) + 1
+    for op in OPS:
+        if input.numel():
+            check(op, input, case["dims"])
+        else:
+            check_result_or_error(op, input, case["dims"])
+
+
+@pytest.mark.parametrize("seed", range(105))
+def test_random_call(seed):
+    draw, shape = random.Random(seed), []
+    for _ in range(draw.randint(1, 6)):
+        sizes = [1, 2, 3, 4, 7, 8, 16, 33, 64, 130, 1000]
+        shape.append(draw.choice([size for size in sizes if size * math.prod(shape) <= 30_000]))
+    op, dtype = OPS[seed % len(OPS)], draw.choice([F32, F16, BF16])
+    input = scattered(
+        integers(*shape, dtype=dtype) if "a" in op[0] else randn(*shape, dtype=dtype) + 1, draw
+    )
+    if draw.random() < 0.2:
+        input = input.narrow(draw.randrange(len(shape)), 0, 1).expand(shape)
+    dims = draw.sample(range(-len(shape), 0), draw.randint(1, len(shape)))
+    check(op, input, dims, keepdim=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((2, 20_011), [1]),  # rows in several pieces
+        ((3, 7000), [1]),  # rows in several steps
+        ((3001, 24), [0]),
+        ((50, 136), [0]),
+        ((3, 5, 2048), [0, 2]),
+        ((2, 1500, 16), [1]),
+        ((700, 3), [1]),
+    ],
+    ids=str,
+)
+def test_each_kind_of_pass(shape, dims, op):
+    check(op, randn(*shape, dtype=BF16) + 1, dims)
+
+
+def special_values(length):
+    input = randn(7, length)
+    input[0], input[2], input[3] = INF, -INF, 0
+    input[0, 0] = input[1, -1] = input[4, 5] = input[4, -9] = NAN
+    input[3, 7] = -0.0
+    input[5, 3], input[5, -2] = INF, -INF
+    input[6] = input[6].sign()
+    return input
+
+
+@pytest.mark.parametrize("op", OPS[:-1])
+@pytest.mark.parametrize("length", [65, 5000, 11_000])
+def test_nan_infinities_and_ties(length, op):
+    input = special_values(length)
+    check(op, input, 1)
+    check(op, input.T.contiguous(), 0)
+
+
+def test_nan_and_infinities_in_var_mean():
+    input = special_values(65).requires_grad_()
+    variance, mean = ran_on("triton", voxkern.var_mean, input, 1)
+    torch.testing.assert_close((variance, mean), (input.var(1), input.mean(1)), equal_nan=True)
+    assert_identical(torch.autograd.grad(mean.sum(), input)[0], torch.ones_like(input) / 65)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("outlier", [False, True])
+def test_variance_beside_a_large_mean(outlier, dim):
+    input = 100 + 0.01 * randn(4, 20_000)
+    input[:, 0] = -1e4 if outlier else 100
+    input = input.movedim(1, dim).contiguous()
+    results = ran_on("triton", voxkern.var_mean, input, dim, correction=0)
+    truth = torch.var_mean(input.double(), dim, correction=0)
+    # The interpreter adds a column one by one, where a GPU adds it as a tree.
+    tolerance = 1e-4 if outlier and DEVICE == "cpu" else 1e-6
+    torch.testing.assert_close(results, truth, rtol=tolerance, atol=0, check_dtype=False)
+
+
+def test_edge_cases():
+    check("sum", randn(5, 7, 18).transpose(0, 2)[::2], (0, 2))
+    check("sum", misaligned(randn(8, 128, dtype=F16)), 1)
+    check("mean", (100 + randn(4, 4096)).half(), 1)  # the sum is past fp16's range
+    check("amax", randn(4, 33).sign(), 1)
+    for correction in (0, 2.5, 5, 6, None):
+        check("var_mean", randn(3, 5), 1, correction=correction)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((), None), ((), -1), ((4, 5), None), ((4, 1), 1)], ids=str
+)
+def test_scalars_and_all_axes(shape, dim, op):
+    check(op, torch.randn(shape, device=DEVICE) + 3, dim, keepdim=True)
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((3, 0), 1), ((3, 0), 0), ((3, 0), None), ((3, 4), 2), ((3, 4), -3), ((3, 4), 1.0)],
+    ids=str,
+)
+def test_empty_axes_and_bad_dims_follow_pytorch(shape, dim, op, backend):
+    with voxkern.backend(backend):
+        check_result_or_error(op, randn(*shape), dim)
+
+
+def test_a_repeated_axis():
+    with pytest.raises(RuntimeError, match="axis 1 appears twice"):
+        voxkern.sum(randn(3, 4), (1, -1))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_torch_backend_and_autocast(op):
+    input = integers(3, 4, 5, dtype=F16)
+    with torch.autocast(DEVICE, F16):
+        expected = pytorch(op, input, (2, 0), keepdim=True)
+        for backend in ("torch", "triton"):
+            result = ran_on(backend, getattr(voxkern, op), input, (2, 0), keepdim=True)
+            torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.gpu
+@needs_memory(40)
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_past_two_to_the_31(dim):
+    input = torch.empty(2**16 + 8, 2**15, dtype=BF16, device="cuda").random_(0, 3)
+    input[-1, -5] = 9
+    total = ran_on("triton", voxkern.sum, input, dim)
+    torch.testing.assert_close(total, input.sum(dim))
+    torch.testing.assert_close(
+        ran_on("triton", voxkern.var_mean, input, dim), torch.var_mean(input, dim)
+    )
+    assert_identical(ran_on("triton", voxkern.argmax, input, dim), input.argmax(dim))
+    if dim is None:
+        ran_on("triton", voxkern.amax, input.requires_grad_()).backward()
+        assert input.grad.sum() == input.grad[-1, -5] == 1
