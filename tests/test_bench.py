@@ -56,8 +56,32 @@ def test_a_run_and_its_file(tmp_path):
         for result in (triton, *peers):
             assert result["status"] == "right"
             assert len(result["samples_ms"]) == 3 * torch.cuda.is_available()
-    for stored in STORED:  # a change of keys needs a new format version, and a migration
-        assert keys_of(json.loads(stored.read_text())) == keys_of(document)
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+def test_stored_files_have_todays_keys(stored, tmp_path):
+    """A change of keys needs a new format version, and a migration."""
+    document = json.loads(stored.read_text())
+    for case in document["cases"]:
+        (today,) = {type(found): found for found in SUITES[case["suite"]]}.values()
+        measurement = Measurement("", today, [Result("", "right")])
+        Run("", None, {}, None, [measurement]).save(tmp_path / "run.json")
+        assert keys_of(json.loads((tmp_path / "run.json").read_text())) == keys_of(
+            document | {"cases": [case]}
+        )
+
+
+@pytest.mark.parametrize("suite", ["pool", "pool-backward", "reduce", "reduce-others", "permute"])
+def test_small_cases_of_a_memory_suite(suite):
+    for case in SUITES[suite][::3]:
+        ours, stock = Station(False).check(case.shrunk(), [Contender("triton"), PYTORCH])
+        assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
+
+
+def test_a_copy_must_be_exact(monkeypatch):
+    monkeypatch.setattr(voxkern, "permute", lambda input, dims: input.permute(dims) * (1 + 2**-23))
+    (result,) = Station(False).check(SUITES["permute"][1].shrunk(), [Contender("auto")])
+    assert result.status == "wrong"
 
 
 @pytest.mark.parametrize(
@@ -117,7 +141,7 @@ class ScriptedWorker:
 def test_rounds_rotate_across_workers_and_skip_the_wrong():
     log, auto = [], Contender("auto")
     workers = {mode: ScriptedWorker(mode, log) for mode in (False, True)}
-    contenders = [auto, Contender("hopper"), PYTORCH, PYTORCH_BENCHMARK]
+    contenders = [auto, Contender("hopper")]
     Runner(workers, contenders, timed=True).measure("suite", CASE, rounds=2)
     turns = [(False, auto), (False, PYTORCH), (True, PYTORCH_BENCHMARK)]
     assert log == turns + turns[1:] + turns[:1]
@@ -133,9 +157,10 @@ def test_the_report_compares_with_pytorchs_faster_mode_and_counts_fallbacks_apar
         return Measurement("suite", CASE, results)
 
     measurements = [measurement(0.5, "hopper"), measurement(8, "triton"), measurement(1, "torch")]
-    run = Run("", "GPU", {}, Limits(3e12, CASE.flops / 0.25e-3), measurements)
+    run = Run("", "GPU", {}, Limits(3e12, CASE.flops / 0.32e-3), measurements)
     console = Console(file=io.StringIO(), width=200)
     console.print(*render(run), sep="\n")
     text = " ".join(console.file.getvalue().split())
-    assert "voxkern auto 0.500 10.0% 8.00x 464 50% 20" in text
-    assert "2.00x PyTorch's best in geometric mean over 2 cases, and 0.50x at worst; 1 left" in text
+    assert "voxkern auto 0.500 10.0% 8.00x 464 64% 20" in text
+    assert "2.00x PyTorch's best in geometric mean over 2 cases, and 0.50x at worst" in text
+    assert "16% of the limit, and 4% at worst; 1 left to PyTorch" in text

@@ -47,7 +47,7 @@ def pipelines(device):
         for op, dtype in (("amax", BF16), ("argmin", torch.int64), ("var_mean", BF16)):
             yield op, reduce.plan(Reduction(op, matrix, dims, False, dtype), device)
         gradient = Reduction("gradient", matrix, dims, False, BF16)
-        yield "gradient", reduce.plan_gradient(gradient, device, (F32, None, BF16, BF16))
+        yield "gradient", reduce.plan_gradient(gradient, (F32, None, BF16, BF16))
     for last in (False, True):
         pooling = Pooling(
             Layout.dense((2, 64, 32, 56, 56), BF16, channels_last=last),

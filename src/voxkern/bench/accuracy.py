@@ -22,6 +22,7 @@ def measure(result: Tensor, truth: Tensor) -> Error:
         raise ValueError(f"the result has shape {tuple(result.shape)}, not {tuple(truth.shape)}")
     if truth.numel() == 0:
         return Error(0, 0)
+    truth = truth.detach().double()
     difference = result.detach() - truth
 
     def relative(order: float) -> float:

@@ -11,8 +11,6 @@ from rich.text import Text
 from voxkern.bench.limits import Limits
 from voxkern.bench.results import Measurement, Result, Run
 
-_TIMED_COLUMNS = ("ms", "spread", "ratio", "TFLOP/s", "of limit", "host µs")
-
 
 def render(run: Run) -> Iterator[RenderableType]:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
@@ -27,12 +25,14 @@ def render(run: Run) -> Iterator[RenderableType]:
         measurements = [found for found in run.measurements if found.suite == suite]
         yield _table(suite, measurements, run.limits)
         if run.limits:
-            yield from map(Text, _summaries(measurements))
+            yield from map(Text, _summaries(measurements, run.limits))
 
 
 def _table(suite: str, measurements: Sequence[Measurement], limits: Limits | None) -> Table:
     table = Table("case", "contender", title=suite, title_justify="left", box=box.SIMPLE_HEAD)
-    for heading in _TIMED_COLUMNS if limits else ("check", "RMS error"):
+    rate = "TFLOP/s" if measurements[0].case.flops else "GB/s"
+    timed = "ms", "spread", "ratio", rate, "of limit", "host µs"
+    for heading in timed if limits else ("check", "RMS error"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("kernel")
     for found in measurements:
@@ -50,13 +50,13 @@ def _checked_cells(result: Result) -> tuple[str, ...]:
 
 def _timed_cells(found: Measurement, result: Result, limits: Limits) -> tuple[str, ...]:
     if not result.samples_ms:
-        return (result.status, *[""] * (len(_TIMED_COLUMNS) - 1))
+        return result.status, "", "", "", "", ""
     ms = result.median_ms
     return (
         f"{ms:.3f}",
         f"{result.spread:.1%}",
         f"{found.baseline.median_ms / ms:.2f}x" if found.baseline else "",
-        f"{found.case.flops / ms / 1e9:.0f}",
+        f"{(found.case.flops / 1e9 or found.case.bytes / 1e6) / ms:.0f}",
         f"{limits.floor_ms(found.case) / ms:.0%}",
         f"{result.host_us:.0f}",
     )
@@ -67,21 +67,27 @@ def _kernel(result: Result) -> str:
     return f"left to PyTorch: {result.reason}" if left else result.kernel or result.reason
 
 
-def _summaries(measurements: Sequence[Measurement]) -> Iterator[str]:
+def _summaries(measurements: Sequence[Measurement], limits: Limits) -> Iterator[str]:
     """Cases left to PyTorch are counted apart, never as wins."""
     for column in zip(*(found.results for found in measurements), strict=True):
         if not column[0].is_ours:
             continue
-        ratios = [
-            found.baseline.median_ms / result.median_ms
+        timed = [
+            (
+                found.baseline.median_ms / result.median_ms,
+                limits.floor_ms(found.case) / result.median_ms,
+            )
             for found, result in zip(measurements, column, strict=True)
             if found.baseline and result.samples_ms and result.backend != "torch"
         ]
         parts = []
-        if ratios:
+        if timed:
+            ratios, shares = zip(*timed, strict=True)
             parts.append(
                 f"{statistics.geometric_mean(ratios):.2f}x PyTorch's best in geometric mean "
-                f"over {len(ratios)} cases, and {min(ratios):.2f}x at worst"
+                f"over {len(ratios)} cases, and {min(ratios):.2f}x at worst; "
+                f"{statistics.geometric_mean(shares):.0%} of the limit, "
+                f"and {min(shares):.0%} at worst"
             )
         counts = {
             "left to PyTorch": sum(result.backend == "torch" for result in column),

@@ -48,7 +48,7 @@ class Measurement:
 
     @property
     def baseline(self) -> Result | None:
-        """PyTorch in its faster mode."""
+        """PyTorch in its faster mode, compiled ones included."""
         timed = [result for result in self.results if result.samples_ms and not result.is_ours]
         return min(timed, key=lambda result: result.median_ms, default=None)
 
@@ -66,7 +66,6 @@ class Run:
         cases = [
             {
                 "suite": found.suite,
-                "op": found.case.op,
                 **plain["case"],
                 "results": plain["results"],
             }

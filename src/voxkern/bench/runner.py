@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import torch
 
 from voxkern.bench.cases import Case
-from voxkern.bench.contenders import PYTORCH, PYTORCH_BENCHMARK, Contender
+from voxkern.bench.contenders import PYTORCH, Contender
 from voxkern.bench.results import Measurement, Result, Run
 from voxkern.bench.worker import Station, Worker
 
@@ -17,10 +17,8 @@ _SAMPLES_PER_ROUND = 3
 class Runner:
     """Asks one worker at a time, so nothing else is on the GPU while a contender is timed."""
 
-    def __init__(
-        self, workers: dict[bool, Worker], contenders: Sequence[Contender], timed: bool
-    ) -> None:
-        self._workers, self._contenders, self._timed = workers, contenders, timed
+    def __init__(self, workers: dict[bool, Worker], ours: Sequence[Contender], timed: bool) -> None:
+        self._workers, self._ours, self._timed = workers, ours, timed
 
     def begin(self) -> Run:
         starting = [worker.ask(Station.gpu) for worker in self._workers.values()]
@@ -32,14 +30,18 @@ class Runner:
 
     def measure(self, suite: str, case: Case, rounds: int) -> Measurement:
         case = case if self._timed else case.shrunk()
+        contenders = [*self._ours, *(case.peers if self._timed else [PYTORCH])]
         results: dict[Contender, Result] = {}
         for mode, worker in self._workers.items():
-            here = [entrant for entrant in self._contenders if entrant.cudnn_benchmark == mode]
-            results.update(zip(here, worker.ask(Station.check, case, here).result(), strict=True))
+            here = [entrant for entrant in contenders if entrant.cudnn_benchmark == mode]
+            if here:
+                results.update(
+                    zip(here, worker.ask(Station.check, case, here).result(), strict=True)
+                )
         if self._timed:
             right = {who: result for who, result in results.items() if result.status == "right"}
             self._time(right, rounds)
-        return Measurement(suite, case, [results[contender] for contender in self._contenders])
+        return Measurement(suite, case, [results[contender] for contender in contenders])
 
     def _time(self, results: dict[Contender, Result], rounds: int) -> None:
         order = list(results)
@@ -59,8 +61,7 @@ def open_runner(backends: Sequence[str]) -> Iterator[Runner]:
     """With no backends named, `auto` runs; with no GPU, Triton's interpreter does."""
     timed = torch.cuda.is_available()
     ours = [Contender(name) for name in backends or ["auto" if timed else "triton"]]
-    peers = [PYTORCH, PYTORCH_BENCHMARK] if timed else [PYTORCH]
     with ExitStack() as stack:
-        modes = [peer.cudnn_benchmark for peer in peers]
+        modes = (False, True) if timed else (False,)
         workers = {mode: stack.enter_context(Worker(mode)) for mode in modes}
-        yield Runner(workers, ours + peers, timed)
+        yield Runner(workers, ours, timed)

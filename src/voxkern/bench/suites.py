@@ -1,8 +1,8 @@
-"""The named suites. Their shapes come from real networks."""
+"""The named suites. The layers come from real networks."""
 
 from dataclasses import replace
 
-from voxkern.bench.cases import Case
+from voxkern.bench.cases import Case, Convolution, Permutation, Pooling, Reduction
 
 
 def _layer(
@@ -12,13 +12,16 @@ def _layer(
     filter_size: tuple[int, ...] | None = None,
     stride: tuple[int, ...] | None = None,
     causal: bool = False,  # earlier frames are part of the input, so time is not padded
-) -> Case:
+) -> Convolution:
     rank = len(input) - 2
     filter_size = filter_size or (3,) * rank
     padding = tuple(0 if causal and axis == 0 else n // 2 for axis, n in enumerate(filter_size))
     weight = (out_channels, input[1], *filter_size)
     name = f"{name} {input[1]}>{out_channels}"
-    return Case(name, input, weight, stride or (1,) * rank, padding, (1,) * rank)
+    ones = (1,) * rank
+    return Convolution(
+        name, f"conv{rank}d", input, weight, stride or ones, padding, ones, layout="channels_last"
+    )
 
 
 _DENSE = (
@@ -61,9 +64,64 @@ _SMALL = (
     _layer("resnet", (64, 512, 7, 7), 512),
 )
 
-SUITES = {
+_POOLS = tuple(
+    Pooling(
+        f"k{size} s{stride} {order}",
+        "max_pool3d",
+        input,
+        (size,) * 3,
+        (stride,) * 3,
+        (padding,) * 3,
+        layout=layout,
+    )
+    for input, size, stride, padding in (
+        ((2, 32, 128, 128, 128), 2, 2, 0),
+        ((8, 64, 32, 112, 112), 3, 2, 1),
+        ((8, 256, 32, 28, 28), 3, 1, 1),
+    )
+    for order, layout in (("NCDHW", "contiguous"), ("NDHWC", "channels_last"))
+)
+
+_AXIS_PATTERNS = {
+    "rows": ((16384, 8192), (1,)),
+    "short rows": ((8388608, 16), (1,)),
+    "columns": ((16384, 8192), (0,)),
+    "tall columns": ((4194304, 32), (0,)),
+    "both ends": ((2, 32, 2097152), (0, 2)),
+    "middle": ((2, 2097152, 32), (1,)),
+    "short middle": ((32, 3, 1048576), (1,)),
+}
+
+_ORDERS = {
+    "10": ((8192, 8192), (1, 0)),
+    "021": ((64, 1024, 1024), (0, 2, 1)),
+    "102": ((1024, 1024, 64), (1, 0, 2)),
+    "120": ((512, 512, 256), (1, 2, 0)),
+    "210": ((512, 256, 512), (2, 1, 0)),
+    "0213": ((32, 2048, 16, 64), (0, 2, 1, 3)),
+    "0231 rgb": ((64, 3, 720, 1280), (0, 2, 3, 1)),
+    "0312 rgb": ((64, 720, 1280, 3), (0, 3, 1, 2)),
+    "3210 odd": ((97, 83, 101, 89), (3, 2, 1, 0)),
+}
+
+
+def _reductions(*ops: str) -> tuple[Case, ...]:
+    patterns = _AXIS_PATTERNS.items()
+    return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
+
+
+SUITES: dict[str, tuple[Case, ...]] = {
     "conv-dense": _DENSE,
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
     "conv-ends": _ENDS,
     "conv-small": _SMALL,
+    "pool": _POOLS,
+    "pool-backward": tuple(replace(case, backward=True) for case in _POOLS),
+    "reduce": _reductions("sum", "var_mean"),
+    "reduce-others": _reductions("mean", "amax", "amin", "argmax", "argmin"),
+    "permute": tuple(
+        Permutation(f"{name} {dtype}", "permute", *shape, dtype=dtype)
+        for name, shape in _ORDERS.items()
+        for dtype in ("bfloat16", "float32")
+    ),
 }

@@ -6,7 +6,7 @@ cuDNN keeps the first plan that it chose for a shape, whatever the mode is later
 import math
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,16 +14,14 @@ from importlib import metadata
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.bench.cases import Case
+from voxkern.bench.cases import Case, Function
 from voxkern.bench.contenders import Contender
 from voxkern.bench.limits import Limits, measure_limits
 from voxkern.bench.results import Result
 from voxkern.bench.timer import Timer
-from voxkern.conv.reference import exact
 from voxkern.runtime.backend import Refusal
 
 Arguments = ParamSpec("Arguments")
@@ -61,42 +59,61 @@ class Station:
 
     def check(self, case: Case, contenders: list[Contender]) -> list[Result]:
         """Take a case in hand, and judge each contender's result on it."""
-        self.op, self.arguments = case.op, case.arguments(self.device)
-        input, weight, bias = self.arguments[:3]
-        truth = exact(input, weight, bias, case.window)
-        own = accuracy.measure(getattr(F, case.op)(*self.arguments), truth)
-        allowed = accuracy.allowance(own, case.torch_dtype)
+        tensors = case.tensors(self.device)
+        truth = case.truth(tensors)
+        allowed = [accuracy.Error(0, 0)] * len(truth)
+        if case.rounds_off:
+            errors = map(accuracy.measure, case.run(case.pytorch, tensors), truth)
+            allowed = [accuracy.allowance(error, case.torch_dtype) for error in errors]
+        self.calls = {who: partial(case.run, _function(case, who), tensors) for who in contenders}
         results = [self._judge(contender, truth, allowed) for contender in contenders]
         del truth
         torch.cuda.empty_cache()  # the other worker needs the room
         return results
 
-    def _judge(self, contender: Contender, truth: torch.Tensor, allowed: accuracy.Error) -> Result:
-        call, route = self._call(contender), {"backend": "torch"}
+    def _judge(
+        self, contender: Contender, truth: Sequence[torch.Tensor], allowed: list[accuracy.Error]
+    ) -> Result:
+        call, result = self.calls[contender], Result(contender.name, "right", "torch")
         with _backend_of(contender):
             try:
-                for ran in voxkern.explain(call):
-                    route = {"backend": ran.backend, "kernel": ran.kernel, "reason": ran.reason}
+                for ran in voxkern.explain(call) if contender.backend else ():
+                    result.backend, result.kernel, result.reason = (
+                        ran.backend,
+                        ran.kernel,
+                        ran.reason,
+                    )
             except Refusal as refusal:
                 return Result(contender.name, "refused", reason=str(refusal))
-            call().fill_(math.nan)  # the next output will reuse this memory
-            error = accuracy.measure(call(), truth)
-        status = "right" if error.is_within(allowed) else "wrong"
-        rms = error.rms if math.isfinite(error.rms) else None
-        return Result(contender.name, status, rms_error=rms, **route)  # type: ignore[arg-type]
+            _poison(call())  # the next outputs will reuse this memory
+            errors = [accuracy.measure(*pair) for pair in zip(call(), truth, strict=True)]
+        if not all(map(accuracy.Error.is_within, errors, allowed)):
+            result.status = "wrong"
+        if all(math.isfinite(error.rms) for error in errors):
+            result.rms_error = max(error.rms for error in errors)
+        return result
 
     def device_ms(self, contender: Contender, samples: int) -> list[float]:
-        call = self._call(contender)
+        call = self.calls[contender]
         with _backend_of(contender):
             call()  # the first after a change of process is slow
             return [round(self.timer.device_ms(call), 5) for _ in range(samples)]
 
     def host_us(self, contender: Contender) -> float:
         with _backend_of(contender):
-            return round(self.timer.host_us(self._call(contender)), 1)
+            return round(self.timer.host_us(self.calls[contender]), 1)
 
-    def _call(self, contender: Contender) -> Callable[[], torch.Tensor]:
-        return partial(getattr(voxkern if contender.backend else F, self.op), *self.arguments)
+
+def _function(case: Case, contender: Contender) -> Function:
+    if contender.compiled:
+        torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
+        return torch.compile(case.pytorch, dynamic=False, fullgraph=True)
+    return case.ours if contender.backend else case.pytorch
+
+
+def _poison(outputs: Sequence[torch.Tensor]) -> None:
+    for output in outputs:
+        output.fill_(math.nan if output.is_floating_point() else -1)
 
 
 def _backend_of(contender: Contender) -> AbstractContextManager[None]:

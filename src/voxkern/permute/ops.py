@@ -30,7 +30,7 @@ def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     return _permute(input, order, False)
 
 
-def _reference(input: Tensor, dims: Sequence[int]) -> Tensor:
+def _reference(input: Tensor, dims: tuple[int, ...]) -> Tensor:
     return input.permute(dims).clone(memory_format=torch.contiguous_format)
 
 

@@ -14,6 +14,7 @@ from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TILE_BYTES = 16 * 1024
 _LONG_RUN_BYTES = 64  # DRAM's burst: scattered runs of this length are read at full speed
 
 
@@ -58,7 +59,9 @@ def copy_launch(
     turned = bool(groups[1]) and memory_order(source, range(len(borders)))[:1] == groups[1][:1]
     read_width = vector_width(source, read[turned], read[not turned], read[2])
     write_width = vector_width(target, *written)
-    tile_columns, tile_rows, warps = _tile_shape(columns, rows, target.dtype.itemsize)
+    tile_columns, tile_rows, warps = _tile_shape(
+        columns, rows, target.dtype.itemsize, min(read_width, write_width)
+    )
     tile = Tile(
         tile_columns,
         tile_rows,
@@ -121,13 +124,9 @@ def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], l
         free.remove(dim)
 
 
-def _tile_shape(columns: int, rows: int, itemsize: int) -> tuple[int, int, int]:
-    """Columns, rows and warps."""
-    elements = min(8192 // itemsize, 4096)
-    if rows == 1:
-        return elements, 1, 4
-    if rows < columns:
-        tile_rows = tile_side(rows, 64)
-        return min(elements // tile_rows, next_power_of_two(columns)), tile_rows, 4
-    tile_columns = tile_side(columns, 64)
-    return tile_columns, min(elements // tile_columns, next_power_of_two(rows)), 4
+def _tile_shape(columns: int, rows: int, itemsize: int, vector: int) -> tuple[int, int, int]:
+    """Columns, rows and warps. The shorter side gets whole cache lines, and the longer the rest."""
+    elements, warps = (min(_TILE_BYTES // itemsize, 8192), 8) if vector > 1 else (4096, 4)
+    shorter = tile_side(min(columns, rows), max(128 // itemsize, 64))
+    longer = min(elements // shorter, next_power_of_two(max(columns, rows)))
+    return (longer, shorter, warps) if rows < columns else (shorter, longer, warps)

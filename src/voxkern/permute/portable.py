@@ -54,6 +54,5 @@ def copy_tiles(
 
 @triton.jit
 def _grid(outer, inner, outer_axes, inner_axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr):
-    """A warp spreads along the last axis, also where the compiler can prove nothing about it."""
-    across = offsets(inner, inner_axes, OFFSET, VECTOR, VECTOR)
+    across = offsets(inner, inner_axes, OFFSET, VECTOR, INNER=True)
     return offsets(outer, outer_axes, OFFSET, VECTOR)[:, None] + across[None, :]

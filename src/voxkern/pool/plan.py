@@ -1,22 +1,25 @@
 """Tiles for max pooling and its gradient."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton.language as tl
 
 from voxkern.pool.portable import max_pool, max_pool_gradient
-from voxkern.pool.problem import Problem
+from voxkern.pool.problem import Problem, Window
 from voxkern.runtime.axes import axes_of, divisor, tile_side, vector_width, walk
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
-_MOST_UNROLLED_TAPS = 32  # past this, compiling takes too long
+_WARPS = 4
+_THREADS = 32 * _WARPS
+_MOST_UNROLLED_LOADS = 32  # past this, compiling takes too long
 _MOST_SHARED_PLANES = 4  # each takes a tile of registers
+_REGISTERS = None
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Geometry:
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
-    overhangs: tuple[bool, ...]  # whether a tap can fall outside the input
+    overhangs: tuple[bool, ...]  # whether a load can fall outside the input
 
     @property
     def plane_taps(self) -> int:
@@ -50,77 +53,86 @@ class Tile:
     channels: int
     read: int  # elements in one access
     write: int
-    unrolled_taps: int  # within a plane
     index: tl.dtype
     offset: tl.dtype
-    unrolled_planes: int = 1  # this and the next are the forward kernel's
+    unrolled: bool = True  # the loads of one plane
+    band: int = 1  # rows; this and the next two are the forward kernel's
     shared_planes: int = 0  # between one window and the next
+    unrolled_planes: int = 1
     planes: int = 1  # that one program of the backward kernel writes
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.pixels, self.channels
+        return self.pixels, self.channels * self.band
 
 
 def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipeline:
     """Its outputs are the maxima, then the taps and the indices if they are asked for."""
-    input, output, window = problem.input, problem.output(), _geometry(problem)
+    input, output, window = problem.input, problem.output(), problem.window
     pipeline = Pipeline("triton", input)
-    dtypes = input.dtype, taps and problem.window.tap_dtype, indices and torch.int64
+    dtypes = input.dtype, taps and window.tap_dtype, indices and torch.int64
     buffers = [pipeline.output(output._replace(dtype=dtype)) if dtype else None for dtype in dtypes]
 
+    sweep = _Sweep(input, output, window, input.looks_channels_last())
+    band = 1 if sweep.channels_last else _band(window)
     shared = window.size[0] - window.stride[0]
     shared = shared if window.dilation[0] == 1 and 0 < shared <= _MOST_SHARED_PLANES else 0
     fresh = window.size[0] - shared
-    sweep = _Sweep(input, output, input.looks_channels_last())
-    tile_pixels, tile_channels, warps = _tile_shape(
-        sweep, window, "tracking" if taps or indices else "forward"
-    )
-    tile = sweep.tile(
-        tile_pixels,
-        tile_channels,
-        window,
-        window.plane_taps,
-        unrolled_planes=fresh if fresh * window.plane_taps <= _MOST_UNROLLED_TAPS else 1,
+    loads = ((band - 1) * window.stride[1] + window.size[1]) * window.size[2]
+    tile = replace(
+        sweep.tile(plain_pixels=_THREADS),
+        unrolled=loads <= _MOST_UNROLLED_LOADS,
+        band=band,
         shared_planes=shared,
+        unrolled_planes=fresh if fresh * loads <= _MOST_UNROLLED_LOADS else 1,
     )
-    planes = _planes(sweep.tiles(tile), output.shape[2], shared, device)
-    names = "in_size", "out_depth", "in_strides", "out_strides", "in_batch", "out_batch"
-    programs, arguments = sweep.arguments(names, window, tile, planes)
+    # A longer march shares more planes, but leaves fewer programs to fill the GPU.
+    segments = ceil_div(32 * device.processors, sweep.tiles(tile))
+    planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
+
+    programs, arguments = sweep.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
-    launch = TritonLaunch(max_pool, programs, tensors, arguments, warps, outputs=3)
+    launch = TritonLaunch(
+        max_pool, programs, tensors, arguments, _WARPS, outputs=3, registers=_REGISTERS
+    )
     pipeline.add(launch, *buffers, *pipeline.inputs)
-    pipeline.kernel = f"max_pool {tile.pixels}x{tile.channels}x{planes}"
+    pipeline.kernel = "max_pool {}x{}x{}".format(*tile.shape, planes)
     return pipeline
+
+
+def _band(window: Window) -> int:
+    """Rows for each thread. The GPU issues narrow loads too slowly to repeat them for each row."""
+    if window.dilation[1] > 1 or window.size[1] <= window.stride[1]:
+        return 1
+    return 4 if window.stride[1] == 1 else 2
 
 
 def plan_gradient(problem: Problem) -> Pipeline:
     """Its inputs are the output's gradient and the taps, both laid out as the output is."""
-    pooled, window, last = problem.output(), _geometry(problem), problem.input.looks_channels_last()
-    taps = pooled._replace(dtype=problem.window.tap_dtype)
+    pooled, window, last = problem.output(), problem.window, problem.input.looks_channels_last()
+    taps = pooled._replace(dtype=window.tap_dtype)
     pipeline = Pipeline("triton", pooled, taps)
     output = pipeline.output(Layout.dense(problem.input.shape, pooled.dtype, channels_last=last))
 
-    sweep = _Sweep(pooled, output.layout, last)
-    tile_pixels, tile_channels, warps = _tile_shape(sweep, window, "backward")
-    planes = _gradient_planes(window)
-    tile = sweep.tile(
-        tile_pixels, tile_channels, window, math.prod(window.overlap[1:]), planes=planes
+    sweep = _Sweep(pooled, output.layout, window, last)
+    tile = replace(
+        sweep.tile(plain_pixels=2 * _THREADS),
+        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MOST_UNROLLED_LOADS // 2,
+        planes=4 if last or window.stride[0] == 1 else 8,
     )
-    names = "pooled_size", "depth", "pooled_strides", "out_strides", "pooled_batch", "out_batch"
-    programs, arguments = sweep.arguments(names, window, tile, planes)
-    launch = TritonLaunch(
-        max_pool_gradient, programs, (output.layout, pooled, taps), arguments, warps
+    programs, arguments = sweep.arguments("pooled", tile, tile.planes)
+    tensors = output.layout, pooled, taps
+    pipeline.add(
+        TritonLaunch(max_pool_gradient, programs, tensors, arguments, _WARPS),
+        output,
+        *pipeline.inputs,
     )
-    pipeline.add(launch, output, *pipeline.inputs)
     return pipeline
 
 
-def _geometry(problem: Problem) -> Geometry:
-    size, stride, padding, dilation, ceil_mode = problem.window
-    return Geometry(
-        size, stride, padding, dilation, tuple(ceil_mode or side > 0 for side in padding)
-    )
+def _geometry(window: Window, band: int = 1) -> Geometry:
+    depth, height, width = (window.ceil_mode or side > 0 for side in window.padding)
+    return Geometry(*window[:4], (depth, height or band > 1, width))
 
 
 @dataclass(frozen=True)
@@ -129,85 +141,60 @@ class _Sweep:
 
     source: Layout
     target: Layout
+    window: Window
     channels_last: bool
 
     @property
     def channels(self) -> int:
         return self.target.shape[1] if self.channels_last else 1
 
-    @property
-    def pixels(self) -> int:
-        return self.target.numel // self.target.shape[2] // self.channels
+    def pixels(self, band: int) -> int:
+        images, channels, _, height, width = self.target.shape
+        return images * channels // self.channels * ceil_div(height, band) * width
 
     def tiles(self, tile: Tile) -> int:
-        return ceil_div(self.pixels, tile.pixels) * ceil_div(self.channels, tile.channels)
-
-    def tile(self, pixels: int, channels: int, window: Geometry, taps: int, **planes: int) -> Tile:
-        read, write = (
-            vector_width(layout, axes_of(layout, [1]), axes_of(layout, [0, 2, 3, 4]))
-            if self.channels_last
-            else 1
-            for layout in (self.source, self.target)
+        return ceil_div(self.pixels(tile.band), tile.pixels) * ceil_div(
+            self.channels, tile.channels
         )
-        reach = max(size * step for size, step in zip(window.size, window.dilation, strict=True))
+
+    def tile(self, plain_pixels: int) -> Tile:
+        """Channels-last, a vector for each thread. Otherwise `plain_pixels` single elements."""
+        pixels, channels, read, write = plain_pixels, 1, 1, 1
+        if self.channels_last:
+            read, write = (
+                vector_width(layout, axes_of(layout, [1]), axes_of(layout, [0, 2, 3, 4]))
+                for layout in (self.source, self.target)
+            )
+            channels = tile_side(self.channels, 64, least=8)
+            pixels = _THREADS * min(read, write) // channels
+        reach = max(self.window.size) * max(self.window.dilation) + 4 * max(self.window.stride)
         index = index_type(
-            self.pixels + pixels, *(n + reach for n in self.source.shape + self.target.shape)
+            self.pixels(1) + pixels, max(self.source.shape + self.target.shape) + reach
         )
         offset = index_type(self.source.span, self.source.numel, self.target.span)
-        return Tile(
-            pixels,
-            channels,
-            read,
-            write,
-            taps if taps <= _MOST_UNROLLED_TAPS else 1,
-            index,
-            offset,
-            **planes,
-        )
+        return Tile(pixels, channels, read, write, index, offset)
 
-    def arguments(
-        self, names: tuple[str, ...], window: Geometry, tile: Tile, planes: int
-    ) -> tuple[int, dict[str, Any]]:
-        """The number of programs, and the arguments, which the two kernels name differently."""
+    def arguments(self, source_name: str, tile: Tile, planes: int) -> tuple[int, dict[str, Any]]:
+        """The number of programs, and the kernel's arguments."""
         _, _, depth, height, width = self.target.shape
         segments = ceil_div(depth, planes)
-        values = (
-            tuple(self.source.shape[2:]),
-            depth,
-            self._strides(self.source, tile.read),
-            self._strides(self.target, tile.write),
-            *(
-                walk(axes_of(layout, [0] if self.channels_last else [1, 0]))
-                for layout in (self.source, self.target)
-            ),
-        )
         channels = Multiple(self.channels, tile.write) if self.channels_last else tl.constexpr(1)
-        arguments = dict(zip(names, values, strict=True)) | {
-            "space": (self.pixels, channels, segments, planes),
-            "columns_and_rows": (divisor(width), divisor(height)),
+        arguments: dict[str, Any] = {
+            "space": (self.pixels(tile.band), channels, segments, planes),
+            "columns_and_rows": (divisor(width), divisor(ceil_div(height, tile.band))),
         }
-        return self.tiles(tile) * segments, arguments | constants(WINDOW=window, TILE=tile)
-
-    def _strides(self, layout: Layout, vector: int) -> tuple[Any, ...]:
-        """Depth, height, width and channel."""
-        _, channel, *spatial = layout.as_volume().strides
-        strides = (*spatial, channel if self.channels_last else 1)
-        return tuple(tl.constexpr(1) if step == 1 else Multiple(step, vector) for step in strides)
-
-
-def _tile_shape(sweep: _Sweep, window: Geometry, kind: str) -> tuple[int, int, int]:
-    """Pixels, channels and warps."""
-    if not sweep.channels_last:
-        return 256, 1, 4
-    channels = tile_side(sweep.channels, 64, least=8)
-    return 128 * sweep.target.vector // channels, channels, 4
-
-
-def _planes(tiles: int, depth: int, shared: int, device: Device) -> int:
-    """For each program. More of them share more work, but leave fewer programs to fill the GPU."""
-    segments = min(ceil_div(32 * device.processors, tiles), depth)
-    return ceil_div(depth, segments)
-
-
-def _gradient_planes(window: Geometry) -> int:
-    return 4
+        for name, layout, vector in (
+            (source_name, self.source, tile.read),
+            ("out", self.target, tile.write),
+        ):
+            _, channel, *spatial = layout.as_volume().strides
+            strides = *spatial, channel if self.channels_last else 1
+            arguments |= {
+                f"{name}_size": tuple(layout.shape[2:]),
+                f"{name}_strides": tuple(
+                    tl.constexpr(1) if step == 1 else Multiple(step, vector) for step in strides
+                ),
+                f"{name}_batch": walk(axes_of(layout, [0] if self.channels_last else [1, 0])),
+            }
+        known = constants(WINDOW=_geometry(self.window, tile.band), TILE=tile)
+        return self.tiles(tile) * segments, arguments | known

@@ -1,7 +1,9 @@
 """Max pooling and its gradient, in Triton.
 
-A tile is pixels x channels, and moves through depth. Its pixels are a flat run over width, height
-and batch. In a channels-first tensor, channels count as batch, and the tile is one channel wide.
+A tile moves through depth. Its first side is a flat run of pixels, over width, height and batch.
+In a channels-last tensor its second side is channels. In a channels-first one, channels count as
+batch, and the second side is a band of rows, whose windows share their loads.
+
 Memory bounds small windows, and instructions bound overlapping ones, so neither kernel masks a
 load. Both clamp its position instead: a maximum does not mind meeting an element twice.
 """
@@ -9,7 +11,7 @@ load. Both clamp its position instead: a maximum does not mind meeting an elemen
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import offsets, split
+from voxkern.runtime.indexing import lay_warps_along, offsets, split
 
 
 @triton.jit
@@ -21,7 +23,7 @@ def max_pool(
     space,  # pixels, channels, programs along depth, planes for each
     columns_and_rows,  # divisors
     in_size,  # depth, height, width
-    out_depth,
+    out_size,
     in_strides,  # depth, height, width, channel
     out_strides,
     in_batch,  # axes
@@ -32,30 +34,33 @@ def max_pool(
     """A window's maximum is that of its planes'. Those that the next window shares are kept."""
     SHARED: tl.constexpr = TILE.shared_planes
     TRACK: tl.constexpr = taps is not None or indices is not None
-    batch, row, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    batch, top, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
     input += _start(batch, channel, in_batch, in_strides, TILE.read, TILE)
-    out = _start(batch, channel, out_batch, out_strides, TILE.write, TILE)
-    out += _offset(row, out_strides[1], TILE) + _offset(column, out_strides[2], TILE)
-    rows, columns = _reach(row, in_size[1], 1, WINDOW), _reach(column, in_size[2], 2, WINDOW)
+    out = _target(batch, top, column, channel, out_batch, out_strides, TILE)
+    row = top[:, None] + _band(TILE)
+    if TILE.band > 1:
+        wanted &= row < out_size[1]
+    tops, rows = _reach(top[:, None], in_size[1], 1, WINDOW), _reach(row, in_size[1], 1, WINDOW)
+    columns = _reach(column[:, None], in_size[2], 2, WINDOW)
     first = segment * space[3]
 
     kept_values, kept_taps = (), ()
     for n in tl.static_range(SHARED):
         depth = _clamp(_reach(first, in_size[0], 0, WINDOW), n, in_size[0], 0, WINDOW)
         plane = input + _offset(depth, in_strides[0], TILE)
-        value, tap = _plane_max(plane, rows, columns, in_size, in_strides, TRACK, WINDOW, TILE)
+        value, tap = _plane_max(plane, tops, columns, in_size, in_strides, TRACK, WINDOW, TILE)
         kept_values, kept_taps = kept_values + (value,), kept_taps + (tap,)  # noqa: RUF005
 
-    for out_plane in range(first, tl.minimum(first + space[3], out_depth)):
+    for out_plane in range(first, tl.minimum(first + space[3], out_size[0])):
         planes = _reach(out_plane, in_size[0], 0, WINDOW)
-        best, best_tap = _nothing(TILE)
+        best, best_tap = _nothing(TILE.pixels, TILE.channels * TILE.band)
         for n in tl.static_range(SHARED):
             best, best_tap = _better(
                 best, best_tap, kept_values[n], n * WINDOW.plane_taps + kept_taps[n], TRACK
             )
         for k in tl.range(SHARED, WINDOW.size[0], loop_unroll_factor=TILE.unrolled_planes):
             plane = input + _offset(_clamp(planes, k, in_size[0], 0, WINDOW), in_strides[0], TILE)
-            value, tap = _plane_max(plane, rows, columns, in_size, in_strides, TRACK, WINDOW, TILE)
+            value, tap = _plane_max(plane, tops, columns, in_size, in_strides, TRACK, WINDOW, TILE)
             best, best_tap = _better(best, best_tap, value, k * WINDOW.plane_taps + tap, TRACK)
             if SHARED:
                 kept_values, kept_taps = kept_values[1:] + (value,), kept_taps[1:] + (tap,)  # noqa: RUF005
@@ -85,7 +90,7 @@ def max_pool_gradient(
     space,
     columns_and_rows,
     pooled_size,
-    depth,
+    out_size,
     pooled_strides,
     out_strides,
     pooled_batch,
@@ -96,6 +101,8 @@ def max_pool_gradient(
     """Each element gathers from the windows that it won. A few planes share those loads."""
     PLANES: tl.constexpr = TILE.planes
     batch, row, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    out = _target(batch, row, column, channel, out_batch, out_strides, TILE)
+    row, column = row[:, None], column[:, None]
     start = _start(batch, channel, pooled_batch, pooled_strides, TILE.read, TILE)
     front = segment * PLANES + WINDOW.padding[0]
     first = (
@@ -111,7 +118,9 @@ def max_pool_gradient(
         plane = start + _offset(pooled_plane, pooled_strides[0], TILE)
         ROWS: tl.constexpr = WINDOW.overlap[1]
         COLUMNS: tl.constexpr = WINDOW.overlap[2]
-        for n in tl.range(ROWS * COLUMNS, loop_unroll_factor=TILE.unrolled_taps):
+        for n in tl.range(
+            ROWS * COLUMNS, loop_unroll_factor=ROWS * COLUMNS if TILE.unrolled else 1
+        ):
             pooled_row, i, has_row = _window_over(row, n // COLUMNS, pooled_size[1], 1, WINDOW)
             pooled_column, j, has_column = _window_over(
                 column, n % COLUMNS, pooled_size[2], 2, WINDOW
@@ -135,11 +144,11 @@ def max_pool_gradient(
                 added += (tl.where(won, sums[p] + value, sums[p]),)
             sums = added
 
-    out = _start(batch, channel, out_batch, out_strides, TILE.write, TILE)
-    out += _offset(row, out_strides[1], TILE) + _offset(column, out_strides[2], TILE)
     for p in tl.static_range(PLANES):
         at = segment * PLANES + p
-        tl.store(output + out + _offset(at, out_strides[0], TILE), sums[p], wanted & (at < depth))
+        tl.store(
+            output + out + _offset(at, out_strides[0], TILE), sums[p], wanted & (at < out_size[0])
+        )
 
 
 @triton.jit
@@ -152,13 +161,29 @@ def _place(space, columns_and_rows, TILE: tl.constexpr):
     wanted = (pixel < space[0])[:, None] & (channel < space[1])[None, :]
     rest, column = split(tl.minimum(pixel, space[0] - 1), columns_and_rows[0])
     batch, row = split(rest, columns_and_rows[1])
-    return batch, row[:, None], column[:, None], channel % space[1], segment, wanted
+    return batch, row * TILE.band, column, channel % space[1], segment, wanted
 
 
 @triton.jit
 def _start(batch, channel, batch_axes, strides, VECTOR: tl.constexpr, TILE: tl.constexpr):
     across = channel.to(TILE.offset) * strides[3]
     return offsets(batch, batch_axes, TILE.offset, VECTOR)[:, None] + across[None, :]
+
+
+@triton.jit
+def _target(batch, row, column, channel, batch_axes, strides, TILE: tl.constexpr):
+    """The tile's offsets in the first plane of the tensor that it writes."""
+    pixel = offsets(batch, batch_axes, TILE.offset, TILE.write)
+    pixel += _offset(row, strides[1], TILE) + _offset(column, strides[2], TILE)
+    across = _offset(channel[None, :], strides[3], TILE)
+    if TILE.band > 1:
+        pixel, across = lay_warps_along(pixel), _offset(_band(TILE), strides[1], TILE)
+    return pixel[:, None] + across
+
+
+@triton.jit
+def _band(TILE: tl.constexpr):
+    return tl.arange(0, TILE.band)[None, :] if TILE.band > 1 else 0
 
 
 @triton.jit
@@ -201,20 +226,28 @@ def _plane_max(
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    best, best_tap = _nothing(TILE)
-    for tap in tl.range(WINDOW.plane_taps, loop_unroll_factor=TILE.unrolled_taps):
-        row = _clamp(rows, tap // WINDOW.size[2], size[1], 1, WINDOW)
-        column = _clamp(columns, tap % WINDOW.size[2], size[2], 2, WINDOW)
-        values = tl.load(
-            plane + (_offset(row, strides[1], TILE) + _offset(column, strides[2], TILE))
-        )
-        best, best_tap = _better(best, best_tap, values.to(tl.float32), tap, TRACK)
+    """Each row's maximum is found once, and offered to every window of the band that covers it."""
+    ROWS: tl.constexpr = (TILE.band - 1) * WINDOW.stride[1] + WINDOW.size[1]
+    best, best_tap = _nothing(TILE.pixels, TILE.channels * TILE.band)
+    for n in tl.range(ROWS, loop_unroll_factor=ROWS if TILE.unrolled else 1):
+        row = _offset(_clamp(rows, n, size[1], 1, WINDOW), strides[1], TILE)
+        value, tap = _nothing(TILE.pixels, TILE.channels)
+        for j in tl.range(
+            WINDOW.size[2], loop_unroll_factor=WINDOW.size[2] if TILE.unrolled else 1
+        ):
+            column = _offset(_clamp(columns, j, size[2], 2, WINDOW), strides[2], TILE)
+            value, tap = _better(
+                value, tap, tl.load(plane + (row + column)).to(tl.float32), j, TRACK
+            )
+        i = n - _band(TILE) * WINDOW.stride[1]
+        offered = tl.where((i >= 0) & (i < WINDOW.size[1]), value, float("-inf"))
+        best, best_tap = _better(best, best_tap, offered, i * WINDOW.size[2] + tap, TRACK)
     return best, best_tap
 
 
 @triton.jit
-def _nothing(TILE: tl.constexpr):
-    return tl.full(TILE.shape, float("-inf"), tl.float32), tl.full(TILE.shape, 0, tl.int32)
+def _nothing(PIXELS: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.full((PIXELS, WIDTH), float("-inf"), tl.float32), tl.zeros((PIXELS, WIDTH), tl.int32)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def var_mean(
 
 def _reduce(
     op: str, input: Tensor, dim: Sizes | None, keepdim: bool, correction: float = 0.0
-) -> Any:
+) -> Sequence[Tensor]:
     check_tensor("input", input)
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim must be a bool, but got {keepdim!r}")
@@ -76,7 +77,7 @@ def _reduce(
     if op == "sum" and not input.is_cpu and autocast_dtype(input):
         dtype = torch.float32  # as a GPU's autocast has it
     if torch.is_grad_enabled() and input.requires_grad and dtype.is_floating_point:
-        return _Differentiable.apply(input, op, dims, keepdim, dtype, correction)
+        return _Differentiable.apply(input, op, dims, keepdim, dtype, correction)  # type: ignore[no-any-return]
     return _forward(input, op, dims, keepdim, dtype, correction, False)
 
 
@@ -194,7 +195,7 @@ def _moments_gradient(
 def _spread(input: Tensor, dims: Dims, correction: float, *per_result: Tensor | None) -> Tensor:
     tensors = [None if tensor is None else tensor.contiguous() for tensor in per_result]
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
-    pipeline = _cached_gradient_plan(input.device, fingerprint(input), dims, correction, dtypes)
+    pipeline = _cached_gradient_plan(fingerprint(input), dims, correction, dtypes)
     return pipeline(input, *tensors)[0]
 
 
@@ -207,13 +208,9 @@ def _cached_plan(device: torch.device, op: str, input: Fingerprint, *rest: Any) 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
-    device: torch.device,
-    input: Fingerprint,
-    dims: Dims,
-    correction: float,
-    dtypes: tuple[torch.dtype | None, ...],
+    input: Fingerprint, dims: Dims, correction: float, dtypes: tuple[torch.dtype | None, ...]
 ) -> Pipeline:
     from voxkern.reduce.plan import plan_gradient
 
     problem = Problem("gradient", Layout(*input), dims, False, input[2], correction)
-    return plan_gradient(problem, describe(device), dtypes)
+    return plan_gradient(problem, dtypes)

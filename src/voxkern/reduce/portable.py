@@ -34,7 +34,7 @@ def fold(
     wanted = kept < space[0]
     if OP == "max" or OP == "min":
         lanes = _full(float("-inf"), tl.float32, TILE)
-        for step in range(_steps(first, end, TILE)):
+        for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
             values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
             lanes = tl.maximum(lanes, values, tl.PropagateNan.ALL)
         result = _ranked(_greatest(lanes, TILE), OP)
@@ -42,7 +42,7 @@ def fold(
         if OP == "ties":
             peak = _per_kept(peaks, offsets(kept, peak_axes, TILE.offset), wanted, TILE)
         lanes = _full(0, tl.float32, TILE)
-        for step in range(_steps(first, end, TILE)):
+        for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
             values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
             lanes += (inside & (values == peak)).to(tl.float32) if OP == "ties" else values
         result = tl.sum(lanes, TILE.axis) / divisor
@@ -65,7 +65,7 @@ def find(
     """The first "max" or "min", where NaN beats any number. `indices` are an earlier pass's."""
     kept, piece, first, end = _place(space, TILE)
     best, best_step = _full(float("-inf"), tl.float32, TILE), _full(0, tl.int32, TILE)
-    for step in range(_steps(first, end, TILE)):
+    for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
         values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
         better = ~(values <= best) & (best == best)
         best, best_step = tl.where(better, values, best), tl.where(better, step, best_step)
@@ -110,13 +110,16 @@ def moments(
     if means is None:
         pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
         total, drift, squares = pivot, _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
-        for step in range(1, _steps(first, end, TILE)):
-            values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
-            difference = tl.where(inside, values - pivot, 0.0)
-            total += values
-            drift += difference
-            squares += difference * difference
-        counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced) if TILE.loops else lane < end
+        counts = lane < end
+        if not TILE.single:
+            total = drift
+            for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
+                values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
+                difference = tl.where(inside, values - pivot, 0.0)
+                total += values
+                drift += difference
+                squares += difference * difference
+            counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
         count = (end - first).to(tl.float32)
         counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
     else:
@@ -132,7 +135,7 @@ def moments(
 
     mean = tl.sum(total, TILE.axis) / count
     gap = pivot - tl.expand_dims(mean, TILE.axis)
-    if means is None and not TILE.loops:  # each lane holds one element, or none
+    if means is None and TILE.single:  # each lane holds one element, or none
         drift = gap * counts
         squares = drift * drift
     else:
@@ -196,7 +199,9 @@ def _place(space, TILE: tl.constexpr):
 
 @triton.jit
 def _steps(first, end, TILE: tl.constexpr):
-    return tl.cdiv(end - first, TILE.reduced).to(tl.int32) if TILE.loops else 1
+    """In whole unrolled rounds, whose loads are all in flight together."""
+    rounds = tl.cdiv(end - first, TILE.reduced * TILE.unroll).to(tl.int32) if TILE.loops else 1
+    return rounds * TILE.unroll
 
 
 @triton.jit
@@ -206,14 +211,14 @@ def _lane(first, step, TILE: tl.constexpr):
 
 @triton.jit
 def _result_offsets(kept, piece, out_axes, piece_stride, TILE: tl.constexpr):
-    at = offsets(kept, out_axes, TILE.offset, TILE.write, TILE.write)
+    at = offsets(kept, out_axes, TILE.offset, TILE.write, INNER=True)
     return at + piece.to(TILE.offset) * piece_stride if TILE.split else at
 
 
 @triton.jit
 def _grid(kept, lane, axes, VECTOR: tl.constexpr, TILE: tl.constexpr):
-    kept = offsets(kept, axes[0], TILE.offset, VECTOR, VECTOR if TILE.axis == 0 else 1)
-    lane = offsets(lane, axes[1], TILE.offset, VECTOR, VECTOR if TILE.axis == 1 else 1)
+    kept = offsets(kept, axes[0], TILE.offset, VECTOR, INNER=TILE.axis == 0)
+    lane = offsets(lane, axes[1], TILE.offset, VECTOR, INNER=TILE.axis == 1)
     return tl.expand_dims(kept, TILE.axis) + tl.expand_dims(lane, 1 - TILE.axis)
 
 

@@ -25,6 +25,11 @@ class Problem(NamedTuple):
         """Behind each result."""
         return math.prod(self.input.shape[dim] for dim in self.dims)
 
+    @property
+    def freedom(self) -> float:
+        """The variance's divisor."""
+        return float(max(self.elements - self.correction, 0))
+
     def output(self) -> Layout:
         """As in PyTorch, results are contiguous whatever the input is."""
         sizes = enumerate(self.input.shape)

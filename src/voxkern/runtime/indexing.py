@@ -17,11 +17,13 @@ def split(index, divisor):
 
 
 @triton.jit
-def offsets(index, axes, OFFSET: tl.constexpr, ALIGNED: tl.constexpr = 1, RUN: tl.constexpr = 1):
+def offsets(
+    index, axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr = 1, INNER: tl.constexpr = False
+):
     """Each axis is a divisor and a stride, and then, if it has a border, its width and last index.
 
-    The caller promises that offsets come in consecutive runs of RUN, starting at multiples of
-    ALIGNED. That is all that the compiler learns of the strides, so new ones need no new kernel.
+    The caller promises that offsets are multiples of VECTOR or, along a tile's INNER side, come in
+    aligned runs of VECTOR. The compiler learns no more of the strides, so new ones need no compile.
     """
     for i in tl.static_range(len(axes)):
         if i + 1 < len(axes):
@@ -34,8 +36,14 @@ def offsets(index, axes, OFFSET: tl.constexpr, ALIGNED: tl.constexpr = 1, RUN: t
             total = at.to(OFFSET) * axes[i][3]
         else:
             total += at.to(OFFSET) * axes[i][3]
-    if ALIGNED > 1:
-        total = tl.multiple_of(total, ALIGNED)
-    if RUN > 1:
-        total = tl.max_contiguous(total, RUN)
+    if VECTOR > 1:
+        total = tl.multiple_of(total, VECTOR)
+    if INNER:
+        total = tl.max_contiguous(total, VECTOR) if VECTOR > 1 else lay_warps_along(total)
     return total
+
+
+@triton.jit
+def lay_warps_along(offsets):
+    """Triton follows the side that it believes contiguous. With no alignment, no access widens."""
+    return tl.max_contiguous(tl.multiple_of(offsets, 1), 2)

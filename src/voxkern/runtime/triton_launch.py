@@ -55,6 +55,7 @@ class TritonLaunch:
     warps: int
     stages: int = 1
     outputs: int = 1
+    registers: int | None = None
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
@@ -100,7 +101,7 @@ class TritonLaunch:
 
         types = type_of((*self.tensors, *self._arguments_in_order), ())
         frozen = tuple(constants.items()), tuple(divisors.items())
-        return Variant(self.kernel, types, *frozen, self.warps, self.stages)
+        return Variant(self.kernel, types, *frozen, self.warps, self.stages, self.registers)
 
     @property
     def _arguments_in_order(self) -> tuple[Any, ...]:
@@ -137,6 +138,7 @@ class Variant:
     divisors: tuple[tuple[tuple[int, ...], int], ...]
     warps: int
     stages: int
+    registers: int | None
 
     def compile(self, target: Any = None) -> Any:
         """Build for a `GPUTarget`, or for the current device, through Triton's disk cache."""
@@ -146,7 +148,12 @@ class Variant:
             dict(self.constants),
             {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors},
         )
-        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        options = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": True,
+            "maxnreg": self.registers,
+        }
         return triton.compile(source, target=target, options=options)
 
 

@@ -1,0 +1,119 @@
+"""How one pass of a reduction is cut into tiles, steps and pieces."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton.language as tl
+
+from voxkern.runtime.axes import Axis, extent, merged, tile_side, vector_width
+from voxkern.runtime.device import Device
+from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.triton_launch import index_type
+
+_WARP_ELEMENTS = 256  # one 16-bit vector a thread, so that combining lanes costs little
+_ROUND_STEPS = 4
+_WARPS_PER_PROCESSOR = 32  # with a round each in flight, these hide DRAM's latency
+
+
+class Source(NamedTuple):
+    """What a pass reads: the input, or the pieces that the pass before it left."""
+
+    layout: Layout
+    kept: list[Axis]
+    reduced: list[Axis]
+
+
+@dataclass(frozen=True)
+class Tile:
+    kept: int
+    reduced: int
+    axis: int  # the reduced one. A warp spreads along the last, where memory is contiguous.
+    unroll: int  # steps in one round
+    loops: bool  # over several rounds
+    split: bool  # into several pieces
+    read: int  # elements in one access
+    write: int
+    index: tl.dtype
+    offset: tl.dtype
+
+    @property
+    def single(self) -> bool:
+        return self.unroll == 1 and not self.loops
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.kept, self.reduced) if self.axis else (self.reduced, self.kept)
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    warps: int
+    piece_length: int
+    pieces: int
+
+
+def stepping(source: Source, device: Device, most_steps: int) -> Tiling:
+    """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
+    kept, reduced = extent(source.kept), extent(source.reduced)
+    axis, read = _orient(source)
+    warps = 8 if axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS else 4
+    elements = warps * _WARP_ELEMENTS
+    if axis:
+        length = tile_side(reduced, elements if read > 1 else _WARP_ELEMENTS)
+        length = max(length, elements // next_power_of_two(kept))
+    else:  # wide, so that few threads share a result
+        length = elements // tile_side(kept, elements)
+    length = min(length, next_power_of_two(reduced))
+
+    steps = ceil_div(reduced, length)
+    unroll = min(steps, _ROUND_STEPS)
+    to_fill = (
+        _WARPS_PER_PROCESSOR * device.processors // warps // ceil_div(kept, elements // length)
+    )
+    pieces = max(to_fill, ceil_div(steps, most_steps))
+    rounds = ceil_div(steps, unroll * pieces)
+    return _tiling(source, elements // length, length, warps, unroll, rounds)
+
+
+def single_step(source: Source) -> Tiling:
+    """For later passes, which have little to read, and for the gradient."""
+    elements, (axis, _) = 2048, _orient(source)
+    least_kept = 1 if axis else min(next_power_of_two(extent(source.kept)), 8)
+    length = min(next_power_of_two(extent(source.reduced)), elements // least_kept)
+    return _tiling(source, elements // length, length, warps=4)
+
+
+def _orient(source: Source) -> tuple[int, int]:
+    """The tile's reduced axis, and the elements in one load."""
+    layout, kept, reduced = source
+    kept_stride, reduced_stride = (
+        merged(axes)[0].stride or layout.span for axes in (kept, reduced)
+    )
+    along_rows = vector_width(layout, reduced, kept)
+    # A short row that is no vector is better summed within a thread than across a warp.
+    worth_a_warp = extent(reduced) > 8 or along_rows == extent(reduced)
+    if extent(kept) == 1 or (reduced_stride < kept_stride and worth_a_warp):
+        return 1, along_rows
+    return 0, vector_width(layout, kept, reduced)
+
+
+def _tiling(
+    source: Source, width: int, length: int, warps: int, unroll: int = 1, rounds: int = 1
+) -> Tiling:
+    kept, reduced = extent(source.kept), extent(source.reduced)
+    axis, read = _orient(source)
+    piece_length = rounds * unroll * length
+    pieces = ceil_div(reduced, piece_length)
+    tile = Tile(
+        width,
+        length,
+        axis,
+        unroll,
+        loops=rounds > 1,
+        split=pieces > 1,
+        read=min(read, length if axis else width),
+        write=1,
+        index=index_type(kept + width, reduced + piece_length),
+        offset=index_type(source.layout.span, kept * reduced),
+    )
+    return Tiling(tile, warps, piece_length, pieces)
