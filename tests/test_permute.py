@@ -33,7 +33,13 @@ def check(bits, dims, dtype):
     assert torch.equal(result.view(bits.dtype), bits.permute(dims))
 
 
-@pytest.mark.parametrize("case", shapes("permute"), ids=lambda case: str(case["input"]))
+def upstream_cases():
+    for case in shapes("permute"):
+        sampled = math.prod(case["input"]) < 200_000
+        yield pytest.param(case, id=str(case["input"]), marks=() if sampled else pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("case", list(upstream_cases()))
 def test_upstream_case(case):
     input = randn(*case["input"]).requires_grad_()
     result = ran_on("triton", voxkern.permute, input, case["dims"])

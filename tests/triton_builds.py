@@ -1,5 +1,6 @@
 """Builds Triton kernels for one GPU and prints what they use. The interpreter must be off."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -48,12 +49,13 @@ def pipelines(device):
             yield op, reduce.plan(Reduction(op, matrix, dims, False, dtype), device)
         gradient = Reduction("gradient", matrix, dims, False, BF16)
         yield "gradient", reduce.plan_gradient(gradient, (F32, None, BF16, BF16))
-    for last in (False, True):
+    for last, stride in itertools.product((False, True), (1, 2)):
         pooling = Pooling(
             Layout.dense((2, 64, 32, 56, 56), BF16, channels_last=last),
-            parse_window(3, 2, 1, 1, False),
+            parse_window(3, stride, 1, 1, False),
         )
         yield "pool", pool.plan(pooling, device, taps=True, indices=False)
+        yield "pool", pool.plan(pooling, device, taps=False, indices=False)
         yield "pool", pool.plan_gradient(pooling)
 
 

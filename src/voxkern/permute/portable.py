@@ -54,5 +54,5 @@ def copy_tiles(
 
 @triton.jit
 def _grid(outer, inner, outer_axes, inner_axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr):
-    across = offsets(inner, inner_axes, OFFSET, VECTOR, INNER=True)
+    across = offsets(inner, inner_axes, OFFSET, VECTOR, INNER=VECTOR > 1 or outer.shape[0] > 1)
     return offsets(outer, outer_axes, OFFSET, VECTOR)[:, None] + across[None, :]

@@ -19,7 +19,8 @@ _WARPS = 4
 _THREADS = 32 * _WARPS
 _MOST_UNROLLED_LOADS = 32  # past this, compiling takes too long
 _MOST_SHARED_PLANES = 4  # each takes a tile of registers
-_REGISTERS = None
+_BAND = 4  # rows
+_BAND_REGISTERS = 96  # left to itself, ptxas saves registers by waiting for each load
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,13 @@ def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipe
     buffers = [pipeline.output(output._replace(dtype=dtype)) if dtype else None for dtype in dtypes]
 
     sweep = _Sweep(input, output, window, input.looks_channels_last())
-    band = 1 if sweep.channels_last else _band(window)
+    # A GPU issues single-element loads too slowly to repeat them for each row that needs them.
+    slides = window.stride[1] == window.dilation[1] == 1 and window.size[1] > 1
+    band = _BAND if slides and not sweep.channels_last else 1
     shared = window.size[0] - window.stride[0]
     shared = shared if window.dilation[0] == 1 and 0 < shared <= _MOST_SHARED_PLANES else 0
     fresh = window.size[0] - shared
-    loads = ((band - 1) * window.stride[1] + window.size[1]) * window.size[2]
+    loads = (band - 1 + window.size[1]) * window.size[2]
     tile = replace(
         sweep.tile(plain_pixels=_THREADS),
         unrolled=loads <= _MOST_UNROLLED_LOADS,
@@ -90,21 +93,15 @@ def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipe
     segments = ceil_div(32 * device.processors, sweep.tiles(tile))
     planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
 
+    registers = _BAND_REGISTERS if band > 1 and not (taps or indices) else None
     programs, arguments = sweep.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
     launch = TritonLaunch(
-        max_pool, programs, tensors, arguments, _WARPS, outputs=3, registers=_REGISTERS
+        max_pool, programs, tensors, arguments, _WARPS, outputs=3, registers=registers
     )
     pipeline.add(launch, *buffers, *pipeline.inputs)
     pipeline.kernel = "max_pool {}x{}x{}".format(*tile.shape, planes)
     return pipeline
-
-
-def _band(window: Window) -> int:
-    """Rows for each thread. The GPU issues narrow loads too slowly to repeat them for each row."""
-    if window.dilation[1] > 1 or window.size[1] <= window.stride[1]:
-        return 1
-    return 4 if window.stride[1] == 1 else 2
 
 
 def plan_gradient(problem: Problem) -> Pipeline:

@@ -11,7 +11,7 @@ load. Both clamp its position instead: a maximum does not mind meeting an elemen
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import lay_warps_along, offsets, split
+from voxkern.runtime.indexing import offsets, split
 
 
 @triton.jit
@@ -176,8 +176,9 @@ def _target(batch, row, column, channel, batch_axes, strides, TILE: tl.constexpr
     pixel = offsets(batch, batch_axes, TILE.offset, TILE.write)
     pixel += _offset(row, strides[1], TILE) + _offset(column, strides[2], TILE)
     across = _offset(channel[None, :], strides[3], TILE)
-    if TILE.band > 1:
-        pixel, across = lay_warps_along(pixel), _offset(_band(TILE), strides[1], TILE)
+    if TILE.band > 1:  # the hint lays warps along the pixels, as in `offsets`
+        pixel = tl.max_contiguous(tl.multiple_of(pixel, 1), 2)
+        across = _offset(_band(TILE), strides[1], TILE)
     return pixel[:, None] + across
 
 
@@ -227,7 +228,7 @@ def _plane_max(
     TILE: tl.constexpr,
 ):
     """Each row's maximum is found once, and offered to every window of the band that covers it."""
-    ROWS: tl.constexpr = (TILE.band - 1) * WINDOW.stride[1] + WINDOW.size[1]
+    ROWS: tl.constexpr = TILE.band - 1 + WINDOW.size[1]  # a band's windows are one row apart
     best, best_tap = _nothing(TILE.pixels, TILE.channels * TILE.band)
     for n in tl.range(ROWS, loop_unroll_factor=ROWS if TILE.unrolled else 1):
         row = _offset(_clamp(rows, n, size[1], 1, WINDOW), strides[1], TILE)
@@ -239,7 +240,7 @@ def _plane_max(
             value, tap = _better(
                 value, tap, tl.load(plane + (row + column)).to(tl.float32), j, TRACK
             )
-        i = n - _band(TILE) * WINDOW.stride[1]
+        i = n - _band(TILE)
         offered = tl.where((i >= 0) & (i < WINDOW.size[1]), value, float("-inf"))
         best, best_tap = _better(best, best_tap, offered, i * WINDOW.size[2] + tap, TRACK)
     return best, best_tap

@@ -66,6 +66,8 @@ def stepping(source: Source, device: Device, most_steps: int) -> Tiling:
     length = min(length, next_power_of_two(reduced))
 
     steps = ceil_div(reduced, length)
+    if axis and steps == 1:  # short rows: one vector a thread would be too little in flight
+        elements *= 2
     unroll = min(steps, _ROUND_STEPS)
     to_fill = (
         _WARPS_PER_PROCESSOR * device.processors // warps // ceil_div(kept, elements // length)

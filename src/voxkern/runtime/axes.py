@@ -3,7 +3,9 @@
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import triton.language as tl
 
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
@@ -60,13 +62,18 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, ctypes.c_int32(magic.multiplier).value, magic.shift
 
 
-def walk(axes: Sequence[Axis]) -> tuple[tuple[int, ...], ...]:
-    """The kernel argument for `indexing.offsets`."""
+def walk(axes: Sequence[Axis]) -> tuple[tuple[Any, ...], ...]:
+    """The kernel argument for `indexing.offsets`.
 
-    def clamp(axis: Axis) -> tuple[int, ...]:
-        return (axis.border[0], axis.size - sum(axis.border) - 1) if any(axis.border) else ()
+    Every axis must hold a constant. Triton 3.6 tells a helper's variants apart by its flattened
+    arguments and by where their constants lie, so it would confuse two nestings of plain integers.
+    """
 
-    return tuple((*divisor(axis.size), axis.stride, *clamp(axis)) for axis in merged(axes))
+    def argument(axis: Axis) -> tuple[Any, ...]:
+        clamp = (axis.border[0], axis.size - sum(axis.border) - 1) if any(axis.border) else ()
+        return *divisor(axis.size), axis.stride, tl.constexpr(len(clamp)), *clamp
+
+    return tuple(map(argument, merged(axes)))
 
 
 def tile_side(size: int, most: int, least: int = 16) -> int:

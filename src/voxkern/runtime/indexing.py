@@ -20,7 +20,7 @@ def split(index, divisor):
 def offsets(
     index, axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr = 1, INNER: tl.constexpr = False
 ):
-    """Each axis is a divisor and a stride, and then, if it has a border, its width and last index.
+    """An axis is a divisor, a stride and a count of more values: a border's width, the last index.
 
     The caller promises that offsets are multiples of VECTOR or, along a tile's INNER side, come in
     aligned runs of VECTOR. The compiler learns no more of the strides, so new ones need no compile.
@@ -30,20 +30,17 @@ def offsets(
             index, at = split(index, axes[i])
         else:
             at = index
-        if len(axes[i]) > 4:
-            at = tl.minimum(tl.maximum(at - axes[i][4], 0), axes[i][5])
+        if axes[i][4]:
+            at = tl.minimum(tl.maximum(at - axes[i][5], 0), axes[i][6])
         if i == 0:
             total = at.to(OFFSET) * axes[i][3]
         else:
             total += at.to(OFFSET) * axes[i][3]
+    # A hint belongs to an instruction, so these cannot move to a function that is handed `total`.
     if VECTOR > 1:
         total = tl.multiple_of(total, VECTOR)
-    if INNER:
-        total = tl.max_contiguous(total, VECTOR) if VECTOR > 1 else lay_warps_along(total)
+        if INNER:
+            total = tl.max_contiguous(total, VECTOR)
+    elif INNER and total.shape[0] > 4:  # widens no access, but lays the warps along this side
+        total = tl.max_contiguous(tl.multiple_of(total, 1), 2)
     return total
-
-
-@triton.jit
-def lay_warps_along(offsets):
-    """Triton follows the side that it believes contiguous. With no alignment, no access widens."""
-    return tl.max_contiguous(tl.multiple_of(offsets, 1), 2)

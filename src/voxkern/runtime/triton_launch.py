@@ -55,7 +55,7 @@ class TritonLaunch:
     warps: int
     stages: int = 1
     outputs: int = 1
-    registers: int | None = None
+    registers: int | None = None  # the most for one thread; only NVIDIA's compiler reads it
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
