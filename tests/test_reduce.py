@@ -170,7 +170,9 @@ def test_nan_and_infinities_in_var_mean():
     input = special_values(65).requires_grad_()
     variance, mean = ran_on("triton", voxkern.var_mean, input, 1)
     torch.testing.assert_close((variance, mean), (input.var(1), input.mean(1)), equal_nan=True)
-    torch.testing.assert_close(torch.autograd.grad(mean.sum(), input)[0], torch.ones_like(input) / 65)
+    torch.testing.assert_close(
+        torch.autograd.grad(mean.sum(), input)[0], torch.ones_like(input) / 65
+    )
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -17,7 +17,7 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 
 _WARPS = 4
 _THREADS = 32 * _WARPS
-_MOST_UNROLLED_LOADS = 32  # past this, compiling takes too long
+_MOST_UNROLLED_LOADS = 56  # past this, compiling takes too long
 _MOST_SHARED_PLANES = 4  # each takes a tile of registers
 _BAND = 4  # rows
 _BAND_REGISTERS = 96  # left to itself, ptxas saves registers by waiting for each load
@@ -84,10 +84,10 @@ def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipe
     loads = (band - 1 + window.size[1]) * window.size[2]
     tile = replace(
         sweep.tile(plain_pixels=_THREADS),
-        unrolled=loads <= _MOST_UNROLLED_LOADS,
+        unrolled=loads * (1 + shared) <= _MOST_UNROLLED_LOADS,
         band=band,
         shared_planes=shared,
-        unrolled_planes=fresh if fresh * loads <= _MOST_UNROLLED_LOADS else 1,
+        unrolled_planes=fresh if window.size[0] * loads <= _MOST_UNROLLED_LOADS else 1,
     )
     # A longer march shares more planes, but leaves fewer programs to fill the GPU.
     segments = ceil_div(32 * device.processors, sweep.tiles(tile))
@@ -114,7 +114,7 @@ def plan_gradient(problem: Problem) -> Pipeline:
     sweep = _Sweep(pooled, output.layout, window, last)
     tile = replace(
         sweep.tile(plain_pixels=2 * _THREADS),
-        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MOST_UNROLLED_LOADS // 2,
+        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MOST_UNROLLED_LOADS // 4,
         planes=4 if last or window.stride[0] == 1 else 8,
     )
     programs, arguments = sweep.arguments("pooled", tile, tile.planes)

@@ -159,7 +159,8 @@ def _forward(
     needs_gradient: bool,
 ) -> list[Tensor]:
     pipeline = _cached_plan(input.device, op, fingerprint(input), dims, keepdim, dtype, correction)
-    trace.note(op, pipeline, input, backward="triton" * needs_gradient)
+    backward = "torch" if op in ("sum", "mean") else "triton"
+    trace.note(op, pipeline, input, backward=backward * needs_gradient)
     return pipeline(input)
 
 
