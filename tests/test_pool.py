@@ -27,7 +27,9 @@ INF, NAN = math.inf, math.nan
 def check(input, *window):
     """Values, indices, format and gradient. Small integers make the gradient's sums exact."""
     input = input.detach().requires_grad_()
-    expected, indices = F.max_pool3d(input.detach().cpu().double(), *window, return_indices=True)
+    # Contiguous: on a window of -inf, the CPU's channels-last kernel loses the index's depth.
+    plain = input.detach().to("cpu", torch.float64, memory_format=torch.contiguous_format)
+    expected, indices = F.max_pool3d(plain, *window, return_indices=True)
     result, found = ran_on("triton", voxkern.max_pool3d, input, *window, return_indices=True)
     assert_identical(result.cpu(), expected.to(input.dtype))
     assert_identical(found.cpu(), indices)
@@ -154,7 +156,7 @@ def test_a_gradient_of_any_strides_and_values(arrange):
         ((1, 2, 4, 4, 4), ((2, 2),), r"kernel_size.*\(2, 2\)"),
         ((1, 2, 4, 4, 4), (2.0,), "kernel_size.*2.0"),
         ((1, 0, 4, 4, 4), (2,), "empty only in batch"),
-        ((4, 4, 4), (2,), "5 axes"),
+        ((1, 1, 2, 4, 4, 4), (2,), "5 axes"),
     ],
 )
 def test_bad_call(shape, window, message):
