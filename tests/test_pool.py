@@ -166,6 +166,17 @@ def test_bad_call(shape, window, message):
         voxkern.max_pool3d(randn(*shape), *window)
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_other_types_go_to_pytorch():
+    plain = torch.randn(1, 2, 4, 4, 4)
+    for input in (
+        plain.double(),
+        (9 * plain).int(),
+        torch.quantize_per_tensor(plain, 0.1, 0, torch.qint8),
+    ):
+        assert torch.equal(voxkern.max_pool3d(input, 2), F.max_pool3d(input, 2))
+
+
 def test_autocast_follows_pytorch():
     input = randn(1, 2, 4, 4, 4, dtype=BF16)
     with torch.autocast(DEVICE, BF16):

@@ -46,7 +46,7 @@ def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     if left:
         trace.note("max_pool3d", left, input)
         if not (needs_gradient and _may_be_recomputing(input)):
-            return reference.max_pool(input, window)
+            return reference.max_pool(input, window, indices)
     if needs_gradient:
         return _Differentiable.apply(input, window, indices, left is None)
     return _forward(input, False, indices, *window)
@@ -69,7 +69,7 @@ class _Differentiable(torch.autograd.Function):
         if ours:
             output, taps, *rest = _forward(input, True, indices, *window)
         else:
-            output, found = reference.max_pool(input, window)
+            output, found = reference.max_pool(input, window, indices=True)
             taps, rest = reference.taps_of(found, input.shape[2:], window), [found] * indices
         context.save_for_backward(taps)
         context.call = window, input.shape, Layout.of_fake(input).looks_channels_last(), ours

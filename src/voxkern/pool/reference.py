@@ -7,9 +7,13 @@ from torch import Tensor
 from voxkern.pool.problem import Window
 
 
-def max_pool(input: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-    """The maxima and their indices."""
-    return F.max_pool3d_with_indices(input, *window)
+def max_pool(input: Tensor, window: Window, indices: bool) -> tuple[Tensor, ...]:
+    """The maxima, then their indices if asked for. Quantised tensors have none to give."""
+    return (
+        F.max_pool3d_with_indices(input, *window)
+        if indices
+        else (torch.max_pool3d(input, *window),)
+    )
 
 
 def taps_of(indices: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
