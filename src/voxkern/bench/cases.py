@@ -127,9 +127,8 @@ class Convolution(Case):
 
     def tensors(self, device: torch.device) -> list[Tensor]:
         weight = self._random(self.weight, device, 1, math.prod(self.weight[1:]) ** -0.5)
-        return [*super().tensors(device), weight] + [
-            self._random(self.weight[:1], device, 2)
-        ] * self.bias
+        bias = [self._random(self.weight[:1], device, 2)] if self.bias else []
+        return [*super().tensors(device), weight, *bias]
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         bias = tensors[2] if self.bias else None

@@ -64,12 +64,8 @@ class Run:
     def save(self, path: Path) -> None:
         header = asdict(self)
         cases = [
-            {
-                "suite": found.suite,
-                **plain["case"],
-                "results": plain["results"],
-            }
-            for found, plain in zip(self.measurements, header.pop("measurements"), strict=True)
+            {"suite": found["suite"], **found["case"], "results": found["results"]}
+            for found in header.pop("measurements")
         ]
         document = {"format": "voxkern-bench", "version": FORMAT_VERSION, **header, "cases": cases}
         write_atomically(path, (json.dumps(document, allow_nan=False) + "\n").encode())
