@@ -7,7 +7,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores, and spare threads spin while they wait for one.
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that tests start
 
 
 def pytest_runtest_setup(item):
