@@ -70,8 +70,8 @@ def op_for(weight):
     return voxkern.conv2d if weight.dim() == 4 else voxkern.conv3d
 
 
-def window_of(weight, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
-    return parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode)
+def window_of(weight, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros", upsample=1):
+    return parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample)
 
 
 def problem_of(input, weight, dtype=BF16, *, last=True, bias=True, tf32=False, **options):
@@ -141,15 +141,55 @@ def assert_accurate(result, input, weight, bias=None, **options):
     assert error.is_within(allowed), f"{error} is over {allowed}"
 
 
-def pytorch_conv(input, weight, bias=None, *, padding=0, padding_mode="zeros", **options):
-    """Shares no code with the library, pairs and replicate padding included."""
+def activated(tensor, activation):
+    name, *slope = activation if isinstance(activation, tuple) else [activation]
+    return getattr(F, name)(tensor, *slope) if name else tensor
+
+
+def pytorch_conv(
+    input,
+    weight,
+    bias=None,
+    *,
+    earlier=None,
+    upsample=1,
+    padding=0,
+    padding_mode="zeros",
+    residual=None,
+    activation=None,
+    **options,
+):
+    """Shares no code with the library, our additions included."""
     rank = weight.dim() - 2
+
+    def each(value):
+        return enumerate([value] * rank if isinstance(value, (int, str)) else value)
+
+    if earlier is not None:
+        input = torch.cat([earlier, input], -3)
+    for axis, factor in each(upsample):
+        input = input.repeat_interleave(factor, axis - rank) if factor > 1 else input
     if not isinstance(padding, str):
-        axes = [padding] * rank if isinstance(padding, int) else padding
-        pairs = [(axis, axis) if isinstance(axis, int) else axis for axis in axes]
-        sides = [side for pair in reversed(pairs) for side in pair]
-        input, padding = F.pad(input, sides, padding_mode.replace("zeros", "constant")), 0
-    return getattr(F, f"conv{rank}d")(input, weight, bias, padding=padding, **options)
+        for (axis, pair), (_, mode) in zip(each(padding), each(padding_mode), strict=True):
+            sides = [0] * 2 * rank
+            sides[2 * (rank - 1 - axis) : 2 * (rank - axis)] = (
+                (pair, pair) if isinstance(pair, int) else pair
+            )
+            input = F.pad(input, sides, mode.replace("zeros", "constant"))
+        padding = 0
+    output = getattr(F, f"conv{rank}d")(input, weight, bias, padding=padding, **options)
+    return activated(output if residual is None else output + residual, activation)
+
+
+def assert_fused_exact(result, *operands, **options):
+    """For small integers, whose sums fp32 holds exactly, and an activation that keeps them so."""
+
+    def widen(value):
+        return value.double() if isinstance(value, torch.Tensor) else value
+
+    with torch.backends.cudnn.flags(enabled=False):  # some of its algorithms are inexact
+        truth = pytorch_conv(*map(widen, operands), **{k: widen(v) for k, v in options.items()})
+    assert_identical(result, truth.to(result.dtype))
 
 
 def triton_tiles():

@@ -7,17 +7,29 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32
+from support import BF16, F16, F32, problem_of
 
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.hopper.plan import TILES
 from voxkern.runtime import nvrtc
+from voxkern.runtime.nonlinearity import SILU
+
+WEIGHT = (64, 64, 3, 3, 3)
+PLAIN = problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1)
+VARIANTS = {
+    "plain": PLAIN._replace(bias=None),
+    "fused": problem_of(
+        (1, 64, 4, 8, 8), WEIGHT, F16, padding=1, padding_mode="replicate"
+    )._replace(activation=SILU, bias=PLAIN.bias._replace(dtype=F32)),
+    "tf32": problem_of((1, 64, 4, 8, 8), WEIGHT, F32, tf32=True),
+    "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
+}
 
 
-@pytest.mark.parametrize(("dtype", "bias"), [(BF16, None), (BF16, BF16), (F16, F32)], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("tile", TILES, ids=str)
-def test_hopper_tile(tile, dtype, bias):
-    _, report = nvrtc.build(source(tile, dtype, bias))
+def test_hopper_tile(tile, variant):
+    _, report = nvrtc.build(source(tile, VARIANTS[variant]))
     assert "0 bytes stack frame, 0 bytes spill stores" in report
     assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
 

@@ -11,10 +11,12 @@ from support import (
     OUR_BACKENDS,
     assert_accurate,
     assert_exact,
+    assert_fused_exact,
     channels_last,
     integers,
     needs_memory,
     problem_of,
+    pytorch_conv,
     randn,
     run_on,
     triton_tiles,
@@ -33,27 +35,49 @@ def check_tile(planner, tile, problem, **options):
         channels_last(integers(*operand.shape, dtype=problem.dtype)) for operand in problem[:2]
     )
     bias = integers(weight.shape[0], dtype=problem.dtype) if problem.bias else None
-    (result,) = planner.plan(problem, describe(input.device), tile)(input, weight, bias)
-    assert_exact(result, input, weight, bias, **options)
+    fused = {
+        name: layout and channels_last(integers(*layout.shape, dtype=problem.dtype))
+        for name, layout in (("earlier", problem.earlier), ("residual", problem.residual))
+    }
+    pipeline = planner.plan(problem, describe(input.device), tile)
+    (result,) = pipeline(input, weight, bias, *fused.values())
+    assert_fused_exact(result, input, weight, bias, **fused, **options)
+
+
+def with_fused_operands(problem):
+    problem = problem._replace(earlier=problem.input)
+    return problem._replace(residual=problem.output())
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("dtype", "bias"), [(BF16, False), (F16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "bias", "mode", "extra_channels"),
+    [
+        (BF16, False, "zeros", 8),
+        (F16, True, "replicate", 8),
+        (F32, True, "replicate", 8),
+        (BF16, True, "zeros", 3),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("tile", hopper.TILES, ids=str)
-def test_every_hopper_tile(tile, dtype, bias):
+def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
-    in_channels, out_channels = tile.in_channels + 8, tile.out_channels + 8
+    block, side = tile.pixel_bytes // dtype.itemsize, 1 if tile.side == 1 else 3
     calls = [
-        ((1, in_channels, 1, 3, 2), 3, 2),
-        ((3, in_channels, 11, 67, 45), 3, [(2, 0), (1, 1), (0, 2)]),
-        ((2, 2 * tile.in_channels, 7, 130, 123), 3, [(0, 0), (2, 1), (1, 0)]),
+        ((1, block + 8, 1, 3, 2), 3, 2, False),
+        ((3, block + 8, 5, 67, 45), 3, [(2, 0), (1, 1), (0, 2)], True),
+        ((2, 2 * block, 7, 130, 123), 3, [(0, 0), (2, 1), (1, 0)], False),
     ]
     if not tile.marching:
-        calls.append(((2, in_channels, 3, 50, 61), 1, [(2, 1), (1, 1), (1, 1)]))
-    for input, depth, padding in calls:
-        weight = (out_channels, input[1], depth, 3, 3)
-        problem = problem_of(input, weight, dtype, bias=bias, padding=padding)
-        check_tile(hopper, tile, problem, padding=padding)
+        calls.append(((2, block + 8, 3, 50, 61), 1, [(2, 1), (1, 1), (1, 1)], True))
+    for input, depth, padding, fused in calls:
+        options = {"padding": padding, "padding_mode": mode}
+        if tile.side == 2:
+            options["upsample"] = (2 if fused else 1, 2, 2)
+        weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
+        problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
+        check_tile(hopper, tile, with_fused_operands(problem) if fused else problem, **options)
 
 
 @pytest.mark.parametrize(("tile", "problem"), triton_tiles())
@@ -61,6 +85,22 @@ def test_every_triton_tile(tile, problem):
     if not tile.fits(problem.dtype, describe(torch.device("cuda", 0))):
         pytest.skip("this GPU never gets the tile")
     check_tile(portable, tile, problem, padding=1)
+    if problem.dtype == BF16 and problem.weight.shape[0] >= 56:
+        options = {"padding": 1, "padding_mode": ["replicate", "zeros", "zeros"], "upsample": 2}
+        problem = problem_of(problem.input.shape, problem.weight.shape, **options)
+        check_tile(portable, tile, with_fused_operands(problem), **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("upsample", [1, 2])
+def test_hopper_rounds_fp32_to_tf32(upsample):
+    """Truncation would shrink every product of positive numbers, by 0.03% for each operand."""
+    torch.backends.cudnn.allow_tf32 = True
+    input, weight = randn(2, 36, 6, 20, 20).abs(), randn(48, 36, 3, 3, 3).abs()
+    result = run_on("hopper", input, weight, upsample=upsample)
+    assert_accurate(result, input, weight, upsample=upsample)
+    truth = pytorch_conv(input.double(), weight.double(), upsample=upsample)
+    assert abs(result.double().sum() / truth.sum() - 1) < 1e-4
 
 
 def test_tf32_follows_cudnns_setting():

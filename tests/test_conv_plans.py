@@ -33,19 +33,26 @@ def test_every_case_gets_a_legal_triton_plan(device):
         ((2, 32, 20, 320, 256), (32, 32, 1, 3, 3), {}, "halo_conv"),
         ((1, 320, 64, 64), (160, 320, 3, 3), {}, "halo_conv"),
         ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "implicit_gemm"),
-        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {}, "implicit_gemm"),
-        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "multiples of 8"),
+        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {"bias": False}, "implicit_gemm"),
+        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "halo_conv"),
+        ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": 2}, "folded"),
+        ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": (1, 2)}, "implicit_gemm"),
+        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0}, "pointwise"),
+        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "bias": False}, "cuDNN is faster"),
+        ((64, 128, 1, 1), (256, 128, 1, 1), {"padding": 0}, "fill only 2%"),
+        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "implicit_gemm"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32, "tf32": True}, "halo_conv"),
         ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "stride 1"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "dilation 1"),
         ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "one group"),
         ((2, 32, 64, 64), (64, 32, 5, 5), {}, "not 5x5"),
         ((2, 36, 64, 64), (64, 36, 3, 3), {}, "multiples of 8"),
-        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "not torch.float32"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "allows TF32"),
         ((256, 512, 10, 10), (512, 512, 3, 3), {}, "fill only 39%"),
     ],
 )
 def test_what_auto_picks_on_an_h100(input, weight, options, outcome):
-    chosen = plan(problem_of(input, weight, padding=1, **options), H100, "auto")
+    chosen = plan(problem_of(input, weight, **{"padding": 1} | options), H100, "auto")
     assert outcome in (chosen.reason if isinstance(chosen, LeftToTorch) else chosen.kernel)
 
 
@@ -70,6 +77,18 @@ def test_operands_are_copied_only_when_they_must_be(backend):
         assert len(chosen.steps) == (1 if last else 4)
 
 
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_fusions_copy_nothing(backend):
+    options = {"padding": [(2, 0), 1, 1], "padding_mode": "replicate"}
+    problem = problem_of((2, 32, 4, 9, 9), (32, 32, 3, 3, 3), **options)
+    problem = problem._replace(earlier=problem.input)
+    problem = problem._replace(residual=problem.output())
+    assert plan(problem, H100, backend).scratch_bytes == 0
+
+    upsampling = problem_of((2, 32, 4, 9, 9), (32, 32, 3, 3, 3), upsample=2, **options)
+    assert plan(upsampling, H100, backend).scratch_bytes == 8 * 8 * 32 * 32 * 2  # the filters
+
+
 def test_new_sizes_need_no_new_triton_kernel():
     problems = [
         problem_of((images, 64, depth, side, side + 1), (64, 64, 3, 3, 3), BF16, padding=1)
@@ -84,12 +103,12 @@ def test_a_hopper_schedule_deals_each_pillar_once(tile):
     draw = random.Random(0)
     for _ in range(200):
         size = tuple(draw.randint(1, most) for most in (40, 300, 300))
-        work = Work(draw.randint(1, 4), 64, draw.randrange(8, 400, 8), size, 3)
+        work = Work(draw.randint(1, 4), 64, draw.randrange(8, 400, 8), size, 3, tile.side)
         schedule = best_schedule(work, tile, H100.processors)
         per_group = -(-work.out_channels // tile.out_channels) * -(
             -size[0] // schedule.segment_planes
         )
-        groups, rest = divmod(schedule.items, per_group)
+        groups, rest = divmod(schedule.items, per_group * work.phases)
         sizes = [
             CONSUMERS * (tile.patches if i < schedule.full_groups else 1) for i in range(groups)
         ]

@@ -13,6 +13,9 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from voxkern.conv.plan import plan
+from voxkern.norm import plan as norm
+from voxkern.norm.problem import Norm
+from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pool import plan as pool
 from voxkern.pool.problem import Problem as Pooling
@@ -20,7 +23,10 @@ from voxkern.pool.problem import parse_window
 from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.layout import Layout
+from voxkern.runtime.nonlinearity import SILU
 
+CAUSAL = problem_of((1, 128, 4, 64, 64), (128, 128, 3, 3, 3), padding=[(0, 0), 1, 1])
+EARLIER = Layout.dense((1, 128, 2, 64, 64), BF16, channels_last=True)
 PROBLEMS = {
     "wide": problem_of((1, 256, 8, 64, 64), (256, 256, 3, 3, 3), last=False, padding=1),
     "medium": problem_of(
@@ -31,6 +37,10 @@ PROBLEMS = {
     "tf32": problem_of((1, 64, 512, 512), (64, 64, 3, 3), F32, tf32=True, padding=1),
     "fp32": problem_of((1, 64, 512, 512), (64, 64, 3, 3), F32, padding=1),
     "64-bit": problem_of((1, 128, 33, 720, 1280), (128, 128, 3, 3, 3), padding=1),
+    "folded": problem_of(
+        (1, 128, 4, 64, 64), (128, 128, 3, 3, 3), last=False, padding=1, upsample=2
+    ),
+    "causal": CAUSAL._replace(earlier=EARLIER, residual=CAUSAL.input, activation=SILU),
 }
 
 
@@ -57,6 +67,12 @@ def pipelines(device):
         yield "pool", pool.plan(pooling, device, taps=True, indices=False)
         yield "pool", pool.plan(pooling, device, taps=False, indices=False)
         yield "pool", pool.plan_gradient(pooling)
+    for op, last in itertools.product(("group_norm", "rms_norm"), (False, True)):
+        input = Layout.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
+        weight = Layout((96,), (1,), BF16)
+        scale = Layout.dense((1, 96, 4, 30, 52), BF16, channels_last=True) if last else None
+        operands = input, weight, weight, None, None, scale, scale
+        yield op, norm.plan(Normalization(*operands, Norm(op, 1e-6, SILU, 32), input), device)
 
 
 def spilled(kernel):

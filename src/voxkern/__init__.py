@@ -3,6 +3,7 @@
 from voxkern.conv.ops import conv2d, conv3d
 from voxkern.models.accelerate import accelerate, restore
 from voxkern.models.explain import explain
+from voxkern.norm.ops import batch_norm, group_norm, instance_norm, rms_norm
 from voxkern.permute.ops import permute
 from voxkern.pool.ops import max_pool3d
 from voxkern.reduce.ops import amax, amin, argmax, argmin, mean, sum, var_mean
@@ -16,13 +17,17 @@ __all__ = [
     "argmax",
     "argmin",
     "backend",
+    "batch_norm",
     "conv2d",
     "conv3d",
     "explain",
+    "group_norm",
+    "instance_norm",
     "max_pool3d",
     "mean",
     "permute",
     "restore",
+    "rms_norm",
     "sum",
     "var_mean",
 ]

@@ -3,6 +3,7 @@
 Dynamo traces this file, so sizes may be symbolic.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from voxkern.runtime.arguments import (
 )
 
 Padding = int | str | Sequence[int | Sequence[int]]
+PaddingMode = str | Sequence[str]
 
 
 class Window(NamedTuple):
@@ -29,11 +31,27 @@ class Window(NamedTuple):
     after: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    replicate: bool
+    replicate: tuple[bool, ...]  # otherwise the padding is zeros
+    upsample: tuple[int, ...]  # 1 or 2. It comes before the padding.
 
     @property
     def padding(self) -> tuple[tuple[int, int], ...]:
         return tuple(zip(self.before, self.after, strict=True))
+
+    @property
+    def phases(self) -> int:
+        """The outputs that upsampling makes of each one."""
+        return math.prod(self.upsample)
+
+    @property
+    def needs_padded_copy(self) -> bool:
+        """For PyTorch's convolution, which pads only evenly and with zeros."""
+        return any(self.replicate) or self.before != self.after
+
+    def folded(self, filter_size: Sequence[int]) -> tuple[int, ...]:
+        """The input pixels that the filter covers, before upsampling."""
+        axes = zip(filter_size, self.upsample, strict=True)
+        return tuple([(size + factor - 1) // factor for size, factor in axes])
 
 
 def parse_window(
@@ -42,11 +60,10 @@ def parse_window(
     padding: Padding,
     dilation: Sizes,
     groups: int,
-    padding_mode: str,
+    padding_mode: PaddingMode,
+    upsample: Sizes = 1,
 ) -> Window:
     rank = len(filter_size)
-    if padding_mode not in ("zeros", "replicate"):
-        raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {padding_mode!r}")
     strides = integers("stride", stride, rank, least=1)
     dilations = integers("dilation", dilation, rank, least=1)
     if not isinstance(padding, str):
@@ -61,8 +78,36 @@ def parse_window(
         reach = [step * (size - 1) for step, size in zip(dilations, filter_size, strict=True)]
         before = tuple([total // 2 for total in reach])
         after = tuple([total - total // 2 for total in reach])
-    replicate = padding_mode == "replicate" and max(before + after) > 0
-    return Window(strides, before, after, dilations, integer("groups", groups, 1), replicate)
+    replicate, factors = (False,) * rank, (1,) * rank
+    if padding_mode != "zeros":
+        replicate = _replicated_axes(padding_mode, before, after)
+    if upsample != 1:
+        factors = _upsampling(upsample, filter_size, strides, dilations)
+    groups = integer("groups", groups, 1)
+    return Window(strides, before, after, dilations, groups, replicate, factors)
+
+
+def _replicated_axes(mode: Any, before: Sequence[int], after: Sequence[int]) -> tuple[bool, ...]:
+    rank = len(before)
+    modes = per_axis("padding_mode", mode if isinstance(mode, (tuple, list)) else [mode], rank)
+    if any(name not in ("zeros", "replicate") for name in modes):
+        raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {mode!r}")
+    return tuple([modes[i] == "replicate" and before[i] + after[i] > 0 for i in range(rank)])
+
+
+def _upsampling(
+    upsample: Sizes, filter_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, ...]:
+    factors = integers("upsample", upsample, len(filter_size), least=1)
+    if max(factors) > 2:
+        raise RuntimeError(f"upsample must be 1 or 2, but got upsample={upsample}")
+    for axis, factor in enumerate(factors):
+        if factor > 1 and (filter_size[axis] % 2, stride[axis], dilation[axis]) != (1, 1, 1):
+            raise RuntimeError(
+                f"upsample={upsample} needs an odd filter, stride 1 and dilation 1 on its axes, "
+                f"but got a filter of {tuple(filter_size)}, stride={stride} and dilation={dilation}"
+            )
+    return factors
 
 
 def _padding_sides(padding: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -95,6 +140,40 @@ def check_tensors(
         )
     if weight.dim() != rank + 2:
         raise RuntimeError(f"weight must have {rank + 2} axes, but has shape {tuple(weight.shape)}")
+
+
+def check_fused(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    window: Window,
+    earlier: torch.Tensor | None,
+    residual: torch.Tensor | None,
+) -> None:
+    """Their shapes need no broadcasting, and their types no cast but autocast's."""
+    autocast = autocast_dtype(input)
+    for name, tensor in (("earlier", earlier), ("residual", residual)):
+        if tensor is None:
+            continue
+        check_tensor(name, tensor)
+        if tensor.device != input.device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+        if _after_autocast(tensor.dtype, autocast) != _after_autocast(input.dtype, autocast):
+            raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
+    shape = list(input.shape)
+    if earlier is not None:
+        if (*earlier.shape[:-3], *earlier.shape[-2:]) != (*shape[:-3], *shape[-2:]):
+            raise RuntimeError(
+                f"earlier must differ from input in depth alone, but has shape "
+                f"{tuple(earlier.shape)} beside {tuple(shape)}"
+            )
+        shape[-3] += earlier.shape[-3]
+    if residual is not None:
+        unbatched = weight.dim() - input.dim()
+        wanted = output_shape([1] * unbatched + shape, weight.shape, None, window)[unbatched:]
+        if tuple(residual.shape) != wanted:
+            raise RuntimeError(
+                f"residual must have the result's shape {wanted}, but has {tuple(residual.shape)}"
+            )
 
 
 def working_dtype(
@@ -149,7 +228,7 @@ def output_shape(
             raise RuntimeError(
                 f"input may be empty only in batch or channels: shape {tuple(input)}"
             )
-        padded = extent + window.before[axis] + window.after[axis]
+        padded = extent * window.upsample[axis] + window.before[axis] + window.after[axis]
         reach = window.dilation[axis] * (taps - 1) + 1
         if reach > padded:
             raise RuntimeError(

@@ -1,34 +1,68 @@
 """What both of our backends plan: one channels-last kernel, and the copies around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from voxkern.conv.fold import fold_launch
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Buffer, Launch, Pipeline
 
+_NO_BORDER = ((0, 0),) * 3
+
 
 class Operands:
-    """Builds a convolution's pipeline. `input` and `weight` are the 5D buffers to read."""
+    """Builds a convolution's pipeline. Its inputs are input, weight, bias, earlier and residual."""
 
     def __init__(self, backend: str, problem: Problem) -> None:
         self._output, self._dtype = problem.output(), problem.dtype
-        volume = problem.as_volume()
-        self._pipeline = Pipeline(backend, volume.input, volume.weight, volume.bias)
-        self.input: Buffer = self._pipeline.inputs[0]
-        self.weight: Buffer = self._pipeline.inputs[1]
+        self._volume = volume = problem.as_volume()
+        self._pipeline = pipeline = Pipeline(backend, *volume[:3], volume.earlier, volume.residual)
+        self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs
 
         # On every call: `weight.data += ...` is invisible to any key that a cache could use.
-        weight = volume.weight
-        usable = weight.aligned and weight.is_dense(channels_last=True)
-        if problem.tf32 or weight.dtype != problem.dtype or not usable:
+        if volume.window.phases > 1:
+            folded, launch = fold_launch(volume)
+            source, self.weight = self.weight, pipeline.scratch(folded)
+            pipeline.add(launch, self.weight, source)
+        elif problem.tf32 or not self._is_dense(volume.weight):
             self.weight = self._copy(self.weight, round_to_tf32=problem.tf32)
+        if volume.residual and not self._is_dense(volume.residual):
+            self._residual = self._copy(self._residual)
 
-    def copy_input(self, border: Sequence[tuple[int, int]] = ((0, 0),) * 3) -> None:
-        self.input = self._copy(self.input, border)
+    @property
+    def problem(self) -> Problem:
+        """In 3D, with the input, earlier planes and residual that the kernel reads."""
+        return self._volume._replace(
+            input=self._input.layout,
+            earlier=self._earlier and self._earlier.layout,
+            residual=self._residual and self._residual.layout,
+        )
+
+    def copy_inputs_unless(self, readable: Callable[[Layout], bool]) -> None:
+        """The input and the earlier planes. One of another type is always copied."""
+        self._input, self._earlier = (
+            self._copy(source)
+            if source and not (source.layout.dtype == self._dtype and readable(source.layout))
+            else source
+            for source in (self._input, self._earlier)
+        )
+
+    def copy_with_border(self) -> None:
+        """Write out the replicate padding of rows and columns."""
+        window = self._volume.window
+        written = (False, *window.replicate[1:])
+        axes = list(zip(window.padding, written, strict=True))
+        border = [sides if is_written else (0, 0) for sides, is_written in axes]
+        before, after = zip(*((0, 0) if done else sides for sides, done in axes), strict=True)
+        replicate = (window.replicate[0], False, False)
+        window = window._replace(before=before, after=after, replicate=replicate)
+        self._volume = self._volume._replace(window=window)
+        self._input = self._copy(self._input, border)
+        self._earlier = self._earlier and self._copy(self._earlier, border)
 
     def finish(self, kernel: str, launch: Launch) -> Pipeline:
-        """`launch` takes output, input, weight and a contiguous bias.
+        """`launch` takes output, input, weight, a contiguous bias, earlier and residual.
 
         Storing channels-first from the kernels measured no faster than a separate pass.
         """
@@ -39,15 +73,20 @@ class Operands:
             written = pipeline.scratch(
                 Layout.dense(self._output.shape, self._dtype, channels_last=True)
             )
-        pipeline.add(launch, written, self.input, self.weight, pipeline.inputs[2])
+        read = self._input, self.weight, self._bias, self._earlier, self._residual
+        pipeline.add(launch, written, *read)
         if written is not output:
             pipeline.add(copy_launch(output.layout, written.layout), output, written)
         return pipeline
 
+    def _is_dense(self, layout: Layout) -> bool:
+        dense = layout.aligned and layout.is_dense(channels_last=True)
+        return dense and layout.dtype == self._dtype
+
     def _copy(
         self,
         source: Buffer,
-        border: Sequence[tuple[int, int]] = ((0, 0),) * 3,
+        border: Sequence[tuple[int, int]] = _NO_BORDER,
         round_to_tf32: bool = False,
     ) -> Buffer:
         """To dense channels-last, in the working type."""

@@ -10,7 +10,9 @@ from torch import Tensor
 from voxkern.conv import reference
 from voxkern.conv.arguments import (
     Padding,
+    PaddingMode,
     Window,
+    check_fused,
     check_tensors,
     parse_window,
     working_dtype,
@@ -21,8 +23,9 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes
 from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
+from voxkern.runtime.nonlinearity import IDENTITY, Activation, Nonlinearity, parse_activation
 
 
 def conv2d(
@@ -34,13 +37,19 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     cast_weight: bool = False,
+    upsample: Sizes = 1,
+    residual: Tensor | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, with the additions that `conv3d` describes."""
     check_tensors(2, input, weight, bias)
-    window = parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode)
-    return convolve(input, weight, bias, window, cast_weight=cast_weight)
+    window = parse_window(
+        weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
+    )
+    fused = None, residual, parse_activation(activation)
+    return convolve(input, weight, bias, window, *fused, cast_weight=cast_weight)
 
 
 def conv3d(
@@ -52,28 +61,44 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     cast_weight: bool = False,
+    earlier: Tensor | None = None,
+    upsample: Sizes = 1,
+    residual: Tensor | None = None,
+    activation: Activation = None,
 ) -> Tensor:
-    """`torch.nn.functional.conv3d`, with three additions.
+    """`torch.nn.functional.conv3d`, with additions. They apply in this order:
 
+    earlier: frames that come before the input's, as if joined to it by `torch.cat`.
+    upsample: 1 or 2 for each axis. Nearest upsampling, folded into the filter.
     padding: an axis may also take a (before, after) pair.
-    padding_mode: "zeros" or "replicate".
+    padding_mode: "zeros" or "replicate", or one of them for each axis.
     cast_weight: accept a weight and bias of another floating type, and compute in the input's.
+    residual: a tensor of the result's shape, to add to it.
+    activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
     """
     check_tensors(3, input, weight, bias)
-    window = parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode)
-    return convolve(input, weight, bias, window, cast_weight=cast_weight)
+    window = parse_window(
+        weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
+    )
+    fused = earlier, residual, parse_activation(activation)
+    return convolve(input, weight, bias, window, *fused, cast_weight=cast_weight)
 
 
 class _Request(NamedTuple):
     """All of a call but its tensors."""
 
     window: Window
+    activation: Nonlinearity
     dtype: torch.dtype
     backend: str
     prefer_channels_last: bool = False
     needs_gradient: bool = False
+
+
+# Input, weight, bias, earlier and residual.
+_Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def convolve(
@@ -81,60 +106,79 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None,
     window: Window,
+    earlier: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Nonlinearity = IDENTITY,
     *,
     cast_weight: bool = False,
     prefer_channels_last: bool = False,
 ) -> Tensor:
     """With `prefer_channels_last`, our kernels skip their copy to a channels-first result."""
+    if earlier is not None or residual is not None:
+        check_fused(input, weight, window, earlier, residual)
+        if earlier is not None and earlier.shape[-3] == 0:
+            earlier = None
     if input.dim() < weight.dim():
-        return convolve(input[None], weight, bias, window, cast_weight=cast_weight).squeeze(0)
+        earlier, residual = [None if t is None else t[None] for t in (earlier, residual)]
+        batched = input[None], weight, bias, window, earlier, residual, activation
+        return convolve(*batched, cast_weight=cast_weight).squeeze(0)
+    operands = input, weight, bias, earlier, residual
     dtype, backend = working_dtype(input, weight, bias, cast_weight), current_backend()
-    needs_gradient = torch.is_grad_enabled() and (
-        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    request = _Request(window, dtype, backend, prefer_channels_last, needs_gradient)
+    needs_gradient = routing.needs_gradient(*operands)
+    request = _Request(window, activation, dtype, backend, prefer_channels_last, needs_gradient)
 
-    if reason := routing.obstacle(input, weight, bias):
-        return _leave_to_torch(input, weight, bias, request, decline(backend, reason))
+    if reason := routing.obstacle(*operands):
+        return _leave_to_torch(operands, request, decline(backend, reason))
     if torch.compiler.is_compiling() and (reason := routing.obstacle_on(input.device, backend)):
-        return _leave_to_torch(input, weight, bias, request, decline(backend, reason))
-    if needs_gradient:
-        input = input.to(dtype)  # what is saved should be the smaller copy
-        return _Differentiable.apply(input, weight, bias, request)  # type: ignore[no-any-return]
-    return _forward(input, weight, bias, request)
+        return _leave_to_torch(operands, request, decline(backend, reason))
+    return _differentiably(operands, request) if needs_gradient else _forward(operands, request)
 
 
-def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Tensor:
+def _differentiably(operands: _Operands, request: _Request) -> Tensor:
+    """PyTorch's backward kernels know no fusions, so those are separate ops here."""
+    input, weight, bias, earlier, residual = operands
+    window, dtype = request.window, request.dtype
+    input = reference.joined(input, earlier, dtype).to(dtype)  # the smaller copy is what is saved
+    window_alone = window._replace(upsample=(1,) * len(window.upsample))
+    alone = request._replace(window=window_alone, activation=IDENTITY)
+    output = _Differentiable.apply(reference.upsampled(input, window), weight, bias, alone)
+    return reference.finished(output, residual, request.activation)
+
+
+def _forward(operands: _Operands, request: _Request) -> Tensor:
     if torch.compiler.is_compiling():
-        window, dtype, backend, _, needs_gradient = request
-        return _convolution(input, weight, bias, *window, dtype, backend, needs_gradient)
-    return _run(input, weight, bias, request)
+        window, activation, dtype, backend, _, needs_gradient = request
+        return _convolution(*operands, *window, *activation, dtype, backend, needs_gradient)
+    return _run(operands, request)
 
 
-def _run(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Tensor:
+def _run(operands: _Operands, request: _Request) -> Tensor:
+    input, weight, bias, earlier, residual = operands
     tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
-    bias = None if bias is None else bias.contiguous()
-    keys = fingerprint(input), fingerprint(weight), None if bias is None else fingerprint(bias)
-    chosen = _cached_plan(*keys, request, tf32, input.device)
+    if bias is not None:
+        operands = input, weight, bias.contiguous(), earlier, residual
+    chosen = _cached_plan(fingerprints(operands), request, tf32, input.device)
     if isinstance(chosen, LeftToTorch):
-        return _leave_to_torch(input, weight, bias, request, chosen)
+        return _leave_to_torch(operands, request, chosen)
     if trace.recording.calls is not None:
         _note(input, weight, request, chosen)
-    return chosen(input, weight, bias)[0]
+    return chosen(*operands)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    input: Fingerprint,
-    weight: Fingerprint,
-    bias: Fingerprint | None,
-    request: _Request,
-    tf32: bool,
-    device: torch.device,
+    operands: Sequence[Fingerprint | None], request: _Request, tf32: bool, device: torch.device
 ) -> Plan:
-    operands = Layout(*input), Layout(*weight), bias and Layout(*bias)
-    problem = Problem(*operands, request.window, request.dtype, tf32, request.prefer_channels_last)
+    problem = _problem([key and Layout(*key) for key in operands], request, tf32)
     return plan(problem, describe(device), request.backend)
+
+
+def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> Problem:
+    input, weight, bias, earlier, residual = layouts
+    window, activation, dtype, _, channels_last, _ = request
+    return Problem(
+        input, weight, bias, window, dtype, tf32, channels_last, earlier, residual, activation
+    )
 
 
 def _cudnn_allows_tf32() -> bool:
@@ -142,11 +186,12 @@ def _cudnn_allows_tf32() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def _leave_to_torch(
-    input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, why: LeftToTorch
-) -> Tensor:
+def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:
+    input, weight, bias, earlier, residual = operands
     _note(input, weight, request, why)
-    return reference.convolve(input, weight, bias, request.window, request.dtype)
+    input = reference.joined(input, earlier, request.dtype)
+    output = reference.convolve(input, weight, bias, request.window, request.dtype)
+    return reference.finished(output, residual, request.activation)
 
 
 def _note(input: Tensor, weight: Tensor, request: _Request, chosen: Plan) -> None:
@@ -163,7 +208,7 @@ class _Differentiable(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(input, weight)
         context.window = request.window
-        return _forward(input, weight, bias, request)
+        return _forward((input, weight, bias, None, None), request)
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -173,34 +218,31 @@ class _Differentiable(torch.autograd.Function):
             return *reference.gradients(grad_output, input, weight, context.window, wanted), None
 
 
-def _unflatten(arguments: Sequence[Any]) -> _Request:
-    *window, dtype, backend, needs_gradient = arguments
-    return _Request(Window(*window), dtype, backend, needs_gradient=needs_gradient)
+def _unflatten(arguments: Sequence[Any]) -> tuple[Any, _Request]:
+    *window, name, slope, dtype, backend, needs_gradient = arguments[5:]
+    activation = Nonlinearity(name, slope)
+    request = _Request(Window(*window), activation, dtype, backend, needs_gradient=needs_gradient)
+    return arguments[:5], request
 
 
-def _promised(input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request) -> Layout:
-    operands = (
-        Layout.of_fake(input),
-        Layout.of_fake(weight),
-        None if bias is None else Layout.of_fake(bias),
-    )
-    return Problem(*operands, request.window, request.dtype).output()
+def _promised(operands: _Operands, request: _Request) -> Layout:
+    return _problem([None if t is None else Layout.of_fake(t) for t in operands], request).output()
 
 
-def _fake(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    return _promised(input, weight, bias, _unflatten(arguments)).empty(input.device)
+def _fake(*arguments: Any) -> Tensor:
+    return _promised(*_unflatten(arguments)).empty(arguments[0].device)
 
 
 @opaque(
-    "convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] before, "
-    "int[] after, int[] dilation, int groups, bool replicate, ScalarType dtype, str backend, "
+    "convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? earlier, Tensor? residual, "
+    "int[] stride, int[] before, int[] after, int[] dilation, int groups, bool[] replicate, "
+    "int[] upsample, str activation, float slope, ScalarType dtype, str backend, "
     "bool needs_gradient) -> Tensor",
     _fake,
 )
-def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    request = _unflatten(arguments)
-    output = _run(input, weight, bias, request)
-    promised = _promised(input, weight, bias, request)
+def _convolution(*arguments: Any) -> Tensor:
+    operands, request = _unflatten(arguments)
+    output, promised = _run(operands, request), _promised(operands, request)
     if output.stride() == promised.strides:
         return output
-    return promised.empty(input.device).copy_(output)  # PyTorch chose a kernel with its own format
+    return promised.empty(output.device).copy_(output)  # PyTorch chose a kernel with its own format

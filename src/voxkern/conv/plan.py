@@ -40,9 +40,13 @@ def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
 
 
 def _suits_triton(problem: Problem) -> bool:
-    """Stems and 1x1 heads, whose few channels cuDNN pads. On other layers cuDNN is the faster."""
+    """Stems and 1x1 heads, whose few channels cuDNN pads, and layers that cost PyTorch more passes.
+
+    On other layers cuDNN is the faster.
+    """
     out_channels, in_channels, *filter_size = problem.weight.shape
-    taps = math.prod(filter_size)
-    stem = in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
-    head = out_channels <= 4 and in_channels % 8 == 0 and taps == 1
-    return problem.dtype.itemsize == 2 and problem.window.groups == 1 and (stem or head)
+    taps, narrow = math.prod(filter_size), problem.dtype.itemsize == 2
+    stem = narrow and in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    head = narrow and out_channels <= 4 and in_channels % 8 == 0 and taps == 1
+    fused = (narrow or problem.tf32) and problem.is_fused and in_channels % 8 == 0
+    return problem.window.groups == 1 and (stem or head or fused)

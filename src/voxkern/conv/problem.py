@@ -6,6 +6,7 @@ import torch
 
 from voxkern.conv.arguments import Window, output_shape
 from voxkern.runtime.layout import Layout
+from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
 
 class Problem(NamedTuple):
@@ -16,10 +17,30 @@ class Problem(NamedTuple):
     dtype: torch.dtype  # of the products and the output; operands of another type are cast
     tf32: bool = False
     prefer_channels_last: bool = False  # for the output, whatever PyTorch's format would be
+    earlier: Layout | None = None  # planes that come before the input's
+    residual: Layout | None = None
+    activation: Nonlinearity = IDENTITY
+
+    @property
+    def joined_shape(self) -> tuple[int, ...]:
+        """The input's, with the earlier planes."""
+        images, channels, depth, *rest = self.input.shape
+        return images, channels, depth + (self.earlier.shape[2] if self.earlier else 0), *rest
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether PyTorch would need passes over memory that our kernels do not."""
+        return bool(
+            self.earlier
+            or self.residual
+            or self.activation != IDENTITY
+            or self.window.needs_padded_copy
+            or self.window.phases > 1
+        )
 
     def output(self) -> Layout:
         bias = None if self.bias is None else self.bias.shape
-        shape = output_shape(self.input.shape, self.weight.shape, bias, self.window)
+        shape = output_shape(self.joined_shape, self.weight.shape, bias, self.window)
         channels_last = (  # as with cuDNN, one such operand decides it
             self.prefer_channels_last
             or self.input.looks_channels_last()
@@ -36,6 +57,13 @@ class Problem(NamedTuple):
                 before=(0, *window.before),
                 after=(0, *window.after),
                 dilation=(1, *window.dilation),
+                replicate=(False, *window.replicate),
+                upsample=(1, *window.upsample),
             )
-        input, weight = self.input.as_volume(), self.weight.as_volume()
-        return self._replace(input=input, weight=weight, window=window)
+        return self._replace(
+            input=self.input.as_volume(),
+            weight=self.weight.as_volume(),
+            window=window,
+            earlier=self.earlier.as_volume() if self.earlier else None,
+            residual=self.residual.as_volume() if self.residual else None,
+        )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.conv.arguments import Window, output_shape
+from voxkern.runtime.nonlinearity import Nonlinearity
 
 
 def convolve(
@@ -19,8 +20,8 @@ def convolve(
         weight = weight.to(dtype)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
-    padding = window.before
-    if _needs_padded_copy(window):
+    input, padding = upsampled(input, window), window.before
+    if window.needs_padded_copy:
         input, padding = _pad(input, window), (0,) * len(padding)
     op = F.conv2d if weight.dim() == 4 else F.conv3d
     return op(input, weight, bias, window.stride, padding, window.dilation, window.groups)
@@ -29,9 +30,9 @@ def convolve(
 def gradients(
     grad_output: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of input, weight and bias. They can be differentiated again."""
+    """Of input, weight and bias. They can be differentiated again. `window` does not upsample."""
     zeros, dtype = (0,) * len(window.stride), grad_output.dtype
-    copied = _needs_padded_copy(window)
+    copied = window.needs_padded_copy
     grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
         grad_output,
         (_pad(input, window) if copied else input).to(dtype),
@@ -58,8 +59,8 @@ def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) ->
     """In float64, as one matrix product per tap: PyTorch's own would unfold the input."""
     images, out_channels, *size = output_shape(input.shape, weight.shape, None, window)
     groups = window.groups
-    padded = _pad(input.double(), window).unflatten(1, (groups, -1)).movedim((1, 2), (0, -1))
-    padded = padded.contiguous()  # group, image, space..., channel
+    padded = _pad(upsampled(input.double(), window), window).unflatten(1, (groups, -1))
+    padded = padded.movedim((1, 2), (0, -1)).contiguous()  # group, image, space..., channel
     filters = weight.double().unflatten(0, (groups, -1)).transpose(1, 2)
     sums = padded.new_zeros(groups, images, *size, out_channels // groups)
     for tap in itertools.product(*map(range, weight.shape[2:])):
@@ -75,13 +76,30 @@ def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) ->
     return (result if bias is None else result + bias.double()).movedim(-1, 1)
 
 
-def _needs_padded_copy(window: Window) -> bool:
-    return window.replicate or window.before != window.after
+def joined(input: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return input if earlier is None else torch.cat([earlier.to(dtype), input.to(dtype)], 2)
+
+
+def upsampled(input: Tensor, window: Window) -> Tensor:
+    if max(window.upsample) == 1:
+        return input
+    size = [n * factor for n, factor in zip(input.shape[2:], window.upsample, strict=True)]
+    with torch.autocast(input.device.type, enabled=False):  # which would widen it
+        result: Tensor = F.interpolate(input, size)
+    return result
+
+
+def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) -> Tensor:
+    return activation(output if residual is None else output + residual.to(output.dtype))
 
 
 def _pad(input: Tensor, window: Window) -> Tensor:
-    sides = [side for axis in reversed(window.padding) for side in axis]
-    return F.pad(input, sides, "replicate" if window.replicate else "constant")
+    for mode, replicate in (("replicate", True), ("constant", False)):
+        axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)
+        sides = [side * (kind == replicate) for pair, kind in axes for side in pair]
+        if any(sides):
+            input = F.pad(input, sides, mode)
+    return input
 
 
 def _unpad(gradient: Tensor, window: Window) -> Tensor:
@@ -89,7 +107,7 @@ def _unpad(gradient: Tensor, window: Window) -> Tensor:
     for axis, (before, after) in enumerate(window.padding, start=2):
         size = gradient.shape[axis] - before - after
         head, gradient, tail = gradient.split([before, size, after], axis)
-        if window.replicate and before + after:
+        if window.replicate[axis - 2]:
             gradient = gradient.clone()
             gradient.select(axis, 0).add_(head.sum(axis))
             gradient.select(axis, -1).add_(tail.sum(axis))

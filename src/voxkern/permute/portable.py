@@ -40,16 +40,21 @@ def copy_tiles(
         at = _grid(row, column, source_axes[1], source_axes[0], TILE.offset, TILE.read)
         values = tl.load(source + at, (row < rows)[:, None] & (column < columns)[None, :])
 
-    if ROUND_TO_TF32:  # tensor cores would truncate
-        values = values.to(tl.float32)
-        rounded = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        values = tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
+    if ROUND_TO_TF32:
+        values = round_to_tf32(values.to(tl.float32))
     if values.dtype != target.dtype.element_ty:
         values = values.to(tl.float32).to(target.dtype.element_ty)
 
     target += offsets(batch, target_axes[2], TILE.offset, TILE.write)
     at = _grid(row, column, target_axes[1], target_axes[0], TILE.offset, TILE.write)
     tl.store(target + at, values, (row < rows)[:, None] & (column < columns)[None, :])
+
+
+@triton.jit
+def round_to_tf32(values):
+    """Tensor cores would truncate."""
+    rounded = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
 
 
 @triton.jit

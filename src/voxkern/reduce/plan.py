@@ -35,7 +35,16 @@ def plan(problem: Problem, device: Device) -> Pipeline:
     """Its inputs are the tensor, and for "ties" the peaks. `var_mean` has two outputs."""
     peaks = problem.output()._replace(dtype=problem.input.dtype, aligned=False)
     pipeline = Pipeline("triton", problem.input, *[peaks] * (problem.op == "ties"))
-    source, inputs, weight = _input_source(problem), pipeline.inputs, 1
+    results = [pipeline.output(problem.output()) for _ in range(1 + (problem.op == "var_mean"))]
+    pipeline.kernel = add_reduction(pipeline, problem, device, pipeline.inputs, results)
+    return pipeline
+
+
+def add_reduction(
+    pipeline: Pipeline, problem: Problem, device: Device, inputs: list[Any], results: list[Any]
+) -> str:
+    """Add its passes to any pipeline, and return the name of their kernel and tile."""
+    source, weight = _input_source(problem), 1
     tiling = stepping(source, device, _most_steps(problem))
     name = (
         f"{tiling.tile.kept}x{tiling.tile.reduced}"
@@ -56,13 +65,11 @@ def plan(problem: Problem, device: Device) -> Pipeline:
         source, inputs, weight = left, outputs, weight * tiling.piece_length
         tiling = single_step(source)
 
-    outputs = [pipeline.output(problem.output()) for _ in range(1 + (problem.op == "var_mean"))]
     out_axes = _result_axes(problem)
     write = min(vector_width(problem.output(), out_axes), tiling.tile.kept)
     tiling = tiling._replace(tile=replace(tiling.tile, write=write))
-    kernel = _add(pipeline, problem, _Pass(source, tiling, inputs, outputs, out_axes, 0, weight))
-    pipeline.kernel = f"{kernel.__name__} {name}"
-    return pipeline
+    kernel = _add(pipeline, problem, _Pass(source, tiling, inputs, results, out_axes, 0, weight))
+    return f"{kernel.__name__} {name}"
 
 
 def _most_steps(problem: Problem) -> int:

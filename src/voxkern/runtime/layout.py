@@ -102,6 +102,10 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0
 
 
+def fingerprints(tensors: Iterable[torch.Tensor | None]) -> tuple[Fingerprint | None, ...]:
+    return tuple([None if tensor is None else fingerprint(tensor) for tensor in tensors])
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 

@@ -56,13 +56,17 @@ def obstacle_on(device: torch.device, backend: str) -> str | None:
 obstacle_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def route(input: Tensor, *, any_dtype: bool = False) -> LeftToTorch | None:
+def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> LeftToTorch | None:
     """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape."""
     backend = current_backend()
-    reason = obstacle(input, any_dtype=any_dtype) or obstacle_on(input.device, backend)
+    reason = obstacle(input, *others, any_dtype=any_dtype) or obstacle_on(input.device, backend)
     if reason or backend == "hopper":
         return decline(backend, reason or "only convolutions have a Hopper kernel")
     return LeftToTorch("the input is empty, so no kernel runs") if input.numel() == 0 else None
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def cannot_run_triton(tensor: Tensor) -> bool:

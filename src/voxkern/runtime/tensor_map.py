@@ -14,6 +14,8 @@ from voxkern.runtime.nvrtc import checked
 _DATA_TYPES = {
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    # TMA then rounds as it loads. Tensor cores would truncate.
+    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
 }
 
 

@@ -19,6 +19,7 @@ struct Consumer {
       if constexpr (MARCHING) {
         march(sums, item);
       } else {
+        if (epilogue.residual) prefetch_residual(item);
         // The choice is made around the whole loop: a branch between wgmmas makes ptxas drain them.
         if (PATCHES > 1 && item.pillars <= CONSUMERS) accumulate<1>(sums, item.first_plane);
         else accumulate<PATCHES>(sums, item.first_plane);
@@ -45,22 +46,27 @@ struct Consumer {
     return pass + 1 < item.end_plane;
   }
 
+  DEVICE void prefetch_residual(const Item& item) const {
+#pragma unroll 1
+    for (int pillar = rank; pillar < item.pillars; pillar += CONSUMERS)
+      epilogue.prefetch_residual(schedule.patch(item, pillar), item.first_plane, item.first_channel);
+  }
+
   template <int SLOT>
-  DEVICE void finish(const Accumulators& sums, const Item& item, int plane) const {
+  DEVICE void finish(Accumulators& sums, const Item& item, int plane) const {
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p) {
       const int pillar = p * CONSUMERS + rank;
       if (pillar < item.pillars)
-        epilogue.finish<SLOT>(sums[p], schedule.patch(item.first_pillar + pillar), plane, item.first_channel);
+        epilogue.finish<SLOT>(sums[p], schedule.patch(item, pillar), plane, item.first_channel);
     }
   }
 
-  // One pass: for each input plane and block of channels, nine taps over the same halos.
+  // One pass: for each input plane and block of channels, a plane's taps over the same halos.
   // A patch with no pillar multiplies stale bytes, and is never stored.
   template <int ACTIVE>
   DEVICE void accumulate(Accumulators& sums, int pass) {
-    const Planes planes = window.planes(pass);
-    int steps = (planes.end - planes.first) * ((window.in_channels + IN_CHANNELS - 1) / IN_CHANNELS);
+    int steps = window.steps(pass);
     if (steps == 0) return;
 
     // One batch of wgmmas stays in flight, so its stages are released after the next is issued.
@@ -69,7 +75,8 @@ struct Consumer {
 #pragma unroll 1
     do {
       halos.wait_filled();
-      const u64 corner = matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_BYTES, HALO * PIXEL_BYTES);
+      if constexpr (MENDED) halos.wait_amended();
+      const u64 corner = matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_STRIDE, HALO * PIXEL_BYTES);
 #pragma unroll 1
       for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS) {
         weights.wait_filled();
@@ -99,12 +106,12 @@ struct Consumer {
       for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
 #pragma unroll
         for (int p = 0; p < ACTIVE; ++p)
-          wgmma(sums[p], shifted(pixels, p * CONSUMERS * HALO_BYTES + tap_offset(tap) + byte),
+          wgmma(sums[p], shifted(pixels, p * CONSUMERS * HALO_STRIDE + tap_offset(tap) + byte),
                 shifted(taps, tap * TAP_BYTES + byte));
     wgmma_commit();
   }
 
-  static DEVICE u32 tap_offset(u32 tap) { return (tap / 3 * HALO + tap % 3) * PIXEL_BYTES; }
+  static DEVICE u32 tap_offset(u32 tap) { return (tap / SIDE * HALO + tap % SIDE) * PIXEL_BYTES; }
 
   static DEVICE void release(u32 barrier) {
     if (barrier && elect_one()) barrier_arrive(barrier);

@@ -3,7 +3,7 @@
 #pragma once
 #include "schedule.cuh"
 
-// Gives lane q of each quad everyone's fragments[q]: four pairs of channels become 16 bytes.
+// Gives lane q of each quad everyone's fragments[q]: four pairs of channels become 16 bytes, or back.
 DEVICE void transpose_quads(u32 (&fragments)[4]) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
@@ -18,46 +18,134 @@ DEVICE void transpose_quads(u32 (&fragments)[4]) {
   }
 }
 
+// The two output pixels, one above the other, whose channels a quad of lanes holds.
+struct Pixels {
+  i64 first, row_stride;  // in elements
+  int rows, channels;     // that exist, from the first on
+
+  DEVICE bool has(int row, int channel) const { return row * STEP < rows && channel < channels; }
+  DEVICE i64 offset(int row, int channel) const { return first + row * row_stride + channel; }
+};
+
+// A lane's sums come in fragments: two neighbouring channels, in one row and one group of eight.
+// It moves them to and from memory in pieces, as wide as the type and the channel count allow.
+constexpr int GROUPS = OUT_CHANNELS / 8;
+constexpr bool TRANSPOSED = !RAGGED && sizeof(Element) == 2;
+constexpr int PIECE_SUMS = RAGGED ? 1 : TRANSPOSED ? 8 : 2;
+constexpr int PIECES = PLANE_REGISTERS / PIECE_SUMS;
+
+struct Piece {
+  int row, channel;
+
+  DEVICE explicit Piece(int index) {
+    const int lane = threadIdx.x % 4, first = index * PIECE_SUMS;
+    const int fragment = first / 2 + (TRANSPOSED ? lane : 0);
+    row = fragment >= GROUPS;
+    channel = (fragment - row * GROUPS) * 8 + (TRANSPOSED ? 0 : lane * 2 + first % 2);
+  }
+
+  // The accumulator that holds a piece's i-th sum.
+  static DEVICE int sum(int index, int i) {
+    const int fragment = (index * PIECE_SUMS + i) / 2;
+    return fragment % GROUPS * 4 + fragment / GROUPS * 2 + (index * PIECE_SUMS + i) % 2;
+  }
+
+  template <typename T>
+  static DEVICE void load(const T* address, float (&values)[PIECE_SUMS]) {
+    if constexpr (RAGGED) {
+      values[0] = address->widen();
+    } else if constexpr (sizeof(T) == 4) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(address));
+      values[0] = pair.x, values[1] = pair.y;
+    } else {
+      const uint4 vector = __ldg(reinterpret_cast<const uint4*>(address));
+      u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+      transpose_quads(words);
+#pragma unroll
+      for (int i = 0; i < PIECE_SUMS; ++i) values[i] = T{u16(words[i / 2] >> i % 2 * 16)}.widen();
+    }
+  }
+
+  template <typename T>
+  static DEVICE void store(T* address, const float (&values)[PIECE_SUMS], bool exists) {
+    if constexpr (RAGGED) {
+      if (exists) *address = T::narrow(values[0]);
+    } else if constexpr (sizeof(T) == 4) {
+      if (exists) store_pair(address, values[0], values[1]);
+    } else {
+      u32 words[4];
+#pragma unroll
+      for (int i = 0; i < PIECE_SUMS; i += 2) words[i / 2] = T::pack(values[i], values[i + 1]);
+      transpose_quads(words);
+      if (exists) store_vector(address, words);
+    }
+  }
+};
+
 struct Epilogue {
-  Element* output;  // dense and channels-last
+  Element* output;          // dense and channels-last
+  const Element* residual;  // laid out like the output, or null: one binary serves both
   const Bias* bias;
   int channels, depth, height, width;
+  float slope;
 
   // Starting from the bias costs no more than starting from zero.
   template <int SLOT>
   DEVICE void start(Accumulators& sums, int first_channel) const {
-    const Bias* lane_bias = bias + first_channel + lane_index() % 4 * 2;
+    const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const int channel = i / 4 * 8;
-      const bool exists = HAS_BIAS && channel < channels - first_channel;
-      const float value = exists ? lane_bias[channel + i % 2].widen() : 0;
+      const int channel = i / 4 * 8 + i % 2;
+      const bool exists = RAGGED ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
+      const float value = HAS_BIAS && exists ? bias[lane_channel + channel].widen() : 0;
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] = value;
     }
   }
 
+  // The tensor cores idle during `finish`, so its loads should not have to wait for DRAM.
+  DEVICE void prefetch_residual(Patch patch, int plane, int first_channel) const {
+    constexpr int LINE = 128 / sizeof(Element);
+    const Pixels pixels = locate(patch, plane, first_channel);
+    const int row = lane_index() % 2;
+#pragma unroll 1
+    for (int channel = lane_index() / 2 % 2 * LINE; channel < OUT_CHANNELS; channel += 2 * LINE)
+      if (pixels.has(row, channel)) prefetch_to_l2(residual + pixels.offset(row, channel));
+  }
+
   // Stores straight from registers. Staging in shared memory for TMA measured no faster.
   template <int SLOT>
-  DEVICE void finish(const float (&sums)[COLUMNS / 2], Patch patch, int plane, int first_channel) const {
-    constexpr int GROUPS = OUT_CHANNELS / 8;  // a fragment is one pixel row by one group of channels
-    const int top = patch.row + threadIdx.x / WARP % 4 * 2, column = patch.column + lane_index() / 4;
-    const i64 pixel = ((i64(patch.image) * depth + plane) * height + top) * width + column;
-    Element* const first = output + pixel * channels + first_channel;
-    const int rows = column < width ? height - top : 0;
+  DEVICE void finish(float (&sums)[COLUMNS / 2], Patch patch, int plane, int first_channel) const {
+    const Pixels pixels = locate(patch, plane, first_channel);
+    float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
+    if (residual) add_residual(plane_sums, pixels);
 #pragma unroll
-    for (int fragment = 0; fragment < 2 * GROUPS; fragment += 4) {
-      u32 packed[4];
+    for (int index = 0; index < PIECES; ++index) {
+      float values[PIECE_SUMS];
 #pragma unroll
-      for (int q = 0; q < 4; ++q) {
-        const int i = SLOT * PLANE_REGISTERS + (fragment + q) % GROUPS * 4 + (fragment + q) / GROUPS * 2;
-        packed[q] = Element::pack(sums[i], sums[i + 1]);
-      }
-      transpose_quads(packed);
-      const int mine = fragment + threadIdx.x % 4;
-      const int row = mine >= GROUPS, channel = (mine - row * GROUPS) * 8;
-      if (row < rows && channel < channels - first_channel)
-        store_vector(first + row * i64(width) * channels + channel, packed);
+      for (int i = 0; i < PIECE_SUMS; ++i) values[i] = activate<ACTIVATION>(plane_sums[Piece::sum(index, i)], slope);
+      const auto [row, channel] = Piece(index);
+      Piece::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
     }
+  }
+
+  // A missing piece reads the first element instead: without branches, many loads are in flight.
+  DEVICE void add_residual(float* sums, const Pixels& pixels) const {
+#pragma unroll
+    for (int index = 0; index < PIECES; ++index) {
+      float values[PIECE_SUMS];
+      const auto [row, channel] = Piece(index);
+      Piece::load(residual + (pixels.has(row, channel) ? pixels.offset(row, channel) : 0), values);
+#pragma unroll
+      for (int i = 0; i < PIECE_SUMS; ++i) sums[Piece::sum(index, i)] += values[i];
+    }
+  }
+
+  DEVICE Pixels locate(Patch patch, int plane, int first_channel) const {
+    const int top = patch.row + threadIdx.x / WARP % 4 * 2 * STEP;
+    const int column = patch.column + lane_index() / 4 * STEP;
+    const i64 pixel = ((i64(patch.image) * depth + plane) * height + top) * width + column;
+    return {pixel * channels + first_channel, i64(width) * channels * STEP,
+            column < width ? height - top : 0, channels - first_channel};
   }
 };

@@ -12,13 +12,16 @@
 // From 96 output channels up, tensor cores are the bound. Below that it is shared memory, which
 // delivers a patch again for every wgmma, however narrow. Thin tiles therefore march through depth
 // with the three depth taps side by side, which makes each wgmma three times as wide.
+//
+// The same code runs 1x1 filters, and the 2x2 filters that upsampling folds into, on smaller halos.
 #include "consumer.cuh"
+#include "mender.cuh"
 #include "producer.cuh"
 
 extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void halo_conv(
-    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap weight,
-    const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
-    const __grid_constant__ Window window) {
+    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap earlier,
+    const __grid_constant__ TensorMap weight, const __grid_constant__ Epilogue epilogue,
+    const __grid_constant__ Schedule schedule, const __grid_constant__ Window window) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 weight_data = __cvta_generic_to_shared(shared);
   const u32 halo_data = weight_data + WeightRing::DATA_BYTES;
@@ -29,7 +32,7 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
   if (threadIdx.x == 0) {
     tma_prefetch_map(input);
     tma_prefetch_map(weight);
-    halos.init(CONSUMER_WARPS);
+    halos.init(CONSUMER_WARPS, MENDERS);
     weights.init(CONSUMER_WARPS);
     fence_async_proxy();
   }
@@ -38,7 +41,8 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
   const int warp = warp_index();
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<40>();
-    if (warp == CONSUMER_WARPS) Producer{input, weight, schedule, window, halos, weights}.run();
+    if (warp == CONSUMER_WARPS) Producer{input, earlier, weight, schedule, window, halos, weights}.run();
+    else if constexpr (MENDED) Mender{warp - CONSUMER_WARPS - 1, schedule, window, halos}.run();
   } else {
     grow_registers<232>();
     Consumer{warp * WARP / WARPGROUP, schedule, window, epilogue, halos, weights}.run();

@@ -1,18 +1,16 @@
 """From a schedule to the halo kernel's source and arguments."""
 
 import ctypes
-from ctypes import c_int, c_void_p
+from ctypes import c_float, c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from voxkern.conv.hopper.schedule import Schedule, Work
-from voxkern.conv.hopper.tile import CONSUMERS, HALO, PATCH, PLANE_TAPS, Tile
+from voxkern.conv.hopper.tile import CONSUMERS, PATCH, Tile
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda_launch import CudaLaunch, bind_context
 from voxkern.runtime.divisor import Divisor
-from voxkern.runtime.layout import ceil_div
+from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.tensor_map import TensorMap
 from voxkern.runtime.wgmma import wgmma_header
@@ -26,8 +24,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class _Epilogue(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "output bias"),
+        *_fields(c_void_p, "output residual bias"),
         *_fields(c_int, "channels depth height width"),
+        ("slope", c_float),
     )
 
 
@@ -39,36 +38,54 @@ class _Schedule(ctypes.Structure):
 
 
 class _Window(ctypes.Structure):
-    _fields_ = _fields(c_int, "in_depth in_channels filter_depth pad_depth pad_height pad_width")
+    _fields_ = (
+        *_fields(c_int, "in_depth in_height in_width in_channels earlier_depth filter_depth"),
+        *_fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
+    )
 
 
 @dataclass(frozen=True)
 class HaloLaunch:
     kernel: CudaLaunch
     input_map: TensorMap
+    earlier_map: TensorMap | None
     weight_map: TensorMap
-    output_size: tuple[int, ...]
+    epilogue: tuple[float, ...]  # its fields after the addresses
     schedule: _Schedule
     window: _Window
 
     def __call__(
-        self, device_index: int, output: int, input: int, weight: int, bias: int | None
+        self,
+        device_index: int,
+        output: int,
+        input: int,
+        weight: int,
+        bias: int | None,
+        earlier: int,
+        residual: int | None,
     ) -> None:
         bind_context(device_index)
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
-        epilogue = _Epilogue(output, bias, *self.output_size)
+        earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
+        maps = input_map.getPtr(), earlier_map.getPtr(), weight_map.getPtr()
+        epilogue = _Epilogue(output, residual, bias, *self.epilogue)
         structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
-        self.kernel(device_index, input_map.getPtr(), weight_map.getPtr(), *structures)
+        self.kernel(device_index, *maps, *structures)
 
 
-def source(tile: Tile, dtype: torch.dtype, bias_dtype: torch.dtype | None) -> Source:
+def source(tile: Tile, problem: Problem) -> Source:
     halo_stages, weight_stages = tile.stages
+    dtype, bias = problem.dtype, problem.bias
+    ragged = problem.weight.shape[0] % 8 > 0
+    mended = any(problem.window.replicate[-2:])
     config = f"""#pragma once
 using Element = {str(dtype).removeprefix("torch.")};
-using Bias = {str(bias_dtype or dtype).removeprefix("torch.")};
-constexpr bool HAS_BIAS = {int(bias_dtype is not None)}, MARCHING = {int(tile.marching)};
-constexpr int OUT_CHANNELS = {tile.out_channels}, IN_CHANNELS = {tile.in_channels};
-constexpr int PATCHES = {tile.patches}, STAGE_TAPS = {tile.stage_taps};
+using Bias = {str(bias.dtype if bias else dtype).removeprefix("torch.")};
+constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
+constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
+constexpr bool RAGGED = {int(ragged)}, MENDED = {int(mended)};
+constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
+constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
 constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
 """
     headers = (("config.cuh", config), ("wgmma.cuh", wgmma_header(tile.columns, dtype)))
@@ -76,23 +93,9 @@ constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
 
 
 def halo_launch(problem: Problem, work: Work, schedule: Schedule, processors: int) -> HaloLaunch:
-    """`problem` is 3D and zero-padded, and its operands are already laid out for TMA."""
-    tile, input, dtype = schedule.tile, problem.input, problem.dtype
+    """`problem` is 3D, and its operands are already laid out for TMA."""
+    tile, window = schedule.tile, problem.window
     depth, height, width = work.out_size
-    inner_first = (1, 4, 3, 2, 0)
-    input_map = TensorMap(
-        dtype,
-        sizes=tuple(input.shape[axis] for axis in inner_first),
-        strides=tuple(input.strides[axis] for axis in inner_first[1:]),
-        box=(tile.in_channels, HALO, HALO, 1, 1),
-    )
-    plane = PLANE_TAPS * work.in_channels
-    weight_map = TensorMap(
-        dtype,
-        sizes=(work.in_channels, work.out_channels, work.filter_depth, PLANE_TAPS, 1),
-        strides=(work.filter_depth * plane, plane, work.in_channels, 0),
-        box=(tile.in_channels, tile.out_channels, 1, 1 if tile.marching else tile.stage_taps, 1),
-    )
     dealing = _Schedule(
         channel_tiles=Divisor.of(ceil_div(work.out_channels, tile.out_channels)),
         segments=Divisor.of(ceil_div(depth, schedule.segment_planes)),
@@ -104,9 +107,46 @@ def halo_launch(problem: Problem, work: Work, schedule: Schedule, processors: in
         segment_planes=schedule.segment_planes,
         full_groups=schedule.full_groups,
     )
-    window = _Window(input.shape[2], work.in_channels, work.filter_depth, *problem.window.before)
-    code = source(tile, dtype, None if problem.bias is None else problem.bias.dtype)
-    kernel = CudaLaunch(code, min(schedule.items, processors), _THREADS, tile.shared_bytes)
+    _, in_channels, *in_size = problem.joined_shape
+    sliding = _Window(
+        *in_size,
+        in_channels,
+        problem.earlier.shape[2] if problem.earlier else 0,
+        work.filter_depth,
+        *window.before,
+        folded_depth=window.upsample[0] - 1,
+        replicate_depth=window.replicate[0],
+    )
+    blocks = min(schedule.items, processors)
     return HaloLaunch(
-        kernel, input_map, weight_map, (work.out_channels, *work.out_size), dealing, window
+        CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes),
+        _halo_map(problem.input, tile),
+        _halo_map(problem.earlier, tile) if problem.earlier else None,
+        _weight_map(problem, work, tile),
+        (*problem.output().shape[1:], problem.activation.slope),
+        dealing,
+        sliding,
+    )
+
+
+def _halo_map(input: Layout, tile: Tile) -> TensorMap:
+    inner_first = (1, 4, 3, 2, 0)
+    return TensorMap(
+        input.dtype,
+        sizes=tuple(input.shape[axis] for axis in inner_first),
+        strides=tuple(input.strides[axis] for axis in inner_first[1:]),
+        box=(tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1, 1),
+    )
+
+
+def _weight_map(problem: Problem, work: Work, tile: Tile) -> TensorMap:
+    in_channels, filters = problem.weight.shape[1], problem.window.phases
+    plane = tile.plane_taps * in_channels
+    terms = work.filter_depth * plane
+    box_taps = 1 if tile.marching else tile.stage_taps
+    return TensorMap(
+        problem.dtype,
+        sizes=(in_channels, work.out_channels, work.filter_depth, tile.plane_taps, filters),
+        strides=(terms, plane, in_channels, terms * work.out_channels),
+        box=(tile.pixel_bytes // problem.dtype.itemsize, tile.out_channels, 1, box_taps, 1),
     )

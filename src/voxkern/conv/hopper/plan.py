@@ -8,49 +8,59 @@ from voxkern.conv.hopper.tile import PATCH, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
 from voxkern.runtime.device import Device
+from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Pipeline
 
 # Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
-TILES = (
-    Tile(16, 1, 64),
-    Tile(16, 4, 16),
-    Tile(16, 4, 16, marching=True),
+_DENSE_TILES = (
+    Tile(16, 1, 128),
+    Tile(16, 4, 32),
     Tile(16, 4, 32, marching=True),
-    Tile(32, 1, 64),
-    Tile(32, 4, 32),
-    Tile(32, 4, 32, marching=True),
-    Tile(48, 2, 32),
-    Tile(48, 4, 16),
-    Tile(64, 1, 64),
-    Tile(64, 2, 32),
-    Tile(64, 3, 32),
-    Tile(80, 2, 16),
+    Tile(16, 4, 64, marching=True),
+    Tile(32, 1, 128),
+    Tile(32, 4, 64),
+    Tile(32, 4, 64, marching=True),
+    Tile(48, 2, 64),
+    Tile(48, 4, 32),
+    Tile(64, 1, 128),
+    Tile(64, 2, 64),
+    Tile(64, 3, 64),
     Tile(80, 2, 32),
-    Tile(96, 3, 32),
-    Tile(128, 1, 64),
-    Tile(128, 3, 16),
-    Tile(128, 3, 64),
-    Tile(160, 2, 32),
-    Tile(192, 2, 64),
+    Tile(80, 2, 64),
+    Tile(96, 3, 64),
+    Tile(128, 1, 128),
+    Tile(128, 3, 32),
+    Tile(128, 3, 128),
+    Tile(160, 2, 64),
+    Tile(192, 2, 128),
 )
+# Folded and pointwise filters are a small share of a model's time, and get fewer.
+_OTHER_TILES = (Tile(32, 4, 64), Tile(96, 3, 64), Tile(128, 1, 128), Tile(128, 3, 128))
+TILES = (*_DENSE_TILES, *(tile._replace(side=side) for side in (2, 1) for tile in _OTHER_TILES))
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why the halo kernel cannot take this problem."""
-    window = problem.window
-    out_channels, in_channels, *filter_size = problem.weight.shape
-    if problem.dtype not in (torch.float16, torch.bfloat16):
-        return f"Hopper takes float16 and bfloat16, not {problem.dtype}"
-    if filter_size not in ([3, 3, 3], [1, 3, 3], [3, 3]):
-        return f"Hopper takes 3x3x3, 1x3x3 and 3x3 filters, not {'x'.join(map(str, filter_size))}"
+    window, volume = problem.window, problem.as_volume()
+    _, in_channels, depth, *plane = volume.weight.shape
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    if problem.dtype == torch.float32 and not problem.tf32:
+        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
+    if depth not in (1, 3) or plane not in ([3, 3], [1, 1]):
+        size = "x".join(map(str, problem.weight.shape[2:]))
+        return f"Hopper takes 3x3 and 1x1 filters, 1 or 3 deep, not {size}"
     if max(window.stride) > 1:
         return f"Hopper takes stride 1, not {window.stride}"
     if max(window.dilation) > 1:
         return f"Hopper takes dilation 1, not {window.dilation}"
     if window.groups > 1:
         return f"Hopper takes one group, not {window.groups}"
-    if in_channels % 8 or out_channels % 8:
-        return f"Hopper takes channels in multiples of 8, not {in_channels} to {out_channels}"
+    if in_channels % vector:
+        return f"Hopper takes input channels in multiples of {vector}, not {in_channels}"
+    if window.upsample[-2:] != (1, 1) and (
+        window.upsample[-2:] != (2, 2) or plane != [3, 3] or _needs_border(volume)
+    ):
+        return "Hopper upsamples rows and columns only together, under a 3x3 filter padded alike"
     return None
 
 
@@ -63,9 +73,11 @@ def handicap(problem: Problem, device: Device) -> str | None:
     work = Work.of(problem)
     depth, height, width = work.out_size
     filled = work.images * height * width / (work.pillars * PATCH**2)
-    wide = min(work.in_channels, work.out_channels) >= 128
+    wide = min(problem.weight.shape[:2]) >= 128
     large = work.pillars * depth * work.out_channels > 256 * device.processors
-    if filled < 0.6 and wide and large:
+    if work.filter_side == 1 and not (problem.bias or problem.is_fused):
+        return "cuDNN is faster on a 1x1 filter, unless it takes a second pass for a bias"
+    if filled < 0.6 and (work.filter_side == 1 or (work.filter_side == 3 and wide and large)):
         return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
     return None
 
@@ -73,16 +85,25 @@ def handicap(problem: Problem, device: Device) -> str | None:
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
     operands, work = Operands("hopper", problem), Work.of(problem)
-    problem = problem.as_volume()
-    window = problem.window
-    if window.replicate:  # TMA pads only with zeros
-        operands.copy_input(window.padding)
-        window = window._replace(before=(0, 0, 0), after=(0, 0, 0), replicate=False)
-    elif problem.input.dtype != problem.dtype or not problem.input.has_channel_vectors():
-        operands.copy_input()
-    problem = problem._replace(input=operands.input.layout, window=window)
+    if _needs_border(operands.problem):
+        operands.copy_with_border()
+    operands.copy_inputs_unless(Layout.has_channel_vectors)
 
-    tiles = [tile] if tile else [t for t in TILES if work.filter_depth == 3 or not t.marching]
-    schedule = min(best_schedule(work, tile, device.processors) for tile in tiles)
-    launch = halo_launch(problem, work, schedule, device.processors)
+    offered = [tile] if tile else tiles(work)
+    schedule = min(best_schedule(work, tile, device.processors) for tile in offered)
+    launch = halo_launch(operands.problem, work, schedule, device.processors)
     return operands.finish(f"halo_conv {schedule.tile}", launch)
+
+
+def tiles(work: Work) -> list[Tile]:
+    alike = [tile for tile in TILES if tile.side == work.filter_side]
+    return [tile for tile in alike if work.filter_depth == 3 or not tile.marching]
+
+
+def _needs_border(volume: Problem) -> bool:
+    """The kernel replicates rows and columns alike, and only from an edge within the halo."""
+    padding, replicate = volume.window.padding[1:], volume.window.replicate[1:]
+    return any(replicate) and any(
+        max(sides) >= (volume.weight.shape[3] if replicated else 1)
+        for sides, replicated in zip(padding, replicate, strict=True)
+    )

@@ -1,11 +1,11 @@
 // The loading warp. It walks the same items, passes and steps as the consumers, a few stages ahead.
-// A second input, such as earlier frames or a skip connection, is a choice of map in `load_halos`.
 #pragma once
 #include "schedule.cuh"
 
 struct Producer {
-  const TensorMap& input;   // channel, width, height, depth, image
-  const TensorMap& weight;  // in channel, out channel, depth tap, plane tap, unused
+  const TensorMap& input;    // channel, width, height, depth, image
+  const TensorMap& earlier;  // the same, for the planes that come before the input's
+  const TensorMap& weight;   // in channel, out channel, depth tap, plane tap, folded filter
   const Schedule& schedule;
   const Window& window;
   HaloRing halos;
@@ -14,36 +14,38 @@ struct Producer {
   DEVICE void run() {
     for (int index = blockIdx.x; index < schedule.items; index += gridDim.x) {
       const Item item = schedule.item(index);
-      const Patch patch = schedule.patch(item.first_pillar + lane_index());
+      const Patch patch = schedule.patch(item, lane_index()), corner = window.corner(patch);
+      const int filter = window.filter(patch, item.first_plane), origin = window.origin(first_pass(item));
       for (int pass = first_pass(item); pass < item.end_plane; ++pass) {
         const Planes planes = window.planes(pass);
         for (int plane = planes.first; plane < planes.end; ++plane)
           for (int channel = 0; channel < window.in_channels; channel += IN_CHANNELS) {
-            load_halos(item.pillars, patch, plane, channel);
+            load_halos(item.pillars, corner, clamp(plane, 0, window.in_depth - 1), channel);
 #pragma unroll 1
             for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS)
-              load_weights(channel, item.first_channel, plane + window.pad_depth - first_pass(item), tap);
+              load_weights(channel, item.first_channel, plane - origin, tap, filter);
           }
       }
     }
   }
 
   // One halo a lane. TMA fills what lies outside the input with zeros, which is the padding.
-  DEVICE void load_halos(int count, Patch patch, int plane, int channel) {
+  DEVICE void load_halos(int count, Patch corner, int plane, int channel) {
+    const bool early = plane < window.earlier_depth;
     halos.acquire(count * HALO_BYTES);
     if (lane_index() < count)
-      tma_load(halos.stage() + lane_index() * HALO_BYTES, input, halos.filled(), channel,
-               patch.column - window.pad_width, patch.row - window.pad_height, plane, patch.image);
+      tma_load(halos.stage() + lane_index() * HALO_STRIDE, early ? earlier : input, halos.filled(), channel,
+               corner.column, corner.row, early ? plane : plane - window.earlier_depth, corner.image);
     __syncwarp();
     halos.advance();
   }
 
   // `depth_tap` is the one by which this input plane reaches the plane of the item's first pass.
-  DEVICE void load_weights(int channel, int out_channel, int depth_tap, int tap) {
+  DEVICE void load_weights(int channel, int out_channel, int depth_tap, int tap, int filter) {
     weights.acquire(STAGE_TAPS * TAP_BYTES);
     if constexpr (!MARCHING) {
       if (elect_one())
-        tma_load(weights.stage(), weight, weights.filled(), channel, out_channel, depth_tap, tap, 0);
+        tma_load(weights.stage(), weight, weights.filled(), channel, out_channel, depth_tap, tap, filter);
     } else if (const int lane = lane_index(); lane < STAGE_TAPS * STACKED_PLANES) {
       // Slot s sums the planes of passes s, s + 3 and so on. Accumulators cannot move without
       // spilling, so the depth taps rotate past them instead.

@@ -2,6 +2,7 @@
 //
 // A pillar is one patch position of one image, through all depths. An item of work is a group of
 // neighbouring pillars, a segment of depth and a tile of output channels. Blocks take items in turn.
+// Under a folded filter an item also has a phase: its patches hold every other row and column.
 #pragma once
 #include "tile.cuh"
 
@@ -10,7 +11,7 @@ struct Patch {
 };
 
 struct Item {
-  int first_channel;
+  int first_channel, phase;
   int first_plane, end_plane;
   int first_pillar, pillars;
 };
@@ -25,19 +26,22 @@ struct Schedule {
   DEVICE Item item(int index) const {
     constexpr int FULL = CONSUMERS * PATCHES;
     const int channel_tile = channel_tiles.split(index);
+    const int phase = u32(index) % PHASES;
+    index = u32(index) / PHASES;
     const int first_plane = segments.split(index) * segment_planes;
     const int full = min(index, full_groups);
     const int first_pillar = full * FULL + (index - full) * CONSUMERS;
     const int size = index < full_groups ? FULL : CONSUMERS;
     const int end_plane = MARCHING ? min(first_plane + segment_planes, out_depth) : first_plane + 1;
-    return {channel_tile * OUT_CHANNELS, first_plane, end_plane, first_pillar,
+    return {channel_tile * OUT_CHANNELS, phase, first_plane, end_plane, first_pillar,
             min(size, pillars - first_pillar)};
   }
 
-  DEVICE Patch patch(int pillar) const {
+  DEVICE Patch patch(const Item& item, int member) const {
+    int pillar = item.first_pillar + member;
     const int column = patches_across.split(pillar) * PATCH;
     const int row = patches_down.split(pillar) * PATCH;
-    return {pillar, row, column};
+    return {pillar, row * STEP + item.phase / STEP, column * STEP + item.phase % STEP};
   }
 };
 
@@ -46,16 +50,39 @@ struct Planes {
   int first, end;
 };
 
+// Padding counts pixels of the upsampled input. All else counts those in memory, and folded taps.
 struct Window {
-  int in_depth, in_channels, filter_depth;
+  int in_depth, in_height, in_width, in_channels;
+  int earlier_depth;  // of `in_depth`, the planes that the other tensor holds
+  int filter_depth;
   int pad_depth, pad_height, pad_width;
+  int folded_depth, replicate_depth;  // 0 or 1
+
+  // The input plane under the first depth tap.
+  DEVICE int origin(int out_plane) const { return (out_plane - pad_depth) >> folded_depth; }
+
+  // The first pixel of a patch's halo.
+  DEVICE Patch corner(Patch patch) const {
+    return {patch.image, (patch.row - pad_height) >> FOLDED, (patch.column - pad_width) >> FOLDED};
+  }
+
+  // Which folded filter these outputs take. See fold.py.
+  DEVICE int filter(Patch patch, int out_plane) const {
+    const int plane = (out_plane - pad_depth) & folded_depth;
+    return (plane * STEP + ((patch.row - pad_height) & FOLDED)) * STEP + ((patch.column - pad_width) & FOLDED);
+  }
 
   // The pass that completes `out_plane`. A marching tile has already met all planes but the last.
   DEVICE Planes planes(int out_plane) const {
-    const int start = out_plane - pad_depth;
-    const int first = max(start + STACKED_PLANES - 1, 0);
-    const int end = max(min(start + filter_depth, in_depth), first);
-    return {first, end};
+    const int first = origin(out_plane) + STACKED_PLANES - 1, end = origin(out_plane) + filter_depth;
+    if (replicate_depth) return {first, end};
+    return {max(first, 0), max(min(end, in_depth), max(first, 0))};
+  }
+
+  // Each step of a pass takes one stage of halos.
+  DEVICE int steps(int out_plane) const {
+    const auto [first, end] = planes(out_plane);
+    return (end - first) * ((in_channels + IN_CHANNELS - 1) / IN_CHANNELS);
   }
 };
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-from voxkern.conv.hopper.tile import CONSUMERS, ELEMENT_BYTES, HALO, PATCH, PLANE_TAPS, Tile
+from voxkern.conv.hopper.tile import CONSUMERS, PATCH, Tile
 from voxkern.conv.problem import Problem
 from voxkern.runtime.layout import ceil_div
 
@@ -12,16 +12,25 @@ class Work(NamedTuple):
     """The sizes that a schedule depends on."""
 
     images: int
-    in_channels: int
+    pixel_bytes: int  # of the input
     out_channels: int
-    out_size: tuple[int, ...]
-    filter_depth: int
+    out_size: tuple[int, ...]  # the rows and columns are those of one phase
+    filter_depth: int  # this and the next, once folded
+    filter_side: int = 3
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        images, out_channels, *out_size = problem.output().as_volume().shape
-        _, in_channels, filter_depth, *_ = problem.weight.as_volume().shape
-        return cls(images, in_channels, out_channels, tuple(out_size), filter_depth)
+        images, out_channels, depth, *plane = problem.output().as_volume().shape
+        problem = problem.as_volume()
+        _, in_channels, *filter_size = problem.weight.shape
+        filter_depth, side, _ = problem.window.folded(filter_size)
+        size = (depth, *map(ceil_div, plane, problem.window.upsample[1:]))
+        pixel_bytes = in_channels * problem.dtype.itemsize
+        return cls(images, pixel_bytes, out_channels, size, filter_depth, side)
+
+    @property
+    def phases(self) -> int:
+        return 4 if self.filter_side == 2 else 1
 
     @property
     def pillars(self) -> int:
@@ -54,7 +63,7 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
         return
 
     # Either every group is full, or those after some whole number of waves are cut up.
-    group_items, small_pass = channel_tiles * depth, _pass_cycles(work, tile, 1)
+    group_items, small_pass = channel_tiles * work.phases * depth, _pass_cycles(work, tile, 1)
     waves = work.pillars // group_pillars * group_items // processors
     for full_groups in {groups} | {
         w * processors // group_items for w in (waves, max(waves - 1, 0))
@@ -72,13 +81,13 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
 
 def _pass_cycles(work: Work, tile: Tile, patches: int) -> float:
     """A step takes as long as its slowest unit. The constants are fitted to an H100's times."""
-    steps = ceil_div(work.in_channels, tile.in_channels) * work.filter_depth // tile.stacked_planes
-    wgmmas = CONSUMERS * patches * PLANE_TAPS * tile.in_channels // 16
-    loaded_rows = PLANE_TAPS * tile.columns + CONSUMERS * patches * HALO**2
+    steps = ceil_div(work.pixel_bytes, tile.pixel_bytes) * work.filter_depth // tile.stacked_planes
+    wgmmas = CONSUMERS * patches * tile.plane_taps * tile.pixel_bytes // 32
+    loaded_rows = tile.plane_taps * tile.columns + CONSUMERS * patches * tile.halo**2
     tensor_cores, shared_memory = tile.columns / 2, 16 + tile.columns / 4  # per wgmma
     multiplying = wgmmas * max(tensor_cores, shared_memory) + 0.17 * loaded_rows
     tma = 1.7 * loaded_rows
-    l2 = loaded_rows * tile.in_channels * ELEMENT_BYTES / 40
-    barriers = 350 * PLANE_TAPS / tile.stage_taps
+    l2 = loaded_rows * tile.pixel_bytes / 40
+    barriers = 350 * tile.plane_taps / tile.stage_taps
     storing = 17 * patches * tile.out_channels + 300
     return steps * max(multiplying, tma, l2, barriers) + storing

@@ -1,23 +1,30 @@
 // Sizes that follow from the tile. tile.py generates config.cuh and mirrors the byte counts.
 #pragma once
+#include "activate.cuh"
 #include "numbers.cuh"
 #include "ring.cuh"
 #include "config.cuh"
 
 constexpr int CONSUMERS = 2;  // warpgroups
 constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
+constexpr int MENDERS = WARPGROUP / WARP - 1;  // warps
 
-constexpr int PATCH = 8;         // a patch is 8x8 output pixels: the 64 rows of one wgmma
-constexpr int HALO = PATCH + 2;  // and reads 10x10 input pixels
-constexpr int PLANE_TAPS = 9;
+constexpr int PATCH = 8;                // a patch is 8x8 output pixels: the 64 rows of one wgmma
+constexpr int HALO = PATCH + SIDE - 1;  // and under a 3x3 filter it reads 10x10 input pixels
+constexpr int PLANE_TAPS = SIDE * SIDE;
+
+constexpr int FOLDED = SIDE == 2;  // a 3x3 filter, with the upsampling before it folded in
+constexpr int STEP = 1 + FOLDED;   // between a patch's pixels in the output
+constexpr int PHASES = STEP * STEP;
 
 constexpr int STACKED_PLANES = MARCHING ? 3 : 1;
 constexpr int COLUMNS = OUT_CHANNELS * STACKED_PLANES;  // of one wgmma
-constexpr int PIXEL_BYTES = IN_CHANNELS * sizeof(Element);
+constexpr int IN_CHANNELS = PIXEL_BYTES / sizeof(Element);
 constexpr int HALO_BYTES = HALO * HALO * PIXEL_BYTES;
+constexpr int HALO_STRIDE = (HALO_BYTES + 127) / 128 * 128;  // as TMA aligns its boxes
 constexpr int TAP_BYTES = COLUMNS * PIXEL_BYTES;
 
-using HaloRing = Ring<HALO_STAGES, CONSUMERS * PATCHES * HALO_BYTES>;
+using HaloRing = Ring<HALO_STAGES, CONSUMERS * PATCHES * HALO_STRIDE>;
 using WeightRing = Ring<WEIGHT_STAGES, STAGE_TAPS * TAP_BYTES>;
 
 // Element i of a patch belongs to pixel row 2 * warp + i / 2 % 2 and pixel column lane / 4,

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
+from voxkern.runtime.layout import ceil_div
+
 CONSUMERS = 2  # warpgroups
 PATCH = 8  # pixels along a patch's side
-HALO = PATCH + 2
-PLANE_TAPS = 9
-ELEMENT_BYTES = 2
 
 _SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 16  # per stage
+_BARRIER_BYTES = 24  # per stage
 _WEIGHT_STAGE_LIMIT = 28 * 1024  # larger stages leave too few of them to hide L2's latency
 _MOST_HALO_STAGES = 6
 
@@ -17,12 +16,22 @@ _MOST_HALO_STAGES = 6
 class Tile(NamedTuple):
     out_channels: int
     patches: int  # per consumer
-    in_channels: int  # per stage
+    pixel_bytes: int  # of input channels, per stage
     marching: bool = False
+    side: int = 3  # of the filter in a plane, once folded
 
     def __str__(self) -> str:
         pixels = CONSUMERS * self.patches * PATCH**2
-        return f"{pixels}x{self.out_channels}x{self.in_channels}" + " marching" * self.marching
+        kind = {1: " pointwise", 2: " folded", 3: " marching" * self.marching}[self.side]
+        return f"{pixels}x{self.out_channels}x{self.pixel_bytes}B{kind}"
+
+    @property
+    def halo(self) -> int:
+        return PATCH + self.side - 1
+
+    @property
+    def plane_taps(self) -> int:
+        return self.side**2
 
     @property
     def stacked_planes(self) -> int:
@@ -34,22 +43,23 @@ class Tile(NamedTuple):
 
     @property
     def tap_bytes(self) -> int:
-        return self.columns * self.in_channels * ELEMENT_BYTES
+        return self.columns * self.pixel_bytes
 
     @property
-    def halo_bytes(self) -> int:
-        return HALO**2 * self.in_channels * ELEMENT_BYTES
+    def halo_stride(self) -> int:
+        return ceil_div(self.halo**2 * self.pixel_bytes, 128) * 128
 
     @property
     def stage_taps(self) -> int:
-        return next(n for n in (9, 3, 1) if n * self.tap_bytes <= _WEIGHT_STAGE_LIMIT)
+        choices = (self.plane_taps, self.side, 1)
+        return next(n for n in choices if n * self.tap_bytes <= _WEIGHT_STAGE_LIMIT)
 
     @property
     def stages(self) -> tuple[int, int]:
         """Of halos and of weights. One warp loads both in order, so the shorter lead counts."""
         halos = weights = 2
         while halos < _MOST_HALO_STAGES:
-            halos_lead = (halos - 1) * PLANE_TAPS > (weights - 1) * self.stage_taps
+            halos_lead = (halos - 1) * self.plane_taps > (weights - 1) * self.stage_taps
             if not halos_lead and self._bytes(halos + 1, weights) <= _SHARED_BYTES:
                 halos += 1
             elif self._bytes(halos, weights + 1) <= _SHARED_BYTES:
@@ -63,5 +73,5 @@ class Tile(NamedTuple):
         return self._bytes(*self.stages)
 
     def _bytes(self, halos: int, weights: int) -> int:
-        halo_stage = CONSUMERS * self.patches * self.halo_bytes + _BARRIER_BYTES
+        halo_stage = CONSUMERS * self.patches * self.halo_stride + _BARRIER_BYTES
         return halos * halo_stage + weights * (self.stage_taps * self.tap_bytes + _BARRIER_BYTES)

@@ -8,31 +8,41 @@
 
 Taps and channels form one axis, so three input channels fill a step as well as three hundred do.
 Each input element is fetched once per tap, so wide layers are bound by L2, not by tensor cores.
+With upsampling, a program's pixels all have one parity, and so share a folded filter (see fold.py).
 """
 
 import triton
 import triton.language as tl
+
+from voxkern.runtime.activate import activate
 
 
 @triton.jit
 def implicit_gemm(
     output,  # dense and channels-last
     input,
-    weight,  # dense: out channel, depth, height, width, in channel
+    weight,  # dense: parity, out channel, depth, height, width, in channel
     bias,
-    pixels,  # of the output, over the whole batch
+    earlier,  # the planes before the input's
+    residual,  # laid out like the output
+    pixels,  # of one phase of the output, over the whole batch
     groups,
     group_out_channels,
     out_size,  # this and the next four: depth, height, width
-    in_size,
+    in_size,  # with the earlier planes
     stride,
     before,
     dilation,
-    input_strides,  # image, channel, depth, height, width
-    FILTER: tl.constexpr,
+    input_strides,  # this and the next: image, channel, depth, height, width
+    earlier_strides,
+    earlier_depth,
+    slope,
+    FILTER: tl.constexpr,  # once folded
     GROUP_IN_CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,  # per axis: whether a tap can fall outside the input
+    PADDED: tl.constexpr,  # this and the next two, per axis. Whether a tap can fall outside.
     REPLICATE: tl.constexpr,
+    UPSAMPLE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -40,27 +50,31 @@ def implicit_gemm(
     INDEX: tl.constexpr,
 ):
     TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_IN_CHANNELS
+    PHASES: tl.constexpr = UPSAMPLE[0] * UPSAMPLE[1] * UPSAMPLE[2]
     COMPENSATED: tl.constexpr = input.dtype.element_ty == tl.float32 and not TF32
 
-    # Channel tiles vary fastest, so programs that run together share their input in L2.
+    # Channel tiles vary fastest, then phases, so programs that run together share input in L2.
     program = tl.program_id(0).to(INDEX)
     channel_tiles = tl.cdiv(group_out_channels, TILE_CHANNELS)
     group_channel = program % channel_tiles * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
     group = program // channel_tiles % groups
-    pixel = program // channel_tiles // groups * TILE_PIXELS + tl.arange(0, TILE_PIXELS)
+    phase = program // channel_tiles // groups % PHASES
+    pixel = program // channel_tiles // groups // PHASES * TILE_PIXELS + tl.arange(0, TILE_PIXELS)
 
     # Rows and columns past the end repeat the last one, which spares the loop their masks.
-    rest = tl.minimum(pixel, pixels - 1)[:, None]
-    left = rest % out_size[2] * stride[2] - before[2]
-    rest //= out_size[2]
-    top = rest % out_size[1] * stride[1] - before[1]
-    rest //= out_size[1]
-    front = rest % out_size[0] * stride[0] - before[0]
-    origin = (front, top, left)
-    rows = rest // out_size[0] * input_strides[0] + group * GROUP_IN_CHANNELS * input_strides[1]
-    if not REPLICATE:
-        rows += front * input_strides[2] + top * input_strides[3] + left * input_strides[4]
+    image, position = _locate(tl.minimum(pixel, pixels - 1)[:, None], phase, out_size, UPSAMPLE)
+    origin, parity = (), 0
+    for axis in tl.static_range(3):
+        origin += ((position[axis] * stride[axis] - before[axis]) >> (UPSAMPLE[axis] - 1),)
+        if UPSAMPLE[axis] > 1:
+            parity = parity * 2 + ((_phase_on(axis, phase, UPSAMPLE) - before[axis]) & 1)
+    first_channel = group * GROUP_IN_CHANNELS
+    rows = _rows(image, first_channel, origin, input_strides, REPLICATE)
+    if earlier is not None:
+        rows -= tl.cast(earlier_depth, INDEX) * input_strides[2]
+        earlier_rows = _rows(image, first_channel, origin, earlier_strides, REPLICATE)
     filters = group * group_out_channels + tl.minimum(group_channel, group_out_channels - 1)
+    weight += tl.cast(parity, INDEX) * groups * group_out_channels * TERMS
 
     sums = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
     lost = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
@@ -76,18 +90,21 @@ def implicit_gemm(
         taps = (tap // (FILTER[1] * FILTER[2]), tap // FILTER[2] % FILTER[1], tap % FILTER[2])
         exists = (term < TERMS) | (TERMS % TILE_TERMS == 0)
 
-        offset = channel * input_strides[1]
+        moves = ()  # per axis, from where `rows` point
         inside = exists[None, :]
         for axis in tl.static_range(3):
-            shift = tl.cast(taps[axis], INDEX) * dilation[axis]
-            if REPLICATE:
-                at = tl.minimum(tl.maximum(origin[axis] + shift, 0), in_size[axis] - 1)
-                offset += at * input_strides[2 + axis]
-            else:
-                offset += shift * input_strides[2 + axis]
-                if PADDED[axis]:
-                    inside &= _is_below(origin[axis] + shift, in_size[axis])
-        patches = tl.load(input + (rows + offset), inside, 0.0)
+            move = tl.cast(taps[axis], INDEX) * dilation[axis]
+            if REPLICATE[axis]:
+                move = tl.minimum(tl.maximum(origin[axis] + move, 0), in_size[axis] - 1)
+            elif PADDED[axis]:
+                inside &= _is_below(origin[axis] + move, in_size[axis])
+            moves += (move,)
+        source = input + (rows + _offset(channel, moves, input_strides))
+        if earlier is not None:
+            plane = moves[0] if REPLICATE[0] else origin[0] + moves[0]
+            other = earlier + (earlier_rows + _offset(channel, moves, earlier_strides))
+            source = tl.where(plane < earlier_depth, other, source)
+        patches = tl.load(source, inside, 0.0)
         weights = tl.load(weight + (filters[None, :] * TERMS + term[:, None]), exists[:, None], 0.0)
 
         if COMPENSATED:  # Kahan's sum: a plain one would drift by the root of the filter's size
@@ -100,10 +117,53 @@ def implicit_gemm(
 
     if bias is not None:
         sums += tl.load(bias + filters).to(tl.float32)[None, :]
+    stored = pixel < pixels
+    if PHASES > 1:
+        pixel, position = _locate(pixel, phase, out_size, UPSAMPLE)
+        for axis in tl.static_range(3):
+            pixel = pixel * out_size[axis] + position[axis]
+            stored &= position[axis] < out_size[axis]
     out_channel = group * group_out_channels + group_channel
-    output += pixel[:, None] * (groups * group_out_channels) + out_channel[None, :]
-    wanted = (pixel < pixels)[:, None] & (group_channel < group_out_channels)[None, :]
-    tl.store(output, sums.to(output.dtype.element_ty), wanted)
+    at = pixel[:, None] * (groups * group_out_channels) + out_channel[None, :]
+    wanted = stored[:, None] & (group_channel < group_out_channels)[None, :]
+    if residual is not None:
+        sums += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(output + at, activate(sums, slope, ACTIVATION).to(output.dtype.element_ty), wanted)
+
+
+@triton.jit
+def _locate(pixel, phase, out_size, UPSAMPLE: tl.constexpr):
+    """The image of a phase's pixel, and its position in the output."""
+    position = ()
+    for axis in tl.static_range(2, -1, -1):
+        size = tl.cdiv(out_size[axis], UPSAMPLE[axis])
+        position += (pixel % size * UPSAMPLE[axis] + _phase_on(axis, phase, UPSAMPLE),)
+        pixel //= size
+    return pixel, (position[2], position[1], position[0])
+
+
+@triton.jit
+def _phase_on(AXIS: tl.constexpr, phase, UPSAMPLE: tl.constexpr):
+    for inner in tl.static_range(AXIS + 1, 3):
+        phase //= UPSAMPLE[inner]
+    return phase % UPSAMPLE[AXIS]
+
+
+@triton.jit
+def _rows(image, channel, origin, strides, REPLICATE: tl.constexpr):
+    """The part of each pixel's offset that no tap changes."""
+    rows = image * strides[0] + channel * strides[1]
+    for axis in tl.static_range(3):
+        if not REPLICATE[axis]:
+            rows += origin[axis] * strides[2 + axis]
+    return rows
+
+
+@triton.jit
+def _offset(channel, moves, strides):
+    return channel * strides[1] + (
+        moves[0] * strides[2] + moves[1] * strides[3] + moves[2] * strides[4]
+    )
 
 
 @triton.jit

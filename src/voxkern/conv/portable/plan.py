@@ -30,11 +30,8 @@ class Tile(NamedTuple):
 
 def choose_tile(problem: Problem, device: Device) -> Tile:
     """The most efficient tile that fits in shared memory and leaves few processors idle."""
-    output = problem.output()
-    groups, out_channels = problem.window.groups, output.shape[1]
     for tile in tiles(problem):
-        programs = _programs(tile, output.numel // out_channels, out_channels // groups, groups)
-        if tile.fits(problem.dtype, device) and programs >= 0.9 * device.processors:
+        if tile.fits(problem.dtype, device) and _programs(tile, problem) >= 0.9 * device.processors:
             break
     return tile
 
@@ -55,8 +52,11 @@ def tiles(problem: Problem) -> Iterator[Tile]:
         return
     whole_lines = group_in_channels * problem.dtype.itemsize % 128 == 0
     terms = (128 if whole_lines else 64) // problem.dtype.itemsize
-    if channels == 128 and max(problem.input.span, problem.output().span) >= 2**31:
-        yield Tile(128, 128, terms, warps=8, stages=3)  # 64-bit offsets need the registers
+    wide_offsets = max(problem.input.span, problem.output().span) >= 2**31
+    if channels == 128 and (wide_offsets or problem.earlier or problem.window.phases > 1):
+        yield Tile(128, 128, terms, warps=8, stages=3)  # the addresses need the registers
+        yield Tile(64, 64, terms, warps=4, stages=3)
+        return
     if whole_lines and group_out_channels % 256 == 0:
         yield Tile(128, 256, terms, warps=8, stages=4)
     if channels == 128 or not whole_lines:
@@ -70,60 +70,74 @@ def _has_vectors(problem: Problem) -> bool:
     return problem.weight.shape[1] * problem.dtype.itemsize % VECTOR_BYTES == 0
 
 
-def _programs(tile: Tile, pixels: int, group_out_channels: int, groups: int) -> int:
-    return ceil_div(pixels, tile.pixels) * ceil_div(group_out_channels, tile.channels) * groups
+def _phase_pixels(problem: Problem) -> int:
+    images, _, *size = problem.output().shape
+    return images * math.prod(map(ceil_div, size, problem.window.upsample))
+
+
+def _programs(tile: Tile, problem: Problem) -> int:
+    window = problem.window
+    channel_tiles = ceil_div(problem.weight.shape[0] // window.groups, tile.channels)
+    pixel_tiles = ceil_div(_phase_pixels(problem), tile.pixels)
+    return pixel_tiles * window.phases * window.groups * channel_tiles
+
+
+def _strides(input: Layout, vectors: bool) -> tuple[object, ...]:
+    if not vectors:
+        return input.strides
+    image, _, *spatial = (Multiple(step, input.vector) for step in input.strides)
+    return image, tl.constexpr(1), *spatial
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the rule's tile, or with the one given."""
     tile = tile or choose_tile(problem, device)
-    operands, output = Operands("triton", problem), problem.output()
-    problem = problem.as_volume()
-    input, weight, window = problem.input, operands.weight.layout, problem.window
-    out_channels, group_in_channels, *filter_size = weight.shape
-
+    operands, output, vectors = Operands("triton", problem), problem.output(), _has_vectors(problem)
     # Every element is read once per tap, so one copy into vectors pays for itself.
-    vectors = _has_vectors(problem)
-    if input.dtype != problem.dtype or (vectors and not input.has_channel_vectors()):
-        operands.copy_input()
-        input = operands.input.layout
+    operands.copy_inputs_unless(lambda input: not vectors or input.has_channel_vectors())
+    problem, weight = operands.problem, operands.weight.layout
+    input, earlier, window = problem.input, problem.earlier, problem.window
+    out_channels, group_in_channels = problem.weight.shape[:2]
 
-    input_strides: tuple[object, ...] = input.strides
-    if vectors:
-        image, _, *spatial = (Multiple(step, input.vector) for step in input.strides)
-        input_strides = (image, tl.constexpr(1), *spatial)
-    pixels = output.numel // out_channels
-    group_out_channels = out_channels // window.groups
-    padded_size = [n + sum(sides) for n, sides in zip(input.shape[2:], window.padding, strict=True)]
-    padded = input._replace(shape=(*input.shape[:2], *padded_size))
+    group_out_channels, in_size = out_channels // window.groups, problem.joined_shape[2:]
+    padded_size = [n + sum(sides) for n, sides in zip(in_size, window.padding, strict=True)]
+    padded = [
+        source._replace(shape=(*input.shape[:2], *padded_size))
+        for source in (input, earlier or input)
+    ]
     arguments = {
-        "pixels": pixels,
+        "pixels": _phase_pixels(problem),
         "groups": window.groups,
         "group_out_channels": Multiple(group_out_channels, math.gcd(group_out_channels, 8)),
         "out_size": output.as_volume().shape[2:],
-        "in_size": input.shape[2:],
+        "in_size": in_size,
         "stride": window.stride,
         "before": window.before,
         "dilation": window.dilation,
-        "input_strides": input_strides,
+        "input_strides": _strides(input, vectors),
+        "earlier_strides": earlier and _strides(earlier, vectors),
+        "earlier_depth": earlier and earlier.shape[2],
+        "slope": problem.activation.slope,
     } | constants(
-        FILTER=tuple(filter_size),
+        FILTER=tuple(weight.shape[2:]),
         GROUP_IN_CHANNELS=group_in_channels,
         PADDED=tuple(any(sides) for sides in window.padding),
         REPLICATE=window.replicate,
+        UPSAMPLE=window.upsample,
+        ACTIVATION=problem.activation.name,
         TF32=problem.tf32,
         TILE_PIXELS=tile.pixels,
         TILE_CHANNELS=tile.channels,
         TILE_TERMS=tile.terms,
         INDEX=index_type(
-            padded.span,
+            *(source.span for source in padded),
             *padded_size,
             weight.span + tile.terms,
             output.span + tile.pixels + tile.channels,
         ),
     )
-    programs = _programs(tile, pixels, group_out_channels, window.groups)
     bias = problem.bias and Layout((out_channels,), (1,), problem.bias.dtype, aligned=False)
-    tensors = (output, input, weight, bias)
+    tensors = (output, input, weight, bias, earlier, problem.residual)
+    programs = _programs(tile, problem)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
     return operands.finish(f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}", launch)

@@ -15,6 +15,7 @@ struct float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static DEVICE float16 narrow(float value) { return {u16(pack(value, 0))}; }
 };
 
 struct bfloat16 {
@@ -26,13 +27,17 @@ struct bfloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static DEVICE bfloat16 narrow(float value) { return {u16(pack(value, 0))}; }
 };
 
 struct float32 {
   float value;
 
   DEVICE float widen() const { return value; }
+  static DEVICE float32 narrow(float value) { return {value}; }
 };
+
+DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 // Division of numbers below 2^31 by a multiply and a shift. The host's twin is in divisor.py.
 struct Divisor {

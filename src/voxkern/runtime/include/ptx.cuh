@@ -37,6 +37,21 @@ DEVICE void store_vector(void* address, const u32 (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
+DEVICE void store_pair(void* address, float low, float high) {
+  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high));
+}
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+DEVICE uint4 load_shared(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+DEVICE void store_shared(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
 
 // ---- Barriers in shared memory
 
@@ -62,7 +77,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Makes this thread's writes to shared memory, fresh barriers among them, visible to TMA.
+// Makes this thread's writes to shared memory, fresh barriers among them, visible to TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_prefetch_map(const TensorMap& map) {
@@ -73,6 +88,12 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, in
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+}
+
+// Where TMA puts the 16 bytes that would lie at `address` if its rows were not swizzled.
+template <int ROW_BYTES>
+DEVICE u32 swizzled(u32 address) {
+  return address ^ (address >> 3 & (ROW_BYTES - 16));
 }
 
 // ---- Tensor cores

@@ -1,24 +1,27 @@
 // A ring of shared-memory stages that TMA fills and consumer warps drain.
 // Each role keeps its own copy, and all copies step through the same slots in the same order.
+// Other warps may amend a stage in between. Consumers then wait for them too.
 #pragma once
 #include "ptx.cuh"
 
 template <int STAGES, int STAGE_BYTES>
 struct Ring {
   static constexpr int DATA_BYTES = STAGES * STAGE_BYTES;
-  static constexpr int BARRIER_BYTES = STAGES * 16;
+  static constexpr int BARRIER_BYTES = STAGES * 24;
 
   u32 data, barriers;
   u32 slot = 0, lap = 0;
 
   DEVICE u32 stage() const { return data + slot * STAGE_BYTES; }
-  DEVICE u32 filled() const { return barriers + slot * 16; }
+  DEVICE u32 filled() const { return barriers + slot * 24; }
   DEVICE u32 drained() const { return filled() + 8; }
+  DEVICE u32 amended() const { return filled() + 16; }
 
-  DEVICE void init(int consumer_warps) const {
+  DEVICE void init(int consumer_warps, int amending_warps = 1) const {
     for (int i = 0; i < STAGES; ++i) {
-      barrier_init(barriers + i * 16, 1);
-      barrier_init(barriers + i * 16 + 8, consumer_warps);
+      barrier_init(barriers + i * 24, 1);
+      barrier_init(barriers + i * 24 + 8, consumer_warps);
+      barrier_init(barriers + i * 24 + 16, amending_warps);
     }
   }
 
@@ -31,6 +34,14 @@ struct Ring {
   }
 
   DEVICE void wait_filled() const { barrier_wait(filled(), lap); }
+  DEVICE void wait_amended() const { barrier_wait(amended(), lap); }
+
+  // Each amending warp calls this, whole, once it has written its part.
+  DEVICE void declare_amended() const {
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) barrier_arrive(amended());
+  }
 
   DEVICE void advance() {
     if (++slot == STAGES) slot = 0, lap ^= 1;

@@ -1,0 +1,47 @@
+// Replicate padding within a plane. TMA pads only with zeros, so the loading warpgroup's spare warps
+// copy each image's edge pixels outwards in shared memory, between the load and the multiplies.
+#pragma once
+#include "schedule.cuh"
+
+struct Mender {
+  int rank;
+  const Schedule& schedule;
+  const Window& window;
+  HaloRing halos;
+
+  DEVICE void run() {
+    for (int index = blockIdx.x; index < schedule.items; index += gridDim.x) {
+      const Item item = schedule.item(index);
+      for (int pass = first_pass(item); pass < item.end_plane; ++pass)
+        for (int steps = window.steps(pass); steps > 0; --steps) {
+          halos.wait_filled();
+#pragma unroll 1
+          for (int pillar = rank; pillar < item.pillars; pillar += MENDERS)
+            mend(halos.stage() + pillar * HALO_STRIDE, window.corner(schedule.patch(item, pillar)));
+          halos.declare_amended();
+          halos.advance();
+        }
+    }
+  }
+
+  // One pixel a lane. The image's own pixels are only read, so the lanes need no order.
+  DEVICE void mend(u32 halo, Patch corner) const {
+    constexpr int LAST = HALO - 1;
+    const int top = clamp(-corner.row, 0, LAST), bottom = clamp(window.in_height - 1 - corner.row, 0, LAST);
+    const int left = clamp(-corner.column, 0, LAST), right = clamp(window.in_width - 1 - corner.column, 0, LAST);
+    if (bottom - top == LAST && right - left == LAST) return;
+#pragma unroll 1
+    for (int pixel = lane_index(); pixel < HALO * HALO; pixel += WARP) {
+      const int source = clamp(pixel / HALO, top, bottom) * HALO + clamp(pixel % HALO, left, right);
+      if (source == pixel) continue;
+#pragma unroll 1
+      for (int byte = 0; byte < PIXEL_BYTES; byte += 32) {
+        const u32 from = swizzled<PIXEL_BYTES>(halo + source * PIXEL_BYTES + byte);
+        const u32 to = swizzled<PIXEL_BYTES>(halo + pixel * PIXEL_BYTES + byte);
+        const uint4 low = load_shared(from), high = load_shared(from ^ 16);
+        store_shared(to, low);
+        store_shared(to ^ 16, high);
+      }
+    }
+  }
+};

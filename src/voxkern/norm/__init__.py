@@ -1,0 +1,1 @@
+"""Group, instance, batch and RMS norms, with the activation fused."""

@@ -1,0 +1,154 @@
+"""Norms, in Triton. Bound by memory: the result takes one read of the input, and one write.
+
+A tile is pixels by channels. `space` counts both. `axes` describes the output, the input and,
+where there are any, the scale and the shift: each by its pixel, channel and image axes.
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.runtime.activate import activate
+from voxkern.runtime.indexing import offsets
+
+
+@triton.jit
+def standardize(
+    output,
+    input,
+    weight,
+    bias,
+    scale,
+    shift,
+    means,  # this and the next: for each image of `axes`, one value a channel
+    variances,
+    space,
+    axes,
+    eps,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    program = tl.program_id(0).to(TILE.index)
+    pixel_tiles, channel_tiles = tl.cdiv(space[0], TILE.pixels), tl.cdiv(space[1], TILE.channels)
+    if TILE.along_channels[0]:  # programs that run together cover whole lines of the output
+        channel_tile, pixel_tile = program % channel_tiles, program // channel_tiles % pixel_tiles
+    else:
+        pixel_tile, channel_tile = program % pixel_tiles, program // pixel_tiles % channel_tiles
+    image = program // (pixel_tiles * channel_tiles)
+    channel = channel_tile * TILE.channels + tl.arange(0, TILE.channels)
+    at = (pixel_tile * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
+
+    values = _load(input, at, space, axes, 1, TILE)
+    values -= _per_channel(means + image * space[1], channel, space)
+    factor = tl.rsqrt(_per_channel(variances + image * space[1], channel, space) + eps)
+    if weight is not None:
+        factor *= _per_channel(weight, channel, space)
+    values *= factor
+    _finish(output, values, bias, scale, shift, at, space, axes, slope, TILE, ACTIVATION)
+
+
+@triton.jit
+def rms_normalize(
+    output,
+    input,
+    weight,
+    bias,
+    scale,
+    shift,
+    space,
+    axes,
+    eps,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    """Where a pixel's channels take several steps, the second reading comes from the caches."""
+    pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
+    lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
+    steps = tl.cdiv(space[1], TILE.channels) if TILE.loops else 1
+    values = _load(input, (pixel, lane, image), space, axes, 1, TILE)
+    squares = values * values
+    if TILE.loops:
+        for step in range(1, steps):
+            at = (pixel, step * TILE.channels + lane, image)
+            more = _load(input, at, space, axes, 1, TILE)
+            squares += more * more
+    factor = tl.rsqrt(tl.sum(squares, 1) / space[1] + eps)[:, None]
+
+    for step in range(steps):
+        place = (pixel, step * TILE.channels + lane, image)
+        scaled = _load(input, place, space, axes, 1, TILE) if TILE.loops else values
+        scaled *= factor
+        if weight is not None:
+            scaled *= _per_channel(weight, place[1], space)
+        _finish(
+            output, scaled, bias, scale, shift, place, space, axes, slope, TILE, ACTIVATION
+        )
+
+
+@triton.jit
+def pool_groups(means, variances, members, TILE: tl.constexpr):
+    """Gives each channel its group's statistics, in place. Means are summed as gaps from one."""
+    means += tl.program_id(0).to(tl.int64) * members
+    variances += tl.program_id(0).to(tl.int64) * members
+    lane, pivot = tl.arange(0, TILE), tl.load(means)
+    gaps, spreads = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for first in range(0, members, TILE):
+        gaps += tl.load(means + first + lane, first + lane < members, pivot) - pivot
+    mean = pivot + tl.sum(gaps) / members
+    for first in range(0, members, TILE):
+        gap = tl.load(means + first + lane, first + lane < members, mean) - mean
+        spreads += gap * gap + tl.load(variances + first + lane, first + lane < members, 0.0)
+    variance = tl.sum(spreads) / members
+    for first in range(0, members, TILE):
+        tl.store(means + first + lane, mean, first + lane < members)
+        tl.store(variances + first + lane, variance, first + lane < members)
+
+
+@triton.jit
+def _finish(
+    output,
+    values,
+    bias,
+    scale,
+    shift,
+    at,
+    space,
+    axes,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    if bias is not None:
+        values += _per_channel(bias, at[1], space)
+    if scale is not None:
+        values *= _load(scale, at, space, axes, 2, TILE)
+        values += _load(shift, at, space, axes, 3, TILE)
+    output += _offsets(at, axes, 0, TILE)
+    tl.store(output, activate(values, slope, ACTIVATION), _inside(at, space))
+
+
+@triton.jit
+def _load(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
+    tensor += _offsets(at, axes, WHICH, TILE)
+    return tl.load(tensor, _inside(at, space), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _offsets(at, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
+    VECTOR: tl.constexpr = TILE.vectors[WHICH]
+    ALONG_CHANNELS: tl.constexpr = TILE.along_channels[WHICH]
+    pixel = offsets(at[0], axes[WHICH][0], TILE.offset, VECTOR, INNER=not ALONG_CHANNELS)
+    channel = offsets(at[1], axes[WHICH][1], TILE.offset, VECTOR, INNER=ALONG_CHANNELS)
+    image = offsets(at[2], axes[WHICH][2], TILE.offset, VECTOR)
+    return (image + pixel)[:, None] + channel[None, :]
+
+
+@triton.jit
+def _inside(at, space):
+    return (at[0] < space[0])[:, None] & (at[1] < space[1])[None, :]
+
+
+@triton.jit
+def _per_channel(values, channel, space):
+    return tl.load(values + channel, channel < space[1], 0.0).to(tl.float32)[None, :]

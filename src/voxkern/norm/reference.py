@@ -1,0 +1,59 @@
+"""The same norms from PyTorch's own ops: the `torch` backend, and gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.norm.problem import Norm
+
+
+class Running(NamedTuple):
+    """Running statistics. With a momentum the norm updates them, and without, it uses them."""
+
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    momentum: float | None = 0.0
+
+
+def normalize(
+    norm: Norm, input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
+) -> Tensor:
+    if norm.op == "group_norm":
+        output = F.group_norm(input, norm.groups, weight, bias, norm.eps)
+    elif norm.op == "rms_norm":
+        output = _rms_norm(input, weight, bias, norm.eps, norm.dim)
+    else:
+        mean, variance, momentum = running
+        op = F.batch_norm if norm.op == "batch_norm" else F.instance_norm
+        measures = momentum is not None
+        output = op(input, mean, variance, weight, bias, measures, momentum or 0.0, norm.eps)
+    return norm.activation(output)
+
+
+def gradients(
+    grad_output: Tensor, norm: Norm, operands: Sequence[Tensor | None], running: Running
+) -> list[Tensor | None]:
+    """Of input, weight and bias, by running PyTorch's op in fp32. They can be differentiated."""
+    given = {i: tensor.float() for i, tensor in enumerate(operands) if tensor is not None}
+
+    def forward(tensors: dict[int, Tensor]) -> Tensor:
+        return normalize(norm, tensors[0], tensors.get(1), tensors.get(2), running)
+
+    (found,) = torch.func.vjp(forward, given)[1](grad_output.float())
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _rms_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dim: int
+) -> Tensor:
+    values = input.to(torch.promote_types(input.dtype, torch.float32))
+    values = values * torch.rsqrt(values.square().mean(dim, keepdim=True) + eps)
+    per_channel = [-1] + [1] * (input.dim() - 1 - dim)
+    if weight is not None:
+        values = values * weight.reshape(per_channel)
+    if bias is not None:
+        values = values + bias.reshape(per_channel)
+    return values.to(input.dtype)

@@ -1,0 +1,16 @@
+// Activation functions. The host's side is in nonlinearity.py. NaN passes through each.
+#pragma once
+#include "ptx.cuh"
+
+enum class Nonlinearity { identity, silu, relu, leaky_relu, gelu };
+
+template <Nonlinearity NAME>
+DEVICE float activate(float value, float slope) {
+  switch (NAME) {
+    case Nonlinearity::silu: return __fdividef(value, 1 + __expf(-value));
+    case Nonlinearity::relu: return value < 0 ? 0 : value;
+    case Nonlinearity::leaky_relu: return value < 0 ? value * slope : value;
+    case Nonlinearity::gelu: return 0.5f * value * (1 + erff(value * 0.70710678f));
+    default: return value;
+  }
+}

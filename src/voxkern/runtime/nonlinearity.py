@@ -1,0 +1,37 @@
+"""The `activation` argument. Kernels compute it in activate.py and include/activate.cuh."""
+
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+NAMES = ("silu", "relu", "leaky_relu", "gelu")
+
+Activation = str | tuple[str, float] | None
+
+
+class Nonlinearity(NamedTuple):
+    name: str = "identity"
+    slope: float = 0.0  # of a leaky ReLU, below zero
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if self.name == "leaky_relu":
+            return F.leaky_relu(input, self.slope)
+        return input if self.name == "identity" else getattr(F, self.name)(input)
+
+
+IDENTITY, SILU = Nonlinearity(), Nonlinearity("silu")
+
+
+def parse_activation(activation: Any) -> Nonlinearity:
+    if activation is None:
+        return IDENTITY
+    if isinstance(activation, str) and activation in NAMES:
+        return Nonlinearity(activation, 0.01 if activation == "leaky_relu" else 0.0)
+    if isinstance(activation, tuple) and len(activation) == 2:
+        name, slope = activation
+        if name == "leaky_relu" and isinstance(slope, (int, float)):
+            return Nonlinearity(name, float(slope))
+    raise ValueError(
+        f"activation must be None, one of {NAMES} or ('leaky_relu', slope), but got {activation!r}"
+    )

@@ -1,0 +1,213 @@
+"""The four norms, against float64."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BF16,
+    DEVICE,
+    F16,
+    F32,
+    activated,
+    channels_last,
+    needs_memory,
+    ran_on,
+    randn,
+    scattered,
+)
+
+import voxkern
+from voxkern.bench import accuracy
+
+ACTIVATIONS = [None, "silu", "relu", "gelu", "leaky_relu", ("leaky_relu", 0.2)]
+
+
+def rms_norm(input, weight=None, bias=None, eps=1e-6, dim=1):
+    result = F.rms_norm(input.movedim(dim, -1), input.shape[dim : dim + 1 or None], weight, eps)
+    return (result if bias is None else result + bias).movedim(-1, dim)
+
+
+def pytorch(name, *arguments, activation=None, **options):
+    op = rms_norm if name == "rms_norm" else getattr(F, name)
+    return activated(op(*arguments, **options), activation)
+
+
+def ours(name, *arguments, **options):
+    return ran_on("triton", getattr(voxkern, name), *arguments, **options)
+
+
+def converted(options, convert):
+    return {key: convert(v) if torch.is_tensor(v) else v for key, v in options.items()}
+
+
+def assert_accurate(name, **options):
+    """The result, and any running statistics, which each run updates in a copy of its own."""
+    wide, stock = converted(options, torch.Tensor.double), converted(options, torch.clone)
+    truth, result = pytorch(name, **wide), ours(name, **options)
+    allowed = accuracy.allowance(accuracy.measure(pytorch(name, **stock), truth), result.dtype)
+    assert result.dtype == options["input"].dtype
+    assert accuracy.measure(result, truth).is_within(allowed)
+    for key in ("running_mean", "running_var"):
+        if options.get(key) is not None:
+            torch.testing.assert_close(options[key], wide[key].to(options[key].dtype))
+    return result
+
+
+def own_arguments(name, channels, dtype=F32, *, tracked=True, measured=True, groups=2):
+    running = {"running_mean": None, "running_var": None}
+    if tracked:
+        mean, variance = randn(channels), randn(channels).abs() + 0.5
+        running = {"running_mean": mean.to(dtype), "running_var": variance.to(dtype)}
+    return {
+        "group_norm": {"num_groups": groups},
+        "instance_norm": running | {"use_input_stats": measured},
+        "batch_norm": running | {"training": measured, "momentum": 0.25},
+        "rms_norm": {},
+    }[name]
+
+
+NAMES = ["group_norm", "instance_norm", "batch_norm", "rms_norm"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(16))
+def test_random_calls(seed, name):
+    draw = random.Random(f"{name} {seed}")
+    dtype, groups = draw.choice([F32, F16, BF16]), draw.choice([1, 2, 3, 8])
+    channels = groups * draw.choice([1, 3, 4, 8, 20])
+    rank = draw.choice([3, 4, 4, 5, 5] if name == "instance_norm" else [2, 3, 4, 5, 5])
+    size = [draw.choice([3, 4, 7] if DEVICE == "cpu" else [3, 16, 37]) for _ in range(rank - 2)]
+    input = (randn(3 if size else 9, channels, *size) * 3 + 1).to(dtype)
+    last = rank >= 4 and draw.random() < 0.6
+    measured = draw.random() < 0.7
+    tracked = not measured or draw.random() < 0.5
+    options = own_arguments(
+        name, channels, dtype, tracked=tracked, measured=measured, groups=groups
+    )
+    if name == "rms_norm" and not last:
+        options["dim"] = draw.randrange(-rank, rank)
+    length = input.shape[options.get("dim", 1)]
+    for key in draw.choice([(), ("weight",), ("weight", "bias"), ("weight", "bias")]):
+        options[key] = scattered(randn(length, dtype=dtype), draw)
+    input = channels_last(input) if last else scattered(input, draw)
+    result = assert_accurate(name, input=input, activation=draw.choice(ACTIVATIONS), **options)
+    assert not last or result.stride() == input.stride()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("arrange", [channels_last, torch.clone])
+@pytest.mark.parametrize("kind", ["large mean", "squares past fp16", "expanded"])
+def test_hard_values(kind, arrange, name):
+    noise = arrange(randn(1, 8, 5, 24, 24))
+    input = {
+        "large mean": 100 + 0.01 * noise,
+        "squares past fp16": (1000 * noise).half(),
+        "expanded": noise[:, :, :1].expand(noise.shape),
+    }[kind]
+    assert_accurate(name, input=input, **own_arguments(name, 8, tracked=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("rms_norm", (3, 5000), {}),
+        ("rms_norm", (7,), {"dim": 0}),
+        ("rms_norm", (1, 200, 9, 9), {}),
+        ("group_norm", (2, 600, 3), {"num_groups": 2}),
+        ("group_norm", (1, 4, 70_000), {"num_groups": 2}),
+    ],
+)
+def test_long_axes(name, shape, options):
+    assert_accurate(name, input=randn(*shape) + 2, **options)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nan_spreads_as_in_pytorch(name):
+    input, options = channels_last(randn(2, 4, 3, 3)), own_arguments(name, 4, tracked=False)
+    input[1, 2, 0, 0] = torch.nan
+    expected = pytorch(name, input, **options).isnan()
+    assert torch.equal(ours(name, input, activation="relu", **options).isnan(), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_autocast_gives_pytorchs_type(name):
+    input, weight = randn(2, 4, 3, 3, dtype=BF16), randn(4)
+    options = own_arguments(name, 4) | {"weight": weight}
+    with torch.autocast(DEVICE, BF16):
+        expected = BF16 if name == "rms_norm" else pytorch(name, input, **options).dtype
+        assert ours(name, input, **options).dtype == expected
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_empty_batch(name):
+    options = own_arguments(name, 4, tracked=False)
+    with voxkern.backend("triton"):
+        assert getattr(voxkern, name)(randn(0, 4, 3, 3), **options).shape == (0, 4, 3, 3)
+
+
+def gradients(op, operands, options, order=2):
+    input, weight, bias = operands
+    loss = op(input, weight=weight, bias=bias, activation="silu", **options).sin().sum()
+    first = torch.autograd.grad(loss, operands, create_graph=order > 1)
+    return first + (torch.autograd.grad(first[0].square().sum(), operands) if order > 1 else ())
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("measured", [True, False])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients(compiled, measured, name):
+    torch.compiler.reset()
+    operands = [t.requires_grad_() for t in (channels_last(randn(2, 4, 3, 5)), randn(4), randn(4))]
+    options, op = own_arguments(name, 4, measured=measured), getattr(voxkern, name)
+    stock, order = converted(options, torch.clone), 1 if compiled else 2
+    if compiled:
+        op = torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=measured)
+    with voxkern.backend("triton"):
+        got = gradients(op, operands, options, order)
+    wanted = gradients(lambda *a, **k: pytorch(name, *a, **k), operands, stock, order)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(options, stock)
+
+
+def test_the_registered_op():
+    tensors = channels_last(randn(2, 4, 3, 5)), randn(4), None, None, None
+    arguments = ("instance_norm", 1e-5, "relu", 0.0, 1, 1, F32, True, False, *tensors)
+    assert set(torch.library.opcheck(torch.ops.voxkern.norm, arguments).values()) == {"SUCCESS"}
+
+
+X, C = torch.zeros(2, 4, 3), torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "message"),
+    [
+        ("group_norm", (X, 3), RuntimeError, "num_groups=3"),
+        ("group_norm", (X, 2.0), TypeError, "num_groups"),
+        ("group_norm", (C, 2), RuntimeError, "at least 2 axes"),
+        ("group_norm", (X, 2, C[:3]), RuntimeError, r"weight must have shape \(4,\)"),
+        ("group_norm", (X, 2, C, C.half()), RuntimeError, "bias is torch.float16"),
+        ("batch_norm", (X, None, None), RuntimeError, "running_mean"),
+        ("batch_norm", (X, C, C.to("meta")), RuntimeError, "running_var is on meta"),
+        ("batch_norm", (X[:1, :, :1], C, C, None, None, True), ValueError, "more than one"),
+        ("instance_norm", (X[:, :, :1],), ValueError, "more than one"),
+        ("instance_norm", (X, C), ValueError, "together"),
+        ("rms_norm", ([1.0],), TypeError, "input must be a Tensor"),
+        ("rms_norm", (C,), IndexError, "dim"),
+    ],
+)
+def test_bad_arguments(name, arguments, error, message):
+    with pytest.raises(error, match=message):
+        getattr(voxkern, name)(*arguments)
+
+
+@pytest.mark.gpu
+@needs_memory(40)
+@pytest.mark.parametrize("name", ["group_norm", "rms_norm"])
+def test_offsets_past_two_to_the_31(name):
+    plane = channels_last(randn(1, 16, 1, 1024, 1024, dtype=F16))
+    input, options = channels_last(plane.expand(-1, -1, 130, -1, -1)), own_arguments(name, 16)
+    result = ours(name, input, **options)
+    assert result.numel() > 2**31
+    torch.testing.assert_close(result[:, :, -1:], pytorch(name, plane, **options), rtol=2e-3, atol=1e-3)
