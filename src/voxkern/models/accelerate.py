@@ -7,29 +7,30 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from voxkern.models import layers
+from voxkern.models import layers, recipes
 from voxkern.models.activation import settle
+from voxkern.models.stand_in import StandIn, stand_ins
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SCRIPT_HOOK = "__prepare_scriptable__"
-
 
 def accelerate(model: Model) -> Model:
-    """Run the model's convolutions and `MaxPool3d` layers on voxkern, and return the same model.
+    """Run the model's convolutions, norms and `MaxPool3d` layers on voxkern, and return it.
 
-    Classes, parameters, `state_dict` keys and hooks stay. Outputs keep their memory format.
+    Blocks that voxkern has a recipe for are fused. Classes, parameters, `state_dict` keys and hooks
+    stay. Outputs keep their memory format.
     """
     _check(model)
     if _settle_outputs not in model._forward_hooks.values():
         model.register_forward_hook(_settle_outputs)
     for module in model.modules():
         layers.take_over(module)
-        hinders_script = module is model or isinstance(
-            vars(module).get("forward"), layers.PoolForward
-        )
-        if hinders_script and not hasattr(module, _SCRIPT_HOOK):
-            vars(module)[_SCRIPT_HOOK] = partial(_scriptable, module)
+        recipes.take_over(module)
+        uses_module = any(type(found) is not layers.ConvForward for found in stand_ins(module))
+        if (uses_module or module is model) and not hasattr(module, "__prepare_scriptable__"):
+            vars(module)["__prepare_scriptable__"] = partial(_scriptable, module)
+        if uses_module:
+            vars(module).setdefault("_replicate_for_data_parallel", partial(_replica, module))
     return model
 
 
@@ -59,11 +60,21 @@ def _scriptable(model: Model) -> Model:
     return twin
 
 
+def _replica(module: nn.Module) -> nn.Module:
+    """DataParallel copies a module's attributes, and so its stand-ins, which need new weights."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    for stand_in in stand_ins(replica):
+        vars(replica)[stand_in.method] = type(stand_in)(replica)
+    return replica
+
+
 def _restore_one(module: nn.Module) -> None:
-    layers.hand_back(module)
     # By value: a hook's handle would not survive copying the model.
     for key, hook in list(module._forward_hooks.items()):
         if hook is _settle_outputs:
             del module._forward_hooks[key]
-    if getattr(vars(module).get(_SCRIPT_HOOK), "func", None) is _scriptable:
-        del vars(module)[_SCRIPT_HOOK]
+    for name, value in list(vars(module).items()):
+        if isinstance(value, partial) and value.func in (_scriptable, _replica):
+            del vars(module)[name]
+    for stand_in in stand_ins(module):
+        del vars(module)[stand_in.method]

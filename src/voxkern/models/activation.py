@@ -1,11 +1,12 @@
 """Activations that lie channels-last in a model whose code expects them to be contiguous.
 
-An accelerated convolution marks its result as an `Activation`. Ops that are blind to layout take it
+An accelerated layer marks its result as an `Activation`. Ops that are blind to layout take it
 as it lies and pass the mark on. Any other use, from `view` to `stride`, first settles it: the same
 tensor object gets the memory that the stock model would have given it, and loses the mark. No op
 that makes a view is blind, so a marked tensor has no aliases that settling could leave behind.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from torch._guards import CompileContext
 
 from voxkern.permute.ops import contiguous
 from voxkern.runtime import routing
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
 
 
 def _functions(owner: Any, names: str) -> set[Any]:
@@ -54,7 +55,7 @@ class Activation(Tensor):
         if torch.compiler.is_dynamo_compiling() or func in _QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        operands = _tensors_in([*args, *kwargs.values()])
+        operands = tensors_in([*args, *kwargs.values()])
         if not (_is_blind(func, args, kwargs) and all(map(_can_travel_along, operands))):
             settle(operands)
             return func(*args, **kwargs)
@@ -75,9 +76,28 @@ def mark(result: Tensor) -> Tensor:
     return result
 
 
+def pass_on(result: Tensor, input: Tensor | None, weight: Tensor | None = None) -> Tensor:
+    """Hand a new result to the model. The stock one is channels-last if the input or weight is.
+
+    `input` is None where the stock code would not follow its format.
+    """
+    for operand in (weight, None if type(input) is Activation else input):
+        if operand is not None and _looks_channels_last(fingerprint(operand)):
+            return result
+    mark(result)
+    if result.shape[1] < 4 or Activation.met_compiler:  # a picture is about to leave the model
+        settle(result)
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _looks_channels_last(operand: Fingerprint) -> bool:
+    return Layout(*operand).looks_channels_last()
+
+
 def settle(value: Any) -> None:
     """Give every marked tensor in a nest of lists, tuples and dicts its stock layout, in place."""
-    for tensor in _tensors_in([value]):
+    for tensor in tensors_in([value]):
         if type(tensor) is Activation:
             with (
                 torch._C.DisableTorchFunctionSubclass(),
@@ -89,13 +109,13 @@ def settle(value: Any) -> None:
                 Activation.met_compiler = True
 
 
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple, dict)):
-            found += _tensors_in(value.values() if isinstance(value, dict) else value)
+            found += tensors_in(value.values() if isinstance(value, dict) else value)
     return found
 
 

@@ -20,10 +20,11 @@ class Explanation(tuple[Call, ...]):
     def __repr__(self) -> str:
         if not self:
             return "No op of voxkern's, and no convolution, ran."
-        rows = [("layer", "op", "operands", "backend", "kernel, or why not", "backward")]
+        rows = [("layer", "recipe", "op", "operands", "backend", "kernel, or why not", "backward")]
         rows += [
             (
                 call.layer,
+                call.recipe,
                 call.op,
                 call.operands,
                 call.backend,

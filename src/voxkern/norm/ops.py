@@ -208,8 +208,8 @@ def _cached_plan(
     from voxkern.norm.plan import plan  # imports Triton, which may be missing
 
     layouts: list[Any] = [key and Layout(*key) for key in operands]
-    problem = Problem._make([*layouts, norm, output_layout(layouts[0], dtype), keeps])
-    return plan(problem, describe(device))
+    output = output_layout(layouts[0], dtype, norm.channels_last)
+    return plan(Problem._make([*layouts, norm, output, keeps]), describe(device))
 
 
 def _fake(op: str, *arguments: Any) -> list[Tensor]:

@@ -151,4 +151,4 @@ def _inside(at, space):
 
 @triton.jit
 def _per_channel(values, channel, space):
-    return tl.load(values + channel, channel < space[1], 0.0).to(tl.float32)[None, :]
+    return tl.load(values + channel[None, :], channel[None, :] < space[1], 0.0).to(tl.float32)

@@ -17,6 +17,7 @@ class Norm(NamedTuple):
     activation: Nonlinearity = IDENTITY
     groups: int = 1  # of a group norm
     dim: int = 1  # the channels'
+    channels_last: bool = False  # for the output, whatever the input is
 
     def measured_dims(self, rank: int) -> tuple[int, ...]:
         """The axes that each channel's statistics span."""
@@ -41,8 +42,8 @@ class Problem(NamedTuple):
     keeps_statistics: bool = False  # the measured means and variances are outputs too
 
 
-def output_layout(input: Layout, dtype: torch.dtype) -> Layout:
-    channels_last = len(input.shape) in (4, 5) and input.looks_channels_last()
+def output_layout(input: Layout, dtype: torch.dtype, channels_last: bool = False) -> Layout:
+    channels_last = channels_last or (len(input.shape) in (4, 5) and input.looks_channels_last())
     return Layout.dense(input.shape, dtype, channels_last=channels_last)
 
 

@@ -20,6 +20,7 @@ class Call:
     reason: str = ""  # why it was left to PyTorch
     backward: str = ""  # the backend of its gradients, if any are needed
     layer: str = ""
+    recipe: str = ""  # the class of the block whose recipe made the call
 
 
 class _Recording(threading.local):
