@@ -135,7 +135,11 @@ def test_the_compiler_keeps_the_fusions():
 
 
 def test_autocast_casts_every_operand():
-    input, weight, earlier = integers(1, 8, 2, 3, 4), integers(8, 8, 3, 3, 3), integers(1, 8, 2, 3, 4)
+    input, weight, earlier = (
+        integers(1, 8, 2, 3, 4),
+        integers(8, 8, 3, 3, 3),
+        integers(1, 8, 2, 3, 4),
+    )
     options = {"padding": (0, 1, 1), "earlier": earlier.half(), "residual": input}
     with torch.autocast(DEVICE, F16):
         result = run_on("triton", input, weight, **options)

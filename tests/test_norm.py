@@ -210,4 +210,6 @@ def test_offsets_past_two_to_the_31(name):
     input, options = channels_last(plane.expand(-1, -1, 130, -1, -1)), own_arguments(name, 16)
     result = ours(name, input, **options)
     assert result.numel() > 2**31
-    torch.testing.assert_close(result[:, :, -1:], pytorch(name, plane, **options), rtol=2e-3, atol=1e-3)
+    torch.testing.assert_close(
+        result[:, :, -1:], pytorch(name, plane, **options), rtol=2e-3, atol=1e-3
+    )

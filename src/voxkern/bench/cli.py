@@ -2,20 +2,26 @@
 
 import os
 from collections.abc import Collection, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import track
 
+from voxkern.bench.cases import Case
 from voxkern.bench.report import render
 from voxkern.bench.runner import open_runner
 from voxkern.bench.suites import SUITES
+from voxkern.bench.vaes import MODEL_SUITES, ModelCase
+from voxkern.bench.whole_models import PYTORCH_MODES, measure_model
 from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+_SUITES: dict[str, Sequence[Case | ModelCase]] = {**SUITES, **MODEL_SUITES}
 _PIPE_WIDTH = 160  # a file or a pipe has no width, and the default would fold every row
 
 
@@ -28,7 +34,7 @@ def main() -> None:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(SUITES)}.", show_default="conv-dense"),
+        typer.Argument(help=f"Any of {', '.join(_SUITES)}.", show_default="conv-dense"),
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -38,28 +44,43 @@ def bench(
             show_default="auto; with no GPU, triton",
         ),
     ] = None,
+    modes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--mode",
+            help=f"How PyTorch runs whole models: {', '.join(PYTORCH_MODES)}. Repeat it to compare.",
+            show_default="all",
+        ),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 10,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Save every sample here.")
     ] = None,
 ) -> None:
-    """Check our results against float64, then time them beside PyTorch at its best.
+    """Check our results, then time them beside PyTorch at its best.
 
     With no GPU, small versions of the cases are checked and nothing is timed.
     The exit status is 1 if a result is wrong.
     """
-    suites = _choices("suite", suites or ["conv-dense"], SUITES)
-    backends = _choices("backend", backends or [], BACKENDS)
+    default_backend = "auto" if torch.cuda.is_available() else "triton"
+    suites = _choices("suite", suites or ["conv-dense"], _SUITES)
+    backends = _choices("backend", backends or [default_backend], BACKENDS)
+    modes = _choices("mode", modes or list(PYTORCH_MODES), PYTORCH_MODES)
+    if any(suite in MODEL_SUITES for suite in suites) and find_spec("diffusers") is None:
+        raise typer.BadParameter("whole models need diffusers: pip install 'voxkern[video]'")
     if json_file and not (json_file.parent.is_dir() and os.access(json_file.parent, os.W_OK)):
         raise typer.BadParameter(
             f"{json_file.parent} is not a writable folder", param_hint="--json"
         )
 
-    cases = [(suite, case) for suite in suites for case in SUITES[suite]]
+    cases = [(suite, case) for suite in suites for case in _SUITES[suite]]
     with open_runner(backends) as runner:
         run = runner.begin()
         for suite, case in track(cases, "Measuring", console=Console(stderr=True), transient=True):
-            run.measurements.append(runner.measure(suite, case, rounds))
+            if isinstance(case, ModelCase):
+                run.measurements.append(measure_model(suite, case, backends, modes, rounds))
+            else:
+                run.measurements.append(runner.measure(suite, case, rounds))
             if json_file:
                 run.save(json_file)  # after each case, so an interrupted run keeps its work
 

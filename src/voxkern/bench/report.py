@@ -2,14 +2,17 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
-from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.results import Measurement, ModelResult, Result, Run
+from voxkern.bench.vaes import ModelCase
 
 
 def render(run: Run) -> Iterator[RenderableType]:
@@ -23,12 +26,15 @@ def render(run: Run) -> Iterator[RenderableType]:
         )
     for suite in dict.fromkeys(found.suite for found in run.measurements):
         measurements = [found for found in run.measurements if found.suite == suite]
+        if isinstance(measurements[0].case, ModelCase):
+            yield _model_table(suite, measurements)
+            continue
         yield _table(suite, measurements, run.limits)
         if run.limits:
             yield from map(Text, _summaries(measurements, run.limits))
 
 
-def _table(suite: str, measurements: Sequence[Measurement], limits: Limits | None) -> Table:
+def _table(suite: str, measurements: Sequence[Measurement[Case]], limits: Limits | None) -> Table:
     table = Table("case", "contender", title=suite, title_justify="left", box=box.SIMPLE_HEAD)
     rate = "TFLOP/s" if measurements[0].case.flops else "GB/s"
     timed = "ms", "spread", "ratio", rate, "of limit", "host µs"
@@ -39,23 +45,48 @@ def _table(suite: str, measurements: Sequence[Measurement], limits: Limits | Non
         for index, result in enumerate(found.results):
             figures = _timed_cells(found, result, limits) if limits else _checked_cells(result)
             cells = ("" if index else found.case.name, result.contender, *figures, _kernel(result))
-            style = "bold red" if result.status == "wrong" else None if result.is_ours else "dim"
-            table.add_row(*map(Text, cells), style=style)
+            table.add_row(*map(Text, cells), style=_style(result))
     return table
+
+
+def _model_table(suite: str, measurements: Sequence[Measurement[ModelCase]]) -> Table:
+    table = Table("case", "contender", title=suite, title_justify="left", box=box.SIMPLE_HEAD)
+    headings = ["check", "RMS error"]
+    if any(found.baseline for found in measurements):
+        headings += ["ms", "spread", "ratio", "first call s", "peak GB"]
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for found in measurements:
+        for index, result in enumerate(found.results):
+            cells = ["" if index else found.case.name, result.contender, *_checked_cells(result)]
+            if isinstance(result, ModelResult) and result.peak_bytes:
+                cells += _speed_cells(found, result)
+                cells += [f"{result.first_call_s:.1f}", f"{result.peak_bytes / 1e9:.2f}"]
+            table.add_row(*map(Text, cells), style=_style(result))
+            if result.reason:
+                table.caption = Text(f"{result.contender}: {result.reason}")
+    return table
+
+
+def _style(result: Result) -> str | None:
+    return "bold red" if result.status == "wrong" else None if result.is_ours else "dim"
+
+
+def _speed_cells(found: Measurement[Any], result: Result) -> tuple[str, ...]:
+    ratio = f"{found.baseline.median_ms / result.median_ms:.2f}x" if found.baseline else ""
+    return f"{result.median_ms:.3f}", f"{result.spread:.1%}", ratio
 
 
 def _checked_cells(result: Result) -> tuple[str, ...]:
     return result.status, "" if result.rms_error is None else f"{result.rms_error:.1e}"
 
 
-def _timed_cells(found: Measurement, result: Result, limits: Limits) -> tuple[str, ...]:
+def _timed_cells(found: Measurement[Case], result: Result, limits: Limits) -> tuple[str, ...]:
     if not result.samples_ms:
         return result.status, "", "", "", "", ""
     ms = result.median_ms
     return (
-        f"{ms:.3f}",
-        f"{result.spread:.1%}",
-        f"{found.baseline.median_ms / ms:.2f}x" if found.baseline else "",
+        *_speed_cells(found, result),
         f"{(found.case.flops / 1e9 or found.case.bytes / 1e6) / ms:.0f}",
         f"{limits.floor_ms(found.case) / ms:.0%}",
         f"{result.host_us:.0f}",
@@ -67,7 +98,7 @@ def _kernel(result: Result) -> str:
     return f"left to PyTorch: {result.reason}" if left else result.kernel or result.reason
 
 
-def _summaries(measurements: Sequence[Measurement], limits: Limits) -> Iterator[str]:
+def _summaries(measurements: Sequence[Measurement[Case]], limits: Limits) -> Iterator[str]:
     """Cases left to PyTorch are counted apart, never as wins."""
     for column in zip(*(found.results for found in measurements), strict=True):
         if not column[0].is_ours:

@@ -4,12 +4,16 @@ import json
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
+from voxkern.bench.vaes import ModelCase
 from voxkern.runtime.files import write_atomically
 
 FORMAT_VERSION = 1
+
+Kind = TypeVar("Kind", Case, ModelCase)
 
 
 @dataclass
@@ -36,14 +40,24 @@ class Result:
     @property
     def spread(self) -> float:
         """The interquartile range over the median."""
+        if len(self.samples_ms) < 2:
+            return 0.0
         low, median, high = statistics.quantiles(self.samples_ms, method="inclusive")
         return (high - low) / median
 
 
+@dataclass
+class ModelResult(Result):
+    """Its samples are wall times."""
+
+    first_call_s: float | None = None
+    peak_bytes: int | None = None
+
+
 @dataclass(frozen=True)
-class Measurement:
+class Measurement(Generic[Kind]):
     suite: str
-    case: Case
+    case: Kind
     results: list[Result]
 
     @property
@@ -59,7 +73,7 @@ class Run:
     gpu: str | None
     versions: dict[str, str]
     limits: Limits | None
-    measurements: list[Measurement] = field(default_factory=list)
+    measurements: list[Measurement[Any]] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         header = asdict(self)

@@ -28,7 +28,7 @@ class Runner:
         started = datetime.now(UTC).isoformat(timespec="seconds")
         return Run(started, gpu, first.ask(Station.versions).result(), limits)
 
-    def measure(self, suite: str, case: Case, rounds: int) -> Measurement:
+    def measure(self, suite: str, case: Case, rounds: int) -> Measurement[Case]:
         case = case if self._timed else case.shrunk()
         contenders = [*self._ours, *(case.peers if self._timed else [PYTORCH])]
         results: dict[Contender, Result] = {}
@@ -58,10 +58,9 @@ class Runner:
 
 @contextmanager
 def open_runner(backends: Sequence[str]) -> Iterator[Runner]:
-    """With no backends named, `auto` runs; with no GPU, Triton's interpreter does."""
     timed = torch.cuda.is_available()
-    ours = [Contender(name) for name in backends or ["auto" if timed else "triton"]]
+    ours = [Contender(name) for name in backends]
     with ExitStack() as stack:
         modes = (False, True) if timed else (False,)
-        workers = {mode: stack.enter_context(Worker(mode)) for mode in modes}
+        workers = {mode: stack.enter_context(Worker(Station, mode)) for mode in modes}
         yield Runner(workers, ours, timed)

@@ -28,16 +28,21 @@ Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 
 
+def prepare_device(cudnn_benchmark: bool) -> torch.device:
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return torch.device("cpu")
+
+
 class Station:
     """A worker's state: the timer, and the data of the case in hand."""
 
     def __init__(self, cudnn_benchmark: bool) -> None:
-        torch.backends.cudnn.benchmark = cudnn_benchmark
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = prepare_device(cudnn_benchmark)
         if self.device.type == "cuda":
             self.timer = Timer()
-        else:
-            os.environ["TRITON_INTERPRET"] = "1"
 
     def gpu(self) -> str | None:
         return torch.cuda.get_device_name() if self.device.type == "cuda" else None
@@ -121,24 +126,26 @@ def _backend_of(contender: Contender) -> AbstractContextManager[None]:
 
 
 class Worker(ProcessPoolExecutor):
-    def __init__(self, cudnn_benchmark: bool) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _open, (cudnn_benchmark,))
+    """A process that holds one station, made from these arguments."""
+
+    def __init__(self, station: type, *arguments: Any) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _open, (station, *arguments))
 
     def ask(
         self,
-        method: Callable[Concatenate[Station, Arguments], Answer],
+        method: Callable[Concatenate[Any, Arguments], Answer],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Future[Answer]:
         return self.submit(_answer, method, args, kwargs)
 
 
-_station: Station  # in a worker only
+_station: Any  # in a worker only
 
 
-def _open(cudnn_benchmark: bool) -> None:
+def _open(station: type, *arguments: Any) -> None:
     global _station
-    _station = Station(cudnn_benchmark)
+    _station = station(*arguments)
 
 
 def _answer(method: Callable[..., Answer], args: Any, kwargs: Any) -> Answer:

@@ -9,7 +9,7 @@ from torch import nn
 
 from voxkern.models import layers, recipes
 from voxkern.models.activation import settle
-from voxkern.models.stand_in import StandIn, stand_ins
+from voxkern.models.stand_in import stand_ins
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -81,9 +81,7 @@ def rms_normalize(
         scaled *= factor
         if weight is not None:
             scaled *= _per_channel(weight, place[1], space)
-        _finish(
-            output, scaled, bias, scale, shift, place, space, axes, slope, TILE, ACTIVATION
-        )
+        _finish(output, scaled, bias, scale, shift, place, space, axes, slope, TILE, ACTIVATION)
 
 
 @triton.jit
