@@ -22,6 +22,7 @@ VARIANTS = {
         (1, 64, 4, 8, 8), WEIGHT, F16, padding=1, padding_mode="replicate"
     )._replace(activation=SILU, bias=PLAIN.bias._replace(dtype=F32)),
     "tf32": problem_of((1, 64, 4, 8, 8), WEIGHT, F32, tf32=True),
+    "normalized": PLAIN._replace(activation=SILU, rms_eps=1e-6),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }
 

@@ -47,6 +47,8 @@ def random_call(draw, backend):
         for taps, sides, n in zip(filter_size, padding, longest[-rank:], strict=True)
     ]
     channels = draw.choice([3, 8, 32] if general else [8, 40, 64])
+    if max(upsample) == 1 and draw.random() < 0.4:
+        channels = draw.choice([1, 3, 12])
     images, out_channels = draw.randint(1, 2), groups * draw.choice([3, 8, 24, 37])
 
     def operand(*shape):

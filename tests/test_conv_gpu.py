@@ -23,9 +23,11 @@ from support import (
 )
 
 import voxkern
+from voxkern.bench import accuracy
 from voxkern.conv.hopper import plan as hopper
 from voxkern.conv.portable import plan as portable
 from voxkern.runtime.device import describe
+from voxkern.runtime.nonlinearity import SILU
 
 pytestmark = pytest.mark.gpu
 
@@ -75,9 +77,29 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
         options = {"padding": padding, "padding_mode": mode}
         if tile.side == 2:
             options["upsample"] = (2 if fused else 1, 2, 2)
+        elif extra_channels % 8:
+            input = (input[0], input[1] - 5, *input[2:])
         weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
         check_tile(hopper, tile, with_fused_operands(problem) if fused else problem, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("tile", [tile for tile in hopper.TILES if tile.side == 3], ids=str)
+def test_an_rms_norm_in_every_hopper_tile(tile):
+    for channels in (tile.out_channels, tile.out_channels - 8):
+        shapes = (2, 24, 3, 21, 19), (channels, 24, 3, 3, 3)
+        input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
+        bias, gain = randn(2, channels, dtype=BF16)
+        problem = problem_of(*shapes, padding=1)
+        problem = problem._replace(activation=SILU, rms_eps=100.0, gain=problem.bias)
+        pipeline = hopper.plan(problem, describe(input.device), tile)
+        sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
+        for factors in (gain, None):
+            (result,) = pipeline(input, weight, bias, None, None, factors)
+            wide = None if factors is None else factors.double()
+            truth = voxkern.rms_norm(sums, wide, eps=100.0, activation="silu")
+            assert accuracy.measure(result, truth).is_within(accuracy.Error(2**-8, 2**-7))
 
 
 @pytest.mark.parametrize(("tile", "problem"), triton_tiles())

@@ -48,7 +48,7 @@ def bench(
         list[str] | None,
         typer.Option(
             "--mode",
-            help=f"How PyTorch runs whole models: {', '.join(PYTORCH_MODES)}. Repeat it to compare.",
+            help=f"How PyTorch runs whole models: {', '.join(PYTORCH_MODES)}. Repeatable.",
             show_default="all",
         ),
     ] = None,

@@ -129,7 +129,8 @@ class Worker(ProcessPoolExecutor):
     """A process that holds one station, made from these arguments."""
 
     def __init__(self, station: type, *arguments: Any) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _open, (station, *arguments))
+        spawn = multiprocessing.get_context("spawn")
+        super().__init__(1, spawn, partial(_open, station, *arguments))
 
     def ask(
         self,

@@ -5,30 +5,32 @@ from collections.abc import Callable, Sequence
 from voxkern.conv.fold import fold_launch
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import copy_launch
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Buffer, Launch, Pipeline
 
 _NO_BORDER = ((0, 0),) * 3
 
 
 class Operands:
-    """Builds a convolution's pipeline. Its inputs are input, weight, bias, earlier and residual."""
+    """Builds a convolution's pipeline. Its inputs are those of `Problem.operands`."""
 
-    def __init__(self, backend: str, problem: Problem) -> None:
+    def __init__(self, backend: str, problem: Problem, vector: int = 1) -> None:
+        """Copies of the input and the weight begin each pixel at a multiple of `vector`."""
+        self._vector = vector
         self._output, self._dtype = problem.output(), problem.dtype
         self._volume = volume = problem.as_volume()
-        self._pipeline = pipeline = Pipeline(backend, *volume[:3], volume.earlier, volume.residual)
-        self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs
+        self._pipeline = pipeline = Pipeline(backend, *volume.operands)
+        self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs[:5]
 
         # On every call: `weight.data += ...` is invisible to any key that a cache could use.
         if volume.window.phases > 1:
             folded, launch = fold_launch(volume)
             source, self.weight = self.weight, pipeline.scratch(folded)
             pipeline.add(launch, self.weight, source)
-        elif problem.tf32 or not self._is_dense(volume.weight):
+        elif problem.tf32 or volume.weight.shape[1] % vector or not self._is_dense(volume.weight):
             self.weight = self._copy(self.weight, round_to_tf32=problem.tf32)
         if volume.residual and not self._is_dense(volume.residual):
-            self._residual = self._copy(self._residual)
+            self._residual = self._copy(self._residual, dense=True)
 
     @property
     def problem(self) -> Problem:
@@ -41,11 +43,14 @@ class Operands:
 
     def copy_inputs_unless(self, readable: Callable[[Layout], bool]) -> None:
         """The input and the earlier planes. One of another type is always copied."""
+
+        def prepared(source: Buffer) -> Buffer:
+            usable = source.layout.dtype == self._dtype and readable(source.layout)
+            return source if usable or source.role == "scratch" else self._copy(source)
+
         self._input, self._earlier = (
-            self._copy(source)
-            if source and not (source.layout.dtype == self._dtype and readable(source.layout))
-            else source
-            for source in (self._input, self._earlier)
+            prepared(self._input),
+            self._earlier and prepared(self._earlier),
         )
 
     def copy_with_border(self) -> None:
@@ -62,7 +67,7 @@ class Operands:
         self._earlier = self._earlier and self._copy(self._earlier, border)
 
     def finish(self, kernel: str, launch: Launch) -> Pipeline:
-        """`launch` takes output, input, weight, a contiguous bias, earlier and residual.
+        """`launch` takes output, input, weight, a contiguous bias, and the other operands.
 
         Storing channels-first from the kernels measured no faster than a separate pass.
         """
@@ -74,7 +79,7 @@ class Operands:
                 Layout.dense(self._output.shape, self._dtype, channels_last=True)
             )
         read = self._input, self.weight, self._bias, self._earlier, self._residual
-        pipeline.add(launch, written, *read)
+        pipeline.add(launch, written, *read, *pipeline.inputs[5:])
         if written is not output:
             pipeline.add(copy_launch(output.layout, written.layout), output, written)
         return pipeline
@@ -88,11 +93,14 @@ class Operands:
         source: Buffer,
         border: Sequence[tuple[int, int]] = _NO_BORDER,
         round_to_tf32: bool = False,
+        dense: bool = False,
     ) -> Buffer:
-        """To dense channels-last, in the working type."""
+        """To channels-last, in the working type."""
         shape = source.layout.shape
         size = [n + sum(sides) for n, sides in zip(shape[2:], border, strict=True)]
-        layout = Layout.dense((*shape[:2], *size), self._dtype, channels_last=True).as_volume()
+        pitch = shape[1] if dense else ceil_div(shape[1], self._vector) * self._vector
+        layout = Layout.dense((shape[0], pitch, *size), self._dtype, channels_last=True)
+        layout = layout._replace(shape=(*shape[:2], *size)).as_volume()
         target = self._pipeline.scratch(layout)
         launch = copy_launch(layout, source.layout, border=border, round_to_tf32=round_to_tf32)
         self._pipeline.add(launch, target, source)

@@ -25,7 +25,7 @@ from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
-from voxkern.runtime.nonlinearity import IDENTITY, Activation, Nonlinearity, parse_activation
+from voxkern.runtime.nonlinearity import IDENTITY, SILU, Activation, Nonlinearity, parse_activation
 
 
 def conv2d(
@@ -95,6 +95,7 @@ class _Request(NamedTuple):
     backend: str
     prefer_channels_last: bool = False
     needs_gradient: bool = False
+    rms_eps: float | None = None
 
 
 # Input, weight, bias, earlier and residual.
@@ -134,6 +135,29 @@ def convolve(
     return _differentiably(operands, request) if needs_gradient else _forward(operands, request)
 
 
+def convolve_and_normalize(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    earlier: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+) -> Tensor | None:
+    """For a recipe: the convolution, an RMS norm and SiLU in one kernel, or None if none can."""
+    check_fused(input, weight, window, earlier, None)
+    if gain is not None and (gain.shape, gain.device) != (weight.shape[:1], input.device):
+        return None
+    dtype = working_dtype(input, weight, bias, cast_weight=False)
+    request = _Request(window, SILU, dtype, current_backend(), True, rms_eps=eps)
+    operands = input, weight, _packed(bias), earlier, None, _packed(gain)
+    chosen = _plan_for(operands, request)
+    if isinstance(chosen, LeftToTorch):
+        return None
+    _note(input, weight, request, chosen)
+    return chosen(*operands)[0]
+
+
 def _differentiably(operands: _Operands, request: _Request) -> Tensor:
     """PyTorch's backward kernels know no fusions, so those are separate ops here."""
     input, weight, bias, earlier, residual = operands
@@ -147,22 +171,30 @@ def _differentiably(operands: _Operands, request: _Request) -> Tensor:
 
 def _forward(operands: _Operands, request: _Request) -> Tensor:
     if torch.compiler.is_compiling():
-        window, activation, dtype, backend, _, needs_gradient = request
+        window, activation, dtype, backend, _, needs_gradient, _ = request
         return _convolution(*operands, *window, *activation, dtype, backend, needs_gradient)
     return _run(operands, request)
 
 
 def _run(operands: _Operands, request: _Request) -> Tensor:
     input, weight, bias, earlier, residual = operands
-    tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
-    if bias is not None:
-        operands = input, weight, bias.contiguous(), earlier, residual
-    chosen = _cached_plan(fingerprints(operands), request, tf32, input.device)
+    operands = input, weight, _packed(bias), earlier, residual
+    chosen = _plan_for(operands, request)
     if isinstance(chosen, LeftToTorch):
         return _leave_to_torch(operands, request, chosen)
     if trace.recording.calls is not None:
         _note(input, weight, request, chosen)
     return chosen(*operands)[0]
+
+
+def _packed(per_channel: Tensor | None) -> Tensor | None:
+    return None if per_channel is None else per_channel.contiguous()
+
+
+def _plan_for(operands: Sequence[Any], request: _Request) -> Plan:
+    input = operands[0]
+    tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
+    return _cached_plan(fingerprints(operands), request, tf32, input.device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -174,11 +206,10 @@ def _cached_plan(
 
 
 def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> Problem:
-    input, weight, bias, earlier, residual = layouts
-    window, activation, dtype, _, channels_last, _ = request
-    return Problem(
-        input, weight, bias, window, dtype, tf32, channels_last, earlier, residual, activation
-    )
+    input, weight, bias, earlier, residual, *gain = layouts
+    window, activation, dtype, _, channels_last, _, rms_eps = request
+    fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
+    return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
 
 
 def _cudnn_allows_tf32() -> bool:

@@ -17,6 +17,10 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if reason := device_obstacle(device, backend):
         return decline(backend, reason)
 
+    if problem.rms_eps is not None:  # without the Hopper kernel, the caller runs the norm apart
+        bias = problem.bias or problem.input._replace(dtype=problem.dtype)
+        fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
+        return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
     if backend != "triton":
         attempt = _plan_hopper(problem, device, backend)
         if not (isinstance(attempt, LeftToTorch) and _suits_triton(problem)):
@@ -48,5 +52,8 @@ def _suits_triton(problem: Problem) -> bool:
     taps, narrow = math.prod(filter_size), problem.dtype.itemsize == 2
     stem = narrow and in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
     head = narrow and out_channels <= 4 and in_channels % 8 == 0 and taps == 1
-    fused = (narrow or problem.tf32) and problem.is_fused and in_channels % 8 == 0
+    # With few outputs those passes are short, and too few programs share the sums.
+    copies = problem.window.phases > 1 or any(problem.window.replicate)
+    fused = problem.is_fused and (copies or problem.output().numel >= 2**20)
+    fused &= (narrow or problem.tf32) and in_channels % 8 == 0
     return problem.window.groups == 1 and (stem or head or fused)

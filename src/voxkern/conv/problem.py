@@ -20,6 +20,14 @@ class Problem(NamedTuple):
     earlier: Layout | None = None  # planes that come before the input's
     residual: Layout | None = None
     activation: Nonlinearity = IDENTITY
+    rms_eps: float | None = None  # if given, an RMS norm over the channels replaces the residual
+    gain: Layout | None = None  # that norm's weight
+
+    @property
+    def operands(self) -> tuple[Layout | None, ...]:
+        """In the order that a plan takes their tensors."""
+        usual = self.input, self.weight, self.bias, self.earlier, self.residual
+        return usual if self.rms_eps is None else (*usual, self.gain)
 
     @property
     def joined_shape(self) -> tuple[int, ...]:

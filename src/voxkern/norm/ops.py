@@ -191,6 +191,7 @@ def _run(
 ) -> list[Tensor]:
     """`others` are the rest of a `Problem`'s operands, with or without its last two."""
     per_channel = [None if tensor is None else tensor.contiguous() for tensor in others[:4]]
+    operands: tuple[Any, ...]
     operands = input, *per_channel, *(others[4:] or (None, None))
     pipeline = _cached_plan(fingerprints(operands), norm, dtype, keeps, input.device)
     trace.note(norm.op, pipeline, input, backward="torch" * needs_gradient)

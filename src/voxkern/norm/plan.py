@@ -18,6 +18,7 @@ from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _WARPS = 4
+_MEASURED_CHANNELS = 32  # by one program. Wider ones leave more pieces than a small input has.
 _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 
@@ -37,8 +38,9 @@ def plan(problem: Problem, device: Device) -> Pipeline:
     pipeline, norm = Pipeline("triton", *problem[:7]), problem.norm
     input, weight, bias, mean, variance, scale, shift = pipeline.inputs
     output = pipeline.output(problem.output)
+    remainder = None
     if norm.op != "rms_norm" and not mean:
-        mean, variance = _add_statistics(pipeline, problem, device)
+        mean, variance, remainder = _add_statistics(pipeline, problem, device)
 
     # A tile stays within one image where each has statistics of its own.
     shape = problem.input.shape
@@ -71,27 +73,30 @@ def plan(problem: Problem, device: Device) -> Pipeline:
     buffers = [output, input, weight, bias, scale, shift]
     kernel, programs = portable.rms_normalize, ceil_div(pixels, tile.pixels)
     if mean:
-        kernel, buffers = portable.standardize, [*buffers, mean, variance]
+        kernel, buffers = portable.standardize, [*buffers, mean, variance, remainder]
         programs *= images * ceil_div(channels, tile.channels)
     _add(pipeline, kernel, programs, buffers, arguments, _WARPS)
     pipeline.kernel = f"{kernel.__name__} {tile.pixels}x{tile.channels}"
     return pipeline
 
 
-def _add_statistics(pipeline: Pipeline, problem: Problem, device: Device) -> tuple[Buffer, Buffer]:
+def _add_statistics(pipeline: Pipeline, problem: Problem, device: Device) -> list[Buffer]:
     """Means and variances for each channel. Measured apart, channels are read as whole vectors."""
     input, norm = problem.input, problem.norm
     dims = norm.measured_dims(len(input.shape))
     reduction = Reduction("var_mean", input, dims, False, torch.float32)
     allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
     mean, variance = allocate(reduction.output()), allocate(reduction.output())
-    add_reduction(pipeline, reduction, device, pipeline.inputs[:1], [variance, mean])
+    remainder = pipeline.scratch(reduction.output())
+    results = [variance, mean, remainder]
+    add_reduction(pipeline, reduction, device, pipeline.inputs[:1], results, _MEASURED_CHANNELS)
+    statistics = [mean, variance, remainder]
     members = input.shape[1] // norm.groups
     if norm.op == "group_norm" and members > 1:
         arguments = {"members": members} | constants(TILE=128)
         programs = input.shape[0] * norm.groups
-        _add(pipeline, portable.pool_groups, programs, [mean, variance], arguments, 1, outputs=2)
-    return mean, variance
+        _add(pipeline, portable.pool_groups, programs, statistics, arguments, 1, outputs=3)
+    return statistics
 
 
 def _add(

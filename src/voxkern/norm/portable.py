@@ -19,8 +19,9 @@ def standardize(
     bias,
     scale,
     shift,
-    means,  # this and the next: for each image of `axes`, one value a channel
+    means,  # this and the next two: for each image of `axes`, one value a channel
     variances,
+    remainders,  # of the means, past fp32. They matter where the spread is far below the mean.
     space,
     axes,
     eps,
@@ -40,6 +41,8 @@ def standardize(
 
     values = _load(input, at, space, axes, 1, TILE)
     values -= _per_channel(means + image * space[1], channel, space)
+    if remainders is not None:
+        values -= _per_channel(remainders + image * space[1], channel, space)
     factor = tl.rsqrt(_per_channel(variances + image * space[1], channel, space) + eps)
     if weight is not None:
         factor *= _per_channel(weight, channel, space)
@@ -85,22 +88,29 @@ def rms_normalize(
 
 
 @triton.jit
-def pool_groups(means, variances, members, TILE: tl.constexpr):
+def pool_groups(means, variances, remainders, members, TILE: tl.constexpr):
     """Gives each channel its group's statistics, in place. Means are summed as gaps from one."""
-    means += tl.program_id(0).to(tl.int64) * members
-    variances += tl.program_id(0).to(tl.int64) * members
-    lane, pivot = tl.arange(0, TILE), tl.load(means)
+    start = tl.program_id(0).to(tl.int64) * members
+    lane, pivot = tl.arange(0, TILE), tl.load(means + start)
     gaps, spreads = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
     for first in range(0, members, TILE):
-        gaps += tl.load(means + first + lane, first + lane < members, pivot) - pivot
-    mean = pivot + tl.sum(gaps) / members
+        gaps += _gaps(means, remainders, start + first + lane, first + lane < members, pivot)
+    mean_gap = tl.sum(gaps) / members
     for first in range(0, members, TILE):
-        gap = tl.load(means + first + lane, first + lane < members, mean) - mean
-        spreads += gap * gap + tl.load(variances + first + lane, first + lane < members, 0.0)
-    variance = tl.sum(spreads) / members
+        at, exists = start + first + lane, first + lane < members
+        gap = _gaps(means, remainders, at, exists, pivot) - mean_gap
+        spreads += tl.where(exists, gap * gap + tl.load(variances + at, exists), 0.0)
+    mean, variance = pivot + mean_gap, tl.sum(spreads) / members
     for first in range(0, members, TILE):
-        tl.store(means + first + lane, mean, first + lane < members)
-        tl.store(variances + first + lane, variance, first + lane < members)
+        at, exists = start + first + lane, first + lane < members
+        tl.store(means + at, mean, exists)
+        tl.store(variances + at, variance, exists)
+        tl.store(remainders + at, mean_gap - (mean - pivot), exists)
+
+
+@triton.jit
+def _gaps(means, remainders, at, exists, pivot):
+    return tl.load(means + at, exists, pivot) - pivot + tl.load(remainders + at, exists, 0.0)
 
 
 @triton.jit
@@ -149,4 +159,4 @@ def _inside(at, space):
 
 @triton.jit
 def _per_channel(values, channel, space):
-    return tl.load(values + channel[None, :], channel[None, :] < space[1], 0.0).to(tl.float32)
+    return tl.load(values + channel, channel < space[1], 0.0).to(tl.float32)[None, :]

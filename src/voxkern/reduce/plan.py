@@ -41,11 +41,19 @@ def plan(problem: Problem, device: Device) -> Pipeline:
 
 
 def add_reduction(
-    pipeline: Pipeline, problem: Problem, device: Device, inputs: list[Any], results: list[Any]
+    pipeline: Pipeline,
+    problem: Problem,
+    device: Device,
+    inputs: list[Any],
+    results: list[Any],
+    widest: int | None = None,
 ) -> str:
-    """Add its passes to any pipeline, and return the name of their kernel and tile."""
+    """Add its passes to any pipeline, and return the name of their kernel and tile.
+
+    `widest` limits a tile's kept side, and so the pieces that the first pass leaves.
+    """
     source, weight = _input_source(problem), 1
-    tiling = stepping(source, device, _most_steps(problem))
+    tiling = stepping(source, device, _most_steps(problem), widest)
     name = (
         f"{tiling.tile.kept}x{tiling.tile.reduced}"
         + f" in {tiling.pieces} pieces" * tiling.tile.split
@@ -85,7 +93,8 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
     arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "piece_stride": step.piece_stride}
     if op == "var_mean":
         kernel, outputs, inputs = portable.moments, [*outputs, None][:3], [*inputs, None, None][:3]
-        arguments |= {"weights": (step.weight, problem.elements), "freedom": problem.freedom}
+        freedom = None if tile.split else problem.freedom
+        arguments |= {"weights": (step.weight, problem.elements), "freedom": freedom}
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
         arguments |= constants(OP=op.removeprefix("arg"))

@@ -88,7 +88,7 @@ def find(
 def moments(
     out_squares,  # from the last pass, the variance
     out_means,
-    out_drifts,  # only for a later pass
+    out_drifts,  # from the last pass, if wanted: what the mean's rounding lost
     input,  # the data, or an earlier pass's squares
     means,
     drifts,
@@ -97,7 +97,7 @@ def moments(
     out_axes,
     piece_stride,
     weights,  # the elements behind one earlier result, and behind all
-    freedom,  # the variance's divisor
+    freedom,  # the variance's divisor. Only the last pass has it.
     TILE: tl.constexpr,
 ):
     """A group of elements is a pivot, their drift (summed differences from it) and their squares.
@@ -144,9 +144,10 @@ def moments(
     squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
 
     out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
-    if out_drifts is None:  # the drift is the mean's rounding error
+    if freedom is not None:  # the drift is the mean's rounding error
         squares = tl.maximum(squares - drift * (drift / count), 0, tl.PropagateNan.ALL) / freedom
-    else:
+        drift /= count
+    if out_drifts is not None:
         tl.store(out_drifts + out, drift, wanted)
     tl.store(out_squares + out, squares, wanted)
     tl.store(out_means + out, mean, wanted)

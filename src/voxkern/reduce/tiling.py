@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
     pieces: int
 
 
-def stepping(source: Source, device: Device, most_steps: int) -> Tiling:
+def stepping(source: Source, device: Device, most_steps: int, widest: int | None = None) -> Tiling:
     """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
@@ -62,7 +62,7 @@ def stepping(source: Source, device: Device, most_steps: int) -> Tiling:
         length = tile_side(reduced, elements if read > 1 else _WARP_ELEMENTS)
         length = max(length, elements // next_power_of_two(kept))
     else:  # wide, so that few threads share a result
-        length = elements // tile_side(kept, elements)
+        length = elements // tile_side(kept, widest or elements)
     length = min(length, next_power_of_two(reduced))
 
     steps = ceil_div(reduced, length)

@@ -86,8 +86,9 @@ struct Epilogue {
   Element* output;          // dense and channels-last
   const Element* residual;  // laid out like the output, or null: one binary serves both
   const Bias* bias;
+  const Bias* gain;  // of the RMS norm, or null
   int channels, depth, height, width;
-  float slope;
+  float slope, eps;
 
   // Starting from the bias costs no more than starting from zero.
   template <int SLOT>
@@ -118,12 +119,14 @@ struct Epilogue {
   DEVICE void finish(float (&sums)[COLUMNS / 2], Patch patch, int plane, int first_channel) const {
     const Pixels pixels = locate(patch, plane, first_channel);
     float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
-    if (residual) add_residual(plane_sums, pixels);
+    float scales[2] = {};  // of the two pixels
+    if constexpr (NORMALIZED) measure(plane_sums, scales);
+    else if (residual) add_residual(plane_sums, pixels);
 #pragma unroll
     for (int index = 0; index < PIECES; ++index) {
       float values[PIECE_SUMS];
 #pragma unroll
-      for (int i = 0; i < PIECE_SUMS; ++i) values[i] = activate<ACTIVATION>(plane_sums[Piece::sum(index, i)], slope);
+      for (int i = 0; i < PIECE_SUMS; ++i) values[i] = result(plane_sums, Piece::sum(index, i), scales);
       const auto [row, channel] = Piece(index);
       Piece::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
     }
@@ -139,6 +142,26 @@ struct Epilogue {
 #pragma unroll
       for (int i = 0; i < PIECE_SUMS; ++i) sums[Piece::sum(index, i)] += values[i];
     }
+  }
+
+  // An RMS norm. The tile holds all of a pixel's channels, in one quad, and zeros past the last.
+  DEVICE void measure(const float* sums, float (&scales)[2]) const {
+#pragma unroll
+    for (int i = 0; i < PLANE_REGISTERS; ++i) scales[i / 2 % 2] += sums[i] * sums[i];
+#pragma unroll
+    for (float& scale : scales) {
+      scale += __shfl_xor_sync(~0u, scale, 1);
+      scale += __shfl_xor_sync(~0u, scale, 2);
+      scale = rsqrtf(__fdividef(scale, channels) + eps);
+    }
+  }
+
+  // The accumulator `i` of a plane, as it is stored.
+  DEVICE float result(const float* sums, int i, const float (&scales)[2]) const {
+    if constexpr (!NORMALIZED) return activate<ACTIVATION>(sums[i], slope);
+    const int channel = i / 4 * 8 + i % 2, lane_channel = lane_index() % 4 * 2;
+    const float factor = gain && channel < channels - lane_channel ? (gain + lane_channel)[channel].widen() : 1;
+    return silu_near_one(sums[i] * scales[i / 2 % 2] * factor);
   }
 
   DEVICE Pixels locate(Patch patch, int plane, int first_channel) const {

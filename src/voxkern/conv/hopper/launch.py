@@ -24,9 +24,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class _Epilogue(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "output residual bias"),
+        *_fields(c_void_p, "output residual bias gain"),
         *_fields(c_int, "channels depth height width"),
-        ("slope", c_float),
+        *_fields(c_float, "slope eps"),
     )
 
 
@@ -63,12 +63,13 @@ class HaloLaunch:
         bias: int | None,
         earlier: int,
         residual: int | None,
+        gain: int | None = None,
     ) -> None:
         bind_context(device_index)
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
         earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
         maps = input_map.getPtr(), earlier_map.getPtr(), weight_map.getPtr()
-        epilogue = _Epilogue(output, residual, bias, *self.epilogue)
+        epilogue = _Epilogue(output, residual, bias, gain, *self.epilogue)
         structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
         self.kernel(device_index, *maps, *structures)
 
@@ -84,6 +85,7 @@ using Bias = {str(bias.dtype if bias else dtype).removeprefix("torch.")};
 constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
 constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
 constexpr bool RAGGED = {int(ragged)}, MENDED = {int(mended)};
+constexpr bool NORMALIZED = {int(problem.rms_eps is not None)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
 constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
@@ -92,8 +94,10 @@ constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
     return Source(Path(__file__).with_name("halo_conv.cu"), headers)
 
 
-def halo_launch(problem: Problem, work: Work, schedule: Schedule, processors: int) -> HaloLaunch:
-    """`problem` is 3D, and its operands are already laid out for TMA."""
+def halo_launch(
+    problem: Problem, weight: Layout, work: Work, schedule: Schedule, processors: int
+) -> HaloLaunch:
+    """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
     tile, window = schedule.tile, problem.window
     depth, height, width = work.out_size
     dealing = _Schedule(
@@ -122,8 +126,8 @@ def halo_launch(problem: Problem, work: Work, schedule: Schedule, processors: in
         CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes),
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
-        _weight_map(problem, work, tile),
-        (*problem.output().shape[1:], problem.activation.slope),
+        _weight_map(weight, work, tile),
+        (*problem.output().shape[1:], problem.activation.slope, problem.rms_eps or 0.0),
         dealing,
         sliding,
     )
@@ -139,14 +143,16 @@ def _halo_map(input: Layout, tile: Tile) -> TensorMap:
     )
 
 
-def _weight_map(problem: Problem, work: Work, tile: Tile) -> TensorMap:
-    in_channels, filters = problem.weight.shape[1], problem.window.phases
-    plane = tile.plane_taps * in_channels
-    terms = work.filter_depth * plane
+def _weight_map(weight: Layout, work: Work, tile: Tile) -> TensorMap:
+    """Channels-last, with whole vectors for each tap, and the folded filters one after another."""
+    rows, in_channels = weight.shape[:2]
+    tap = ceil_div(in_channels, weight.vector) * weight.vector
+    plane = tile.plane_taps * tap
+    terms, filters = work.filter_depth * plane, rows // work.out_channels
     box_taps = 1 if tile.marching else tile.stage_taps
     return TensorMap(
-        problem.dtype,
+        weight.dtype,
         sizes=(in_channels, work.out_channels, work.filter_depth, tile.plane_taps, filters),
-        strides=(terms, plane, in_channels, terms * work.out_channels),
-        box=(tile.pixel_bytes // problem.dtype.itemsize, tile.out_channels, 1, box_taps, 1),
+        strides=(terms, plane, tap, terms * work.out_channels),
+        box=(tile.pixel_bytes // weight.dtype.itemsize, tile.out_channels, 1, box_taps, 1),
     )

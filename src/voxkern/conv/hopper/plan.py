@@ -1,5 +1,7 @@
 """Which convolutions the halo kernel takes, and with which tile."""
 
+import math
+
 import torch
 
 from voxkern.conv.hopper.launch import halo_launch
@@ -38,6 +40,8 @@ _DENSE_TILES = (
 _OTHER_TILES = (Tile(32, 4, 64), Tile(96, 3, 64), Tile(128, 1, 128), Tile(128, 3, 128))
 TILES = (*_DENSE_TILES, *(tile._replace(side=side) for side in (2, 1) for tile in _OTHER_TILES))
 
+_MOST_GAP_BYTES = 192 * 2**20  # most of the scratch memory that is promised beyond the copies
+
 
 def obstacle(problem: Problem) -> str | None:
     """Why the halo kernel cannot take this problem."""
@@ -55,8 +59,10 @@ def obstacle(problem: Problem) -> str | None:
         return f"Hopper takes dilation 1, not {window.dilation}"
     if window.groups > 1:
         return f"Hopper takes one group, not {window.groups}"
-    if in_channels % vector:
-        return f"Hopper takes input channels in multiples of {vector}, not {in_channels}"
+    if in_channels % vector and (window.phases > 1 or _gap_bytes(problem) > _MOST_GAP_BYTES):
+        return f"Hopper takes this layer only with input channels in multiples of {vector}"
+    if problem.rms_eps is not None and not tiles(problem):
+        return "no tile of Hopper's holds all of a pixel's channels"
     if window.upsample[-2:] != (1, 1) and (
         window.upsample[-2:] != (2, 2) or plane != [3, 3] or _needs_border(volume)
     ):
@@ -75,8 +81,10 @@ def handicap(problem: Problem, device: Device) -> str | None:
     filled = work.images * height * width / (work.pillars * PATCH**2)
     wide = min(problem.weight.shape[:2]) >= 128
     large = work.pillars * depth * work.out_channels > 256 * device.processors
-    if work.filter_side == 1 and not (problem.bias or problem.is_fused):
-        return "cuDNN is faster on a 1x1 filter, unless it takes a second pass for a bias"
+    if work.pixel_bytes % VECTOR_BYTES and not problem.is_fused:
+        return f"Hopper would copy {problem.weight.shape[1]} input channels into whole vectors"
+    if work.filter_side == 1 and not (problem.is_fused or _saves_a_pass_for_the_bias(problem)):
+        return "Hopper is no faster on this 1x1 filter"
     if filled < 0.6 and (work.filter_side == 1 or (work.filter_side == 3 and wide and large)):
         return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
     return None
@@ -84,20 +92,43 @@ def handicap(problem: Problem, device: Device) -> str | None:
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    operands, work = Operands("hopper", problem), Work.of(problem)
+    operands = Operands("hopper", problem, VECTOR_BYTES // problem.dtype.itemsize)
     if _needs_border(operands.problem):
         operands.copy_with_border()
     operands.copy_inputs_unless(Layout.has_channel_vectors)
 
-    offered = [tile] if tile else tiles(work)
+    work, offered = Work.of(problem), [tile] if tile else tiles(problem)
     schedule = min(best_schedule(work, tile, device.processors) for tile in offered)
-    launch = halo_launch(operands.problem, work, schedule, device.processors)
-    return operands.finish(f"halo_conv {schedule.tile}", launch)
+    launch = halo_launch(
+        operands.problem, operands.weight.layout, work, schedule, device.processors
+    )
+    name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_eps is not None)
+    return operands.finish(name, launch)
 
 
-def tiles(work: Work) -> list[Tile]:
-    alike = [tile for tile in TILES if tile.side == work.filter_side]
-    return [tile for tile in alike if work.filter_depth == 3 or not tile.marching]
+def tiles(problem: Problem) -> list[Tile]:
+    work = Work.of(problem)
+    least_channels = 0 if problem.rms_eps is None else work.out_channels
+    return [
+        tile
+        for tile in TILES
+        if tile.side == work.filter_side
+        and tile.out_channels >= least_channels
+        and (work.filter_depth == 3 or not tile.marching)
+    ]
+
+
+def _saves_a_pass_for_the_bias(problem: Problem) -> bool:
+    """PyTorch adds it apart. That counts where the products are few, and we need no copy out."""
+    out_channels, in_channels = problem.weight.shape[:2]
+    channels_last = problem.output().is_dense(channels_last=True)
+    return bool(problem.bias) and channels_last and in_channels <= 512 and out_channels > 4
+
+
+def _gap_bytes(problem: Problem) -> int:
+    """TMA needs each pixel aligned, so a copy of other channel counts has gaps."""
+    images, channels, *size = problem.joined_shape
+    return images * math.prod(size) * (-channels * problem.dtype.itemsize % VECTOR_BYTES)
 
 
 def _needs_border(volume: Problem) -> bool:

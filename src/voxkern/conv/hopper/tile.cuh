@@ -36,3 +36,4 @@ static_assert(OUT_CHANNELS % 16 == 0 && COLUMNS <= 256, "a legal wgmma, stored 1
 static_assert(PATCHES * COLUMNS / 2 <= 192, "the accumulators must leave registers for the rest");
 static_assert(PLANE_TAPS % STAGE_TAPS == 0);
 static_assert(HALO_STAGES >= 2 && WEIGHT_STAGES >= 2, "a stage is released one batch late");
+static_assert(!NORMALIZED || ACTIVATION == Nonlinearity::silu, "the norm comes with its own SiLU");

@@ -25,7 +25,7 @@ class Block:
         self.kind, self._when, self._children = kind, when, children
 
     def is_kind_of(self, module: object) -> bool:
-        return type(module) is self.kind or upstream.name_of(type(module)) == self.kind
+        return type(module) is self.kind or upstream.name_of(module) == self.kind
 
     def misfit(self, module: nn.Module, parameters: list[Tensor | None], path: str) -> str | None:
         """Why the module, of this kind, is not the known block. Its parameters are collected."""
@@ -73,6 +73,11 @@ def _is_hooked(module: nn.Module) -> bool:
         or module._compiled_call_impl
         or not (forward is None or isinstance(forward, StandIn))
     )
+
+
+def sequential(*members: Choice) -> Block:
+    children = {str(index): member for index, member in enumerate(members)}
+    return Block(nn.Sequential, lambda layers: len(layers) == len(members), **children)
 
 
 def is_plain_conv(conv: Any) -> bool:

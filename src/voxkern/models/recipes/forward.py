@@ -35,7 +35,7 @@ def recipe(block: Block) -> Callable[[Function], Function]:
 
 
 def take_over(module: nn.Module) -> None:
-    if upstream.name_of(type(module)) in _RECIPES:
+    if upstream.name_of(module) in _RECIPES:
         vars(module).setdefault("forward", RecipeForward(module))
 
 
@@ -43,7 +43,7 @@ class RecipeForward(StandIn):
     """It checks the block on every call: hooks and adapters come and go after `accelerate`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = upstream.name_of(type(self.module))
+        name = upstream.name_of(self.module)
         if torch.compiler.is_compiling() or name not in _RECIPES:
             return self.stock(*args, **kwargs)
         block, function = _RECIPES[name]

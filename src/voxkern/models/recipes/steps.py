@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from voxkern.conv.arguments import Window, check_tensors, parse_window
-from voxkern.conv.ops import convolve
+from voxkern.conv.ops import convolve, convolve_and_normalize
 from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
@@ -17,6 +17,19 @@ from voxkern.runtime.nonlinearity import SILU, Nonlinearity
 Pairs = tuple[tuple[int, int], ...]
 
 REPEAT_FRAMES = ("replicate", "zeros", "zeros")
+
+
+class Rms(NamedTuple):
+    """An RMS norm over the channels, and then SiLU."""
+
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    modulation: tuple[Tensor, ...] = ()  # as for `group_norm`
+
+    def __call__(self, input: Tensor) -> Tensor:
+        norm = Norm("rms_norm", self.eps, SILU, channels_last=True)
+        return normalize_modulated(norm, input, self.weight, self.bias, *self.modulation)
 
 
 def conv(
@@ -28,13 +41,20 @@ def conv(
     earlier: Tensor | None = None,
     upsample: int | tuple[int, ...] = 1,
     residual: Tensor | None = None,
+    then: Rms | None = None,
 ) -> Tensor:
     """`padding` adds to the layer's own, from the first axis on. A 2D layer takes each frame."""
-    weight = layer.weight if layer.weight.dim() == input.dim() else layer.weight.unsqueeze(2)
-    check_tensors(input.dim() - 2, input, weight, layer.bias)
+    weight, bias = layer.weight, layer.bias
+    weight = weight if weight.dim() == input.dim() else weight.unsqueeze(2)
+    check_tensors(input.dim() - 2, input, weight, bias)
     own = layer.stride, layer.padding, layer.dilation, layer.groups
     window = _window(weight.shape[2:], *own, padding, padding_mode, upsample)
-    return convolve(input, weight, layer.bias, window, earlier, residual, prefer_channels_last=True)
+    if then and residual is None and then.bias is None and not then.modulation:
+        output = convolve_and_normalize(input, weight, bias, window, earlier, then.weight, then.eps)
+        if output is not None:
+            return output
+    output = convolve(input, weight, bias, window, earlier, residual, prefer_channels_last=True)
+    return then(output) if then else output
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,14 +87,6 @@ def group_norm(
     return normalize_modulated(norm, input, layer.weight, layer.bias, *modulation)
 
 
-def rms_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *modulation: Tensor
-) -> Tensor:
-    """Over the channels, and then SiLU."""
-    norm = Norm("rms_norm", eps, SILU, channels_last=True)
-    return normalize_modulated(norm, input, weight, bias, *modulation)
-
-
 def last_frames(input: Tensor, earlier: Tensor | None, count: int, *, private: bool) -> Tensor:
     """What a causal layer keeps for its next chunk: up to `count` frames, and no more memory.
 
@@ -86,10 +98,10 @@ def last_frames(input: Tensor, earlier: Tensor | None, count: int, *, private: b
     return input if private and missing >= 0 else input[:, :, -count:].clone()
 
 
-def depth_to_space(input: Tensor, factors: Sequence[int]) -> Tensor:
-    """The channels count (channel, frame, row, column), and the last three move to their axes."""
-    blocks = contiguous(input.unflatten(1, (-1, *factors)).permute(0, 5, 2, 6, 3, 7, 4, 1))
-    return blocks.flatten(5, 6).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
+def depth_to_space(blocks: Tensor) -> Tensor:
+    """From (image, channel, 3 axes within a block, 3 axes of blocks) to a video."""
+    video = contiguous(blocks.permute(0, 5, 2, 6, 3, 7, 4, 1))
+    return video.flatten(5, 6).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
 
 
 def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

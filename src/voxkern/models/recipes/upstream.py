@@ -44,10 +44,10 @@ _DIGESTS = {
 }
 
 
-@functools.cache
-def name_of(kind: type) -> str:
-    """Empty for a class that is not listed, such as a subclass or a namesake."""
-    listed = kind.__module__.startswith("diffusers.") and kind.__name__ in _DIGESTS
+def name_of(module: object) -> str:
+    """Of its class. Empty for one that is not listed, such as a subclass or a namesake."""
+    kind = type(module)
+    listed = kind.__name__ in _DIGESTS and kind.__module__.startswith("diffusers.")
     return kind.__name__ if listed else ""
 
 

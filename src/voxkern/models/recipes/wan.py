@@ -21,10 +21,10 @@ from voxkern.models.recipes.block import (
     Block,
     can_fold_upsampling,
     is_plain_conv,
+    sequential,
 )
 from voxkern.models.recipes.forward import recipe
-from voxkern.models.recipes.steps import call, conv, last_frames, pairs, rms_norm
-from voxkern.permute.ops import contiguous
+from voxkern.models.recipes.steps import Rms, call, conv, depth_to_space, last_frames, pairs
 
 _KEPT_FRAMES = 2
 _SKIPPED = "Rep"  # upstream's entry after the first chunk, which is not upsampled in time
@@ -52,17 +52,16 @@ RESIDUAL = Block(
 DOUBLING = Block(
     "WanUpsample", lambda layer: layer.scale_factor == (2, 2) and layer.mode.startswith("nearest")
 )
-RESAMPLING = Block(
-    nn.Sequential,
-    lambda layers: (
-        len(layers) == 2 and (type(layers[0]) is nn.ZeroPad2d or can_fold_upsampling(layers[1]))
-    ),
-    **{"0": (DOUBLING, Block(nn.ZeroPad2d)), "1": CONV2D},
+RESAMPLE = Block(
+    "WanResample",
+    lambda block: block.mode.startswith("down") or can_fold_upsampling(block.resample[1]),
+    resample=sequential((DOUBLING, Block(nn.ZeroPad2d)), CONV2D),
+    time_conv=(CAUSAL, None),
 )
-RESAMPLE = Block("WanResample", resample=RESAMPLING, time_conv=(CAUSAL, None))
 UP = Block("WanUpBlock", resnets=[RESIDUAL], upsamplers=[RESAMPLE])
 RESIDUAL_UP = Block(
     "WanResidualUpBlock",
+    lambda block: (block.upsampler is None) == (block.avg_shortcut is None),
     resnets=[RESIDUAL],
     upsampler=(RESAMPLE, None),
     avg_shortcut=(Block("DupUp3D"), None),
@@ -112,39 +111,41 @@ def _causal(layer: Any, input: Tensor, earlier: Tensor | None = None, **fused: A
     return conv(layer, input, padding, earlier=earlier, **fused)
 
 
-def _norm(layer: Any, input: Tensor) -> Tensor:
+def _norm(layer: Any) -> Rms:
     """Upstream clamps a pixel's length at 1e-12. An eps differs only for lengths near that."""
-    return rms_norm(input, layer.gamma.flatten(), None, 1e-24 / input.shape[1])
+    return Rms((1e-12 / layer.scale) ** 2, layer.gamma.flatten())
 
 
 def _residual(block: Any, input: Tensor, cache: _Cache) -> Tensor:
-    hidden = cache.conv(block.conv1, _norm(block.norm1, input))
-    hidden = _norm(block.norm2, hidden)
+    hidden = cache.conv(block.conv1, _norm(block.norm1)(input), then=_norm(block.norm2))
     shortcut = block.conv_shortcut
     skip = input if type(shortcut) is nn.Identity else _causal(shortcut, input)
     return cache.conv(block.conv2, hidden, residual=skip)
 
 
-def _resample(block: Any, input: Tensor, cache: _Cache) -> Tensor:
-    resize, layer = block.resample
-    in_time = block.mode.endswith("3d") and cache.slots is not None
-    if type(resize) is nn.ZeroPad2d:
-        output = conv(layer, input, ((0, 0), *pairs(resize.padding)))
-        if in_time:
-            earlier = cache.peek()
-            cache.replace(output[:, :, -1:].clone())
-            if earlier is not None:
-                return conv(block.time_conv, output, earlier=earlier[:, :, -1:])
+def _downsample(block: Any, input: Tensor, cache: _Cache) -> Tensor:
+    pad, layer = block.resample
+    output = conv(layer, input, ((0, 0), *pairs(pad.padding)))
+    if block.mode != "downsample3d" or cache.slots is None:
         return output
-    if in_time and cache.peek() is not None:
-        # The two halves of the channels are two frames. A view says so, with the frames as a batch.
-        doubled = cache.conv(block.time_conv, input, private=False)
-        doubled = doubled.unflatten(1, (2, -1)).permute(0, 3, 2, 1, 4, 5).flatten(0, 1)
-        output = conv(layer, doubled, upsample=(1, 2, 2))
-        return output.unflatten(0, (len(input), -1)).transpose(1, 2).flatten(2, 3)
-    if in_time:
-        cache.replace(_SKIPPED)
-    return conv(layer, input, upsample=(1, 2, 2))
+    earlier = cache.peek()
+    cache.replace(output[:, :, -1:].clone())
+    return output if earlier is None else conv(block.time_conv, output, earlier=earlier[:, :, -1:])
+
+
+def _upsample(block: Any, input: Tensor, cache: _Cache, skip: Tensor | None = None) -> Tensor:
+    layer, in_time = block.resample[1], block.mode == "upsample3d" and cache.slots is not None
+    if not in_time or cache.peek() is None:
+        if in_time:
+            cache.replace(_SKIPPED)
+        return conv(layer, input, upsample=(1, 2, 2), residual=skip)
+    # The two halves of the channels are two frames. A view says so, with the pairs as a batch.
+    doubled = cache.conv(block.time_conv, input, private=False)
+    doubled = doubled.unflatten(1, (2, -1)).permute(0, 3, 2, 1, 4, 5).flatten(0, 1)
+    skip = None if skip is None else skip.unflatten(2, (-1, 2)).transpose(1, 2).flatten(0, 1)
+    output: Tensor = conv(layer, doubled, upsample=(1, 2, 2), residual=skip)
+    output = output.unflatten(0, (len(input), -1))
+    return output.transpose(1, 2).flatten(2, 3)
 
 
 def _up(block: Any, input: Tensor, cache: _Cache, first_chunk: bool) -> Tensor:
@@ -152,19 +153,30 @@ def _up(block: Any, input: Tensor, cache: _Cache, first_chunk: bool) -> Tensor:
     for resnet in block.resnets:
         hidden = _residual(resnet, hidden, cache)
     if UP.is_kind_of(block):
-        return hidden if block.upsamplers is None else _resample(block.upsamplers[0], hidden, cache)
-    if block.upsampler is not None:
-        hidden = _resample(block.upsampler, hidden, cache)
-    if (shortcut := block.avg_shortcut) is not None:
-        # Repeated channels are dealt out to a block of pixels. As a view, that costs no copy.
-        factors = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
-        repeated = input.unsqueeze(2).expand(-1, -1, shortcut.repeats, -1, -1, -1)
-        skip = repeated.reshape(len(input), -1, *factors, *input.shape[2:])
-        skip = skip.permute(0, 1, 5, 2, 6, 3, 7, 4)
-        if first_chunk:
-            skip = skip.flatten(2, 3)[:, :, shortcut.factor_t - 1 :]
-        hidden = hidden.view(skip.shape).add_(skip).view(hidden.shape)
-    return hidden
+        return hidden if block.upsamplers is None else _upsample(block.upsamplers[0], hidden, cache)
+    if block.upsampler is None:
+        return hidden
+    # The shortcut repeats each channel, and deals the copies out to a block of pixels.
+    shortcut = block.avg_shortcut
+    factors = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
+    repeated = input.unsqueeze(2).expand(-1, -1, shortcut.repeats, -1, -1, -1)
+    skip = depth_to_space(repeated.reshape(len(input), -1, *factors, *input.shape[2:]))
+    skip = skip[:, :, factors[0] - 1 :] if first_chunk else skip
+    return _upsample(block.upsampler, hidden, cache, skip)
+
+
+def _average_down(shortcut: Any, input: Tensor) -> Tensor:
+    """A block of pixels joins the channels, and groups of those are averaged."""
+    factors = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
+    missing = -input.shape[2] % factors[0]
+    blocks = F.pad(input, (0, 0, 0, 0, missing, 0)) if missing else input
+    for axis in (4, 3, 2):
+        blocks = blocks.unflatten(axis, (-1, factors[axis - 2]))
+    blocks = blocks.permute(0, 2, 4, 6, 1, 3, 5, 7)
+    if factors[1] > 1 and shortcut.group_size % factors[1] ** 2 == 0:
+        blocks = blocks.mean((6, 7))  # read in place, which leaves far less to reorder
+    groups = blocks.reshape(*blocks.shape[:4], shortcut.out_channels, -1)
+    return (groups.mean(-1) if groups.shape[-1] > 1 else groups.squeeze(-1)).movedim(-1, 1)
 
 
 def _decode_from(stage: int, block: Any, input: Tensor, cache: _Cache, first: bool) -> Tensor:
@@ -176,7 +188,7 @@ def _decode_from(stage: int, block: Any, input: Tensor, cache: _Cache, first: bo
             pieces.append(_decode_from(stage, block, piece, cache, first))
         return torch.cat(pieces, 2)
     if stage == len(block.up_blocks):
-        return cache.conv(block.conv_out, _norm(block.norm_out, input))
+        return cache.conv(block.conv_out, _norm(block.norm_out)(input))
     hidden = _up(block.up_blocks[stage], input, cache, first)
     return _decode_from(stage + 1, block, hidden, cache, first)
 
@@ -194,26 +206,19 @@ def residual(block: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @recipe(RESAMPLE)
 def resample(block: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    output = _resample(block, input, _Cache(*args, **kwargs))
+    step = _downsample if block.mode.startswith("down") else _upsample
+    output = step(block, input, _Cache(*args, **kwargs))
     return pass_on(output, input, block.resample[1].weight)
 
 
 @recipe(RESIDUAL_DOWN)
 def residual_down(block: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    hidden, cache, shortcut = input, _Cache(*args, **kwargs), block.avg_shortcut
+    hidden, cache = input, _Cache(*args, **kwargs)
     for resnet in block.resnets:
         hidden = _residual(resnet, hidden, cache)
     if block.downsampler is not None:
-        hidden = _resample(block.downsampler, hidden, cache)
-    # A block of pixels joins the channels, and groups of those are averaged.
-    skip, factors = input, (shortcut.factor_t, shortcut.factor_s, shortcut.factor_s)
-    if missing := -input.shape[2] % factors[0]:
-        skip = F.pad(skip, (0, 0, 0, 0, missing, 0))
-    for axis in (4, 3, 2):
-        skip = skip.unflatten(axis, (-1, factors[axis - 2]))
-    skip = skip.permute(0, 2, 4, 6, 1, 3, 5, 7)
-    groups = contiguous(skip).view(*skip.shape[:4], shortcut.out_channels, -1)
-    return pass_on(hidden.add_(groups.mean(-1).movedim(-1, 1)), input)
+        hidden = _downsample(block.downsampler, hidden, cache)
+    return pass_on(hidden + _average_down(block.avg_shortcut, input), input)
 
 
 @recipe(DECODER)

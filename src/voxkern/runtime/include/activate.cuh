@@ -14,3 +14,11 @@ DEVICE float activate(float value, float slope) {
     default: return value;
   }
 }
+
+// One special-function instruction in place of two. Its error is 2^-12 of the value that goes in,
+// not of the one that comes out, so it suits only values that a norm has scaled to about one.
+DEVICE float silu_near_one(float value) {
+  float tanh, half = 0.5f * value;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return half + half * tanh;
+}
