@@ -6,6 +6,12 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    from triton.runtime import interpreter
+
+    # Otherwise it works out each integer operation's overflow, and then ignores the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and spare threads spin while they wait for one.
     torch.set_num_threads(1)

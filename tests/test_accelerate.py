@@ -299,3 +299,45 @@ def test_exports_hold_pytorchs_ops(convert):
         converted = convert(fast, randn(2, 3, 6, 6))
     input = randn(2, 3, 6, 6)
     torch.testing.assert_close(converted(input), stock(input))
+
+
+NORMS = {
+    "group": lambda: nn.GroupNorm(2, 4),
+    "instance": lambda: nn.InstanceNorm3d(4, affine=True),
+    "tracking instance": lambda: nn.InstanceNorm3d(4, track_running_stats=True),
+    "batch": lambda: nn.BatchNorm3d(4),
+    "averaging batch": lambda: nn.BatchNorm3d(4, momentum=None),
+    "untracked batch": lambda: nn.BatchNorm3d(4, track_running_stats=False),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("marked", [False, True])
+def test_norm_layers_keep_channels_last_and_their_statistics(marked, name):
+    model = nn.Sequential(nn.Conv3d(4, 4, 1) if marked else nn.Identity(), NORMS[name]())
+    arrange = torch.clone if marked else channels_last
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    stock, fast = pair(model)
+    lying = []
+
+    def look(module, inputs, output):
+        with torch._C.DisableTorchFunctionSubclass():
+            lying.append(output.stride(1))
+
+    fast[1].register_forward_hook(look)
+    for training in (True, True, False):
+        input = arrange(randn(2, 4, 2, 3, 3))
+        expected, got = (network.train(training)(input) for network in (stock, fast))
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_stride=True)
+        torch.testing.assert_close(fast.state_dict(), stock.state_dict())
+    assert lying == [1] * 3
+    assert [call.backend for call in voxkern.explain(fast, input)] == ["triton"] * (1 + marked)
+
+
+@pytest.mark.hopper
+def test_norm_layers_do_not_stop_the_hopper_backend():
+    models = pair(nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)).half())
+    with voxkern.backend("hopper"):
+        input = randn(1, 8, 6, 6, dtype=F16)
+        assert_same(*models, input, backends=["hopper", "torch"], tolerance=1e-2)

@@ -16,9 +16,11 @@ from voxkern.bench.cli import app
 from voxkern.bench.contenders import PYTORCH, PYTORCH_BENCHMARK, Contender
 from voxkern.bench.limits import Limits
 from voxkern.bench.report import render
-from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
+from voxkern.bench.vaes import MODEL_SUITES
+from voxkern.bench.whole_models import judge_errors
 from voxkern.bench.worker import Station
 
 CASE = SUITES["conv-dense"][6]
@@ -52,10 +54,47 @@ def test_a_run_and_its_file(tmp_path):
     assert len(document["cases"]) == len(SUITES["conv-ends"])
     for case in document["cases"]:
         triton, hopper, *peers = case["results"]
-        assert (hopper["status"], hopper["samples_ms"]) == ("refused", [])
+        takes = max(case["stride"]) == 1 and "H100" in (document["gpu"] or "")
+        assert hopper["status"] == ("right" if takes else "refused")
         for result in (triton, *peers):
             assert result["status"] == "right"
             assert len(result["samples_ms"]) == 3 * torch.cuda.is_available()
+
+
+def test_a_whole_model(tmp_path):
+    file, gpu = tmp_path / "run.json", torch.cuda.is_available()
+    arguments = ["bench", "sd-encode", "--mode", "shipped", "--rounds", "2", "--json", str(file)]
+    outcome = CliRunner().invoke(app, arguments)
+    assert outcome.exit_code == 0, outcome.output
+    assert ("peak GB" in outcome.output) == gpu
+    (case,) = json.loads(file.read_text())["cases"]
+    assert (case["model"], case["op"], case["results"][1]["contender"]) == (
+        "sd",
+        "encode",
+        "shipped",
+    )
+    for result in case["results"]:
+        assert (result["status"], len(result["samples_ms"])) == ("right", 2 * gpu)
+        assert result["rms_error"] > 0
+        assert result["first_call_s"] is not None
+
+
+def test_a_model_is_judged_by_the_shipped_ones_error():
+    results = [Result("", "right", rms_error=error) for error in (0.02, 0.039, 0.041, None)]
+    judge_errors(results, results[0], torch.bfloat16)
+    assert [result.status for result in results] == ["right", "right", "wrong", "wrong"]
+
+
+def test_the_report_of_a_model():
+    results = [
+        ModelResult(name, "right", "", "", "", 0.02, [ms], first_call_s=8.0, peak_bytes=3 * 10**9)
+        for name, ms in (("voxkern auto", 200.0), ("shipped", 800.0), ("compiled", 400.0))
+    ]
+    run = Run("", "GPU", {}, Limits(1, 1), [Measurement("vae", MODEL_SUITES["vae"][0], results)])
+    console = Console(file=io.StringIO(), width=200)
+    console.print(*render(run), sep="\n")
+    text = " ".join(console.file.getvalue().split())
+    assert "voxkern auto right 2.0e-02 200.000 0.0% 2.00x 8.0 3.00" in text
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
@@ -63,8 +102,9 @@ def test_stored_files_have_todays_keys(stored, tmp_path):
     """A change of keys needs a new format version, and a migration."""
     document = json.loads(stored.read_text())
     for case in document["cases"]:
-        (today,) = {type(found): found for found in SUITES[case["suite"]]}.values()
-        measurement = Measurement("", today, [Result("", "right")])
+        today = (SUITES | MODEL_SUITES)[case["suite"]][0]
+        kind = ModelResult if case["suite"] in MODEL_SUITES else Result
+        measurement = Measurement("", today, [kind("", "right")])
         Run("", None, {}, None, [measurement]).save(tmp_path / "run.json")
         assert keys_of(json.loads((tmp_path / "run.json").read_text())) == keys_of(
             document | {"cases": [case]}
@@ -89,6 +129,7 @@ def test_a_copy_must_be_exact(monkeypatch):
     [
         (["nothing"], "conv-dense"),
         (["--backend", "cudnn"], "hopper"),
+        (["vae", "--mode", "fast"], "compiled-plain"),
         (["--rounds", "0"], "rounds"),
         (["--json", "missing/run.json"], "missing"),
     ],

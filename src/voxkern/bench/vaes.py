@@ -26,7 +26,7 @@ _SMALL_WAN = {
     "decoder_base_dim": 8,
     "z_dim": 4,
     "num_res_blocks": 1,
-    "dim_mult": [1, 1, 2],
+    "dim_mult": [1, 2, 2],
     "temperal_downsample": [True, True],
 }
 _SMALL = {"layers_per_block": 1, "latent_channels": 4, "norm_num_groups": 2}

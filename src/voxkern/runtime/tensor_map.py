@@ -23,13 +23,14 @@ _DATA_TYPES = {
 class TensorMap:
     """Axes run innermost first. Reads outside the tensor give zeros; writes there are dropped.
 
-    A box's rows are 32, 64 or 128 bytes long, and are swizzled over that length in shared memory.
+    A swizzled box has rows of 32, 64 or 128 bytes, and is swizzled over that length.
     """
 
     dtype: torch.dtype
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all axes but the first, which is dense
     box: tuple[int, ...]
+    swizzled: bool = True
 
     @functools.cached_property
     def at(self) -> Callable[[int], Any]:
@@ -37,13 +38,14 @@ class TensorMap:
         element = self.dtype.itemsize
         # Unit axes have stride 0 here, and the driver checks even those.
         strides = [step * element or VECTOR_BYTES for step in self.strides]
+        swizzle = f"{self.box[0] * element}B" if self.swizzled else "NONE"
         description = (
             [driver.cuuint64_t(size) for size in self.sizes],
             [driver.cuuint64_t(step) for step in strides],
             [driver.cuuint32_t(size) for size in self.box],
             [driver.cuuint32_t(1)] * len(self.box),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{self.box[0] * element}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -19,7 +19,6 @@ struct Consumer {
       if constexpr (MARCHING) {
         march(sums, item);
       } else {
-        if (epilogue.residual) prefetch_residual(item);
         // The choice is made around the whole loop: a branch between wgmmas makes ptxas drain them.
         if (PATCHES > 1 && item.pillars <= CONSUMERS) accumulate<1>(sums, item.first_plane);
         else accumulate<PATCHES>(sums, item.first_plane);
@@ -44,12 +43,6 @@ struct Consumer {
     if (pass >= item.first_plane) finish<SLOT>(sums, item, pass);
     epilogue.start<SLOT>(sums, item.first_channel);
     return pass + 1 < item.end_plane;
-  }
-
-  DEVICE void prefetch_residual(const Item& item) const {
-#pragma unroll 1
-    for (int pillar = rank; pillar < item.pillars; pillar += CONSUMERS)
-      epilogue.prefetch_residual(schedule.patch(item, pillar), item.first_plane, item.first_channel);
   }
 
   template <int SLOT>

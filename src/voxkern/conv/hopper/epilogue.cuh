@@ -104,16 +104,6 @@ struct Epilogue {
     }
   }
 
-  // The tensor cores idle during `finish`, so its loads should not have to wait for DRAM.
-  DEVICE void prefetch_residual(Patch patch, int plane, int first_channel) const {
-    constexpr int LINE = 128 / sizeof(Element);
-    const Pixels pixels = locate(patch, plane, first_channel);
-    const int row = lane_index() % 2;
-#pragma unroll 1
-    for (int channel = lane_index() / 2 % 2 * LINE; channel < OUT_CHANNELS; channel += 2 * LINE)
-      if (pixels.has(row, channel)) prefetch_to_l2(residual + pixels.offset(row, channel));
-  }
-
   // Stores straight from registers. Staging in shared memory for TMA measured no faster.
   template <int SLOT>
   DEVICE void finish(float (&sums)[COLUMNS / 2], Patch patch, int plane, int first_channel) const {

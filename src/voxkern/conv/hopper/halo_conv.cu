@@ -20,8 +20,9 @@
 
 extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void halo_conv(
     const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap earlier,
-    const __grid_constant__ TensorMap weight, const __grid_constant__ Epilogue epilogue,
-    const __grid_constant__ Schedule schedule, const __grid_constant__ Window window) {
+    const __grid_constant__ TensorMap weight, const __grid_constant__ TensorMap residual,
+    const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
+    const __grid_constant__ Window window) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 weight_data = __cvta_generic_to_shared(shared);
   const u32 halo_data = weight_data + WeightRing::DATA_BYTES;
@@ -41,8 +42,11 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
   const int warp = warp_index();
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<40>();
-    if (warp == CONSUMER_WARPS) Producer{input, earlier, weight, schedule, window, halos, weights}.run();
-    else if constexpr (MENDED) Mender{warp - CONSUMER_WARPS - 1, schedule, window, halos}.run();
+    const TensorMap* prefetched = epilogue.residual && !RAGGED && !FOLDED ? &residual : nullptr;
+    if (warp == CONSUMER_WARPS)
+      Producer{input, earlier, weight, prefetched, schedule, window, halos, weights}.run();
+    else if constexpr (MENDED)
+      Mender{warp - CONSUMER_WARPS - 1, schedule, window, halos}.run();
   } else {
     grow_registers<232>();
     Consumer{warp * WARP / WARPGROUP, schedule, window, epilogue, halos, weights}.run();

@@ -50,6 +50,7 @@ class HaloLaunch:
     input_map: TensorMap
     earlier_map: TensorMap | None
     weight_map: TensorMap
+    residual_map: TensorMap | None  # only to prefetch by
     epilogue: tuple[float, ...]  # its fields after the addresses
     schedule: _Schedule
     window: _Window
@@ -68,7 +69,10 @@ class HaloLaunch:
         bind_context(device_index)
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
         earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
-        maps = input_map.getPtr(), earlier_map.getPtr(), weight_map.getPtr()
+        residual_map = (
+            self.residual_map.at(residual) if self.residual_map and residual else input_map
+        )
+        maps = input_map.getPtr(), earlier_map.getPtr(), weight_map.getPtr(), residual_map.getPtr()
         epilogue = _Epilogue(output, residual, bias, gain, *self.epilogue)
         structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
         self.kernel(device_index, *maps, *structures)
@@ -77,14 +81,13 @@ class HaloLaunch:
 def source(tile: Tile, problem: Problem) -> Source:
     halo_stages, weight_stages = tile.stages
     dtype, bias = problem.dtype, problem.bias
-    ragged = problem.weight.shape[0] % 8 > 0
     mended = any(problem.window.replicate[-2:])
     config = f"""#pragma once
 using Element = {str(dtype).removeprefix("torch.")};
 using Bias = {str(bias.dtype if bias else dtype).removeprefix("torch.")};
 constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
 constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
-constexpr bool RAGGED = {int(ragged)}, MENDED = {int(mended)};
+constexpr bool RAGGED = {int(_is_ragged(problem))}, MENDED = {int(mended)};
 constexpr bool NORMALIZED = {int(problem.rms_eps is not None)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
@@ -98,7 +101,7 @@ def halo_launch(
     problem: Problem, weight: Layout, work: Work, schedule: Schedule, processors: int
 ) -> HaloLaunch:
     """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
-    tile, window = schedule.tile, problem.window
+    tile, window, residual = schedule.tile, problem.window, problem.residual
     depth, height, width = work.out_size
     dealing = _Schedule(
         channel_tiles=Divisor.of(ceil_div(work.out_channels, tile.out_channels)),
@@ -127,19 +130,34 @@ def halo_launch(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
         _weight_map(weight, work, tile),
+        _patch_map(residual, tile) if residual and not _is_ragged(problem) else None,
         (*problem.output().shape[1:], problem.activation.slope, problem.rms_eps or 0.0),
         dealing,
         sliding,
     )
 
 
+def _is_ragged(problem: Problem) -> bool:
+    """Its output pixels are no whole groups of eight channels, so they are stored one by one."""
+    return problem.weight.shape[0] % 8 > 0
+
+
 def _halo_map(input: Layout, tile: Tile) -> TensorMap:
+    return _volume_map(input, tile.pixel_bytes // input.dtype.itemsize, tile.halo, swizzled=True)
+
+
+def _patch_map(residual: Layout, tile: Tile) -> TensorMap:
+    return _volume_map(residual, tile.out_channels, PATCH, swizzled=False)
+
+
+def _volume_map(volume: Layout, channels: int, side: int, *, swizzled: bool) -> TensorMap:
     inner_first = (1, 4, 3, 2, 0)
     return TensorMap(
-        input.dtype,
-        sizes=tuple(input.shape[axis] for axis in inner_first),
-        strides=tuple(input.strides[axis] for axis in inner_first[1:]),
-        box=(tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1, 1),
+        volume.dtype,
+        sizes=tuple(volume.shape[axis] for axis in inner_first),
+        strides=tuple(volume.strides[axis] for axis in inner_first[1:]),
+        box=(channels, side, side, 1, 1),
+        swizzled=swizzled,
     )
 
 

@@ -3,9 +3,10 @@
 #include "schedule.cuh"
 
 struct Producer {
-  const TensorMap& input;    // channel, width, height, depth, image
-  const TensorMap& earlier;  // the same, for the planes that come before the input's
-  const TensorMap& weight;   // in channel, out channel, depth tap, plane tap, folded filter
+  const TensorMap& input;     // channel, width, height, depth, image
+  const TensorMap& earlier;   // the same, for the planes that come before the input's
+  const TensorMap& weight;    // in channel, out channel, depth tap, plane tap, folded filter
+  const TensorMap* residual;  // like the input. Null if there is none to prefetch.
   const Schedule& schedule;
   const Window& window;
   HaloRing halos;
@@ -18,9 +19,11 @@ struct Producer {
       const int filter = window.filter(patch, item.first_plane), origin = window.origin(first_pass(item));
       for (int pass = first_pass(item); pass < item.end_plane; ++pass) {
         const Planes planes = window.planes(pass);
+        int steps = window.steps(pass);
         for (int plane = planes.first; plane < planes.end; ++plane)
           for (int channel = 0; channel < window.in_channels; channel += IN_CHANNELS) {
             load_halos(item.pillars, corner, clamp(plane, 0, window.in_depth - 1), channel);
+            if (residual && --steps == 0) prefetch_residual(item, patch, pass);
 #pragma unroll 1
             for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS)
               load_weights(channel, item.first_channel, plane - origin, tap, filter);
@@ -38,6 +41,13 @@ struct Producer {
                corner.column, corner.row, early ? plane : plane - window.earlier_depth, corner.image);
     __syncwarp();
     halos.advance();
+  }
+
+  // Tensor cores idle while the epilogue reads it. Before the last step, L2 would evict it unread.
+  DEVICE void prefetch_residual(const Item& item, Patch patch, int plane) const {
+    if (lane_index() < item.pillars && plane >= item.first_plane)
+      tma_prefetch(*residual, item.first_channel, patch.column, patch.row, plane, patch.image);
+    __syncwarp();
   }
 
   // `depth_tap` is the one by which this input plane reaches the plane of the item's first pass.

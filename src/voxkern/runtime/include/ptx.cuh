@@ -40,7 +40,6 @@ DEVICE void store_vector(void* address, const u32 (&words)[4]) {
 DEVICE void store_pair(void* address, float low, float high) {
   asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high));
 }
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE uint4 load_shared(u32 address) {
   uint4 v;
@@ -88,6 +87,10 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, in
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+}
+DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               ::"l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e));
 }
 
 // Where TMA puts the 16 bytes that would lie at `address` if its rows were not swizzled.

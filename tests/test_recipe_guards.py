@@ -1,0 +1,211 @@
+"""A model with recipes is still the user's model: it saves, loads, copies, and takes hooks."""
+
+import copy
+import functools
+import io
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cogvideox
+from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as hunyuan
+from diffusers.models.autoencoders import autoencoder_kl_ltx as ltx
+from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+from diffusers.models.resnet import ResnetBlock2D
+from support import DEVICE, randn
+from torch import nn
+from vaes import FAMILIES, randomized, tiny
+
+import voxkern
+
+BLOCKS = {
+    "wan": lambda: wan.WanResidualBlock(4, 4),
+    "hunyuan": lambda: hunyuan.HunyuanVideoResnetBlockCausal3D(4, groups=2),
+    "cogvideox": lambda: cogvideox.CogVideoXResnetBlock3D(4, temb_channels=0, groups=2),
+    "ltx": lambda: ltx.LTXVideoResnetBlock3d(4, elementwise_affine=True),
+    "sd": lambda: ResnetBlock2D(in_channels=4, temb_channels=None, groups=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def our_kernels():
+    with voxkern.backend("triton"), torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=BLOCKS)
+def pair(request):
+    stock = randomized(BLOCKS[request.param]().to(DEVICE).eval())
+    return stock, voxkern.accelerate(copy.deepcopy(stock))
+
+
+def output_of(block, input):
+    torch.manual_seed(1)
+    result = block(input[:, :, 0], None) if isinstance(block, ResnetBlock2D) else block(input)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def check(stock, fast, reason=None):
+    """The same result: from the block's recipe, or without it, for this reason."""
+    input, results = randn(1, 4, 2, 3, 3), []
+    calls = voxkern.explain(lambda: results.append(output_of(fast, input)))
+    torch.testing.assert_close(results[0], output_of(stock, input), rtol=1e-4, atol=1e-4)
+    name = type(fast).__name__
+    if reason is None:
+        assert {call.recipe for call in calls} == {name}
+    else:
+        assert (calls[0].op, calls[0].backend) == (name, "torch")
+        assert reason in calls[0].reason
+        assert name not in {call.recipe for call in calls}
+
+
+def inner_conv(block):
+    return getattr(block.conv1, "conv", block.conv1)
+
+
+def reload(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_whole_model_saves_and_restores(family, tmp_path):
+    stock, _ = tiny(family, "decode")
+    fast = voxkern.accelerate(voxkern.accelerate(copy.deepcopy(stock)))
+    assert list(fast.state_dict()) == list(stock.state_dict())
+    safetensors.torch.save_file(fast.state_dict(), tmp_path / "vae.safetensors")
+    saved = safetensors.torch.load_file(tmp_path / "vae.safetensors", DEVICE)
+    torch.testing.assert_close(saved, dict(stock.state_dict()), rtol=0, atol=0)
+    for model in (voxkern.restore(reload(fast)), voxkern.restore(fast)):
+        for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+            assert (type(ours), set(vars(ours))) == (type(theirs), set(vars(theirs)))
+
+
+def test_new_weights_take_effect(pair):
+    stock, fast = pair
+    check(stock, voxkern.accelerate(fast))
+    fast.load_state_dict(randomized(stock).state_dict())
+    check(stock, fast)
+    for parameter in (*stock.parameters(), *fast.parameters()):
+        parameter.data += 0.25
+    check(stock, fast)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reload])
+def test_a_copy_uses_its_own_weights(pair, duplicate):
+    stock, fast = pair
+    twin = duplicate(fast)
+    for parameter in fast.parameters():
+        parameter.data.zero_()
+    check(stock, twin)
+    assert not any(
+        call.recipe
+        for call in voxkern.explain(output_of, voxkern.restore(twin), randn(1, 4, 2, 3, 3))
+    )
+
+
+def test_a_data_parallel_replica_uses_its_own_weights(pair):
+    def replicate(module):
+        replica = module._replicate_for_data_parallel()
+        replica._modules.update({name: replicate(child) for name, child in module.named_children()})
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, None if parameter is None else 2 * parameter)
+        return replica
+
+    check(*map(replicate, pair))
+
+
+CHANGES = {
+    "forward hook": (
+        lambda block: block.norm2.register_forward_hook(lambda _, __, output: 2 * output),
+        "norm2 has a hook",
+    ),
+    "inner pre-hook": (
+        lambda block: inner_conv(block).register_forward_pre_hook(lambda _, x: (-x[0], *x[1:])),
+        "has a hook",
+    ),
+    "offload hook": (lambda block: add_hook_to_module(block.conv2, ModelHook()), "conv2 has a"),
+    "other activation": (lambda block: setattr(block, "nonlinearity", nn.Tanh()), "is a Tanh"),
+    "parametrised": (
+        lambda block: nn.utils.parametrizations.weight_norm(inner_conv(block)),
+        "is a Parametrized",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_recipe_steps_aside_for_a_changed_child(pair, name):
+    change, reason = CHANGES[name]
+    for block in pair:
+        change(block)
+    check(*pair, reason)
+
+
+def test_a_recipe_returns_once_the_hook_is_gone(pair):
+    with pair[1].conv1.register_forward_hook(lambda *_: None):
+        check(*pair, "conv1 has a hook")
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        check(*pair, "global")
+    check(*pair)
+
+
+def test_active_dropout_is_not_skipped(pair):
+    for block in pair:
+        block.train().dropout.p = 1.0
+    check(*pair, "dropout has settings")
+
+
+def test_a_lora_adapter_counts():
+    stock = randomized(BLOCKS["ltx"]().to(DEVICE).eval())
+    fast = voxkern.accelerate(copy.deepcopy(stock))
+    config = peft.LoraConfig(r=2, target_modules=["conv1.conv"], init_lora_weights=False)
+    for block in (stock, fast):
+        torch.manual_seed(2)
+        peft.inject_adapter_in_model(config, block)
+    check(stock, fast, "conv1.conv is a")
+
+
+def test_a_hook_on_the_block_itself_keeps_the_recipe_until_restore(pair):
+    stock, fast = pair
+    add_hook_to_module(fast, ModelHook())
+    check(stock, fast)
+    check(stock, voxkern.restore(fast), "settings")
+
+
+@pytest.mark.parametrize("patched", ["block", "child"])
+def test_changed_upstream_code_is_noticed(patched, monkeypatch):
+    stock = randomized(BLOCKS["wan"]().to(DEVICE))
+    fast = voxkern.accelerate(copy.deepcopy(stock))
+    check(stock, fast)
+    kind = wan.WanResidualBlock if patched == "block" else wan.WanRMS_norm
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *a: 2 * forward(*a)))
+    check(stock, fast, f"the code of {kind.__name__}")
+
+
+@pytest.mark.parametrize("needy", ["input", "weight", "nothing"])
+def test_gradients_are_never_dropped(pair, needy):
+    gradients, input = [], randn(1, 4, 2, 3, 3).requires_grad_(needy == "input")
+    with torch.enable_grad():
+        for block in pair:
+            block.requires_grad_(False)
+            wanted = input if needy == "input" else inner_conv(block).weight
+            if needy != "nothing":
+                wanted.requires_grad_()
+                gradients.append(torch.autograd.grad(output_of(block, input).sin().sum(), wanted))
+        check(*pair, "gradients" if needy == "weight" else None)
+    torch.testing.assert_close(gradients[1:], gradients[:1], rtol=1e-3, atol=1e-3)
+
+
+def test_the_compiler_sees_the_layers(pair):
+    stock, fast = pair
+    torch.compiler.reset()
+    fast.compile(backend="aot_eager", fullgraph=True)
+    input = randn(1, 4, 2, 3, 3)
+    torch.testing.assert_close(
+        output_of(fast, input), output_of(stock, input), rtol=1e-4, atol=1e-4
+    )
