@@ -118,6 +118,12 @@ def test_small_cases_of_a_memory_suite(suite):
         assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
 
 
+@pytest.mark.parametrize("case", SUITES["norm"], ids=lambda case: case.name)
+def test_a_small_norm(case):
+    ours, stock = Station(False).check(case.shrunk(), [Contender("triton"), PYTORCH])
+    assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
+
+
 def test_a_copy_must_be_exact(monkeypatch):
     monkeypatch.setattr(voxkern, "permute", lambda input, dims: input.permute(dims) * (1 + 2**-23))
     (result,) = Station(False).check(SUITES["permute"][1].shrunk(), [Contender("auto")])

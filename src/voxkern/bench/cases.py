@@ -219,6 +219,47 @@ class Reduction(Case):
 
 
 @dataclass(frozen=True)
+class Normalization(Case):
+    """With a weight and a bias, and the input's own statistics."""
+
+    activation: str
+    groups: int = 1  # of a group norm
+
+    @property
+    def rounds_off(self) -> bool:
+        return True
+
+    @property
+    def bytes(self) -> int:
+        return 2 * math.prod(self.input) * self.torch_dtype.itemsize
+
+    def ours(self, *tensors: Any) -> Any:
+        return self._call(getattr(voxkern, self.op), *tensors, activation=self.activation)
+
+    def pytorch(self, *tensors: Any) -> Any:
+        if self.op != "rms_norm":
+            return getattr(F, self.activation)(self._call(getattr(F, self.op), *tensors))
+        input, weight, bias = tensors
+        output = F.rms_norm(input.movedim(1, -1), weight.shape, weight, eps=1e-6) + bias
+        return getattr(F, self.activation)(output.movedim(-1, 1))
+
+    def shrunk(self) -> Self:
+        size = [min(extent, 5) for extent in self.input]
+        return replace(self, input=(size[0], 8, *size[2:]), groups=min(self.groups, 2))
+
+    def tensors(self, device: torch.device) -> list[Tensor]:
+        per_channel = [self._random(self.input[1:2], device, seed) for seed in (1, 2)]
+        return [*super().tensors(device), *per_channel]
+
+    def _call(self, op: Function, input: Tensor, *per_channel: Tensor, **options: Any) -> Any:
+        if self.op == "rms_norm":
+            return op(input, *per_channel, **options)
+        if self.op == "group_norm":
+            return op(input, self.groups, *per_channel, **options)
+        return op(input, None, None, *per_channel, True, **options)
+
+
+@dataclass(frozen=True)
 class Permutation(Case):
     dims: Sizes
 

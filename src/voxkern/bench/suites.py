@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from voxkern.bench.cases import Case, Convolution, Permutation, Pooling, Reduction
+from voxkern.bench.cases import Case, Convolution, Normalization, Permutation, Pooling, Reduction
 
 
 def _layer(
@@ -82,6 +82,17 @@ _POOLS = tuple(
     for order, layout in (("NCDHW", "contiguous"), ("NDHWC", "channels_last"))
 )
 
+_NORMS = tuple(
+    Normalization(f"{model} {op}", op, input, activation, groups, layout="channels_last")
+    for model, op, input, activation, groups in (
+        ("hunyuan", "group_norm", (1, 128, 13, 256, 256), "silu", 32),
+        ("sdvae", "group_norm", (1, 512, 128, 128), "silu", 32),
+        ("wan", "rms_norm", (1, 96, 4, 480, 832), "silu", 1),
+        ("nnunet", "instance_norm", (2, 32, 128, 128, 128), "leaky_relu", 1),
+        ("r3d", "batch_norm", (8, 64, 16, 56, 56), "relu", 1),
+    )
+)
+
 _AXIS_PATTERNS = {
     "rows": ((16384, 8192), (1,)),
     "short rows": ((8388608, 16), (1,)),
@@ -115,6 +126,7 @@ SUITES: dict[str, tuple[Case, ...]] = {
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
     "conv-ends": _ENDS,
     "conv-small": _SMALL,
+    "norm": _NORMS,
     "pool": _POOLS,
     "pool-backward": tuple(replace(case, backward=True) for case in _POOLS),
     "reduce": _reductions("sum", "var_mean"),

@@ -105,7 +105,7 @@ def implicit_gemm(
             other = earlier + (earlier_rows + _offset(channel, moves, earlier_strides))
             source = tl.where(plane < earlier_depth, other, source)
         patches = tl.load(source, inside, 0.0)
-        weights = tl.load(weight + (filters[None, :] * TERMS + term[:, None]), exists[:, None], 0.0)
+        weights = tl.load(weight + filters[None, :] * TERMS + term[:, None], exists[:, None], 0.0)
 
         if COMPENSATED:  # Kahan's sum: a plain one would drift by the root of the filter's size
             part = tl.dot(patches, weights, lost, input_precision="ieee")
