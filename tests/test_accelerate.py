@@ -1,6 +1,7 @@
 """Code that ran before `accelerate` still runs, and gives the same results."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -78,7 +79,8 @@ def assert_same(stock, fast, *inputs, backends=("triton",), tolerance=1e-4):
     assert all(
         a == b for n, a, b in zip(got.shape, got.stride(), expected.stride(), strict=True) if n > 1
     )
-    assert {call.backend for call in voxkern.explain(fast, *inputs)} == set(backends)
+    calls = [call for call in voxkern.explain(fast, *inputs) if "backward pass" not in call.reason]
+    assert {call.backend for call in calls} == set(backends)
     return outputs
 
 
@@ -328,14 +330,69 @@ def test_norm_layers_keep_channels_last_and_their_statistics(marked, name):
     fast[1].register_forward_hook(look)
     for training in (True, True, False):
         input = arrange(randn(2, 4, 2, 3, 3))
-        expected, got = (network.train(training)(input) for network in (stock, fast))
+        with torch.no_grad():
+            expected, got = (network.train(training)(input) for network in (stock, fast))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_stride=True)
         torch.testing.assert_close(fast.state_dict(), stock.state_dict())
     assert lying == [1] * 3
-    assert [call.backend for call in voxkern.explain(fast, input)] == ["triton"] * (1 + marked)
+    calls = voxkern.explain(fast.requires_grad_(False), input)
+    assert [call.backend for call in calls] == ["triton"] * (1 + marked)
+
+
+def test_a_batch_norm_may_run_again_before_its_backward_pass():
+    gradients, input = [], randn(2, 4, 3, 3).requires_grad_()
+    for layer in pair(nn.BatchNorm2d(4)):
+        output = layer.train()(input)
+        with torch.no_grad():
+            layer(2 * input)
+        gradients.append(torch.autograd.grad(output.sin().sum(), input))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_checkpoint_of_a_norm_layer_recomputes_under_another_backend(name):
+    stock, fast = pair(NORMS[name]())
+    input = randn(2, 4, 2, 3, 3).requires_grad_()
+    losses = stock(input).sin().sum(), checkpoint(fast, input, use_reentrant=False).sin().sum()
+    with voxkern.backend("torch"):
+        torch.testing.assert_close(*(torch.autograd.grad(loss, input) for loss in losses))
+
+
+@pytest.mark.parametrize("when", ["before", "after", "swapped"])
+@pytest.mark.parametrize(
+    ("kind", "method", "arguments"),
+    [
+        (nn.Conv3d, "_conv_forward", (4, 4, 1)),
+        (nn.MaxPool3d, "forward", (2,)),
+        (nn.GroupNorm, "forward", (2, 4)),
+        (nn.InstanceNorm3d, "_apply_instance_norm", (4,)),
+        (nn.BatchNorm3d, "forward", (4,)),
+    ],
+)
+@torch.no_grad()
+def test_a_patch_of_a_layers_class_counts(kind, method, arguments, when, monkeypatch):
+    layer, input = kind(*arguments).to(DEVICE), randn(2, 4, 2, 2, 2)
+    expected, original = -layer(input), getattr(kind, method)
+    patch = functools.wraps(original)(lambda *given: -original(*given))
+    if when != "before":
+        voxkern.accelerate(layer)
+    if when == "swapped":
+        layer.__class__ = type("Swapped", (kind,), {method: patch})
+    else:
+        monkeypatch.setattr(kind, method, patch)
+    torch.testing.assert_close(voxkern.accelerate(layer)(input), expected)
+
+
+@pytest.mark.parametrize("part", ["", "features"])
+def test_scripting_leaves_the_model_as_it_is(part):
+    model = voxkern.accelerate(Classifier())
+    before = list(model.modules())
+    torch.jit.script(model.get_submodule(part))
+    assert list(model.modules()) == before
 
 
 @pytest.mark.hopper
+@torch.no_grad()
 def test_norm_layers_do_not_stop_the_hopper_backend():
     models = pair(nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)).half())
     with voxkern.backend("hopper"):

@@ -17,6 +17,7 @@ from support import (
     randn,
     scattered,
 )
+from torch.utils.checkpoint import checkpoint
 
 import voxkern
 from voxkern.bench import accuracy
@@ -171,6 +172,32 @@ def test_gradients(compiled, measured, name):
     torch.testing.assert_close(options, stock)
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("measured", [True, False])
+@pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton")])
+@pytest.mark.parametrize("saving", ["checkpoint", "hooks"])
+def test_backward_under_another_backend(saving, backends, measured, name):
+    operands = [t.requires_grad_() for t in (randn(2, 4, 3, 5), randn(4), randn(4))]
+    options = own_arguments(name, 4, measured=measured)
+    wanted = gradients(lambda *a, **k: pytorch(name, *a, **k), operands, options, order=1)
+
+    def loss(input, weight, bias):
+        op = getattr(voxkern, name)
+        return op(input, weight=weight, bias=bias, activation="silu", **options).mul_(1).sin().sum()
+
+    with torch.autograd.graph.save_on_cpu():
+        with voxkern.backend(backends[0]):
+            checkpointed = saving == "checkpoint"
+            value = (
+                checkpoint(loss, *operands, use_reentrant=False)
+                if checkpointed
+                else loss(*operands)
+            )
+        with voxkern.backend(backends[1]):
+            got = torch.autograd.grad(value, operands)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+
+
 def test_the_registered_op():
     tensors = channels_last(randn(2, 4, 3, 5)), randn(4), None, None, None
     arguments = ("instance_norm", 1e-5, "relu", 0.0, 1, 1, F32, True, False, *tensors)
@@ -188,6 +215,10 @@ X, C = torch.zeros(2, 4, 3), torch.ones(4)
         ("group_norm", (C, 2), RuntimeError, "at least 2 axes"),
         ("group_norm", (X, 2, C[:3]), RuntimeError, r"weight must have shape \(4,\)"),
         ("group_norm", (X, 2, C, C.half()), RuntimeError, "bias is torch.float16"),
+        ("group_norm", (X, 2, C, C, None), TypeError, "eps"),
+        ("group_norm", (X[:1, :, :1], 4), ValueError, "more than one"),
+        ("batch_norm", (X, C, C, C, C, False, 0.1, -1), ValueError, "eps"),
+        ("batch_norm", (X, C, C, C, C, True, 0.1, 0), ValueError, "eps"),
         ("batch_norm", (X, None, None), RuntimeError, "running_mean"),
         ("batch_norm", (X, C, C.to("meta")), RuntimeError, "running_var is on meta"),
         ("batch_norm", (X[:1, :, :1], C, C, None, None, True), ValueError, "more than one"),

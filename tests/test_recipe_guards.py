@@ -2,13 +2,15 @@
 
 import copy
 import functools
+import inspect
 import io
 
 import peft
 import pytest
 import safetensors.torch
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module
+import torch.nn.functional as F
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cogvideox
 from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as hunyuan
 from diffusers.models.autoencoders import autoencoder_kl_ltx as ltx
@@ -173,7 +175,10 @@ def test_a_hook_on_the_block_itself_keeps_the_recipe_until_restore(pair):
     stock, fast = pair
     add_hook_to_module(fast, ModelHook())
     check(stock, fast)
-    check(stock, voxkern.restore(fast), "settings")
+    calls = voxkern.explain(output_of, voxkern.restore(fast), randn(1, 4, 2, 3, 3))
+    assert {call.reason for call in calls} == {"the layer is not accelerated"}
+    remove_hook_from_module(fast)
+    assert fast.forward.__func__ is type(fast).forward
 
 
 @pytest.mark.parametrize("patched", ["block", "child"])
@@ -185,6 +190,41 @@ def test_changed_upstream_code_is_noticed(patched, monkeypatch):
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *a: 2 * forward(*a)))
     check(stock, fast, f"the code of {kind.__name__}")
+
+
+@pytest.mark.parametrize("method", ["forward", "_conv_forward"])
+def test_a_patch_of_pytorchs_convolutions_is_noticed(pair, method, monkeypatch):
+    check(*pair)
+    kind = nn.Conv2d if isinstance(pair[0], ResnetBlock2D) else nn.Conv3d
+    original = getattr(kind, method)
+    monkeypatch.setattr(kind, method, functools.wraps(original)(lambda *a: -original(*a)))
+    check(*pair, "the code of")
+
+
+def test_a_helper_replaced_on_an_instance_is_noticed():
+    stock = randomized(BLOCKS["cogvideox"]().to(DEVICE))
+    fast = voxkern.accelerate(copy.deepcopy(stock))
+    for block in (stock, fast):
+        block.conv1.fake_context_parallel_forward = lambda x, _: F.pad(x, (0, 0, 0, 0, 2, 0))
+    check(stock, fast, "the code of CogVideoXCausalConv3d")
+
+
+def test_autocast_keeps_a_wide_residual(pair):
+    input = randn(1, 4, 2, 3, 3)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        expected, got = (output_of(block, input) for block in pair)
+    torch.testing.assert_close(got, expected, rtol=0.05, atol=0.1)
+    assert got.dtype == torch.float32
+
+
+def test_a_block_exports_and_keeps_its_signature(pair):
+    stock, fast = pair
+    assert inspect.signature(fast.forward) == inspect.signature(stock.forward)
+    input = randn(1, 4, 2, 3, 3)
+    arguments = (input[:, :, 0], None) if isinstance(fast, ResnetBlock2D) else (input,)
+    with voxkern.backend("auto"):
+        exported = torch.export.export(fast, arguments).module()
+    torch.testing.assert_close(exported(*arguments), stock(*arguments))
 
 
 @pytest.mark.parametrize("needy", ["input", "weight", "nothing"])

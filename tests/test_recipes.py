@@ -58,6 +58,15 @@ def test_a_family(variant, op):
     assert recipes == set(RECIPES[VARIANTS[variant][0], op].split())
 
 
+@pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "cogvideox", "ltx", "sd"])
+@torch.no_grad()
+def test_a_channels_last_clip_gives_the_stock_layout(family):
+    stock, input = tiny(family, "encode")
+    input = channels_last(input if family == "sd" or GPU else input[:, :, :5])
+    result, expected, _ = assert_as_stock(stock, lambda model: run(model, "encode", input))
+    assert result.is_contiguous() == expected.is_contiguous()
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("op", ["encode", "decode"])
 @pytest.mark.parametrize("variant", VARIANTS)

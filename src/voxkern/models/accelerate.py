@@ -9,7 +9,7 @@ from torch import nn
 
 from voxkern.models import layers, recipes
 from voxkern.models.activation import settle
-from voxkern.models.stand_in import stand_ins
+from voxkern.models.stand_in import StandIn, stand_ins
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,7 +27,8 @@ def accelerate(model: Model) -> Model:
         layers.take_over(module)
         recipes.take_over(module)
         uses_module = any(type(found) is not layers.ConvForward for found in stand_ins(module))
-        if (uses_module or module is model) and not hasattr(module, "__prepare_scriptable__"):
+        needs_twin = uses_module or module is model or module._modules
+        if needs_twin and not hasattr(module, "__prepare_scriptable__"):
             vars(module)["__prepare_scriptable__"] = partial(_scriptable, module)
         if uses_module:
             vars(module).setdefault("_replicate_for_data_parallel", partial(_replica, module))
@@ -56,6 +57,7 @@ def _scriptable(model: Model) -> Model:
     """TorchScript would try to compile our hook, or our `forward`, so it gets a stock twin."""
     twin = copy.copy(model)
     twin._forward_hooks = model._forward_hooks.copy()
+    twin._modules = model._modules.copy()  # TorchScript puts the children's twins there
     _restore_one(twin)
     return twin
 
@@ -73,8 +75,10 @@ def _restore_one(module: nn.Module) -> None:
     for key, hook in list(module._forward_hooks.items()):
         if hook is _settle_outputs:
             del module._forward_hooks[key]
+    for stand_in in stand_ins(module):
+        del vars(module)[stand_in.method]
     for name, value in list(vars(module).items()):
         if isinstance(value, partial) and value.func in (_scriptable, _replica):
             del vars(module)[name]
-    for stand_in in stand_ins(module):
-        del vars(module)[stand_in.method]
+        elif isinstance(value, StandIn):  # a library has wrapped it, and keeps it under this name
+            vars(module)[name] = value.stock_method

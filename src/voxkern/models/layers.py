@@ -10,20 +10,20 @@ from voxkern.conv.arguments import Padding, check_tensors, parse_window
 from voxkern.conv.ops import convolve
 from voxkern.models.activation import Activation, mark, pass_on, settle
 from voxkern.models.norm_layers import BatchNormForward, GroupNormForward, InstanceNormForward
-from voxkern.models.stand_in import StandIn
+from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.pool.ops import max_pool3d
 from voxkern.runtime import routing
 
 
-class ConvForward(StandIn):
+class ConvForward(LayerStandIn):
     """Subclasses and offload hooks all reach `_conv_forward`."""
 
-    method = "_conv_forward"
+    method, layers = "_conv_forward", (nn.Conv2d, nn.Conv3d)
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         module = self.module
-        if not isinstance(input, Tensor):  # torch.fx's proxies
-            return self.stock(input, weight, bias)
+        if not (isinstance(input, Tensor) and suits(ConvForward, type(module))):  # fx has proxies
+            return self.stock(input, weight, bias)  # type: ignore[no-any-return]
         padding: Padding = module.padding
         mode = module.padding_mode
         if mode != "zeros":
@@ -49,10 +49,12 @@ class ConvForward(StandIn):
         return convolve(input, weight, bias, window)
 
 
-class PoolForward(StandIn):
+class PoolForward(LayerStandIn):
+    layers = (nn.MaxPool3d,)
+
     def __call__(self, input: Tensor) -> Any:
         module = self.module
-        if not isinstance(input, Tensor):
+        if not (isinstance(input, Tensor) and suits(PoolForward, type(module))):
             return self.stock(input)
         window = module.kernel_size, module.stride, module.padding, module.dilation
         options = module.ceil_mode, module.return_indices
@@ -63,21 +65,11 @@ class PoolForward(StandIn):
             return tuple(map(mark, result)) if module.return_indices else mark(result)
 
 
-_STAND_INS: dict[type, type[StandIn]] = {
-    nn.Conv2d: ConvForward,
-    nn.Conv3d: ConvForward,
-    nn.MaxPool3d: PoolForward,
-    nn.GroupNorm: GroupNormForward,
-    nn.InstanceNorm2d: InstanceNormForward,
-    nn.InstanceNorm3d: InstanceNormForward,
-    nn.BatchNorm2d: BatchNormForward,
-    nn.BatchNorm3d: BatchNormForward,
-}
+_STAND_INS = ConvForward, PoolForward, GroupNormForward, InstanceNormForward, BatchNormForward
 
 
 def take_over(module: nn.Module) -> None:
     """Leaves alone a module whose class, or whose owner, has already replaced the method."""
-    for stock, stand_in in _STAND_INS.items():
-        name = stand_in.method
-        if isinstance(module, stock) and getattr(type(module), name) is getattr(stock, name):
-            vars(module).setdefault(name, stand_in(module))
+    for stand_in in _STAND_INS:
+        if suits(stand_in, type(module)):
+            vars(module).setdefault(stand_in.method, stand_in(module))

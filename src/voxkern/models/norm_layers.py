@@ -5,16 +5,16 @@ from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from voxkern.models.activation import Activation, mark
-from voxkern.models.stand_in import StandIn
+from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.norm.ops import batch_norm, group_norm, instance_norm
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch, current_backend
 
 
-class _NormForward(StandIn):
+class _NormForward(LayerStandIn):
     op: ClassVar[str]
 
     def __call__(self, input: Tensor) -> Tensor:
@@ -29,12 +29,14 @@ class _NormForward(StandIn):
         return self.stock(input)  # type: ignore[no-any-return]
 
     def _obstacle(self, input: Tensor) -> str | None:
+        if not suits(type(self), type(self.module)):
+            return "the layer's class has other code than PyTorch's"
         tensors, backend = (input, self.module.weight, self.module.bias), current_backend()
         if backend == "hopper":
             return "only convolutions have a Hopper kernel"
         if Activation.met_compiler:
             return "a separately compiled part needs stock layouts"
-        if backend == "auto" and routing.needs_gradient(*tensors):
+        if routing.needs_gradient(*tensors):  # on any backend, for a checkpoint's sake
             return "PyTorch's backward pass is faster after its own forward pass"
         return routing.obstacle(*tensors) or routing.obstacle_on(input.device, backend)
 
@@ -46,7 +48,7 @@ class _NormForward(StandIn):
 
 
 class GroupNormForward(_NormForward):
-    op = "group_norm"
+    op, layers = "group_norm", (nn.GroupNorm,)
 
     def normalize(self, input: Tensor) -> Tensor:
         module = self.module
@@ -65,6 +67,7 @@ def _group_norm_keeps_format(device: torch.device) -> bool:
 
 class InstanceNormForward(_NormForward):
     op, method = "instance_norm", "_apply_instance_norm"
+    layers = nn.InstanceNorm2d, nn.InstanceNorm3d
 
     def normalize(self, input: Tensor) -> Tensor:
         module = self.module
@@ -77,7 +80,7 @@ class InstanceNormForward(_NormForward):
 
 
 class BatchNormForward(_NormForward):
-    op = "batch_norm"
+    op, layers = "batch_norm", (nn.BatchNorm2d, nn.BatchNorm3d)
 
     def normalize(self, input: Tensor) -> Tensor:
         module = self.module

@@ -11,7 +11,7 @@ from voxkern.norm import reference
 from voxkern.norm.problem import Norm, Problem, check, output_layout
 from voxkern.norm.reference import Running
 from voxkern.runtime import routing, trace
-from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer
+from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
@@ -35,7 +35,7 @@ def group_norm(
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
     """
     groups = integer("num_groups", num_groups, 1)
-    norm = Norm("group_norm", float(eps), parse_activation(activation), groups)
+    norm = Norm("group_norm", real("eps", eps), parse_activation(activation), groups)
     return _normalize(norm, input, weight, bias)
 
 
@@ -52,7 +52,7 @@ def instance_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then the activation. Channels-last stays so."""
-    norm = Norm("instance_norm", float(eps), parse_activation(activation))
+    norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
     running = Running(running_mean, running_var, float(momentum) if use_input_stats else None)
     return _normalize(norm, input, weight, bias, running)
 
@@ -70,7 +70,7 @@ def batch_norm(
     activation: Activation = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then the activation. Channels-last stays so."""
-    norm = Norm("batch_norm", float(eps), parse_activation(activation))
+    norm = Norm("batch_norm", real("eps", eps), parse_activation(activation))
     running = Running(running_mean, running_var, float(momentum) if training else None)
     return _normalize(norm, input, weight, bias, running)
 
@@ -90,7 +90,7 @@ def rms_norm(
     """
     check_tensor("input", input)
     (dim,) = distinct_dims("dim", [dim], max(input.dim(), 1))
-    norm = Norm("rms_norm", float(eps), parse_activation(activation), dim=dim)
+    norm = Norm("rms_norm", real("eps", eps), parse_activation(activation), dim=dim)
     return _normalize(norm, input, weight, bias)
 
 
@@ -118,21 +118,31 @@ def _normalize(
     check_tensor("input", input)
     check(norm, input, weight=weight, bias=bias, running_mean=mean, running_var=variance)
     _check_statistics(norm, input, running)
+    needs_gradient = routing.needs_gradient(input, weight, bias)
     if left := routing.route(input, weight, bias, mean, variance):
         trace.note(norm.op, left, input)
+        if needs_gradient and _may_take_our_kernels_later(input, weight, bias, mean, variance):
+            return _DifferentiableInTorch.apply(norm, running, input, weight, bias)  # type: ignore[no-any-return]
         return reference.normalize(norm, input, weight, bias, running)
 
     widens = norm.op == "group_norm" and input.device.type != "cpu" and autocast_dtype(input)
     dtype = torch.float32 if widens else input.dtype
     updates = momentum is not None and mean is not None
     given = (mean, variance) if momentum is None else (None, None)
-    if routing.needs_gradient(input, weight, bias):
+    if needs_gradient:
         output, *measured = _Differentiable.apply(norm, dtype, updates, input, weight, bias, *given)
     else:
         output, *measured = _forward(norm, dtype, updates, False, input, weight, bias, *given)
     if updates:
         _update(running, measured, norm.measured_count(input))
     return output  # type: ignore[no-any-return]
+
+
+def _may_take_our_kernels_later(input: Tensor, *others: Tensor | None) -> bool:
+    """A checkpoint's recomputation may run under another backend."""
+    if torch.compiler.is_compiling() or input.numel() == 0:
+        return False
+    return not (routing.obstacle(input, *others) or routing.obstacle_on(input.device, "triton"))
 
 
 def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
@@ -142,6 +152,13 @@ def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
     if (mean is None) != (variance is None):
         raise ValueError("running_mean and running_var must be given together")
     measures = momentum is not None and norm.op in ("batch_norm", "instance_norm")
+    if norm.op == "batch_norm" and (norm.eps < 0 or (measures and norm.eps == 0)):
+        raise ValueError(f"eps must be positive, or 0 outside training, but got {norm.eps}")
+    if norm.op == "group_norm" and input.numel() == norm.groups:
+        raise ValueError(
+            f"group_norm needs more than one value a group, but input has shape "
+            f"{tuple(input.shape)}"
+        )
     if measures and norm.measured_count(input) == 1:
         raise ValueError(
             f"{norm.op} needs more than one value a channel, but input has shape "
@@ -154,7 +171,9 @@ def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
     momentum = running.momentum
     for kept, new, factor in zip(running[:2], measured, (1, count / (count - 1)), strict=True):
         new = new.mean(0) if new.dim() > 1 else new
-        kept.detach().copy_(kept.detach().float() * (1 - momentum) + new * (momentum * factor))
+        # Unseen by autograd, as PyTorch's own update is: an earlier call may have saved them.
+        kept = kept.detach() if torch.compiler.is_compiling() else kept.data
+        kept.copy_(kept.float() * (1 - momentum) + new * (momentum * factor))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -162,22 +181,42 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         context: Any, norm: Norm, dtype: torch.dtype, keeps: bool, *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
-        input, weight, bias, mean, variance = tensors
-        # Copies: a later call may update the running statistics before this one's backward pass.
-        given = [None if t is None else t.to(torch.float32, copy=True) for t in (mean, variance)]
-        context.save_for_backward(input, weight, bias, *given)
-        context.norm = norm
+        _save(context, norm, *tensors)
         results = _forward(norm, dtype, keeps, True, *tensors)
         context.mark_non_differentiable(*results[1:])
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        *operands, mean, variance = context.saved_tensors
-        running = _UNTRACKED if mean is None else Running(mean, variance, None)
-        with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
-            found = reference.gradients(grad_output, context.norm, operands, running)
-        return None, None, None, *found, None, None
+        return None, None, None, *_gradients(context, grad_output), None, None
+
+
+class _DifferentiableInTorch(torch.autograd.Function):
+    """It saves the same tensors as our kernels do, which a checkpoint relies on."""
+
+    @staticmethod
+    def forward(context: Any, norm: Norm, running: Running, *operands: Any) -> Tensor:
+        _save(context, norm, *operands, *(running[:2] if running.momentum is None else [None] * 2))
+        input, weight, bias = operands
+        return reference.normalize(norm, input, weight, bias, running).detach()  # not as a view
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(context, grad_output)
+
+
+def _save(context: Any, norm: Norm, *tensors: Tensor | None) -> None:
+    # Copies: a later call may update the running statistics before this one's backward pass.
+    given = [None if t is None else t.to(torch.float32, copy=True) for t in tensors[3:]]
+    context.save_for_backward(*tensors[:3], *given)
+    context.norm = norm
+
+
+def _gradients(context: Any, grad_output: Tensor) -> list[Tensor | None]:
+    *operands, mean, variance = context.saved_tensors
+    running = _UNTRACKED if mean is None else Running(mean, variance, None)
+    with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
+        return reference.gradients(grad_output, context.norm, operands, running)
 
 
 def _forward(norm: Norm, *arguments: Any) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The same norms from PyTorch's own ops: the `torch` backend, and gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,13 +37,32 @@ def gradients(
     grad_output: Tensor, norm: Norm, operands: Sequence[Tensor | None], running: Running
 ) -> list[Tensor | None]:
     """Of input, weight and bias, by running PyTorch's op in fp32. They can be differentiated."""
-    given = {i: tensor.float() for i, tensor in enumerate(operands) if tensor is not None}
+    given = {i: tensor for i, tensor in enumerate(operands) if tensor is not None}
 
     def forward(tensors: dict[int, Tensor]) -> Tensor:
-        return normalize(norm, tensors[0], tensors.get(1), tensors.get(2), running)
+        wide = {i: tensor.float() for i, tensor in tensors.items()}
+        return normalize(norm, wide[0], wide.get(1), wide.get(2), running)
 
-    (found,) = torch.func.vjp(forward, given)[1](grad_output.float())
+    if torch.compiler.is_compiling():  # which cannot trace `autograd.grad`
+        (found,) = torch.func.vjp(forward, given)[1](grad_output.float())
+    else:  # `vjp` refuses to run under saved-tensor hooks
+        found = _differentiate(forward, given, grad_output.float())
     return [found.get(i) for i in range(len(operands))]
+
+
+def _differentiate(
+    forward: Callable[[dict[int, Tensor]], Tensor], given: dict[int, Tensor], grad_output: Tensor
+) -> dict[int, Tensor]:
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that an operand that was computed from another passes no gradient on to it.
+        aliases = {
+            i: t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_()
+            for i, t in given.items()
+        }
+        output = forward(aliases)
+    found = torch.autograd.grad(output, list(aliases.values()), grad_output, create_graph=again)
+    return dict(zip(aliases, found, strict=True))
 
 
 def _rms_norm(

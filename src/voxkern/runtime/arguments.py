@@ -1,4 +1,4 @@
-"""PyTorch's conventions for integer arguments, and its errors for bad ones. Dynamo traces this."""
+"""PyTorch's conventions for numeric arguments, and its errors for bad ones. Dynamo traces this."""
 
 import operator
 from collections.abc import Sequence
@@ -23,6 +23,12 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and number < least:
         raise RuntimeError(f"{name} must be at least {least}, but got {number}")
     return number
+
+
+def real(name: str, value: Any) -> float:
+    if not (isinstance(value, (int, float)) or hasattr(value, "__float__")):
+        raise TypeError(f"{name} must be a number, but got {value!r}")
+    return float(value)
 
 
 def integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:

@@ -35,11 +35,11 @@ RESNET = Block(
 )
 UPSAMPLE = Block(
     "Upsample2D",
-    lambda block: block.interpolate and can_fold_upsampling(block.conv),
+    lambda block: block.interpolate and block.use_conv and can_fold_upsampling(block.conv),
     norm=(None,),
     conv=CONV2D,
 )
-DOWNSAMPLE = Block("Downsample2D", norm=(None,), conv=CONV2D)
+DOWNSAMPLE = Block("Downsample2D", lambda block: block.use_conv, norm=(None,), conv=CONV2D)
 
 
 @recipe(RESNET)

@@ -29,8 +29,8 @@ class Block:
 
     def misfit(self, module: nn.Module, parameters: list[Tensor | None], path: str) -> str | None:
         """Why the module, of this kind, is not the known block. Its parameters are collected."""
-        if isinstance(self.kind, str) and not upstream.has_known_code(type(module)):
-            return f"the code of {self.kind} is not a version that voxkern knows"
+        if not upstream.has_known_code(module):
+            return f"the code of {type(module).__name__} is not a version that voxkern knows"
         for name, expected in self._children.items():
             child = module._modules.get(name)
             if reason := _child_misfit(child, expected, parameters, f"{path}{name}"):

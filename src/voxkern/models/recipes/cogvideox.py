@@ -59,7 +59,7 @@ def _causal(
         output = conv(layer.conv, input, ((count, 0),), REPEAT_FRAMES, residual=residual)
         earlier = input[:, :, :1].expand(-1, -1, count, -1, -1)
     else:
-        output = conv(layer.conv, input, earlier=earlier, residual=residual)
+        output = conv(layer.conv, input, earlier=earlier.to(input.dtype), residual=residual)
     return output, last_frames(input, earlier, count, private=False)
 
 
@@ -130,4 +130,5 @@ def downsample(block: Any, input: Tensor) -> Tensor:
             dilation=(1, *layer.dilation),
             groups=layer.groups,
         )
-    return pass_on(conv(layer, input, padding, REPEAT_FRAMES), input, block.conv.weight)
+    output = conv(layer, input, padding, REPEAT_FRAMES)
+    return pass_on(output, None if block.compress_time else input, block.conv.weight)

@@ -12,6 +12,7 @@ from voxkern.conv.ops import convolve, convolve_and_normalize
 from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
+from voxkern.runtime.arguments import autocast_dtype
 from voxkern.runtime.nonlinearity import SILU, Nonlinearity
 
 Pairs = tuple[tuple[int, int], ...]
@@ -44,6 +45,9 @@ def conv(
     then: Rms | None = None,
 ) -> Tensor:
     """`padding` adds to the layer's own, from the first axis on. A 2D layer takes each frame."""
+    if residual is not None and autocast_dtype(input) not in (None, residual.dtype):
+        narrow = conv(layer, input, padding, padding_mode, earlier=earlier, upsample=upsample)
+        return then(narrow + residual) if then else narrow + residual  # in the wider type
     weight, bias = layer.weight, layer.bias
     weight = weight if weight.dim() == input.dim() else weight.unsqueeze(2)
     check_tensors(input.dim() - 2, input, weight, bias)

@@ -11,6 +11,10 @@ import inspect
 from types import CodeType
 from typing import Any
 
+from torch import nn
+
+from voxkern.models.stand_in import is_pytorchs
+
 # From diffusers 0.35 to 0.43. For each class, the digests of its `forward` and its helpers.
 _DIGESTS = {
     "AvgDown3D": "81ca0a4a6f1b",
@@ -56,16 +60,30 @@ def rank_of(kind: type) -> int:
     return 4 if kind.__name__.endswith("2D") else 5
 
 
-def has_known_code(kind: Any) -> bool:
-    """Asked on every call, since a program may patch a class at any time."""
-    known = _DIGESTS[kind.__name__].split()
-    methods = [getattr(kind, name) for name in _forward_methods(kind)]
-    return all(digest(getattr(method, "__code__", None)) in known for method in methods)
+def has_known_code(module: object) -> bool:
+    """Asked on every call, since a program may patch a class, or an instance, at any time."""
+    kind: type = type(module)
+    for owner, name, digests in _forward_methods(kind):
+        method = getattr(owner, name)
+        if digests:
+            replaced = name != "forward" and name in vars(module)  # block.py looks at `forward`
+            if replaced or digest(getattr(method, "__code__", None)) not in digests:
+                return False
+        elif not is_pytorchs(method):
+            return False
+    return True
 
 
 @functools.cache
-def _forward_methods(kind: type) -> set[str]:
-    return {"forward"} | {name for name in vars(kind) if name.endswith("_forward")}
+def _forward_methods(kind: type) -> list[tuple[type, str, list[str]]]:
+    """Each one's class, name and digests. Those that come from PyTorch have no digests."""
+    digests = _DIGESTS[kind.__name__].split() if kind.__module__.startswith("diffusers.") else []
+    return [
+        (owner, name, digests if owner is kind else [])
+        for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]
+        for name, method in vars(owner).items()
+        if name == "forward" or (name.endswith("_forward") and callable(method))
+    ]
 
 
 @functools.cache

@@ -96,7 +96,7 @@ class _Cache:
 
     def conv(self, layer: Any, input: Tensor, *, private: bool = True, **fused: Any) -> Tensor:
         earlier = self.peek() if isinstance(self.peek(), Tensor) else None
-        earlier = None if earlier is None else earlier.to(input.device)
+        earlier = None if earlier is None else earlier.to(input)
         if self.slots is not None:
             self.replace(last_frames(input, earlier, _KEPT_FRAMES, private=private))
         return _causal(layer, input, earlier, **fused)
@@ -195,7 +195,7 @@ def _decode_from(stage: int, block: Any, input: Tensor, cache: _Cache, first: bo
 
 @recipe(CAUSAL)
 def causal(layer: Any, input: Tensor, cache_x: Tensor | None = None) -> Tensor:
-    earlier = None if cache_x is None else cache_x.to(input.device)
+    earlier = None if cache_x is None else cache_x.to(input)
     return pass_on(_causal(layer, input, earlier), input, layer.weight)
 
 
