@@ -69,6 +69,8 @@ def patch_at(corner: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def train(network: nn.Module, image: Tensor, labels: Tensor) -> None:
+    if not GPU:  # oneDNN trains thin layers much faster this way
+        network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
     optimiser = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=JOB.steps)
     scaler = torch.GradScaler(DEVICE.type, enabled=GPU)
@@ -90,6 +92,7 @@ def train(network: nn.Module, image: Tensor, labels: Tensor) -> None:
         scaler.update()
         schedule.step()
     network.eval().requires_grad_(False)
+    network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 def segment(network: nn.Module, image: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import voxkern
 from voxkern.bench import accuracy
 
 GPU = DEVICE == "cuda"
+SLOW_TO_INTERPRET = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hunyuan", "ltx")]
 RECIPES = {
     ("wan2.1", "encode"): "WanCausalConv3d WanResidualBlock WanResample",
     ("wan2.2", "encode"): "WanCausalConv3d WanResidualBlock WanResidualDownBlock",
@@ -58,7 +59,7 @@ def test_a_family(variant, op):
     assert recipes == set(RECIPES[VARIANTS[variant][0], op].split())
 
 
-@pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "cogvideox", "ltx", "sd"])
+@pytest.mark.parametrize("family", ["wan2.1", "cogvideox", "sd", *SLOW_TO_INTERPRET])
 @torch.no_grad()
 def test_a_channels_last_clip_gives_the_stock_layout(family):
     stock, input = tiny(family, "encode")
@@ -107,7 +108,7 @@ def cut_in_two(model, family, op, input):
 
 
 @pytest.mark.parametrize("op", ["encode", "decode"])
-@pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "cogvideox", "ltx", "sd"])
+@pytest.mark.parametrize("family", ["wan2.1", "cogvideox", "sd", *SLOW_TO_INTERPRET])
 @torch.no_grad()
 def test_tiles(family, op):
     stock, input = tiny(family, op)

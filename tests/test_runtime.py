@@ -14,10 +14,12 @@ from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
 
 BUILD = """
-import hashlib, torch
+import hashlib
+from support import problem_of
 from voxkern.conv.hopper import launch, plan
 from voxkern.runtime import nvrtc
-print(hashlib.sha256(nvrtc.cubin(launch.source(plan.TILES[0], torch.float16, None))).hexdigest())
+source = launch.source(plan.TILES[0], problem_of((1, 64, 4, 8, 8), (16, 64, 3, 3, 3)))
+print(hashlib.sha256(nvrtc.cubin(source)).hexdigest())
 """
 
 
@@ -29,7 +31,10 @@ def folder(tmp_path, monkeypatch):
 
 def python(code, **environment):
     return subprocess.check_output(
-        [sys.executable, "-c", code], text=True, env=os.environ | environment
+        [sys.executable, "-c", code],
+        text=True,
+        env=os.environ | environment,
+        cwd=os.path.dirname(__file__),
     )
 
 

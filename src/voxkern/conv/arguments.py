@@ -92,7 +92,9 @@ def _replicated_axes(mode: Any, before: Sequence[int], after: Sequence[int]) -> 
     modes = per_axis("padding_mode", mode if isinstance(mode, (tuple, list)) else [mode], rank)
     if any(name not in ("zeros", "replicate") for name in modes):
         raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {mode!r}")
-    return tuple([modes[i] == "replicate" and before[i] + after[i] > 0 for i in range(rank)])
+    # Branching gives plain bools where the compiler has made the padding symbolic.
+    axes = [i for i in range(rank) if modes[i] == "replicate" and before[i] + after[i] > 0]
+    return tuple([i in axes for i in range(rank)])
 
 
 def _upsampling(

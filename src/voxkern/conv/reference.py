@@ -96,7 +96,7 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
 def _pad(input: Tensor, window: Window) -> Tensor:
     for mode, replicate in (("replicate", True), ("constant", False)):
         axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)
-        sides = [side * (kind == replicate) for pair, kind in axes for side in pair]
+        sides = [side if kind == replicate else 0 for pair, kind in axes for side in pair]
         if any(sides):
             input = F.pad(input, sides, mode)
     return input
