@@ -5,6 +5,7 @@ import json
 import math
 from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
 from voxkern.bench.vaes import MODEL_SUITES
-from voxkern.bench.whole_models import judge_errors
+from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station
 
 CASE = SUITES["conv-dense"][6]
@@ -83,6 +84,21 @@ def test_a_model_is_judged_by_the_shipped_ones_error():
     results = [Result("", "right", rms_error=error) for error in (0.02, 0.039, 0.041, None)]
     judge_errors(results, results[0], torch.bfloat16)
     assert [result.status for result in results] == ["right", "right", "wrong", "wrong"]
+
+
+def test_a_compiled_baseline_never_gives_up_compiling(monkeypatch):
+    """Wan's blocks see more shapes than Dynamo's default limit of eight."""
+
+    class Block(torch.nn.Module):
+        def forward(self, input):
+            return input + torch.compiler.is_compiling()
+
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
+    model = torch.nn.ModuleDict({"decoder": Block()})
+    case = SimpleNamespace(op="decode", build=lambda device: (model, None))
+    ModelStation(case, Mode("compiled", compiled=True))
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert all(model.decoder(torch.zeros(size)).all() for size in range(1, 13))
 
 
 def test_the_report_of_a_model():

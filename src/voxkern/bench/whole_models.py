@@ -48,7 +48,11 @@ class ModelStation:
             if mode.channels_last and weight.dim() in (4, 5):
                 order = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
                 weight.data = weight.data.to(memory_format=order)
-        if mode.compiled:  # `encode` and `decode` themselves would unroll their loops over chunks
+        if mode.compiled:
+            # After a graph break, blocks compile for each shape, and past the limit run eager.
+            dynamo = torch._dynamo.config
+            dynamo.recompile_limit = dynamo.accumulated_recompile_limit
+            # `encode` and `decode` themselves would unroll their loops over chunks.
             getattr(self.model, f"{case.op}r").compile(dynamic=False)
         if mode.backend:
             voxkern.accelerate(self.model)
