@@ -48,7 +48,7 @@ def write_clip(path: Path, clip: Tensor) -> None:
     pictures = ((clip[0].float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0)
     with av.open(str(path), "w") as file:
         stream = file.add_stream("h264", rate=25)
-        stream.height, stream.width = pictures.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = pictures.shape[1:3]
         for picture in pictures.contiguous().cpu().numpy():
             file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         file.mux(stream.encode())
