@@ -86,14 +86,14 @@ def test_a_model_is_judged_by_the_shipped_ones_error():
     assert [result.status for result in results] == ["right", "right", "wrong", "wrong"]
 
 
-def test_a_compiled_baseline_never_gives_up_compiling(monkeypatch):
+@torch._dynamo.config.patch(recompile_limit=8)
+def test_a_compiled_baseline_never_gives_up_compiling():
     """Wan's blocks see more shapes than Dynamo's default limit of eight."""
 
     class Block(torch.nn.Module):
         def forward(self, input):
             return input + torch.compiler.is_compiling()
 
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
     model = torch.nn.ModuleDict({"decoder": Block()})
     case = SimpleNamespace(op="decode", build=lambda device: (model, None))
     ModelStation(case, Mode("compiled", compiled=True))
