@@ -139,7 +139,7 @@ def show_kernels(stock: nn.Module, fast: nn.Module, image: Tensor) -> None:
             print(voxkern.explain(fast, image[patch_at((0, 0, 0))][None, None].contiguous()))
         return
     print("With no GPU, `auto` leaves every layer to PyTorch. A crop on our Triton kernels:")
-    crop = image[tuple(slice(size // 2 - 5, size // 2 + 5) for size in image.shape)]
+    crop = image[tuple(slice(size // 2 - 4, size // 2 + 4) for size in image.shape)]
     input = crop[None, None].contiguous()
     with voxkern.backend("triton"):
         print(voxkern.explain(fast, input))

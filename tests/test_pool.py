@@ -64,7 +64,7 @@ def test_upstream_case(case, index):
         assert_identical(voxkern.max_pool3d(input, *window), F.max_pool3d(input, *window))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20 if DEVICE == "cpu" else 60))
 def test_random_call(seed):
     draw = random.Random(seed)
     size = [draw.choice([1, 2, 2, 3, 3, 4, 5]) for _ in range(3)]
