@@ -31,9 +31,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("hopper") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    ):
+    from support import has_hopper
+
+    if item.get_closest_marker("hopper") and not has_hopper():
         pytest.skip("needs an H100 or H200")
 
 

@@ -32,6 +32,10 @@ OTHER_GPUS = [
 ]
 
 
+def has_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
 def shapes(family):
     """From the test suites of other projects, which each case names, in PyTorch's conventions."""
     lines = (Path(__file__).parent / f"data/{family}_shapes.jsonl").read_text().splitlines()

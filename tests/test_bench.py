@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from rich.console import Console
+from support import has_hopper
 from typer.testing import CliRunner
 
 import voxkern
@@ -20,6 +21,7 @@ from voxkern.bench.report import render
 from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
+from voxkern.bench.turns import Turns
 from voxkern.bench.vaes import MODEL_SUITES
 from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station
@@ -55,7 +57,7 @@ def test_a_run_and_its_file(tmp_path):
     assert len(document["cases"]) == len(SUITES["conv-ends"])
     for case in document["cases"]:
         triton, hopper, *peers = case["results"]
-        takes = max(case["stride"]) == 1 and "H100" in (document["gpu"] or "")
+        takes = max(case["stride"]) == 1 and has_hopper()
         assert hopper["status"] == ("right" if takes else "refused")
         for result in (triton, *peers):
             assert result["status"] == "right"
@@ -96,9 +98,27 @@ def test_a_compiled_baseline_never_gives_up_compiling():
 
     model = torch.nn.ModuleDict({"decoder": Block()})
     case = SimpleNamespace(op="decode", build=lambda device: (model, None))
-    ModelStation(case, Mode("compiled", compiled=True))
+    ModelStation(case, Mode("compiled", compiled=True), Turns())
     with torch.compiler.set_stance(force_backend="eager"):
         assert all(model.decoder(torch.zeros(size)).all() for size in range(1, 13))
+
+
+def test_the_gpu_is_free_only_while_pytorch_compiles():
+    turns, free = Turns(), []
+
+    def look(*_):
+        free.append(turns._lock.acquire(block=False))
+        if free[-1]:
+            turns._lock.release()
+
+    def compiler(graph, inputs):
+        look()
+        return lambda *tensors: look() or graph(*tensors)
+
+    with turns.take():
+        torch.compile(lambda x: x + 1, backend=compiler)(torch.ones(2))
+    look()
+    assert free == [True, False, True]
 
 
 def test_the_report_of_a_model():

@@ -13,6 +13,7 @@ import torch
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.results import Measurement, ModelResult, Result
+from voxkern.bench.turns import Turns
 from voxkern.bench.vaes import ModelCase
 from voxkern.bench.worker import Worker, prepare_device
 from voxkern.runtime.backend import Refusal
@@ -41,8 +42,9 @@ PYTORCH_MODES = {
 class ModelStation:
     """A worker's state: one model, set up in one mode."""
 
-    def __init__(self, case: ModelCase, mode: Mode) -> None:
-        self.case, self.mode, self.device = case, mode, prepare_device(mode.cudnn_benchmark)
+    def __init__(self, case: ModelCase, mode: Mode, turns: Turns) -> None:
+        self.case, self.mode, self.turns = case, mode, turns
+        self.device = prepare_device(mode.cudnn_benchmark)
         self.model, self.input = case.build(self.device)
         for weight in self.model.parameters():
             if mode.channels_last and weight.dim() in (4, 5):
@@ -67,19 +69,21 @@ class ModelStation:
 
     def first_call(self, truth: Path) -> ModelResult:
         result = ModelResult(self.mode.name, "right", self.mode.backend or "torch")
-        try:
-            output, seconds = self._timed()
-        except Refusal as refusal:
-            return ModelResult(self.mode.name, "refused", reason=str(refusal))
-        error = accuracy.measure(output, torch.load(truth, self.device)).rms
+        with self.turns.take():
+            try:
+                output, seconds = self._timed()
+            except Refusal as refusal:
+                return ModelResult(self.mode.name, "refused", reason=str(refusal))
+            result.first_call_s = round(seconds - self.turns.waited_s, 2)
+            error = accuracy.measure(output, torch.load(truth, self.device)).rms
+            if self.device.type == "cuda":
+                self._timed()  # Dynamo may go on compiling in a second call
+                torch.cuda.empty_cache()  # the other workers need the room
         result.rms_error = error if math.isfinite(error) else None
-        result.first_call_s = round(seconds, 2)
         return result
 
     def peak_bytes(self) -> int:
         """Of a warm call, with the weights and the input."""
-        self._timed()
-        torch.cuda.empty_cache()  # the other workers need the room
         torch.cuda.reset_peak_memory_stats()
         self._timed()
         return torch.cuda.max_memory_allocated()
@@ -107,14 +111,19 @@ def measure_model(
     entrants += dict.fromkeys([SHIPPED, *(PYTORCH_MODES[name] for name in modes if timed)])
     with ExitStack() as stack:
         truth = Path(stack.enter_context(tempfile.TemporaryDirectory()), "truth.pt")
-        workers = [stack.enter_context(Worker(ModelStation, case, mode)) for mode in entrants]
+        turns = Turns()
+        workers = [
+            stack.enter_context(Worker(ModelStation, case, mode, turns)) for mode in entrants
+        ]
         starting = [worker.ask(ModelStation.ready) for worker in workers]
-        with Worker(ModelStation, case, SHIPPED) as judge:
+        with Worker(ModelStation, case, SHIPPED, turns) as judge:
             judge.ask(ModelStation.save_truth, truth).result()
         for future in starting:
             future.result()
 
-        results = [worker.ask(ModelStation.first_call, truth).result() for worker in workers]
+        # The compiled modes come last and take longest, so they are asked first.
+        calls = [worker.ask(ModelStation.first_call, truth) for worker in reversed(workers)]
+        results = [call.result() for call in reversed(calls)]
         judge_errors(results, results[entrants.index(SHIPPED)], getattr(torch, case.dtype))
         order = [pair for pair in zip(workers, results, strict=True) if pair[1].status == "right"]
         if timed:

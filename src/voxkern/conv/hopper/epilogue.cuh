@@ -89,6 +89,7 @@ struct Epilogue {
   const Bias* gain;  // of the RMS norm, or null
   int channels, depth, height, width;
   float slope, eps;
+  int prefetches;  // whether the residual has a tensor map
 
   // Starting from the bias costs no more than starting from zero.
   template <int SLOT>

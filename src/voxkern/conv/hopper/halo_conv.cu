@@ -42,7 +42,7 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
   const int warp = warp_index();
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<40>();
-    const TensorMap* prefetched = epilogue.residual && !RAGGED && !FOLDED ? &residual : nullptr;
+    const TensorMap* prefetched = epilogue.prefetches ? &residual : nullptr;
     if (warp == CONSUMER_WARPS)
       Producer{input, earlier, weight, prefetched, schedule, window, halos, weights}.run();
     else if constexpr (MENDED)

@@ -27,6 +27,7 @@ class _Epilogue(ctypes.Structure):
         *_fields(c_void_p, "output residual bias gain"),
         *_fields(c_int, "channels depth height width"),
         *_fields(c_float, "slope eps"),
+        ("prefetches", c_int),
     )
 
 
@@ -125,13 +126,16 @@ def halo_launch(
         replicate_depth=window.replicate[0],
     )
     blocks = min(schedule.items, processors)
+    # A folded patch's pixels are no box, and TMA cannot address ragged ones.
+    prefetches = bool(residual) and work.phases == 1 and not _is_ragged(problem)
+    scalars = problem.activation.slope, problem.rms_eps or 0.0, prefetches
     return HaloLaunch(
         CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes),
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
         _weight_map(weight, work, tile),
-        _patch_map(residual, tile) if residual and not _is_ragged(problem) else None,
-        (*problem.output().shape[1:], problem.activation.slope, problem.rms_eps or 0.0),
+        _patch_map(residual, tile) if residual and prefetches else None,
+        (*problem.output().shape[1:], *scalars),
         dealing,
         sliding,
     )

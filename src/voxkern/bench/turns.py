@@ -1,0 +1,41 @@
+"""Sharing one GPU among processes that spend minutes compiling."""
+
+import multiprocessing
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Turns:
+    """A lock that its holder gives up while PyTorch compiles. Hand it to workers as they start.
+
+    So they compile side by side, and each still tunes its kernels on a GPU that is its own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = multiprocessing.get_context("spawn").Lock()
+        self.waited_s = 0.0  # by this process, to go on after compiling
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        compiler = torch._dynamo.callback_handler
+        compiler.register_start_callback(self._give_up)
+        compiler.register_end_callback(self._take_again)
+        try:
+            with self._lock:
+                yield
+        finally:
+            compiler.remove_start_callback(self._give_up)
+            compiler.remove_end_callback(self._take_again)
+
+    def _give_up(self, _: object) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._lock.release()
+
+    def _take_again(self, _: object) -> None:
+        start = time.perf_counter()
+        self._lock.acquire()
+        self.waited_s += time.perf_counter() - start
