@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import voxkern
-from voxkern.bench.vaes import ModelCase
+from voxkern.bench.vaes import VaeCase
 
 # Latents, as frames, rows and columns: from 256x256 to 1080p, and from 1 to 81 frames of video.
 NEW_SIZES = (
@@ -30,7 +30,7 @@ NEW_SIZES = (
 
 
 def measure() -> str:
-    case = ModelCase.of("wan2.1", "decode")
+    case = VaeCase.of("wan2.1", "decode")
     model, latent = case.build(torch.device("cuda"))
 
     def seconds(input: torch.Tensor) -> float:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import voxkern
-from voxkern.bench.vaes import FAMILIES, ModelCase
+from voxkern.bench.vaes import FAMILIES, VaeCase
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -58,7 +58,7 @@ def load_model(family: str, weights: str | None, subfolder: str | None) -> Any:
     if weights:
         return diffusers.AutoModel.from_pretrained(weights, subfolder=subfolder).to(DEVICE)
     print(f"No --weights: {family} has seeded random weights, so its output is no picture.")
-    case = ModelCase.of(family, "encode", "float32")
+    case = VaeCase.of(family, "encode", "float32")
     return (case if GPU else case.shrunk()).build(DEVICE)[0]
 
 

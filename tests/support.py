@@ -36,6 +36,11 @@ def has_hopper():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
+def cpu_sample(count, sample):
+    """Seeds. The interpreter is slow, so with no GPU only the first few run."""
+    return [pytest.param(i, marks=() if i < sample else pytest.mark.gpu) for i in range(count)]
+
+
 def shapes(family):
     """From the test suites of other projects, which each case names, in PyTorch's conventions."""
     lines = (Path(__file__).parent / f"data/{family}_shapes.jsonl").read_text().splitlines()
@@ -96,6 +101,30 @@ def ran_on(backend, op, *args, **kwargs):
 
 def run_on(backend, input, weight, bias=None, **options):
     return ran_on(backend, op_for(weight), input, weight, bias, **options)
+
+
+def gradients_on(backend, op, operands, gradient, **options):
+    """The result and its gradients, once it is certain that PyTorch computed none of them."""
+    leaves, found = [operand.detach().requires_grad_() for operand in operands], []
+
+    def both_passes():
+        result = op(*leaves, **options)
+        found.extend([result.detach(), *torch.autograd.grad(result, leaves, gradient(result))])
+
+    with voxkern.backend(backend):
+        forward, *backward = voxkern.explain(both_passes)
+    assert forward.backend == backend
+    assert backward
+    assert all(call.backend in (backend, "triton") for call in backward)
+    return found
+
+
+def pytorch_gradients(op, operands, gradient, dtype=torch.float64, **options):
+    leaves = [operand.detach().to(dtype).requires_grad_() for operand in operands]
+    exact = dtype == torch.float64  # some of cuDNN's algorithms are not
+    with torch.backends.cudnn.flags(enabled=not exact, allow_tf32=torch.backends.cudnn.allow_tf32):
+        result = op(*leaves, **options)
+        return [result.detach(), *torch.autograd.grad(result, leaves, gradient.to(dtype))]
 
 
 def scattered(tensor, draw):

@@ -22,7 +22,7 @@ from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
 from voxkern.bench.turns import Turns
-from voxkern.bench.vaes import MODEL_SUITES
+from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station
 
@@ -97,7 +97,7 @@ def test_a_compiled_baseline_never_gives_up_compiling():
             return input + torch.compiler.is_compiling()
 
     model = torch.nn.ModuleDict({"decoder": Block()})
-    case = SimpleNamespace(op="decode", build=lambda device: (model, None))
+    case = SimpleNamespace(compiled_part=lambda _: model.decoder, build=lambda _: (model, None))
     ModelStation(case, Mode("compiled", compiled=True), Turns())
     with torch.compiler.set_stance(force_backend="eager"):
         assert all(model.decoder(torch.zeros(size)).all() for size in range(1, 13))
@@ -126,7 +126,7 @@ def test_the_report_of_a_model():
         ModelResult(name, "right", "", "", "", 0.02, [ms], first_call_s=8.0, peak_bytes=3 * 10**9)
         for name, ms in (("voxkern auto", 200.0), ("shipped", 800.0), ("compiled", 400.0))
     ]
-    run = Run("", "GPU", {}, Limits(1, 1), [Measurement("vae", MODEL_SUITES["vae"][0], results)])
+    run = Run("", "GPU", {}, Limits(1, 1), [Measurement("vae", VAE_SUITES["vae"][0], results)])
     console = Console(file=io.StringIO(), width=200)
     console.print(*render(run), sep="\n")
     text = " ".join(console.file.getvalue().split())
@@ -138,8 +138,8 @@ def test_stored_files_have_todays_keys(stored, tmp_path):
     """A change of keys needs a new format version, and a migration."""
     document = json.loads(stored.read_text())
     for case in document["cases"]:
-        today = (SUITES | MODEL_SUITES)[case["suite"]][0]
-        kind = ModelResult if case["suite"] in MODEL_SUITES else Result
+        today = (SUITES | VAE_SUITES)[case["suite"]][0]
+        kind = ModelResult if case["suite"] in VAE_SUITES else Result
         measurement = Measurement("", today, [kind("", "right")])
         Run("", None, {}, None, [measurement]).save(tmp_path / "run.json")
         assert keys_of(json.loads((tmp_path / "run.json").read_text())) == keys_of(

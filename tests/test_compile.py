@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import BF16, F16, F32, problem_of
 
+from voxkern.conv.hopper import weight_gradient
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.hopper.plan import TILES
 from voxkern.runtime import nvrtc
@@ -38,7 +39,16 @@ def builds():
 
 @pytest.mark.parametrize(("tile", "variant"), list(builds()))
 def test_hopper_tile(tile, variant):
-    _, report = nvrtc.build(source(tile, VARIANTS[variant]))
+    assert_builds_cleanly(source(tile, VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("tile", weight_gradient.TILES, ids=str)
+def test_hopper_weight_gradient_tile(tile):
+    assert_builds_cleanly(weight_gradient.source(tile, BF16))
+
+
+def assert_builds_cleanly(code):
+    _, report = nvrtc.build(code)
     assert "0 bytes stack frame, 0 bytes spill stores" in report
     assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
 

@@ -1,6 +1,7 @@
 """The four norms, against float64."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from support import (
     F32,
     activated,
     channels_last,
+    cpu_sample,
+    gradients_on,
     needs_memory,
+    pytorch_gradients,
     ran_on,
     randn,
     scattered,
@@ -146,6 +150,75 @@ def test_an_empty_batch(name):
     options = own_arguments(name, 4, tracked=False)
     with voxkern.backend("triton"):
         assert getattr(voxkern, name)(randn(0, 4, 3, 3), **options).shape == (0, 4, 3, 3)
+
+
+def assert_gradients_accurate(name, operands, gradient, **options):
+    """`operands` are the input, and perhaps the weight and then the bias."""
+
+    def call(op, *tensors):
+        own = converted(options, lambda tensor: tensor.to(tensors[0].dtype, copy=True))
+        return op(**dict(zip(("input", "weight", "bias"), tensors, strict=False)), **own)
+
+    found = gradients_on(
+        "triton", partial(call, getattr(voxkern, name)), operands, lambda _: gradient
+    )
+    stock = partial(call, partial(pytorch, name))
+    truths = pytorch_gradients(stock, operands, gradient)
+    theirs = pytorch_gradients(stock, operands, gradient, gradient.dtype)
+    for result, truth, peer in zip(found, truths, theirs, strict=True):
+        allowed = accuracy.allowance(accuracy.measure(peer, truth), result.dtype)
+        # A sum over a few channels has too few elements to judge by PyTorch's luck on them.
+        slack = 4 if result.dim() == 1 else 1
+        assert accuracy.measure(result, truth).rms <= slack * allowed.rms
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", cpu_sample(24, 6))
+def test_gradients_of_random_calls(seed, name):
+    draw = random.Random(f"{name} gradients {seed}")
+    dtype, groups = draw.choice([F32, F16, BF16]), draw.choice([1, 2, 3, 8])
+    channels, rank = groups * draw.choice([1, 3, 4, 8, 20]), draw.choice([3, 4, 5, 5])
+    size = [draw.choice([4, 7] if DEVICE == "cpu" else [4, 16, 37]) for _ in range(rank - 2)]
+    input, gradient = (
+        channels_last(tensor) if rank > 3 and draw.random() < 0.6 else scattered(tensor, draw)
+        for tensor in (randn(2, 3, channels, *size) * 3 + 1).to(dtype)
+    )
+    affine = [
+        scattered(randn(channels, dtype=dtype), draw) for _ in range(draw.choice([0, 1, 2, 2]))
+    ]
+    measured = draw.random() < 0.7
+    options = own_arguments(name, channels, dtype, measured=measured, groups=groups)
+    activation = draw.choice(ACTIVATIONS)
+    assert_gradients_accurate(name, [input, *affine], gradient, activation=activation, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "mean"),
+    [
+        ("rms_norm", (3, 5000), 1),
+        ("group_norm", (2, 600, 3), 1),
+        ("group_norm", (1, 4, 40_000), 1e4),
+        ("instance_norm", (40, 3, 9), 1e4),
+    ],
+)
+def test_gradients_over_long_axes_and_beside_a_large_mean(name, shape, mean):
+    operands = [randn(*shape) + mean, randn(shape[1]), randn(shape[1])]
+    options = own_arguments(name, shape[1], tracked=False)
+    assert_gradients_accurate(name, operands, randn(*shape), activation="silu", **options)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_saves_no_more_than_the_input(wanted, name):
+    operands, saved = [randn(2, 4, 3, 5), randn(4), randn(4)], []
+    operands[wanted].requires_grad_()
+    options = own_arguments(name, 4) | dict(zip(("input", "weight", "bias"), operands, strict=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = ours(name, activation="gelu", **options)
+    assert [tensor.data_ptr() for tensor in saved] == [tensor.data_ptr() for tensor in operands]
+    outputs = result, pytorch(name, activation="gelu", **options)
+    found = [torch.autograd.grad(output.sin().sum(), operands[wanted]) for output in outputs]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def gradients(op, operands, options, order=2):

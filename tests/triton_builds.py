@@ -12,8 +12,11 @@ from support import BF16, F32, H100, OTHER_GPUS, problem_of
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
+from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.plan import plan
+from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
+from voxkern.norm.problem import Backward as NormBackward
 from voxkern.norm.problem import Norm
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
@@ -44,7 +47,26 @@ PROBLEMS = {
 }
 
 
+BACKWARD = {
+    "wide": problem_of((2, 128, 32, 32, 32), (256, 128, 3, 3, 3), stride=2, padding=1),
+    "stem": problem_of((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), last=False, padding=1),
+    "fp32": problem_of((1, 64, 256, 256), (64, 64, 2, 2), F32, stride=2),
+}
+
+
 def pipelines(device):
+    for name, problem in BACKWARD.items():
+        operands = problem.output(), problem.input, problem.weight, problem.window
+        backward = Backward(*operands, (problem.dtype, F32, None))
+        yield f"{name} backward", plan_backward(backward, device, "triton").pipeline
+    for op in ("group_norm", "rms_norm"):
+        input = Layout.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
+        affine = [Layout((32,), (1,), F32)] * 2
+        statistics = [Layout((2, 32), (32, 1), F32) if op == "group_norm" else None] * 3
+        backward = NormBackward(
+            input, input, *affine, *statistics, Norm(op, 1e-6, SILU, 8), (True,) * 3
+        )
+        yield f"{op} backward", norm_backward.plan_backward(backward, device)
     for name, problem in PROBLEMS.items():
         yield name, plan(problem, device, "triton")
     for shape, strides in (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from support import DEVICE
 
-from voxkern.bench.vaes import FAMILIES, ModelCase
+from voxkern.bench.vaes import FAMILIES, VaeCase
 
 # Settings of released models that the benchmark's configs lack: the family, and what changes.
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
@@ -28,7 +28,7 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
 def tiny(variant, op, images=1):
     """The model and an input. Default scales of 1 and biases of 0 would hide mistakes."""
     family, config = VARIANTS[variant]
-    case = ModelCase.of(family, op, "float32").shrunk()
+    case = VaeCase.of(family, op, "float32").shrunk()
     case = replace(case, config=case.config | config, input=(images, *case.input[1:]))
     model, input = case.build(torch.device(DEVICE))
     return randomized(model), input

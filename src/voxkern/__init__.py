@@ -1,6 +1,6 @@
 """GPU kernels for 3D and video networks. The names below are the whole public API."""
 
-from voxkern.conv.ops import conv2d, conv3d
+from voxkern.conv.ops import conv2d, conv3d, conv_transpose2d, conv_transpose3d
 from voxkern.models.accelerate import accelerate, restore
 from voxkern.models.explain import explain
 from voxkern.norm.ops import batch_norm, group_norm, instance_norm, rms_norm
@@ -20,6 +20,8 @@ __all__ = [
     "batch_norm",
     "conv2d",
     "conv3d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "explain",
     "group_norm",
     "instance_norm",

@@ -1,5 +1,6 @@
 """What is measured: one call, described without data. Fields follow PyTorch's conventions."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from voxkern.runtime.layout import Layout
 
 Sizes = tuple[int, ...]
 Function = Callable[..., Any]
+Call = Callable[[], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Case(ABC):
     def run(self, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         results = function(*tensors)
         return [results] if isinstance(results, Tensor) else results
+
+    def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
+        """The call that is timed."""
+        return functools.partial(self.run, function, tensors)
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.run(self.pytorch, [tensor.double() for tensor in tensors])
@@ -144,7 +150,39 @@ class Convolution(Case):
 
     @property
     def _outputs(self) -> int:
-        return math.prod(conv_arguments.output_shape(self.input, self.weight, None, self._window))
+        return math.prod(self._output)
+
+    @property
+    def _output(self) -> Sizes:
+        return conv_arguments.output_shape(self.input, self.weight, None, self._window)
+
+
+@dataclass(frozen=True)
+class ConvolutionGradients(Convolution):
+    """Those of the input and the weight. The forward pass is not timed."""
+
+    backward: bool = field(default=True, init=False)
+
+    @property
+    def flops(self) -> int:
+        return 2 * super().flops
+
+    @property
+    def bytes(self) -> int:
+        return 2 * super().bytes - self._outputs * self.torch_dtype.itemsize
+
+    def tensors(self, device: torch.device) -> list[Tensor]:
+        operands = [operand.requires_grad_() for operand in super().tensors(device)[:2]]
+        return [*operands, self._random(self._output, device, 3)]
+
+    def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
+        *operands, gradient = tensors
+        output = functools.cache(lambda: function(*operands))  # under the contender's backend
+        return lambda: torch.autograd.grad(output(), operands, gradient, retain_graph=True)
+
+    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        input, weight, gradient = (tensor.detach() for tensor in tensors)
+        return conv_reference.exact_gradients(gradient, input, weight, self._window)
 
 
 @dataclass(frozen=True)

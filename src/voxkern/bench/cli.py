@@ -13,15 +13,17 @@ from rich.progress import track
 
 from voxkern.bench.cases import Case
 from voxkern.bench.report import render
+from voxkern.bench.results import ModelCase
 from voxkern.bench.runner import open_runner
 from voxkern.bench.suites import SUITES
-from voxkern.bench.vaes import MODEL_SUITES, ModelCase
+from voxkern.bench.unets import TRAINING_SUITES
+from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import PYTORCH_MODES, measure_model
 from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_SUITES: dict[str, Sequence[Case | ModelCase]] = {**SUITES, **MODEL_SUITES}
+_SUITES: dict[str, Sequence[Case | ModelCase]] = {**SUITES, **VAE_SUITES, **TRAINING_SUITES}
 _PIPE_WIDTH = 160  # a file or a pipe has no width, and the default would fold every row
 
 
@@ -66,14 +68,15 @@ def bench(
     suites = _choices("suite", suites or ["conv-dense"], _SUITES)
     backends = _choices("backend", backends or [default_backend], BACKENDS)
     modes = _choices("mode", modes or list(PYTORCH_MODES), PYTORCH_MODES)
-    if any(suite in MODEL_SUITES for suite in suites) and find_spec("diffusers") is None:
-        raise typer.BadParameter("whole models need diffusers: pip install 'voxkern[video]'")
+    cases = [(suite, case) for suite in suites for case in _SUITES[suite]]
+    for package, extra in [case.needs for _, case in cases if isinstance(case, ModelCase)]:
+        if find_spec(package) is None:
+            raise typer.BadParameter(f"these models need {package}: pip install 'voxkern[{extra}]'")
     if json_file and not (json_file.parent.is_dir() and os.access(json_file.parent, os.W_OK)):
         raise typer.BadParameter(
             f"{json_file.parent} is not a writable folder", param_hint="--json"
         )
 
-    cases = [(suite, case) for suite in suites for case in _SUITES[suite]]
     with open_runner(backends) as runner:
         run = runner.begin()
         for suite, case in track(cases, "Measuring", console=Console(stderr=True), transient=True):

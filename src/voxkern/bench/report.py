@@ -11,8 +11,7 @@ from rich.text import Text
 
 from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
-from voxkern.bench.results import Measurement, ModelResult, Result, Run
-from voxkern.bench.vaes import ModelCase
+from voxkern.bench.results import Measurement, ModelCase, ModelResult, Result, Run
 
 
 def render(run: Run) -> Iterator[RenderableType]:

@@ -8,11 +8,13 @@ from typing import Any, Generic, TypeVar
 
 from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
-from voxkern.bench.vaes import ModelCase
+from voxkern.bench.unets import TrainingCase
+from voxkern.bench.vaes import VaeCase
 from voxkern.runtime.files import write_atomically
 
 FORMAT_VERSION = 1
 
+ModelCase = VaeCase | TrainingCase
 Kind = TypeVar("Kind", Case, ModelCase)
 
 

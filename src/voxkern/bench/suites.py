@@ -1,8 +1,16 @@
 """The named suites. The layers come from real networks."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
-from voxkern.bench.cases import Case, Convolution, Normalization, Permutation, Pooling, Reduction
+from voxkern.bench.cases import (
+    Case,
+    Convolution,
+    ConvolutionGradients,
+    Normalization,
+    Permutation,
+    Pooling,
+    Reduction,
+)
 
 
 def _layer(
@@ -64,6 +72,17 @@ _SMALL = (
     _layer("resnet", (64, 512, 7, 7), 512),
 )
 
+_UNET_REST = (
+    _layer("nnunet stem", (2, 1, 128, 128, 128), 32),
+    _layer("nnunet head", (2, 32, 128, 128, 128), 3, (1, 1, 1)),
+    _layer("nnunet stride 2", (2, 32, 128, 128, 128), 64, stride=(2, 2, 2)),
+    _layer("nnunet stride 2", (2, 128, 32, 32, 32), 256, stride=(2, 2, 2)),
+    _layer("nnunet", (2, 256, 16, 16, 16), 256),
+    _layer("segresnet", (1, 16, 96, 96, 96), 16),
+    _layer("anisotropic", (2, 32, 20, 320, 256), 32, (1, 3, 3)),
+    _layer("hunyuan", (1, 256, 19, 128, 128), 256, causal=True),
+)
+
 _POOLS = tuple(
     Pooling(
         f"k{size} s{stride} {order}",
@@ -116,6 +135,10 @@ _ORDERS = {
 }
 
 
+def _backward(*layers: Convolution) -> tuple[Case, ...]:
+    return tuple(ConvolutionGradients(**asdict(layer)) for layer in layers)
+
+
 def _reductions(*ops: str) -> tuple[Case, ...]:
     patterns = _AXIS_PATTERNS.items()
     return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
@@ -126,6 +149,8 @@ SUITES: dict[str, tuple[Case, ...]] = {
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
     "conv-ends": _ENDS,
     "conv-small": _SMALL,
+    "conv-backward": _backward(*(case for case in _DENSE if case.name.startswith(("nn", "r3d")))),
+    "conv-backward-others": _backward(*_UNET_REST),
     "norm": _NORMS,
     "pool": _POOLS,
     "pool-backward": tuple(replace(case, backward=True) for case in _POOLS),

@@ -20,7 +20,8 @@ class Turns:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        compiler = torch._dynamo.callback_handler
+        from torch._dynamo.callback import callback_handler as compiler  # slow to import
+
         compiler.register_start_callback(self._give_up)
         compiler.register_end_callback(self._take_again)
         try:

@@ -109,7 +109,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class ModelCase:
+class VaeCase:
     name: str
     op: str  # "encode" or "decode"
     model: str  # the family
@@ -123,6 +123,11 @@ class ModelCase:
         name = f"{family}-{op}" + "-fp32" * (dtype == "float32")
         size = found.video if op == "encode" else found.latent
         return cls(name, op, family, (1, *size), dtype, found.config)
+
+    @property
+    def needs(self) -> tuple[str, str]:
+        """The package that holds the model, and our extra that installs it."""
+        return "diffusers", "video"
 
     def shrunk(self) -> Self:
         found = FAMILIES[self.model]
@@ -140,13 +145,19 @@ class ModelCase:
         dtype = getattr(torch, self.dtype)
         return torch.nn.Module.to(model.eval(), dtype), input.to(dtype)
 
+    def compiled_part(self, model: Any) -> Any:
+        """`encode` and `decode` themselves would unroll their loops over chunks."""
+        return getattr(model, f"{self.op}r")
+
     @torch.no_grad()
-    def run(self, model: Any, input: Tensor) -> Any:
+    def run(self, model: Any, input: Tensor, exact: bool = False) -> list[Any]:
+        if exact:
+            model, input = model.float(), input.float()
         if self.op == "encode":
-            return model.encode(input).latent_dist.parameters
-        return model.decode(input).sample
+            return [model.encode(input).latent_dist.parameters]
+        return [model.decode(input).sample]
 
 
-_CASES = [ModelCase.of(family, op) for family in FAMILIES for op in ("decode", "encode")]
-_CASES.insert(1, ModelCase.of("wan2.1", "decode", "float32"))
-MODEL_SUITES = {"vae": _CASES} | {case.name: [case] for case in _CASES}
+_CASES = [VaeCase.of(family, op) for family in FAMILIES for op in ("decode", "encode")]
+_CASES.insert(1, VaeCase.of("wan2.1", "decode", "float32"))
+VAE_SUITES = {"vae": _CASES} | {case.name: [case] for case in _CASES}

@@ -12,9 +12,8 @@ import torch
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.bench.results import Measurement, ModelResult, Result
+from voxkern.bench.results import Measurement, ModelCase, ModelResult, Result
 from voxkern.bench.turns import Turns
-from voxkern.bench.vaes import ModelCase
 from voxkern.bench.worker import Worker, prepare_device
 from voxkern.runtime.backend import Refusal
 
@@ -45,6 +44,7 @@ class ModelStation:
     def __init__(self, case: ModelCase, mode: Mode, turns: Turns) -> None:
         self.case, self.mode, self.turns = case, mode, turns
         self.device = prepare_device(mode.cudnn_benchmark)
+        self.model: torch.nn.Module
         self.model, self.input = case.build(self.device)
         for weight in self.model.parameters():
             if mode.channels_last and weight.dim() in (4, 5):
@@ -54,8 +54,7 @@ class ModelStation:
             # After a graph break, blocks compile for each shape, and past the limit run eager.
             dynamo = torch._dynamo.config
             dynamo.recompile_limit = dynamo.accumulated_recompile_limit
-            # `encode` and `decode` themselves would unroll their loops over chunks.
-            getattr(self.model, f"{case.op}r").compile(dynamic=False)
+            case.compiled_part(self.model).compile(dynamic=False)
         if mode.backend:
             voxkern.accelerate(self.model)
 
@@ -65,7 +64,7 @@ class ModelStation:
     def save_truth(self, path: Path) -> None:
         """The same weights and input, in fp32 without TF32."""
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            torch.save(self.case.run(self.model.float(), self.input.float()).cpu(), path)
+            torch.save(_joined(self.case.run(self.model, self.input, exact=True)), path)
 
     def first_call(self, truth: Path) -> ModelResult:
         result = ModelResult(self.mode.name, "right", self.mode.backend or "torch")
@@ -75,7 +74,8 @@ class ModelStation:
             except Refusal as refusal:
                 return ModelResult(self.mode.name, "refused", reason=str(refusal))
             result.first_call_s = round(seconds - self.turns.waited_s, 2)
-            error = accuracy.measure(output, torch.load(truth, self.device)).rms
+            error = accuracy.measure(_joined(output), torch.load(truth)).rms
+            del output
             if self.device.type == "cuda":
                 self._timed()  # Dynamo may go on compiling in a second call
                 torch.cuda.empty_cache()  # the other workers need the room
@@ -91,7 +91,7 @@ class ModelStation:
     def wall_ms(self) -> float:
         return round(self._timed()[1] * 1e3, 3)
 
-    def _timed(self) -> tuple[torch.Tensor, float]:
+    def _timed(self) -> tuple[list[torch.Tensor], float]:
         synchronize = torch.get_device_module(self.device).synchronize
         with voxkern.backend(self.mode.backend or "auto"):
             synchronize()
@@ -99,6 +99,10 @@ class ModelStation:
             output = self.case.run(self.model, self.input)
             synchronize()
         return output, time.perf_counter() - start
+
+
+def _joined(results: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([result.flatten() for result in results])
 
 
 def measure_model(

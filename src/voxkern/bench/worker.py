@@ -23,6 +23,7 @@ from voxkern.bench.limits import Limits, measure_limits
 from voxkern.bench.results import Result
 from voxkern.bench.timer import Timer
 from voxkern.runtime.backend import Refusal
+from voxkern.runtime.trace import Call
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
@@ -68,9 +69,9 @@ class Station:
         truth = case.truth(tensors)
         allowed = [accuracy.Error(0, 0)] * len(truth)
         if case.rounds_off:
-            errors = map(accuracy.measure, case.run(case.pytorch, tensors), truth)
+            errors = map(accuracy.measure, case.prepare(case.pytorch, tensors)(), truth)
             allowed = [accuracy.allowance(error, case.torch_dtype) for error in errors]
-        self.calls = {who: partial(case.run, _function(case, who), tensors) for who in contenders}
+        self.calls = {who: case.prepare(_function(case, who), tensors) for who in contenders}
         results = [self._judge(contender, truth, allowed) for contender in contenders]
         del truth
         torch.cuda.empty_cache()  # the other worker needs the room
@@ -82,12 +83,9 @@ class Station:
         call, result = self.calls[contender], Result(contender.name, "right", "torch")
         with _backend_of(contender):
             try:
-                for ran in voxkern.explain(call) if contender.backend else ():
-                    result.backend, result.kernel, result.reason = (
-                        ran.backend,
-                        ran.kernel,
-                        ran.reason,
-                    )
+                if contender.backend:
+                    call()  # a backward case runs its forward pass in the first
+                    _describe(result, voxkern.explain(call))
             except Refusal as refusal:
                 return Result(contender.name, "refused", reason=str(refusal))
             _poison(call())  # the next outputs will reuse this memory
@@ -114,6 +112,13 @@ def _function(case: Case, contender: Contender) -> Function:
         torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
         return torch.compile(case.pytorch, dynamic=False, fullgraph=True)
     return case.ours if contender.backend else case.pytorch
+
+
+def _describe(result: Result, calls: Sequence[Call]) -> None:
+    """A case counts as PyTorch's only if all of its ops are."""
+    result.backend = "+".join(dict.fromkeys(call.backend for call in calls))
+    result.kernel = ", ".join(call.kernel for call in calls if call.kernel)
+    result.reason = ", ".join(call.reason for call in calls if call.reason)
 
 
 def _poison(outputs: Sequence[torch.Tensor]) -> None:

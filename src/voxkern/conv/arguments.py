@@ -24,7 +24,11 @@ PaddingMode = str | Sequence[str]
 
 
 class Window(NamedTuple):
-    """How the filter moves over the input, with one entry per spatial axis."""
+    """How the filter moves over the input, with one entry per spatial axis.
+
+    A transposed convolution is told as an ordinary one, over an input that its stride has spread
+    out. Its padding may then be negative.
+    """
 
     stride: tuple[int, ...]
     before: tuple[int, ...]  # padding
@@ -33,6 +37,8 @@ class Window(NamedTuple):
     groups: int
     replicate: tuple[bool, ...]  # otherwise the padding is zeros
     upsample: tuple[int, ...]  # 1 or 2. It comes before the padding.
+    spread: tuple[int, ...]  # the distance between the input's pixels, with zeros in between
+    transposed: bool = False  # the weight's channel axes are swapped, and its filter is flipped
 
     @property
     def padding(self) -> tuple[tuple[int, int], ...]:
@@ -48,10 +54,43 @@ class Window(NamedTuple):
         """For PyTorch's convolution, which pads only evenly and with zeros."""
         return any(self.replicate) or self.before != self.after
 
+    def adjoint(
+        self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]
+    ) -> "Window":
+        """The window that takes the output's gradient to the input's, with the same weight."""
+        before, after = [], []
+        for axis, taps in enumerate(filter_size):
+            before.append(self.dilation[axis] * (taps - 1) - self.before[axis])
+            unread = (in_size[axis] - 1) * self.spread[axis] - (out_size[axis] - 1) * self.stride[
+                axis
+            ]
+            after.append(self.before[axis] + unread)
+        kept = self.dilation, self.groups, self.replicate, self.upsample
+        return Window(
+            self.spread, tuple(before), tuple(after), *kept, self.stride, not self.transposed
+        )
+
+    def as_volume(self) -> "Window":
+        if len(self.stride) == 3:
+            return self
+        stride, before, after, dilation, groups, replicate, upsample, spread, transposed = self
+        moves = (1, *stride), (0, *before), (0, *after), (1, *dilation)
+        return Window(*moves, groups, (False, *replicate), (1, *upsample), (1, *spread), transposed)
+
     def folded(self, filter_size: Sequence[int]) -> tuple[int, ...]:
         """The input pixels that the filter covers, before upsampling."""
         axes = zip(filter_size, self.upsample, strict=True)
         return tuple([(size + factor - 1) // factor for size, factor in axes])
+
+
+WINDOW_SCHEMA = (  # for the ops that `torch.compile` sees
+    "int[] stride, int[] before, int[] after, int[] dilation, int groups, bool[] replicate, "
+    "int[] upsample, int[] spread, bool transposed"
+)
+
+
+def op_name(window: Window) -> str:
+    return f"conv{'_transpose' * window.transposed}{len(window.stride)}d"
 
 
 def parse_window(
@@ -84,7 +123,31 @@ def parse_window(
     if upsample != 1:
         factors = _upsampling(upsample, filter_size, strides, dilations)
     groups = integer("groups", groups, 1)
-    return Window(strides, before, after, dilations, groups, replicate, factors)
+    return Window(strides, before, after, dilations, groups, replicate, factors, (1,) * rank)
+
+
+def parse_transposed_window(
+    filter_size: Sequence[int],
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Window:
+    rank = len(filter_size)
+    strides = integers("stride", stride, rank, least=1)
+    dilations = integers("dilation", dilation, rank, least=1)
+    cropped = integers("padding", padding, rank, least=0)
+    added = integers("output_padding", output_padding, rank, least=0)
+    if any(added[axis] >= max(strides[axis], dilations[axis]) for axis in range(rank)):
+        raise RuntimeError(
+            f"output_padding must be less than the stride or the dilation, but got "
+            f"output_padding={output_padding}, stride={stride} and dilation={dilation}"
+        )
+    before = tuple([dilations[i] * (filter_size[i] - 1) - cropped[i] for i in range(rank)])
+    after = tuple([before[i] + added[i] for i in range(rank)])
+    ones, groups = (1,) * rank, integer("groups", groups, 1)
+    return Window(ones, before, after, dilations, groups, (False,) * rank, ones, strides, True)
 
 
 def _replicated_axes(mode: Any, before: Sequence[int], after: Sequence[int]) -> tuple[bool, ...]:
@@ -198,6 +261,12 @@ def working_dtype(
     return dtype
 
 
+def uses_tf32(dtype: torch.dtype, on_cuda: bool) -> bool:
+    # `allow_tf32` raises once a program has used the newer setting, but this one reflects both.
+    cudnn: Any = torch.backends.cudnn
+    return dtype == torch.float32 and on_cuda and cudnn.conv.fp32_precision == "tf32"
+
+
 def _after_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
     if autocast is None or dtype == torch.float64 or not dtype.is_floating_point:
         return dtype
@@ -214,13 +283,16 @@ def output_shape(
             f"weight must have a positive multiple of groups={groups} filters, "
             f"but has shape {tuple(weight)}"
         )
-    if input[1] != weight[1] * groups:
+    out_channels, in_channels = weight[0], weight[1] * groups
+    if window.transposed:
+        out_channels, in_channels = in_channels, out_channels
+    if input[1] != in_channels:
         raise RuntimeError(
             f"with groups={groups} and weight of shape {tuple(weight)}, input must have "
-            f"{weight[1] * groups} channels, but has shape {tuple(input)}"
+            f"{in_channels} channels, but has shape {tuple(input)}"
         )
-    if bias is not None and tuple(bias) != (weight[0],):
-        raise RuntimeError(f"bias must have shape ({weight[0]},), but has shape {tuple(bias)}")
+    if bias is not None and tuple(bias) != (out_channels,):
+        raise RuntimeError(f"bias must have shape ({out_channels},), but has shape {tuple(bias)}")
     size = []
     for axis in range(len(input) - 2):
         extent, taps = input[2 + axis], weight[2 + axis]
@@ -230,8 +302,14 @@ def output_shape(
             raise RuntimeError(
                 f"input may be empty only in batch or channels: shape {tuple(input)}"
             )
-        padded = extent * window.upsample[axis] + window.before[axis] + window.after[axis]
+        spread = (extent * window.upsample[axis] - 1) * window.spread[axis] + 1
+        padded = spread + window.before[axis] + window.after[axis]
         reach = window.dilation[axis] * (taps - 1) + 1
+        if reach > padded and window.transposed:
+            raise RuntimeError(
+                f"padding={reach - 1 - window.before[axis]} leaves no output, for input of shape "
+                f"{tuple(input)} and weight of shape {tuple(weight)}"
+            )
         if reach > padded:
             raise RuntimeError(
                 f"weight of shape {tuple(weight)} with dilation={window.dilation} is larger than "
@@ -239,4 +317,4 @@ def output_shape(
             )
         size.append((padded - reach) // window.stride[axis] + 1)
     # PyTorch gives an input with no channels an output with none.
-    return (input[0], weight[0] if input[1] else 0, *size)
+    return (input[0], out_channels if input[1] else 0, *size)

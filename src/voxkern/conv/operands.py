@@ -1,6 +1,9 @@
 """What both of our backends plan: one channels-last kernel, and the copies around it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from voxkern.conv.fold import fold_launch
 from voxkern.conv.problem import Problem
@@ -8,7 +11,36 @@ from voxkern.permute.plan import copy_launch
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Buffer, Launch, Pipeline
 
-_NO_BORDER = ((0, 0),) * 3
+
+def channels_last_copy(
+    pipeline: Pipeline,
+    source: Buffer,
+    dtype: torch.dtype,
+    vector: int = 1,
+    border: Sequence[tuple[int, int]] = ((0, 0),) * 3,
+    round_to_tf32: bool = False,
+) -> Buffer:
+    """Of a volume, in scratch memory. Each pixel begins at a multiple of `vector`."""
+    shape = source.layout.shape
+    size = [n + sum(sides) for n, sides in zip(shape[2:], border, strict=True)]
+    pitch = ceil_div(shape[1], vector) * vector
+    layout = Layout.dense((shape[0], pitch, *size), dtype, channels_last=True)
+    layout = layout._replace(shape=(*shape[:2], *size)).as_volume()
+    target = pipeline.scratch(layout)
+    launch = copy_launch(layout, source.layout, border=border, round_to_tf32=round_to_tf32)
+    pipeline.add(launch, target, source)
+    return target
+
+
+def flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
+    """Copies a transposed convolution's weight to that of the ordinary one that equals it."""
+    out_channels, in_channels, *size = target.shape
+    shape = (groups, out_channels // groups, in_channels, *size)
+    written = (target.strides[0] * shape[1], *target.strides)
+    in_step, out_step, *steps = weight.strides
+    read = (in_step * in_channels, out_step, in_step, *steps)
+    source = weight._replace(shape=shape, strides=read)
+    return copy_launch(Layout(shape, written, target.dtype), source, flipped=range(3, len(shape)))
 
 
 class Operands:
@@ -30,7 +62,7 @@ class Operands:
         elif problem.tf32 or volume.weight.shape[1] % vector or not self._is_dense(volume.weight):
             self.weight = self._copy(self.weight, round_to_tf32=problem.tf32)
         if volume.residual and not self._is_dense(volume.residual):
-            self._residual = self._copy(self._residual, dense=True)
+            self._residual = channels_last_copy(pipeline, self._residual, self._dtype)
 
     @property
     def problem(self) -> Problem:
@@ -63,11 +95,11 @@ class Operands:
         replicate = (window.replicate[0], False, False)
         window = window._replace(before=before, after=after, replicate=replicate)
         self._volume = self._volume._replace(window=window)
-        self._input = self._copy(self._input, border)
-        self._earlier = self._earlier and self._copy(self._earlier, border)
+        self._input = self._copy(self._input, border=border)
+        self._earlier = self._earlier and self._copy(self._earlier, border=border)
 
-    def finish(self, kernel: str, launch: Launch) -> Pipeline:
-        """`launch` takes output, input, weight, a contiguous bias, and the other operands.
+    def finish(self, kernel: str, launch: Launch, *, fused: bool = True) -> Pipeline:
+        """`launch` takes output, input, weight, a contiguous bias, and if `fused` the others.
 
         Storing channels-first from the kernels measured no faster than a separate pass.
         """
@@ -78,8 +110,8 @@ class Operands:
             written = pipeline.scratch(
                 Layout.dense(self._output.shape, self._dtype, channels_last=True)
             )
-        read = self._input, self.weight, self._bias, self._earlier, self._residual
-        pipeline.add(launch, written, *read, *pipeline.inputs[5:])
+        others = (self._earlier, self._residual, *pipeline.inputs[5:]) if fused else ()
+        pipeline.add(launch, written, self._input, self.weight, self._bias, *others)
         if written is not output:
             pipeline.add(copy_launch(output.layout, written.layout), output, written)
         return pipeline
@@ -88,20 +120,5 @@ class Operands:
         dense = layout.aligned and layout.is_dense(channels_last=True)
         return dense and layout.dtype == self._dtype
 
-    def _copy(
-        self,
-        source: Buffer,
-        border: Sequence[tuple[int, int]] = _NO_BORDER,
-        round_to_tf32: bool = False,
-        dense: bool = False,
-    ) -> Buffer:
-        """To channels-last, in the working type."""
-        shape = source.layout.shape
-        size = [n + sum(sides) for n, sides in zip(shape[2:], border, strict=True)]
-        pitch = shape[1] if dense else ceil_div(shape[1], self._vector) * self._vector
-        layout = Layout.dense((shape[0], pitch, *size), self._dtype, channels_last=True)
-        layout = layout._replace(shape=(*shape[:2], *size)).as_volume()
-        target = self._pipeline.scratch(layout)
-        launch = copy_launch(layout, source.layout, border=border, round_to_tf32=round_to_tf32)
-        self._pipeline.add(launch, target, source)
-        return target
+    def _copy(self, source: Buffer, **options: Any) -> Buffer:
+        return channels_last_copy(self._pipeline, source, self._dtype, self._vector, **options)

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import reference
+from voxkern.conv import backward, reference
 from voxkern.conv.arguments import (
+    WINDOW_SCHEMA,
     Padding,
     PaddingMode,
     Window,
     check_fused,
     check_tensors,
+    op_name,
+    parse_transposed_window,
     parse_window,
+    uses_tf32,
     working_dtype,
 )
 from voxkern.conv.plan import Plan, plan
@@ -86,6 +90,38 @@ def conv3d(
     return convolve(input, weight, bias, window, *fused, cast_weight=cast_weight)
 
 
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`."""
+    check_tensors(2, input, weight, bias)
+    geometry = stride, padding, output_padding, groups, dilation
+    return convolve(input, weight, bias, parse_transposed_window(weight.shape[2:], *geometry))
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`."""
+    check_tensors(3, input, weight, bias)
+    geometry = stride, padding, output_padding, groups, dilation
+    return convolve(input, weight, bias, parse_transposed_window(weight.shape[2:], *geometry))
+
+
 class _Request(NamedTuple):
     """All of a call but its tensors."""
 
@@ -113,8 +149,13 @@ def convolve(
     *,
     cast_weight: bool = False,
     prefer_channels_last: bool = False,
+    bias_cancels: bool = False,
 ) -> Tensor:
-    """With `prefer_channels_last`, our kernels skip their copy to a channels-first result."""
+    """With `prefer_channels_last`, our kernels skip their copy to a channels-first result.
+
+    `bias_cancels` promises that only a norm that subtracts each channel's mean reads the result.
+    The bias's gradient is then exactly zero, and needs no pass over memory.
+    """
     if earlier is not None or residual is not None:
         check_fused(input, weight, window, earlier, residual)
         if earlier is not None and earlier.shape[-3] == 0:
@@ -132,7 +173,9 @@ def convolve(
         return _leave_to_torch(operands, request, decline(backend, reason))
     if torch.compiler.is_compiling() and (reason := routing.obstacle_on(input.device, backend)):
         return _leave_to_torch(operands, request, decline(backend, reason))
-    return _differentiably(operands, request) if needs_gradient else _forward(operands, request)
+    if needs_gradient:
+        return _differentiably(operands, request, bias_cancels)
+    return _forward(operands, request)
 
 
 def convolve_and_normalize(
@@ -154,19 +197,8 @@ def convolve_and_normalize(
     chosen = _plan_for(operands, request)
     if isinstance(chosen, LeftToTorch):
         return None
-    _note(input, weight, request, chosen)
+    _note(operands, request, chosen)
     return chosen(*operands)[0]
-
-
-def _differentiably(operands: _Operands, request: _Request) -> Tensor:
-    """PyTorch's backward kernels know no fusions, so those are separate ops here."""
-    input, weight, bias, earlier, residual = operands
-    window, dtype = request.window, request.dtype
-    input = reference.joined(input, earlier, dtype).to(dtype)  # the smaller copy is what is saved
-    window_alone = window._replace(upsample=(1,) * len(window.upsample))
-    alone = request._replace(window=window_alone, activation=IDENTITY)
-    output = _Differentiable.apply(reference.upsampled(input, window), weight, bias, alone)
-    return reference.finished(output, residual, request.activation)
 
 
 def _forward(operands: _Operands, request: _Request) -> Tensor:
@@ -182,8 +214,7 @@ def _run(operands: _Operands, request: _Request) -> Tensor:
     chosen = _plan_for(operands, request)
     if isinstance(chosen, LeftToTorch):
         return _leave_to_torch(operands, request, chosen)
-    if trace.recording.calls is not None:
-        _note(input, weight, request, chosen)
+    _note(operands, request, chosen)
     return chosen(*operands)[0]
 
 
@@ -193,7 +224,7 @@ def _packed(per_channel: Tensor | None) -> Tensor | None:
 
 def _plan_for(operands: Sequence[Any], request: _Request) -> Plan:
     input = operands[0]
-    tf32 = request.dtype == torch.float32 and input.is_cuda and _cudnn_allows_tf32()
+    tf32 = uses_tf32(request.dtype, input.is_cuda)
     return _cached_plan(fingerprints(operands), request, tf32, input.device)
 
 
@@ -209,25 +240,41 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
     input, weight, bias, earlier, residual, *gain = layouts
     window, activation, dtype, _, channels_last, _, rms_eps = request
     fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
-    return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
-
-
-def _cudnn_allows_tf32() -> bool:
-    # `allow_tf32` raises once a program has used the newer setting, but this one reflects both.
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return Problem(input, weight, bias, window, dtype, tf32, channels_last or None, *fused)
 
 
 def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:
     input, weight, bias, earlier, residual = operands
-    _note(input, weight, request, why)
+    _note(operands, request, why)
     input = reference.joined(input, earlier, request.dtype)
     output = reference.convolve(input, weight, bias, request.window, request.dtype)
     return reference.finished(output, residual, request.activation)
 
 
-def _note(input: Tensor, weight: Tensor, request: _Request, chosen: Plan) -> None:
-    op, backward = "conv2d" if weight.dim() == 4 else "conv3d", "torch" * request.needs_gradient
-    trace.note(op, chosen, input, weight, dtype=request.dtype, backward=backward)
+def _note(operands: Sequence[Any], request: _Request, chosen: Plan) -> None:
+    if torch.compiler.is_compiling() or trace.recording.calls is None:
+        return
+    (input, weight), window, backends = operands[:2], request.window, ""
+    if request.needs_gradient and routing.obstacle(*operands):
+        backends = "torch"
+    elif request.needs_gradient:
+        problem = _problem([None if t is None else Layout.of(t) for t in operands], request)
+        wanted = [tensor is not None and tensor.requires_grad for tensor in operands[:4]]
+        backends = backward.foreseen(problem, wanted, request.backend, input.device)
+    trace.note(op_name(window), chosen, input, weight, dtype=request.dtype, backward=backends)
+
+
+def _differentiably(operands: _Operands, request: _Request, bias_cancels: bool) -> Tensor:
+    """The activation runs apart, since its gradient needs what went into it."""
+    input, weight, bias, earlier, residual = operands
+    dtype, activation = request.dtype, request.activation
+    if input.dtype != dtype:  # the smaller copy is what is saved
+        input = input.to(dtype)
+    if activation != IDENTITY:
+        request = request._replace(activation=IDENTITY)
+    return activation(
+        _Differentiable.apply(input, weight, bias, earlier, residual, request, bias_cancels)
+    )
 
 
 class _Differentiable(torch.autograd.Function):
@@ -235,18 +282,30 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, input: Tensor, weight: Tensor, bias: Tensor | None, request: _Request
+        context: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        earlier: Tensor | None,
+        residual: Tensor | None,
+        request: _Request,
+        bias_cancels: bool,
     ) -> Tensor:
-        context.save_for_backward(input, weight)
-        context.window = request.window
-        return _forward((input, weight, bias, None, None), request)
+        context.save_for_backward(input, weight, earlier)
+        context.call = (
+            request.window,
+            request.backend,
+            None if bias is None else bias.dtype,
+            bias_cancels,
+        )
+        return _forward((input, weight, bias, earlier, residual), request)
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = context.saved_tensors
-        wanted = context.needs_input_grad[:3]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight, earlier), needed = context.saved_tensors, context.needs_input_grad
         with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
-            return *reference.gradients(grad_output, input, weight, context.window, wanted), None
+            found = backward.gradients(gradient, input, weight, earlier, needed[:4], *context.call)
+        return *found, gradient if needed[4] else None, None, None
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Any, _Request]:
@@ -266,14 +325,10 @@ def _fake(*arguments: Any) -> Tensor:
 
 @opaque(
     "convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? earlier, Tensor? residual, "
-    "int[] stride, int[] before, int[] after, int[] dilation, int groups, bool[] replicate, "
-    "int[] upsample, str activation, float slope, ScalarType dtype, str backend, "
+    f"{WINDOW_SCHEMA}, str activation, float slope, ScalarType dtype, str backend, "
     "bool needs_gradient) -> Tensor",
     _fake,
 )
 def _convolution(*arguments: Any) -> Tensor:
     operands, request = _unflatten(arguments)
-    output, promised = _run(operands, request), _promised(operands, request)
-    if output.stride() == promised.strides:
-        return output
-    return promised.empty(output.device).copy_(output)  # PyTorch chose a kernel with its own format
+    return _promised(operands, request).holding(_run(operands, request))

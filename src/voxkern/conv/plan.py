@@ -17,6 +17,8 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if reason := device_obstacle(device, backend):
         return decline(backend, reason)
 
+    if problem.window.transposed:
+        return _plan_transposed(problem, device, backend)
     if problem.rms_eps is not None:  # without the Hopper kernel, the caller runs the norm apart
         bias = problem.bias or problem.input._replace(dtype=problem.dtype)
         fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
@@ -27,8 +29,28 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
             return attempt
     # The backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
     from voxkern.conv.portable import plan as portable
+    from voxkern.conv.portable import transposed
 
-    return portable.plan(problem, device)
+    planner = transposed.plan if max(problem.window.spread) > 1 else portable.plan
+    return planner(problem, device)
+
+
+def _plan_transposed(problem: Problem, device: Device, backend: str) -> Plan:
+    """Rearrange the weight, and run the ordinary convolution that is left."""
+    from voxkern.conv.operands import flipping_launch
+
+    flipped = problem.flipped()
+    rest = plan(flipped, device, backend)
+    if isinstance(rest, LeftToTorch):
+        return rest
+    pipeline = Pipeline(rest.backend, *problem.operands)
+    input, weight, *others = pipeline.inputs
+    rearranged = pipeline.scratch(flipped.weight)
+    launch = flipping_launch(flipped.weight, problem.weight, problem.window.groups)
+    pipeline.add(launch, rearranged, weight)
+    pipeline.include(rest, input, rearranged, *others)
+    pipeline.kernel = rest.kernel
+    return pipeline
 
 
 def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
@@ -56,4 +78,6 @@ def _suits_triton(problem: Problem) -> bool:
     copies = problem.window.phases > 1 or any(problem.window.replicate)
     fused = problem.is_fused and (copies or problem.output().numel >= 2**20)
     fused &= (narrow or problem.tf32) and in_channels % 8 == 0
-    return problem.window.groups == 1 and (stem or head or fused)
+    strided = narrow and max(*problem.window.stride, *problem.window.spread) > 1
+    strided &= in_channels % 8 == 0 and out_channels % 8 == 0
+    return problem.window.groups == 1 and (stem or head or fused or strided)

@@ -16,7 +16,7 @@ class Problem(NamedTuple):
     window: Window
     dtype: torch.dtype  # of the products and the output; operands of another type are cast
     tf32: bool = False
-    prefer_channels_last: bool = False  # for the output, whatever PyTorch's format would be
+    channels_last: bool | None = None  # the output's format, where it is not to be PyTorch's
     earlier: Layout | None = None  # planes that come before the input's
     residual: Layout | None = None
     activation: Nonlinearity = IDENTITY
@@ -46,32 +46,48 @@ class Problem(NamedTuple):
             or self.window.phases > 1
         )
 
+    @property
+    def is_channels_last(self) -> bool:
+        """The output. As with cuDNN, one such operand decides it."""
+        if self.channels_last is not None:
+            return self.channels_last
+        return self.input.looks_channels_last() or self.weight.looks_channels_last()
+
     def output(self) -> Layout:
         bias = None if self.bias is None else self.bias.shape
         shape = output_shape(self.joined_shape, self.weight.shape, bias, self.window)
-        channels_last = (  # as with cuDNN, one such operand decides it
-            self.prefer_channels_last
-            or self.input.looks_channels_last()
-            or self.weight.looks_channels_last()
-        )
-        return Layout.dense(shape, self.dtype, channels_last=channels_last)
+        return Layout.dense(shape, self.dtype, channels_last=self.is_channels_last)
 
     def as_volume(self) -> "Problem":
         """The same operands in 3D, the only rank that kernels know. No data moves."""
-        window = self.window
-        if len(window.stride) == 2:
-            window = window._replace(
-                stride=(1, *window.stride),
-                before=(0, *window.before),
-                after=(0, *window.after),
-                dilation=(1, *window.dilation),
-                replicate=(False, *window.replicate),
-                upsample=(1, *window.upsample),
-            )
         return self._replace(
             input=self.input.as_volume(),
             weight=self.weight.as_volume(),
-            window=window,
+            window=self.window.as_volume(),
             earlier=self.earlier.as_volume() if self.earlier else None,
             residual=self.residual.as_volume() if self.residual else None,
         )
+
+    def flipped(self) -> "Problem":
+        """A transposed problem as an ordinary one, once its weight is rearranged to suit."""
+        (in_channels, group_out_channels, *size), groups = self.weight.shape, self.window.groups
+        shape = (group_out_channels * groups, in_channels // groups, *size)
+        return self._replace(
+            weight=Layout.dense(shape, self.dtype, channels_last=True),
+            window=self.window._replace(transposed=False),
+            channels_last=self.is_channels_last,
+        )
+
+
+class WeightProblem(NamedTuple):
+    """The gradient of the weight of an ordinary convolution, padded with zeros."""
+
+    input: Layout
+    gradient: Layout  # of the output, and of the input's type
+    result: Layout  # dense
+    window: Window
+    tf32: bool = False
+
+    def as_volume(self) -> "WeightProblem":
+        input, gradient, result = (layout.as_volume() for layout in self[:3])
+        return WeightProblem(input, gradient, result, self.window.as_volume(), self.tf32)

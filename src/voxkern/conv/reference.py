@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,12 @@ def convolve(
         weight = weight.to(dtype)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
+    if window.transposed:
+        transposed = F.conv_transpose2d if weight.dim() == 4 else F.conv_transpose3d
+        stride, cropped, added = _transposed_arguments(weight, window)
+        return transposed(
+            input, weight, bias, stride, cropped, added, window.groups, window.dilation
+        )
     input, padding = upsampled(input, window), window.before
     if window.needs_padded_copy:
         input, padding = _pad(input, window), (0,) * len(padding)
@@ -28,31 +35,60 @@ def convolve(
 
 
 def gradients(
-    grad_output: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of input, weight and bias. They can be differentiated again. `window` does not upsample."""
-    zeros, dtype = (0,) * len(window.stride), grad_output.dtype
-    copied = window.needs_padded_copy
-    grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-        grad_output,
-        (_pad(input, window) if copied else input).to(dtype),
-        weight.to(dtype),
-        [weight.shape[0]],
-        window.stride,
-        zeros if copied else window.before,
-        window.dilation,
-        False,
-        zeros,
-        window.groups,
+    gradient: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Of input, weight and bias, for a window that `expanded` left. They can be differentiated."""
+    zeros = (0,) * len(window.stride)
+    padded = window.needs_padded_copy and not window.transposed
+    stride, padding, output_padding = window.stride, zeros if padded else window.before, zeros
+    if window.transposed:
+        stride, padding, output_padding = _transposed_arguments(weight, window)
+    found = torch.ops.aten.convolution_backward(
+        gradient,
+        (_pad(input, window) if padded else input).to(gradient.dtype),
+        weight.to(gradient.dtype),
+        [gradient.shape[1]],
+        *(stride, padding, window.dilation, window.transposed, output_padding, window.groups),
         wanted,
     )
-    if copied and wanted[0]:
-        grad_input = _unpad(grad_input, window)
-    return (
-        grad_input if wanted[0] else None,
-        grad_weight if wanted[1] else None,
-        grad_bias if wanted[2] else None,
+    results: list[Any] = [
+        result if wish else None for result, wish in zip(found, wanted, strict=True)
+    ]
+    if padded and wanted[0]:
+        for axis, before in enumerate(window.before, start=2):
+            results[0] = results[0].narrow(axis, before, input.shape[axis])
+    return results
+
+
+def expanded(input: Tensor, window: Window) -> Tensor:
+    """With its upsampling and its replicate padding written out, for `plain(window)`."""
+    return _pad(upsampled(input, window), window, modes=("replicate",))
+
+
+def plain(window: Window) -> Window:
+    rank = len(window.stride)
+    before = tuple([0 if window.replicate[i] else window.before[i] for i in range(rank)])
+    after = tuple([0 if window.replicate[i] else window.after[i] for i in range(rank)])
+    return window._replace(
+        before=before, after=after, replicate=(False,) * rank, upsample=(1,) * rank
     )
+
+
+def contracted(gradient: Tensor, window: Window) -> Tensor:
+    """The gradient of `expanded`. PyTorch's own for replicate padding is not deterministic."""
+    for axis, (before, after) in enumerate(window.padding, start=2):
+        if window.replicate[axis - 2]:
+            size = gradient.shape[axis] - before - after
+            head, gradient, tail = gradient.split([before, size, after], axis)
+            gradient = gradient.clone()
+            gradient.select(axis, 0).add_(head.sum(axis))
+            gradient.select(axis, -1).add_(tail.sum(axis))
+    if window.phases == 1:
+        return gradient
+    gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
+    for axis in reversed(range(len(window.upsample))):
+        gradient = gradient.unflatten(1 + axis, (-1, window.upsample[axis]))
+    return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 
 def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
@@ -64,16 +100,31 @@ def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) ->
     filters = weight.double().unflatten(0, (groups, -1)).transpose(1, 2)
     sums = padded.new_zeros(groups, images, *size, out_channels // groups)
     for tap in itertools.product(*map(range, weight.shape[2:])):
-        reached = [
-            slice(at * dilation, at * dilation + (count - 1) * stride + 1, stride)
-            for at, dilation, count, stride in zip(
-                tap, window.dilation, size, window.stride, strict=True
-            )
-        ]
-        pixels = padded[:, :, *reached].flatten(1, -2)
+        pixels = padded[:, :, *_reached(tap, size, window)].flatten(1, -2)
         sums.flatten(1, -2).baddbmm_(pixels, filters[..., *tap].contiguous())
     result: Tensor = sums.movedim(0, -2).flatten(-2)
     return (result if bias is None else result + bias.double()).movedim(-1, 1)
+
+
+def exact_gradients(
+    gradient: Tensor, input: Tensor, weight: Tensor, window: Window
+) -> list[Tensor]:
+    """Of the input and the weight, in the same way, for one group and padding with zeros."""
+    padded = _pad(input.double(), window).movedim(1, -1).contiguous()
+    slopes = gradient.double().movedim(1, -1).flatten(0, -2)
+    of_input, of_weight = torch.zeros_like(padded), torch.empty_like(weight, dtype=torch.float64)
+    for tap in itertools.product(*map(range, weight.shape[2:])):
+        reached: Any = slice(None), *_reached(tap, gradient.shape[2:], window)
+        of_weight[..., *tap] = slopes.T @ padded[reached].flatten(0, -2)
+        of_input[reached] += (slopes @ weight[..., *tap].double()).view_as(of_input[reached])
+    inside = [slice(at, at + n) for at, n in zip(window.before, input.shape[2:], strict=True)]
+    return [of_input[:, *inside].movedim(-1, 1), of_weight]
+
+
+def _reached(tap: Sequence[int], out_size: Sequence[int], window: Window) -> list[slice]:
+    """The pixels of the padded input that this tap meets."""
+    axes = zip(tap, window.dilation, out_size, window.stride, strict=True)
+    return [slice(at * gap, at * gap + (n - 1) * stride + 1, stride) for at, gap, n, stride in axes]
 
 
 def joined(input: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -93,22 +144,17 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
     return activation(output if residual is None else output + residual.to(output.dtype))
 
 
-def _pad(input: Tensor, window: Window) -> Tensor:
-    for mode, replicate in (("replicate", True), ("constant", False)):
+def _pad(input: Tensor, window: Window, modes: Sequence[str] = ("replicate", "constant")) -> Tensor:
+    for mode in modes:
         axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)
-        sides = [side if kind == replicate else 0 for pair, kind in axes for side in pair]
+        sides = [side * (kind == (mode == "replicate")) for pair, kind in axes for side in pair]
         if any(sides):
             input = F.pad(input, sides, mode)
     return input
 
 
-def _unpad(gradient: Tensor, window: Window) -> Tensor:
-    """The gradient of `_pad`. PyTorch's own for replicate padding is not deterministic."""
-    for axis, (before, after) in enumerate(window.padding, start=2):
-        size = gradient.shape[axis] - before - after
-        head, gradient, tail = gradient.split([before, size, after], axis)
-        if window.replicate[axis - 2]:
-            gradient = gradient.clone()
-            gradient.select(axis, 0).add_(head.sum(axis))
-            gradient.select(axis, -1).add_(tail.sum(axis))
-    return gradient
+def _transposed_arguments(weight: Tensor, window: Window) -> tuple[tuple[int, ...], ...]:
+    """Its stride, padding and output padding, as PyTorch counts them."""
+    axes = range(len(window.spread))
+    padding = [window.dilation[i] * (weight.shape[2 + i] - 1) - window.before[i] for i in axes]
+    return window.spread, tuple(padding), tuple([window.after[i] - window.before[i] for i in axes])

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from voxkern.models.stand_in import stand_ins
 from voxkern.runtime import trace
 from voxkern.runtime.trace import Call
 
@@ -46,6 +47,7 @@ def explain(model_or_op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ex
         with (
             register_module_forward_pre_hook(labeller.enter),
             register_module_forward_hook(labeller.leave),
+            torch.autograd.set_multithreading_enabled(False),  # so a backward pass is seen too
         ):
             model_or_op(*args, **kwargs)
     return Explanation(calls)
@@ -82,9 +84,9 @@ class _Labeller:
 
 def _stock_call(module: _ConvNd, inputs: Sequence[Any], output: Any) -> Call:
     op = f"conv{'_transpose' * module.transposed}{len(module.kernel_size)}d"
-    if not isinstance(module, (nn.Conv2d, nn.Conv3d)):
+    if len(module.kernel_size) == 1:
         reason = f"voxkern has no {op}"
-    elif "_conv_forward" in vars(module):
+    elif stand_ins(module):
         reason = "its forward does not reach our op"
     else:
         reason = "the layer is not accelerated"

@@ -6,13 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voxkern.conv.arguments import Padding, check_tensors, parse_window
+from voxkern.conv.arguments import (
+    Padding,
+    Window,
+    check_tensors,
+    parse_transposed_window,
+    parse_window,
+)
 from voxkern.conv.ops import convolve
 from voxkern.models.activation import Activation, mark, pass_on, settle
-from voxkern.models.norm_layers import BatchNormForward, GroupNormForward, InstanceNormForward
+from voxkern.models.norm_layers import NORM_STAND_INS
 from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.pool.ops import max_pool3d
 from voxkern.runtime import routing
+from voxkern.runtime.arguments import Sizes
 
 
 class ConvForward(LayerStandIn):
@@ -35,18 +42,39 @@ class ConvForward(LayerStandIn):
         window = parse_window(
             weight.shape[2:], module.stride, padding, module.dilation, module.groups, mode
         )
-        rank = len(module.kernel_size)
+        return _convolve(input, weight, bias, window)
 
-        if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
-            with torch._C.DisableTorchFunctionSubclass():
-                plain = not (Activation.met_compiler or routing.obstacle(input, weight, bias))
-                if plain and input.dim() == weight.dim():
-                    check_tensors(rank, input, weight, bias)
-                    output = convolve(input, weight, bias, window, prefer_channels_last=True)
-                    return pass_on(output, input, weight)
-            settle(input)
-        check_tensors(rank, input, weight, bias)
-        return convolve(input, weight, bias, window)
+
+class TransposedForward(LayerStandIn):
+    layers = nn.ConvTranspose2d, nn.ConvTranspose3d
+
+    def __call__(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        module = self.module
+        known = suits(TransposedForward, type(module)) and module.padding_mode == "zeros"
+        if not (isinstance(input, Tensor) and known):
+            return self.stock(input, output_size)  # type: ignore[no-any-return]
+        geometry = module.stride, module.padding, module.kernel_size, len(module.kernel_size)
+        added = module._output_padding(input, output_size, *geometry, module.dilation)
+        return _convolve(input, module.weight, module.bias, transposed_window(module, added))
+
+
+def transposed_window(layer: Any, output_padding: Sizes) -> Window:
+    geometry = layer.stride, layer.padding, output_padding, layer.groups, layer.dilation
+    return parse_transposed_window(layer.weight.shape[2:], *geometry)
+
+
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    rank = len(window.stride)
+    if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = not (Activation.met_compiler or routing.obstacle(input, weight, bias))
+            if plain and input.dim() == weight.dim():
+                check_tensors(rank, input, weight, bias)
+                output = convolve(input, weight, bias, window, prefer_channels_last=True)
+                return pass_on(output, input, weight)
+        settle(input)
+    check_tensors(rank, input, weight, bias)
+    return convolve(input, weight, bias, window)
 
 
 class PoolForward(LayerStandIn):
@@ -65,7 +93,7 @@ class PoolForward(LayerStandIn):
             return tuple(map(mark, result)) if module.return_indices else mark(result)
 
 
-_STAND_INS = ConvForward, PoolForward, GroupNormForward, InstanceNormForward, BatchNormForward
+_STAND_INS = ConvForward, TransposedForward, PoolForward, *NORM_STAND_INS
 
 
 def take_over(module: nn.Module) -> None:

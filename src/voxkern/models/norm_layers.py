@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from voxkern.models.activation import Activation, mark
 from voxkern.models.stand_in import LayerStandIn, suits
-from voxkern.norm.ops import batch_norm, group_norm, instance_norm
+from voxkern.norm.ops import normalize
+from voxkern.norm.problem import Norm
+from voxkern.norm.reference import Running
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch, current_backend
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
 
-class _NormForward(LayerStandIn):
+class NormForward(LayerStandIn):
     op: ClassVar[str]
 
     def __call__(self, input: Tensor) -> Tensor:
@@ -31,28 +34,34 @@ class _NormForward(LayerStandIn):
     def _obstacle(self, input: Tensor) -> str | None:
         if not suits(type(self), type(self.module)):
             return "the layer's class has other code than PyTorch's"
-        tensors, backend = (input, self.module.weight, self.module.bias), current_backend()
-        if backend == "hopper":
-            return "only convolutions have a Hopper kernel"
         if Activation.met_compiler:
             return "a separately compiled part needs stock layouts"
-        if routing.needs_gradient(*tensors):  # on any backend, for a checkpoint's sake
-            return "PyTorch's backward pass is faster after its own forward pass"
-        return routing.obstacle(*tensors) or routing.obstacle_on(input.device, backend)
+        tensors = input, self.module.weight, self.module.bias
+        return routing.obstacle(*tensors) or routing.layer_obstacle(input.device)
 
-    def normalize(self, input: Tensor) -> Tensor:
-        raise NotImplementedError
+    def normalize(
+        self, input: Tensor, activation: Nonlinearity = IDENTITY, residual: Tensor | None = None
+    ) -> Tensor:
+        module = self.module
+        groups = module.num_groups if self.op == "group_norm" else 1
+        norm, running = Norm(self.op, float(module.eps), activation, groups), self.running(input)
+        operands = input, module.weight, module.bias
+        return normalize(norm, *operands, running, residual, beside_hopper=True)
+
+    def running(self, input: Tensor) -> Running:
+        """Asked once for each call, which it may count."""
+        return Running()
+
+    def subtracts_channel_means(self) -> bool:
+        """Then a bias before the norm has no effect on its result."""
+        return False
 
     def stock_keeps_format(self, input: Tensor) -> bool:
         raise NotImplementedError
 
 
-class GroupNormForward(_NormForward):
+class GroupNormForward(NormForward):
     op, layers = "group_norm", (nn.GroupNorm,)
-
-    def normalize(self, input: Tensor) -> Tensor:
-        module = self.module
-        return group_norm(input, module.num_groups, module.weight, module.bias, module.eps)
 
     def stock_keeps_format(self, input: Tensor) -> bool:
         return _group_norm_keeps_format(input.device)
@@ -65,35 +74,42 @@ def _group_norm_keeps_format(device: torch.device) -> bool:
     return not F.group_norm(sample, 1).is_contiguous()
 
 
-class InstanceNormForward(_NormForward):
+class InstanceNormForward(NormForward):
     op, method = "instance_norm", "_apply_instance_norm"
     layers = nn.InstanceNorm2d, nn.InstanceNorm3d
 
-    def normalize(self, input: Tensor) -> Tensor:
+    def running(self, input: Tensor) -> Running:
         module = self.module
-        tensors = module.running_mean, module.running_var, module.weight, module.bias
-        measures = module.training or not module.track_running_stats
-        return instance_norm(input, *tensors, measures, module.momentum or 0.0, module.eps)
+        momentum = float(module.momentum or 0) if self.subtracts_channel_means() else None
+        return Running(module.running_mean, module.running_var, momentum)
+
+    def subtracts_channel_means(self) -> bool:
+        return bool(self.module.training or not self.module.track_running_stats)
 
     def stock_keeps_format(self, input: Tensor) -> bool:
         return False
 
 
-class BatchNormForward(_NormForward):
+class BatchNormForward(NormForward):
     op, layers = "batch_norm", (nn.BatchNorm2d, nn.BatchNorm3d)
 
-    def normalize(self, input: Tensor) -> Tensor:
+    def running(self, input: Tensor) -> Running:
         module = self.module
         module._check_input_dim(input)
-        running, momentum = (module.running_mean, module.running_var), module.momentum
         if module.training and not module.track_running_stats:
-            running = None, None
-        elif module.training and module.num_batches_tracked is not None:
+            return Running()
+        momentum = module.momentum
+        if module.training and module.num_batches_tracked is not None:
             batches = module.num_batches_tracked.add_(1)
             momentum = 1 / float(batches) if momentum is None else momentum
-        measures = module.training or running[0] is None
-        options = measures, momentum or 0.0, module.eps
-        return batch_norm(input, *running, module.weight, module.bias, *options)
+        momentum = float(momentum or 0) if self.subtracts_channel_means() else None
+        return Running(module.running_mean, module.running_var, momentum)
+
+    def subtracts_channel_means(self) -> bool:
+        return bool(self.module.training or self.module.running_mean is None)
 
     def stock_keeps_format(self, input: Tensor) -> bool:
         return True
+
+
+NORM_STAND_INS = InstanceNormForward, BatchNormForward, GroupNormForward

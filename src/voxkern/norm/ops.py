@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.norm import reference
-from voxkern.norm.problem import Norm, Problem, check, output_layout
+from voxkern.norm import backward, reference
+from voxkern.norm.problem import NORM_SCHEMA, Norm, Problem, check, output_layout
 from voxkern.norm.reference import Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
-from voxkern.runtime.nonlinearity import Activation, Nonlinearity, parse_activation
+from voxkern.runtime.nonlinearity import IDENTITY, Activation, parse_activation
 from voxkern.runtime.pipeline import Pipeline
 
 _UNTRACKED = Running()
@@ -36,7 +36,7 @@ def group_norm(
     """
     groups = integer("num_groups", num_groups, 1)
     norm = Norm("group_norm", real("eps", eps), parse_activation(activation), groups)
-    return _normalize(norm, input, weight, bias)
+    return normalize(norm, input, weight, bias)
 
 
 def instance_norm(
@@ -54,7 +54,7 @@ def instance_norm(
     """`torch.nn.functional.instance_norm`, then the activation. Channels-last stays so."""
     norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
     running = Running(running_mean, running_var, float(momentum) if use_input_stats else None)
-    return _normalize(norm, input, weight, bias, running)
+    return normalize(norm, input, weight, bias, running)
 
 
 def batch_norm(
@@ -72,7 +72,7 @@ def batch_norm(
     """`torch.nn.functional.batch_norm`, then the activation. Channels-last stays so."""
     norm = Norm("batch_norm", real("eps", eps), parse_activation(activation))
     running = Running(running_mean, running_var, float(momentum) if training else None)
-    return _normalize(norm, input, weight, bias, running)
+    return normalize(norm, input, weight, bias, running)
 
 
 def rms_norm(
@@ -91,7 +91,7 @@ def rms_norm(
     check_tensor("input", input)
     (dim,) = distinct_dims("dim", [dim], max(input.dim(), 1))
     norm = Norm("rms_norm", real("eps", eps), parse_activation(activation), dim=dim)
-    return _normalize(norm, input, weight, bias)
+    return normalize(norm, input, weight, bias)
 
 
 def normalize_modulated(
@@ -107,42 +107,40 @@ def normalize_modulated(
     return _run(norm, input.dtype, False, False, input, weight, bias, None, None, scale, shift)[0]
 
 
-def _normalize(
+def normalize(
     norm: Norm,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     running: Running = _UNTRACKED,
+    residual: Tensor | None = None,
+    *,
+    beside_hopper: bool = False,
 ) -> Tensor:
+    """A `residual` is added before the activation, which must then be a ReLU or a leaky one."""
     mean, variance, momentum = running
     check_tensor("input", input)
     check(norm, input, weight=weight, bias=bias, running_mean=mean, running_var=variance)
     _check_statistics(norm, input, running)
-    needs_gradient = routing.needs_gradient(input, weight, bias)
-    if left := routing.route(input, weight, bias, mean, variance):
+    operands = input, weight, bias, residual
+    needs_gradient = routing.needs_gradient(*operands)
+    if left := routing.route(*operands, mean, variance, beside_hopper=beside_hopper):
         trace.note(norm.op, left, input)
-        if needs_gradient and _may_take_our_kernels_later(input, weight, bias, mean, variance):
-            return _DifferentiableInTorch.apply(norm, running, input, weight, bias)  # type: ignore[no-any-return]
-        return reference.normalize(norm, input, weight, bias, running)
+        if needs_gradient and routing.may_be_recomputing(*operands, mean, variance):
+            return _DifferentiableInTorch.apply(*operands, norm, running)  # type: ignore[no-any-return]
+        return reference.normalize(norm, input, weight, bias, running, residual)
 
     widens = norm.op == "group_norm" and input.device.type != "cpu" and autocast_dtype(input)
     dtype = torch.float32 if widens else input.dtype
     updates = momentum is not None and mean is not None
     given = (mean, variance) if momentum is None else (None, None)
     if needs_gradient:
-        output, *measured = _Differentiable.apply(norm, dtype, updates, input, weight, bias, *given)
+        output, *measured = _Differentiable.apply(*operands, norm, dtype, updates, *given)
     else:
-        output, *measured = _forward(norm, dtype, updates, False, input, weight, bias, *given)
+        output, *measured = _forward(norm, dtype, updates, False, *operands[:3], *given, residual)
     if updates:
-        _update(running, measured, norm.measured_count(input))
+        _update(running, measured[:2], norm.measured_count(input))
     return output  # type: ignore[no-any-return]
-
-
-def _may_take_our_kernels_later(input: Tensor, *others: Tensor | None) -> bool:
-    """A checkpoint's recomputation may run under another backend."""
-    if torch.compiler.is_compiling() or input.numel() == 0:
-        return False
-    return not (routing.obstacle(input, *others) or routing.obstacle_on(input.device, "triton"))
 
 
 def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
@@ -177,63 +175,78 @@ def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
 
 
 class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, norm: Norm, dtype: torch.dtype, keeps: bool, *tensors: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        _save(context, norm, *tensors)
-        results = _forward(norm, dtype, keeps, True, *tensors)
-        context.mark_non_differentiable(*results[1:])
-        return tuple(results)
+    """The statistics are no saved tensors, so a checkpoint may recompute on another backend."""
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_gradients(context, grad_output), None, None
+    def forward(context: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        input, weight, bias, residual, norm, dtype, updates, mean, variance = arguments
+        measures = mean is None and norm.op != "rms_norm"
+        tensors = input, weight, bias, mean, variance
+        output, *measured = _forward(norm, dtype, measures, True, *tensors, residual)
+        _save(context, norm, tensors, None if residual is None else output)
+        context.measured = measured
+        if not updates:
+            return (output,)
+        context.mark_non_differentiable(*measured[:2])
+        return output, *measured[:2]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(context, gradient, context.measured), None, None, None, None, None
 
 
 class _DifferentiableInTorch(torch.autograd.Function):
     """It saves the same tensors as our kernels do, which a checkpoint relies on."""
 
     @staticmethod
-    def forward(context: Any, norm: Norm, running: Running, *operands: Any) -> Tensor:
-        _save(context, norm, *operands, *(running[:2] if running.momentum is None else [None] * 2))
-        input, weight, bias = operands
-        return reference.normalize(norm, input, weight, bias, running).detach()  # not as a view
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        input, weight, bias, residual, norm, running = arguments
+        output = reference.normalize(
+            norm, input, weight, bias, running, residual
+        ).detach()  # not as a view
+        given = running[:2] if running.momentum is None else (None, None)
+        _save(context, norm, (input, weight, bias, *given), None if residual is None else output)
+        return output
 
     @staticmethod
-    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(context, grad_output)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(context, gradient, None), None, None
 
 
-def _save(context: Any, norm: Norm, *tensors: Tensor | None) -> None:
+def _save(context: Any, norm: Norm, tensors: Sequence[Any], output: Tensor | None) -> None:
     # Copies: a later call may update the running statistics before this one's backward pass.
     given = [None if t is None else t.to(torch.float32, copy=True) for t in tensors[3:]]
-    context.save_for_backward(*tensors[:3], *given)
+    context.save_for_backward(*tensors[:3], *given, output)
     context.norm = norm
 
 
-def _gradients(context: Any, grad_output: Tensor) -> list[Tensor | None]:
-    *operands, mean, variance = context.saved_tensors
-    running = _UNTRACKED if mean is None else Running(mean, variance, None)
+def _gradients(context: Any, gradient: Tensor, measured: Any) -> list[Tensor | None]:
+    """Of the input, the weight, the bias and the residual."""
+    *operands, mean, variance, output = context.saved_tensors
+    norm, needed = context.norm, context.needs_input_grad
     with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
-        return reference.gradients(grad_output, context.norm, operands, running)
+        if output is not None:  # the next layer saves it anyway, unlike the residual
+            gradient = norm.activation.gradient_by_result(gradient, output)
+            norm = norm._replace(activation=IDENTITY)
+        found = backward.gradients(gradient, norm, operands, (mean, variance), measured, needed[:3])
+    return [*found, gradient if needed[3] else None]
 
 
 def _forward(norm: Norm, *arguments: Any) -> list[Tensor]:
+    """The last argument is a residual. Only recipes have one, and they are never compiled."""
     if torch.compiler.is_compiling():
-        return _op(norm.op, norm.eps, *norm.activation, norm.groups, norm.dim, *arguments)
-    return _run(norm, *arguments)
+        return _op(*norm.flat, *arguments[:-1])
+    return _run(norm, *arguments[:-1], None, arguments[-1])
 
 
 def _run(
     norm: Norm, dtype: torch.dtype, keeps: bool, needs_gradient: bool, input: Tensor, *others: Any
 ) -> list[Tensor]:
-    """`others` are the rest of a `Problem`'s operands, with or without its last two."""
+    """`others` are the rest of a `Problem`'s operands."""
     per_channel = [None if tensor is None else tensor.contiguous() for tensor in others[:4]]
-    operands: tuple[Any, ...]
-    operands = input, *per_channel, *(others[4:] or (None, None))
+    operands: Any = input, *per_channel, *others[4:]
     pipeline = _cached_plan(fingerprints(operands), norm, dtype, keeps, input.device)
-    trace.note(norm.op, pipeline, input, backward="torch" * needs_gradient)
+    trace.note(norm.op, pipeline, input, backward="triton" * needs_gradient)
     return pipeline(*operands)
 
 
@@ -256,16 +269,13 @@ def _fake(op: str, *arguments: Any) -> list[Tensor]:
     dtype, keeps, _, input = arguments[5:9]
     output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
     shape = input.shape[op == "batch_norm" : 2]
-    return [output] + [input.new_empty(shape, dtype=torch.float32) for _ in range(2 * keeps)]
+    return [output] + [input.new_empty(shape, dtype=torch.float32) for _ in range(3 * keeps)]
 
 
 @opaque(
-    "norm(str op, float eps, str activation, float slope, int groups, int dim, ScalarType dtype, "
-    "bool keeps_statistics, bool needs_gradient, Tensor input, Tensor? weight, Tensor? bias, "
-    "Tensor? mean, Tensor? variance) -> Tensor[]",
+    f"norm({NORM_SCHEMA}, ScalarType dtype, bool keeps_statistics, bool needs_gradient, "
+    "Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance) -> Tensor[]",
     _fake,
 )
-def _op(
-    op: str, eps: float, name: str, slope: float, groups: int, dim: int, *arguments: Any
-) -> list[Tensor]:
-    return _run(Norm(op, eps, Nonlinearity(name, slope), groups, dim), *arguments)
+def _op(*arguments: Any) -> list[Tensor]:
+    return _run(Norm.from_flat(*arguments[:6]), *arguments[6:], None, None)

@@ -29,23 +29,15 @@ def standardize(
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
-    program = tl.program_id(0).to(TILE.index)
-    pixel_tiles, channel_tiles = tl.cdiv(space[0], TILE.pixels), tl.cdiv(space[1], TILE.channels)
-    if TILE.along_channels[0]:  # programs that run together cover whole lines of the output
-        channel_tile, pixel_tile = program % channel_tiles, program // channel_tiles % pixel_tiles
-    else:
-        pixel_tile, channel_tile = program % pixel_tiles, program // pixel_tiles % channel_tiles
-    image = program // (pixel_tiles * channel_tiles)
-    channel = channel_tile * TILE.channels + tl.arange(0, TILE.channels)
-    at = (pixel_tile * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
-
-    values = _load(input, at, space, axes, 1, TILE)
-    values -= _per_channel(means + image * space[1], channel, space)
+    at = locate(tl.program_id(0).to(TILE.index), space, TILE)
+    channel, image = at[1], at[2]
+    values = load(input, at, space, axes, 1, TILE)
+    values -= per_channel(means + image * space[1], channel, space)
     if remainders is not None:
-        values -= _per_channel(remainders + image * space[1], channel, space)
-    factor = tl.rsqrt(_per_channel(variances + image * space[1], channel, space) + eps)
+        values -= per_channel(remainders + image * space[1], channel, space)
+    factor = tl.rsqrt(per_channel(variances + image * space[1], channel, space) + eps)
     if weight is not None:
-        factor *= _per_channel(weight, channel, space)
+        factor *= per_channel(weight, channel, space)
     values *= factor
     _finish(output, values, bias, scale, shift, at, space, axes, slope, TILE, ACTIVATION)
 
@@ -69,21 +61,21 @@ def rms_normalize(
     pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
     lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
     steps = tl.cdiv(space[1], TILE.channels) if TILE.loops else 1
-    values = _load(input, (pixel, lane, image), space, axes, 1, TILE)
+    values = load(input, (pixel, lane, image), space, axes, 1, TILE)
     squares = values * values
     if TILE.loops:
         for step in range(1, steps):
             at = (pixel, step * TILE.channels + lane, image)
-            more = _load(input, at, space, axes, 1, TILE)
+            more = load(input, at, space, axes, 1, TILE)
             squares += more * more
     factor = tl.rsqrt(tl.sum(squares, 1) / space[1] + eps)[:, None]
 
     for step in range(steps):
         place = (pixel, step * TILE.channels + lane, image)
-        scaled = _load(input, place, space, axes, 1, TILE) if TILE.loops else values
+        scaled = load(input, place, space, axes, 1, TILE) if TILE.loops else values
         scaled *= factor
         if weight is not None:
-            scaled *= _per_channel(weight, place[1], space)
+            scaled *= per_channel(weight, place[1], space)
         _finish(output, scaled, bias, scale, shift, place, space, axes, slope, TILE, ACTIVATION)
 
 
@@ -128,16 +120,34 @@ def _finish(
     ACTIVATION: tl.constexpr,
 ):
     if bias is not None:
-        values += _per_channel(bias, at[1], space)
+        values += per_channel(bias, at[1], space)
     if scale is not None:
-        values *= _load(scale, at, space, axes, 2, TILE)
-        values += _load(shift, at, space, axes, 3, TILE)
-    output += _offsets(at, axes, 0, TILE)
-    tl.store(output, activate(values, slope, ACTIVATION), _inside(at, space))
+        values *= load(scale, at, space, axes, 2, TILE)
+    if shift is not None:
+        values += load(shift, at, space, axes, len(axes) - 1, TILE)
+    store(output, activate(values, slope, ACTIVATION), at, space, axes, 0, TILE)
 
 
 @triton.jit
-def _load(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
+def locate(program, space, TILE: tl.constexpr):
+    """Its tile's pixels, channels and image."""
+    pixel_tiles, channel_tiles = tl.cdiv(space[0], TILE.pixels), tl.cdiv(space[1], TILE.channels)
+    if TILE.along_channels[0]:  # programs that run together cover whole lines of the output
+        channel_tile, pixel_tile = program % channel_tiles, program // channel_tiles % pixel_tiles
+    else:
+        pixel_tile, channel_tile = program % pixel_tiles, program // pixel_tiles % channel_tiles
+    image = program // (pixel_tiles * channel_tiles)
+    channel = channel_tile * TILE.channels + tl.arange(0, TILE.channels)
+    return (pixel_tile * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
+
+
+@triton.jit
+def store(tensor, values, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
+    tl.store(tensor + _offsets(at, axes, WHICH, TILE), values, _inside(at, space))
+
+
+@triton.jit
+def load(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
     tensor += _offsets(at, axes, WHICH, TILE)
     return tl.load(tensor, _inside(at, space), 0.0).to(tl.float32)
 
@@ -158,5 +168,5 @@ def _inside(at, space):
 
 
 @triton.jit
-def _per_channel(values, channel, space):
+def per_channel(values, channel, space):
     return tl.load(values + channel, channel < space[1], 0.0).to(tl.float32)[None, :]

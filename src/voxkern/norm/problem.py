@@ -1,7 +1,7 @@
 """A norm without its data. Dynamo traces this file, so sizes may be symbolic."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from voxkern.runtime.arguments import autocast_dtype, check_tensor
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
+
+NORM_SCHEMA = "str op, float eps, str activation, float slope, int groups, int dim"
 
 
 class Norm(NamedTuple):
@@ -18,6 +20,15 @@ class Norm(NamedTuple):
     groups: int = 1  # of a group norm
     dim: int = 1  # the channels'
     channels_last: bool = False  # for the output, whatever the input is
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        """As `NORM_SCHEMA` has it."""
+        return self.op, self.eps, *self.activation, self.groups, self.dim
+
+    @classmethod
+    def from_flat(cls, op: str, eps: float, name: str, slope: float, groups: int, dim: int) -> Self:
+        return cls(op, eps, Nonlinearity(name, slope), groups, dim)
 
     def measured_dims(self, rank: int) -> tuple[int, ...]:
         """The axes that each channel's statistics span."""
@@ -39,7 +50,24 @@ class Problem(NamedTuple):
     shift: Layout | None
     norm: Norm
     output: Layout
-    keeps_statistics: bool = False  # the measured means and variances are outputs too
+    keeps_statistics: bool = False  # the measured means, variances and remainders are outputs too
+
+
+class Backward(NamedTuple):
+    input: Layout
+    gradient: Layout  # of the output
+    weight: Layout | None  # this and the next four: contiguous
+    bias: Layout | None
+    mean: Layout | None
+    variance: Layout | None
+    remainder: Layout | None  # only measured means have one
+    norm: Norm
+    wanted: tuple[bool, ...]  # of the input, the weight and the bias
+
+    def results(self) -> list[Layout | None]:
+        affine = [found and Layout(found.shape, (1,), found.dtype) for found in self[2:4]]
+        layouts = output_layout(self.input, self.input.dtype), *affine
+        return [layout if wish else None for layout, wish in zip(layouts, self.wanted, strict=True)]
 
 
 def output_layout(input: Layout, dtype: torch.dtype, channels_last: bool = False) -> Layout:

@@ -19,7 +19,12 @@ class Running(NamedTuple):
 
 
 def normalize(
-    norm: Norm, input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
+    norm: Norm,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Running,
+    residual: Tensor | None = None,
 ) -> Tensor:
     if norm.op == "group_norm":
         output = F.group_norm(input, norm.groups, weight, bias, norm.eps)
@@ -30,7 +35,7 @@ def normalize(
         op = F.batch_norm if norm.op == "batch_norm" else F.instance_norm
         measures = momentum is not None
         output = op(input, mean, variance, weight, bias, measures, momentum or 0.0, norm.eps)
-    return norm.activation(output)
+    return norm.activation(output if residual is None else (output + residual).to(output.dtype))
 
 
 def gradients(
@@ -43,10 +48,12 @@ def gradients(
         wide = {i: tensor.float() for i, tensor in tensors.items()}
         return normalize(norm, wide[0], wide.get(1), wide.get(2), running)
 
+    # On the CPU, PyTorch's instance norm of one image misreads a channels-last gradient.
+    gradient = grad_output.float().contiguous()
     if torch.compiler.is_compiling():  # which cannot trace `autograd.grad`
-        (found,) = torch.func.vjp(forward, given)[1](grad_output.float())
+        (found,) = torch.func.vjp(forward, given)[1](gradient)
     else:  # `vjp` refuses to run under saved-tensor hooks
-        found = _differentiate(forward, given, grad_output.float())
+        found = _differentiate(forward, given, gradient)
     return [found.get(i) for i in range(len(operands))]
 
 

@@ -1,7 +1,7 @@
 """Plans for a copy from any strides to a dense tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,11 +46,13 @@ def copy_launch(
     source: Layout,
     *,
     border: Sequence[tuple[int, int]] = (),
+    flipped: Container[int] = (),
     round_to_tf32: bool = False,
 ) -> TritonLaunch:
     """The copy casts between floating types, and replicates edges into the last axes' `border`."""
     borders = [(0, 0)] * (len(target.shape) - len(border)) + list(border)
-    source_axes = list(map(Axis, target.shape, source.strides, borders))
+    flips = [dim in flipped for dim in range(len(borders))]
+    source_axes = list(map(Axis, target.shape, source.strides, borders, flips))
     groups = _group_axes(target, source)
     columns, rows, batch = (math.prod(target.shape[dim] for dim in group) for group in groups)
     written = [axes_of(target, group) for group in groups]

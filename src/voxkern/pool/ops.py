@@ -45,18 +45,11 @@ def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     needs_gradient = torch.is_grad_enabled() and input.requires_grad
     if left:
         trace.note("max_pool3d", left, input)
-        if not (needs_gradient and _may_be_recomputing(input)):
+        if not (needs_gradient and routing.may_be_recomputing(input)):
             return reference.max_pool(input, window, indices)
     if needs_gradient:
         return _Differentiable.apply(input, window, indices, left is None)
     return _forward(input, False, indices, *window)
-
-
-def _may_be_recomputing(input: Tensor) -> bool:
-    """A checkpoint cannot see the backend of its first pass, yet must save the same tensors."""
-    if torch.compiler.is_compiling() or routing.obstacle(input) or input.numel() == 0:
-        return False
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 class _Differentiable(torch.autograd.Function):

@@ -15,6 +15,7 @@ class Axis(NamedTuple):
     size: int
     stride: int
     border: tuple[int, int] = (0, 0)  # the positions at each end of `size` that repeat the edge
+    flipped: bool = False  # walked from its end. It then has no border.
 
 
 def axes_of(layout: Layout, dims: Iterable[int]) -> list[Axis]:
@@ -38,8 +39,9 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
         last = result[-1] if result else None
         if axis.size == 1:
             continue
-        if last and last.size * last.stride == axis.stride and not any(last.border + axis.border):
-            result[-1] = Axis(last.size * axis.size, last.stride)
+        continues = last and (last.size * last.stride, last.flipped) == (axis.stride, axis.flipped)
+        if last and continues and not any(last.border + axis.border):
+            result[-1] = last._replace(size=last.size * axis.size)
         else:
             result.append(axis)
     return result or [Axis(1, 0)]
@@ -48,7 +50,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 def vector_width(layout: Layout, along: Iterable[Axis], *others: Iterable[Axis]) -> int:
     """How many elements one aligned access can move, along the first group of axes."""
     inner, *outer = merged(along)
-    if not layout.aligned or inner.stride != 1 or any(inner.border):
+    if not layout.aligned or inner.stride != 1 or any(inner.border) or inner.flipped:
         return 1
     strides = [axis.stride for group in (outer, *map(merged, others)) for axis in group]
     return math.gcd(layout.vector, inner.size, *strides)
@@ -70,8 +72,9 @@ def walk(axes: Sequence[Axis]) -> tuple[tuple[Any, ...], ...]:
     """
 
     def argument(axis: Axis) -> tuple[Any, ...]:
-        clamp = (axis.border[0], axis.size - sum(axis.border) - 1) if any(axis.border) else ()
-        return *divisor(axis.size), axis.stride, tl.constexpr(len(clamp)), *clamp
+        last = axis.size - sum(axis.border) - 1
+        more = (axis.border[0], last) if any(axis.border) else (last,) * axis.flipped
+        return *divisor(axis.size), axis.stride, tl.constexpr(len(more)), *more
 
     return tuple(map(argument, merged(axes)))
 

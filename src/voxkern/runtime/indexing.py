@@ -20,7 +20,8 @@ def split(index, divisor):
 def offsets(
     index, axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr = 1, INNER: tl.constexpr = False
 ):
-    """An axis is a divisor, a stride and a count of more values: a border's width, the last index.
+    """An axis is a divisor, a stride and a count of more values. A flipped one has its last
+    index, and one with a border has the border's width before that.
 
     The caller promises that offsets are multiples of VECTOR or, along a tile's INNER side, come in
     aligned runs of VECTOR. The compiler learns no more of the strides, so new ones need no compile.
@@ -30,7 +31,9 @@ def offsets(
             index, at = split(index, axes[i])
         else:
             at = index
-        if axes[i][4]:
+        if axes[i][4] == 1:
+            at = axes[i][5] - at
+        elif axes[i][4] == 2:
             at = tl.minimum(tl.maximum(at - axes[i][5], 0), axes[i][6])
         if i == 0:
             total = at.to(OFFSET) * axes[i][3]

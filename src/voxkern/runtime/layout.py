@@ -96,6 +96,12 @@ class Layout(NamedTuple):
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
+    def holding(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor if it lies so, or else a copy that does. PyTorch's kernels choose freely."""
+        if (tensor.stride(), tensor.dtype) == (self.strides, self.dtype):
+            return tensor
+        return self.empty(tensor.device).copy_(tensor)
+
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     """A layout's fields as a plain tuple, which is quicker to make when it only serves as a key."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,6 +19,12 @@ class Nonlinearity(NamedTuple):
         if self.name == "leaky_relu":
             return F.leaky_relu(input, self.slope)
         return input if self.name == "identity" else getattr(F, self.name)(input)
+
+    def gradient_by_result(self, gradient: Tensor, result: Tensor) -> Any:
+        """Of a ReLU, or a leaky one with a positive slope: its result keeps its input's sign."""
+        if self.name == "relu":
+            return torch.ops.aten.threshold_backward(gradient, result, 0)
+        return torch.ops.aten.leaky_relu_backward(gradient, result, self.slope, True)
 
 
 IDENTITY, SILU = Nonlinearity(), Nonlinearity("silu")

@@ -33,6 +33,7 @@ class Pipeline:
         self.steps: list[tuple[Launch, tuple[Buffer | None, ...]]] = []
         self.scratch_bytes = 0
         self._outputs: list[Layout] = []
+        self._scratch_layouts: list[Layout] = []
         self._scratch_offsets: list[int] = []
 
     def output(self, layout: Layout) -> Buffer:
@@ -41,6 +42,7 @@ class Pipeline:
 
     def scratch(self, layout: Layout) -> Buffer:
         """A part of the call's one scratch allocation. Each more would cost half a launch."""
+        self._scratch_layouts.append(layout)
         self._scratch_offsets.append(self.scratch_bytes)
         size = layout.span * layout.dtype.itemsize
         self.scratch_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
@@ -48,6 +50,15 @@ class Pipeline:
 
     def add(self, launch: Launch, *buffers: Buffer | None) -> None:
         self.steps.append((launch, buffers))
+
+    def include(self, other: "Pipeline", *inputs: Buffer | None) -> list[Buffer]:
+        """Run another pipeline on these buffers. Its outputs become outputs of this one."""
+        outputs = list(map(self.output, other._outputs))
+        scratch = list(map(self.scratch, other._scratch_layouts))
+        own = {"input": inputs, "output": outputs, "scratch": scratch}
+        for launch, buffers in other.steps:
+            self.add(launch, *(b and own[b.role][b.position] for b in buffers))
+        return outputs
 
     def __call__(self, first: torch.Tensor, *others: torch.Tensor | None) -> list[torch.Tensor]:
         device, index = first.device, first.get_device()

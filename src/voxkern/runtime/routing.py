@@ -56,17 +56,39 @@ def obstacle_on(device: torch.device, backend: str) -> str | None:
 obstacle_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> LeftToTorch | None:
-    """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape."""
+def route(
+    input: Tensor, *others: Tensor | None, any_dtype: bool = False, beside_hopper: bool = False
+) -> LeftToTorch | None:
+    """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape.
+
+    An accelerated model's other layers run `beside_hopper`, where a direct call would be refused.
+    """
     backend = current_backend()
     reason = obstacle(input, *others, any_dtype=any_dtype) or obstacle_on(input.device, backend)
-    if reason or backend == "hopper":
+    if reason or (backend == "hopper" and not beside_hopper):
         return decline(backend, reason or "only convolutions have a Hopper kernel")
     return LeftToTorch("the input is empty, so no kernel runs") if input.numel() == 0 else None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def may_be_recomputing(input: Tensor, *others: Tensor | None) -> bool:
+    """A checkpoint cannot see the backend of its first pass, yet must save the same tensors."""
+    if torch.compiler.is_compiling() or obstacle(input, *others) or input.numel() == 0:
+        return False
+    return _may_be_in_a_checkpoint() and not obstacle_on(input.device, "triton")
+
+
+def layer_obstacle(device: torch.device) -> str | None:
+    """Why a layer should run its stock code. In a checkpoint, no backend changes the answer."""
+    return obstacle_on(device, "triton" if _may_be_in_a_checkpoint() else current_backend())
+
+
+def _may_be_in_a_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and torch.is_grad_enabled()
 
 
 def cannot_run_triton(tensor: Tensor) -> bool:

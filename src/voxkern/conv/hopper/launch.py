@@ -18,30 +18,30 @@ from voxkern.runtime.wgmma import wgmma_header
 _THREADS = (CONSUMERS + 1) * 128
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class _Epilogue(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "output residual bias gain"),
-        *_fields(c_int, "channels depth height width"),
-        *_fields(c_float, "slope eps"),
+        *fields(c_void_p, "output residual bias gain"),
+        *fields(c_int, "channels depth height width"),
+        *fields(c_float, "slope eps"),
         ("prefetches", c_int),
     )
 
 
 class _Schedule(ctypes.Structure):
     _fields_ = (
-        *_fields(Divisor, "channel_tiles segments patches_across patches_down"),
-        *_fields(c_int, "items pillars out_depth segment_planes full_groups"),
+        *fields(Divisor, "channel_tiles segments patches_across patches_down"),
+        *fields(c_int, "items pillars out_depth segment_planes full_groups"),
     )
 
 
 class _Window(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int, "in_depth in_height in_width in_channels earlier_depth filter_depth"),
-        *_fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
+        *fields(c_int, "in_depth in_height in_width in_channels earlier_depth filter_depth"),
+        *fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
     )
 
 
@@ -147,20 +147,21 @@ def _is_ragged(problem: Problem) -> bool:
 
 
 def _halo_map(input: Layout, tile: Tile) -> TensorMap:
-    return _volume_map(input, tile.pixel_bytes // input.dtype.itemsize, tile.halo, swizzled=True)
+    return volume_map(input, (tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1))
 
 
 def _patch_map(residual: Layout, tile: Tile) -> TensorMap:
-    return _volume_map(residual, tile.out_channels, PATCH, swizzled=False)
+    return volume_map(residual, (tile.out_channels, PATCH, PATCH, 1), swizzled=False)
 
 
-def _volume_map(volume: Layout, channels: int, side: int, *, swizzled: bool) -> TensorMap:
+def volume_map(volume: Layout, box: tuple[int, ...], *, swizzled: bool = True) -> TensorMap:
+    """A box is channels, columns, rows and planes of one image."""
     inner_first = (1, 4, 3, 2, 0)
     return TensorMap(
         volume.dtype,
         sizes=tuple(volume.shape[axis] for axis in inner_first),
         strides=tuple(volume.strides[axis] for axis in inner_first[1:]),
-        box=(channels, side, side, 1, 1),
+        box=(*box, 1),
         swizzled=swizzled,
     )
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
@@ -53,12 +54,8 @@ def obstacle(problem: Problem) -> str | None:
     if depth not in (1, 3) or plane not in ([3, 3], [1, 1]):
         size = "x".join(map(str, problem.weight.shape[2:]))
         return f"Hopper takes 3x3 and 1x1 filters, 1 or 3 deep, not {size}"
-    if max(window.stride) > 1:
-        return f"Hopper takes stride 1, not {window.stride}"
-    if max(window.dilation) > 1:
-        return f"Hopper takes dilation 1, not {window.dilation}"
-    if window.groups > 1:
-        return f"Hopper takes one group, not {window.groups}"
+    if reason := window_obstacle(window):
+        return reason
     if in_channels % vector and (window.phases > 1 or _gap_bytes(problem) > _MOST_GAP_BYTES):
         return f"Hopper takes this layer only with input channels in multiples of {vector}"
     if problem.rms_eps is not None and not tiles(problem):
@@ -68,6 +65,17 @@ def obstacle(problem: Problem) -> str | None:
     ):
         return "Hopper upsamples rows and columns only together, under a 3x3 filter padded alike"
     return None
+
+
+def window_obstacle(window: Window) -> str | None:
+    for name, values in (
+        ("stride", window.stride),
+        ("stride", window.spread),
+        ("dilation", window.dilation),
+    ):
+        if max(values) > 1:
+            return f"Hopper takes {name} 1, not {values}"
+    return f"Hopper takes one group, not {window.groups}" if window.groups > 1 else None
 
 
 def handicap(problem: Problem, device: Device) -> str | None:

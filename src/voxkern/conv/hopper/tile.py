@@ -7,8 +7,8 @@ from voxkern.runtime.layout import ceil_div
 CONSUMERS = 2  # warpgroups
 PATCH = 8  # pixels along a patch's side
 
-_SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 24  # per stage
+SHARED_BYTES = 227 * 1024
+BARRIER_BYTES = 24  # per stage
 _WEIGHT_STAGE_LIMIT = 28 * 1024  # larger stages leave too few of them to hide L2's latency
 _MOST_HALO_STAGES = 6
 
@@ -60,9 +60,9 @@ class Tile(NamedTuple):
         halos = weights = 2
         while halos < _MOST_HALO_STAGES:
             halos_lead = (halos - 1) * self.plane_taps > (weights - 1) * self.stage_taps
-            if not halos_lead and self._bytes(halos + 1, weights) <= _SHARED_BYTES:
+            if not halos_lead and self._bytes(halos + 1, weights) <= SHARED_BYTES:
                 halos += 1
-            elif self._bytes(halos, weights + 1) <= _SHARED_BYTES:
+            elif self._bytes(halos, weights + 1) <= SHARED_BYTES:
                 weights += 1
             else:
                 break
@@ -73,5 +73,5 @@ class Tile(NamedTuple):
         return self._bytes(*self.stages)
 
     def _bytes(self, halos: int, weights: int) -> int:
-        halo_stage = CONSUMERS * self.patches * self.halo_stride + _BARRIER_BYTES
-        return halos * halo_stage + weights * (self.stage_taps * self.tap_bytes + _BARRIER_BYTES)
+        halo_stage = CONSUMERS * self.patches * self.halo_stride + BARRIER_BYTES
+        return halos * halo_stage + weights * (self.stage_taps * self.tap_bytes + BARRIER_BYTES)

@@ -14,6 +14,7 @@ With upsampling, a program's pixels all have one parity, and so share a folded f
 import triton
 import triton.language as tl
 
+from voxkern.conv.portable.gemm import is_below, multiply_add
 from voxkern.runtime.activate import activate
 
 
@@ -51,7 +52,6 @@ def implicit_gemm(
 ):
     TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_IN_CHANNELS
     PHASES: tl.constexpr = UPSAMPLE[0] * UPSAMPLE[1] * UPSAMPLE[2]
-    COMPENSATED: tl.constexpr = input.dtype.element_ty == tl.float32 and not TF32
 
     # Channel tiles vary fastest, then phases, so programs that run together share input in L2.
     program = tl.program_id(0).to(INDEX)
@@ -97,7 +97,7 @@ def implicit_gemm(
             if REPLICATE[axis]:
                 move = tl.minimum(tl.maximum(origin[axis] + move, 0), in_size[axis] - 1)
             elif PADDED[axis]:
-                inside &= _is_below(origin[axis] + move, in_size[axis])
+                inside &= is_below(origin[axis] + move, in_size[axis])
             moves += (move,)
         source = input + (rows + _offset(channel, moves, input_strides))
         if earlier is not None:
@@ -106,14 +106,7 @@ def implicit_gemm(
             source = tl.where(plane < earlier_depth, other, source)
         patches = tl.load(source, inside, 0.0)
         weights = tl.load(weight + filters[None, :] * TERMS + term[:, None], exists[:, None], 0.0)
-
-        if COMPENSATED:  # Kahan's sum: a plain one would drift by the root of the filter's size
-            part = tl.dot(patches, weights, lost, input_precision="ieee")
-            total = sums + part
-            lost = tl.where(tl.abs(total) < float("inf"), part - (total - sums), 0.0)
-            sums = total
-        else:
-            sums = tl.dot(patches, weights, sums)
+        sums, lost = multiply_add(patches, weights, sums, lost, TF32)
 
     if bias is not None:
         sums += tl.load(bias + filters).to(tl.float32)[None, :]
@@ -164,10 +157,3 @@ def _offset(channel, moves, strides):
     return channel * strides[1] + (
         moves[0] * strides[2] + moves[1] * strides[3] + moves[2] * strides[4]
     )
-
-
-@triton.jit
-def _is_below(coordinate, size):
-    """0 <= coordinate < size, in one comparison."""
-    UNSIGNED: tl.constexpr = tl.uint64 if coordinate.dtype == tl.int64 else tl.uint32
-    return coordinate.to(UNSIGNED) < tl.cast(size, UNSIGNED)

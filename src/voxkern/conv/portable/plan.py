@@ -23,6 +23,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def __str__(self) -> str:
+        return f"{self.pixels}x{self.channels}x{self.terms}"
+
     def fits(self, dtype: torch.dtype, device: Device) -> bool:
         staged = self.stages * (self.pixels + self.channels) * self.terms * dtype.itemsize
         return staged <= device.shared_bytes
@@ -47,7 +50,7 @@ def tiles(problem: Problem) -> Iterator[Tile]:
     if problem.dtype == torch.float32 and not problem.tf32:  # no tensor cores, and two sums
         yield Tile(128, min(channels, 32), 16, warps=4, stages=3)
         return
-    if not _has_vectors(problem):  # one address an element, and no asynchronous copies
+    if not has_vectors(problem):  # one address an element, and no asynchronous copies
         yield Tile(128, min(channels, 64), 32, warps=4, stages=1)
         return
     whole_lines = group_in_channels * problem.dtype.itemsize % 128 == 0
@@ -65,7 +68,7 @@ def tiles(problem: Problem) -> Iterator[Tile]:
     yield Tile(64, min(channels, 64), terms, warps=4, stages=3)
 
 
-def _has_vectors(problem: Problem) -> bool:
+def has_vectors(problem: Problem) -> bool:
     """Whether a group's input channels are whole vectors."""
     return problem.weight.shape[1] * problem.dtype.itemsize % VECTOR_BYTES == 0
 
@@ -82,7 +85,7 @@ def _programs(tile: Tile, problem: Problem) -> int:
     return pixel_tiles * window.phases * window.groups * channel_tiles
 
 
-def _strides(input: Layout, vectors: bool) -> tuple[object, ...]:
+def strides_of(input: Layout, vectors: bool) -> tuple[object, ...]:
     if not vectors:
         return input.strides
     image, _, *spatial = (Multiple(step, input.vector) for step in input.strides)
@@ -92,7 +95,7 @@ def _strides(input: Layout, vectors: bool) -> tuple[object, ...]:
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the rule's tile, or with the one given."""
     tile = tile or choose_tile(problem, device)
-    operands, output, vectors = Operands("triton", problem), problem.output(), _has_vectors(problem)
+    operands, output, vectors = Operands("triton", problem), problem.output(), has_vectors(problem)
     # Every element is read once per tap, so one copy into vectors pays for itself.
     operands.copy_inputs_unless(lambda input: not vectors or input.has_channel_vectors())
     problem, weight = operands.problem, operands.weight.layout
@@ -100,7 +103,7 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
     out_channels, group_in_channels = problem.weight.shape[:2]
 
     group_out_channels, in_size = out_channels // window.groups, problem.joined_shape[2:]
-    padded_size = [n + sum(sides) for n, sides in zip(in_size, window.padding, strict=True)]
+    padded_size = [n + abs(a) + abs(b) for n, (a, b) in zip(in_size, window.padding, strict=True)]
     padded = [
         source._replace(shape=(*input.shape[:2], *padded_size))
         for source in (input, earlier or input)
@@ -114,8 +117,8 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         "stride": window.stride,
         "before": window.before,
         "dilation": window.dilation,
-        "input_strides": _strides(input, vectors),
-        "earlier_strides": earlier and _strides(earlier, vectors),
+        "input_strides": strides_of(input, vectors),
+        "earlier_strides": earlier and strides_of(earlier, vectors),
         "earlier_depth": earlier and earlier.shape[2],
         "slope": problem.activation.slope,
     } | constants(
@@ -140,4 +143,4 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
     tensors = (output, input, weight, bias, earlier, problem.residual)
     programs = _programs(tile, problem)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
-    return operands.finish(f"implicit_gemm {tile.pixels}x{tile.channels}x{tile.terms}", launch)
+    return operands.finish(f"implicit_gemm {tile}", launch)

@@ -70,6 +70,8 @@ def _is_hooked(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
         or module._compiled_call_impl
         or not (forward is None or isinstance(forward, StandIn))
     )
@@ -77,7 +79,9 @@ def _is_hooked(module: nn.Module) -> bool:
 
 def sequential(*members: Choice) -> Block:
     children = {str(index): member for index, member in enumerate(members)}
-    return Block(nn.Sequential, lambda layers: len(layers) == len(members), **children)
+    return Block(
+        nn.Sequential, lambda layers: layers._modules.keys() <= children.keys(), **children
+    )
 
 
 def is_plain_conv(conv: Any) -> bool:
@@ -92,4 +96,8 @@ def can_fold_upsampling(conv: Any) -> bool:
 
 CONV2D, CONV3D = Block(nn.Conv2d, is_plain_conv), Block(nn.Conv3d, is_plain_conv)
 GROUP_NORM, SILU, IDENTITY = Block(nn.GroupNorm), Block(nn.SiLU), Block(nn.Identity)
-IDLE_DROPOUT = Block(nn.Dropout, lambda dropout: not (dropout.training and dropout.p))
+IDLE_DROPOUTS = tuple(
+    Block(kind, lambda dropout: not (dropout.training and dropout.p))
+    for kind in (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
+)
+IDLE_DROPOUT = IDLE_DROPOUTS[0]

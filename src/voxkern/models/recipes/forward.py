@@ -17,18 +17,18 @@ from voxkern.runtime.backend import LeftToTorch, current_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_RECIPES: dict[object, tuple[Block, Callable[..., Any]]] = {}
+_RECIPES: dict[object, tuple[Block, Callable[..., Any], bool]] = {}
 
 
-def recipe(block: Block) -> Callable[[Function], Function]:
+def recipe(block: Block, *, trains: bool = False) -> Callable[[Function], Function]:
     """Register a function that takes the module, and then the arguments of its `forward`.
 
-    It sees activations as they lie, and needs no gradients. Until it has changed anything, it may
-    return NotImplemented for arguments that it does not cover.
+    It sees activations as they lie, and runs where gradients are needed only if it `trains`. Until
+    it has changed anything, it may return NotImplemented for arguments that it does not cover.
     """
 
     def register(function: Function) -> Function:
-        _RECIPES[block.kind] = block, function
+        _RECIPES[block.kind] = block, function, trains
         return function
 
     return register
@@ -46,10 +46,10 @@ class RecipeForward(StandIn):
         name = upstream.name_of(self.module)
         if torch.compiler.is_compiling() or name not in _RECIPES:
             return self.stock(*args, **kwargs)
-        block, function = _RECIPES[name]
+        block, function, trains = _RECIPES[name]
         calls = trace.recording.calls
         with torch._C.DisableTorchFunctionSubclass():
-            reason = _obstacle(block, self.module, args, kwargs)
+            reason = _obstacle(block, trains, self.module, args, kwargs)
             if reason is None:
                 first = len(calls or ())
                 result = function(self.module, *args, **kwargs)
@@ -64,12 +64,17 @@ class RecipeForward(StandIn):
 
 
 def _obstacle(
-    block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    block: Block, trains: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str | None:
     input = args[0] if args else None
-    if not isinstance(input, Tensor) or input.dim() != upstream.rank_of(type(module)):
+    if not isinstance(input, Tensor) or input.dim() not in upstream.ranks_of(type(module)):
         return "the first argument is not a batch"
-    if reason := routing.obstacle_on(input.device, current_backend()):
+    device = input.device
+    if (
+        reason := routing.layer_obstacle(device)
+        if trains
+        else routing.obstacle_on(device, current_backend())
+    ):
         return reason
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     parameters: list[Tensor | None] = []
@@ -78,8 +83,8 @@ def _obstacle(
     if input.numel() == 0:
         return "the input is empty"
     if _has_global_hooks():
-        return "a global forward hook is registered"
-    if torch.is_grad_enabled():
+        return "a global hook is registered"
+    if torch.is_grad_enabled() and not trains:
         # A DataParallel replica holds its weights as plain attributes, out of sight.
         replica = getattr(module, "_is_replica", False)
         if replica or routing.needs_gradient(*parameters, *tensors_in([args, kwargs])):
@@ -89,6 +94,11 @@ def _obstacle(
 
 def _has_global_hooks() -> bool:
     """Other than those of `explain`."""
-    hooks = global_hooks._global_forward_hooks, global_hooks._global_forward_pre_hooks
+    hooks = (
+        global_hooks._global_forward_hooks,
+        global_hooks._global_forward_pre_hooks,
+        global_hooks._global_backward_hooks,
+        global_hooks._global_backward_pre_hooks,
+    )
     modules = [getattr(hook, "__module__", "") for kind in hooks for hook in kind.values()]
     return any(name != "voxkern.models.explain" for name in modules)

@@ -1,14 +1,15 @@
 """The steps that recipes are made of. Each takes any layout, and returns channels-last."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from voxkern.conv.arguments import Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve, convolve_and_normalize
+from voxkern.models.layers import transposed_window
 from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
@@ -43,6 +44,7 @@ def conv(
     upsample: int | tuple[int, ...] = 1,
     residual: Tensor | None = None,
     then: Rms | None = None,
+    bias_cancels: bool = False,
 ) -> Tensor:
     """`padding` adds to the layer's own, from the first axis on. A 2D layer takes each frame."""
     if residual is not None and autocast_dtype(input) not in (None, residual.dtype):
@@ -57,8 +59,17 @@ def conv(
         output = convolve_and_normalize(input, weight, bias, window, earlier, then.weight, then.eps)
         if output is not None:
             return output
-    output = convolve(input, weight, bias, window, earlier, residual, prefer_channels_last=True)
+    operands = input, weight, bias, window, earlier, residual
+    output = convolve(*operands, prefer_channels_last=True, bias_cancels=bias_cancels)
     return then(output) if then else output
+
+
+def conv_transpose(layer: Any, input: Tensor, *, bias_cancels: bool) -> Tensor:
+    weight, bias, window = layer.weight, layer.bias, transposed_window(layer, layer.output_padding)
+    check_tensors(input.dim() - 2, input, weight, bias)
+    return convolve(
+        input, weight, bias, window, prefer_channels_last=True, bias_cancels=bias_cancels
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,7 +119,7 @@ def depth_to_space(blocks: Tensor) -> Tensor:
     return video.flatten(5, 6).flatten(3, 4).flatten(1, 2).movedim(-1, 1)
 
 
-def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def call(module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a child that the recipe does not know, whose code may depend on layouts."""
     with torch._C._EnableTorchFunction():
         return module(*args, **kwargs)

@@ -15,8 +15,8 @@ from torch import nn
 
 from voxkern.models.stand_in import is_pytorchs
 
-# From diffusers 0.35 to 0.43. For each class, the digests of its `forward` and its helpers.
-_DIGESTS = {
+# For each class, the digests of its `forward` and its helpers.
+_DIFFUSERS = {  # 0.35 to 0.43
     "AvgDown3D": "81ca0a4a6f1b",
     "CogVideoXCausalConv3d": "d46c77c94931 d633c513d65e",
     "CogVideoXDownsample3D": "bbf14f2974d3",
@@ -46,18 +46,30 @@ _DIGESTS = {
     "WanUpBlock": "19f4f585a6fd 2dc0c3495122",
     "WanUpsample": "0eb1fb3384f7",
 }
+_DIGESTS = {
+    "diffusers": _DIFFUSERS,
+    "dynamic_network_architectures": {
+        "BasicBlockD": "58aac3673160",
+        "ConvDropoutNormReLU": "a35d940cfda2",
+    },  # 0.3.1, 0.4.4
+    "monai": {"ADN": "", "Convolution": "", "UpCat": "44e936e19c2d"},  # 1.4 to 1.6
+}
 
 
 def name_of(module: object) -> str:
     """Of its class. Empty for one that is not listed, such as a subclass or a namesake."""
-    kind = type(module)
-    listed = kind.__name__ in _DIGESTS and kind.__module__.startswith("diffusers.")
-    return kind.__name__ if listed else ""
+    return "" if _digests_of(type(module)) is None else type(module).__name__
 
 
-def rank_of(kind: type) -> int:
+def ranks_of(kind: type) -> tuple[int, ...]:
     """Of the batches that it takes."""
-    return 4 if kind.__name__.endswith("2D") else 5
+    if kind.__name__ not in _DIFFUSERS:
+        return 4, 5
+    return (4,) if kind.__name__.endswith("2D") else (5,)
+
+
+def _digests_of(kind: type) -> str | None:
+    return _DIGESTS.get(kind.__module__.partition(".")[0], {}).get(kind.__name__)
 
 
 def has_known_code(module: object) -> bool:
@@ -77,7 +89,7 @@ def has_known_code(module: object) -> bool:
 @functools.cache
 def _forward_methods(kind: type) -> list[tuple[type, str, list[str]]]:
     """Each one's class, name and digests. Those that come from PyTorch have no digests."""
-    digests = _DIGESTS[kind.__name__].split() if kind.__module__.startswith("diffusers.") else []
+    digests = (_digests_of(kind) or "").split()
     return [
         (owner, name, digests if owner is kind else [])
         for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]

@@ -103,11 +103,12 @@ DEVICE u32 swizzled(u32 address) {
 
 // An operand with one swizzled row per matrix row, and `group_stride` bytes between groups of eight.
 // The swizzle follows the address, for TMA as for wgmma, so an operand may start at any row.
+// A transposed operand is summed over its rows, and a row goes on `row_step` bytes further.
 template <int ROW_BYTES>
-DEVICE u64 matrix_descriptor(u32 address, u32 group_stride) {
+DEVICE u64 matrix_descriptor(u32 address, u32 group_stride, u32 row_step = 16) {
   static_assert(ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128);
   constexpr u64 swizzle = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return u64(address >> 4 & 0x3FFF) | 1ull << 16 | u64(group_stride >> 4) << 32 | swizzle << 62;
+  return u64(address >> 4 & 0x3FFF) | u64(row_step >> 4) << 16 | u64(group_stride >> 4) << 32 | swizzle << 62;
 }
 // The same operand, `bytes` further on. The address field never carries into the upper word.
 DEVICE u64 shifted(u64 descriptor, u32 bytes) {

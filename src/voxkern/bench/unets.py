@@ -1,0 +1,97 @@
+"""The training steps that are measured: U-Nets at their real sizes, with seeded random weights."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+_LOSS_SCALE = 1024  # as GradScaler would apply, so that fp16 gradients do not vanish
+
+
+@dataclass(frozen=True)
+class TrainingCase:
+    """A forward and a backward pass under autocast. The optimiser's step is nobody's kernel."""
+
+    name: str
+    op: str = field(default="train", init=False)
+    model: str  # "nnunet" or "basicunet"
+    input: tuple[int, ...]
+    dtype: str = "float16"  # autocast's
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs(self) -> tuple[str, str]:
+        """The package that holds the model, and our extra that installs it."""
+        return "monai" if self.model == "basicunet" else "dynamic_network_architectures", "medical"
+
+    def shrunk(self) -> Self:
+        if self.model == "basicunet":
+            return replace(self, input=(1, 1, 16, 16, 32), config={"features": (2,) * 6})
+        config = {key: stages[:2] for key, stages in self.config.items()}
+        return replace(self, input=(1, 1, 4, 4, 8), config=config | {"features_per_stage": (8, 8)})
+
+    def build(self, device: torch.device) -> tuple[nn.Module, Tensor]:
+        """The model and its input, the same in every process."""
+        torch.manual_seed(0)
+        model = (_basic_unet if self.model == "basicunet" else _nnunet)(**self.config)
+        return model.to(device), torch.randn(self.input).to(device)
+
+    def compiled_part(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def run(self, model: nn.Module, input: Tensor, exact: bool = False) -> list[Any]:
+        """The parameters' gradients."""
+        model.zero_grad()
+        with torch.autocast(input.device.type, getattr(torch, self.dtype), enabled=not exact):
+            output = model(input)
+        outputs = output if isinstance(output, list) else [output]
+        loss: Any = sum(part.float().square().mean() for part in outputs)
+        (loss * _LOSS_SCALE).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+
+def _nnunet(**config: Any) -> nn.Module:
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+
+    network: nn.Module = PlainConvUNet(
+        input_channels=1,
+        n_stages=len(config["strides"]),
+        conv_op=nn.Conv3d,
+        n_conv_per_stage=2,
+        num_classes=3,
+        n_conv_per_stage_decoder=2,
+        conv_bias=True,
+        norm_op=nn.InstanceNorm3d,
+        norm_op_kwargs={"eps": 1e-5, "affine": True},
+        nonlin=nn.LeakyReLU,
+        nonlin_kwargs={"inplace": True},
+        deep_supervision=True,
+        **config,
+    )
+    return network
+
+
+def _basic_unet(**config: Any) -> nn.Module:
+    from monai.networks.nets import BasicUNet
+
+    network: nn.Module = BasicUNet(**config)
+    return network
+
+
+_ISOTROPIC = {
+    "features_per_stage": (32, 64, 128, 256, 320, 320),
+    "kernel_sizes": (3,) * 6,
+    "strides": (1, 2, 2, 2, 2, 2),
+}
+_ANISOTROPIC = {
+    "features_per_stage": (32, 64, 128, 256, 320, 320, 320),
+    "kernel_sizes": ((1, 3, 3), (1, 3, 3), 3, 3, 3, 3, 3),
+    "strides": (1, (1, 2, 2), (1, 2, 2), 2, 2, (1, 2, 2), (1, 2, 2)),
+}
+_CASES = [
+    TrainingCase("nnunet", "nnunet", (2, 1, 128, 128, 128), config=_ISOTROPIC),
+    TrainingCase("basicunet", "basicunet", (2, 1, 128, 128, 128)),
+    TrainingCase("nnunet-anisotropic", "nnunet", (2, 1, 20, 320, 256), config=_ANISOTROPIC),
+]
+TRAINING_SUITES = {"unet": _CASES} | {case.name: [case] for case in _CASES}

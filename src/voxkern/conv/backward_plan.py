@@ -1,0 +1,141 @@
+"""Which backend computes each gradient of a convolution. Ours share one pipeline."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from voxkern.conv.arguments import Window
+from voxkern.conv.plan import Plan, plan
+from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.reduce.problem import Problem as Reduction
+from voxkern.runtime.backend import LeftToTorch, Refusal
+from voxkern.runtime.device import Device
+from voxkern.runtime.layout import Layout
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.routing import device_obstacle
+
+
+class Backward(NamedTuple):
+    """The backward pass of a convolution that is padded with zeros, and does not upsample."""
+
+    gradient: Layout  # of the output
+    input: Layout  # of the gradient's type
+    weight: Layout
+    window: Window
+    dtypes: tuple[torch.dtype | None, ...]  # of the input's, weight's and bias's, where wanted
+    tf32: bool = False
+
+    @property
+    def is_channels_last(self) -> bool:
+        """The input's gradient."""
+        return self.input.looks_channels_last() or self.weight.looks_channels_last()
+
+    def results(self) -> list[Layout | None]:
+        """The weight's lies as the weight does, which spares autograd and DDP a copy."""
+        formats = self.is_channels_last, self.weight.looks_channels_last(), False
+        shapes = self.input.shape, self.weight.shape, self.gradient.shape[1:2]
+        return [
+            None if dtype is None else Layout.dense(shape, dtype, channels_last=last)
+            for shape, dtype, last in zip(shapes, self.dtypes, formats, strict=True)
+        ]
+
+    @property
+    def adjoint(self) -> Window:
+        sizes = (layout.shape[2:] for layout in (self.weight, self.input, self.gradient))
+        return self.window.adjoint(*sizes)
+
+
+class BackwardPlan(NamedTuple):
+    pipeline: Pipeline  # from gradient, input and weight to the results of the parts that are ours
+    parts: Sequence[Plan | None]  # for the input, the weight and the bias
+
+
+def plan_backward(problem: Backward, device: Device, backend: str) -> BackwardPlan:
+    pipeline = Pipeline(backend, problem.gradient, problem.input, problem.weight)
+    empty = problem.gradient.numel == 0 or problem.input.numel == 0
+    if reason := "the result is empty" if empty else device_obstacle(device, backend):
+        return BackwardPlan(
+            pipeline, [LeftToTorch(reason) if dtype else None for dtype in problem.dtypes]
+        )
+    from voxkern.permute.plan import copy_launch
+
+    gradient, input, weight = pipeline.inputs
+    dense = Layout.dense(problem.gradient.shape, problem.gradient.dtype, channels_last=True)
+    parts = _is_worth_one_copy(problem) and _plan_parts(
+        problem._replace(gradient=dense), device, backend
+    )
+    if parts and all(isinstance(part, Pipeline) for part in parts[:2]):
+        source, gradient = gradient, pipeline.scratch(dense)
+        pipeline.add(copy_launch(dense, source.layout), gradient, source)
+    else:
+        parts = _plan_parts(problem, device, backend)
+
+    pixels = (gradient, input) if problem.window.transposed else (input, gradient)
+    for part, operands in zip(parts, ((gradient, weight), pixels, (gradient,)), strict=True):
+        if isinstance(part, Pipeline):
+            pipeline.include(part, *operands)
+    return BackwardPlan(pipeline, parts)
+
+
+def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | None]:
+    from voxkern.reduce.plan import plan as plan_reduction
+
+    of_input, of_weight, of_bias = problem.results()
+    summed = (0, *range(2, len(problem.gradient.shape)))
+    return [
+        of_input and _plan_input(problem, of_input, device, backend),
+        of_weight and plan_weight(_weight_problem(problem, of_weight), device, backend),
+        of_bias
+        and plan_reduction(
+            Reduction("sum", problem.gradient, summed, False, of_bias.dtype), device
+        ),
+    ]
+
+
+def _is_worth_one_copy(problem: Backward) -> bool:
+    """Otherwise both kernels would make their own, of a gradient that they cannot read."""
+    gradient = problem.gradient
+    whole_vectors = gradient.shape[1] // problem.window.groups % gradient.vector == 0
+    return all(problem.dtypes[:2]) and whole_vectors and not gradient.has_channel_vectors()
+
+
+def _plan_input(problem: Backward, result: Layout, device: Device, backend: str) -> Plan:
+    operands = problem.gradient, problem.weight, None, problem.adjoint
+    adjoint = Problem(*operands, result.dtype, problem.tf32, problem.is_channels_last)
+    try:
+        return plan(adjoint, device, backend)
+    except Refusal:  # Hopper took the forward pass, and that call cannot fail now
+        return plan(adjoint, device, "triton")
+
+
+def _weight_problem(problem: Backward, result: Layout) -> WeightProblem:
+    """A transposed layer's weight is that of its adjoint, whose input and output are swapped."""
+    if problem.window.transposed:
+        return WeightProblem(problem.gradient, problem.input, result, problem.adjoint, problem.tf32)
+    return WeightProblem(problem.input, problem.gradient, result, problem.window, problem.tf32)
+
+
+def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
+    from voxkern.conv.portable import weight_gradient as portable
+
+    if backend != "triton" and not device.no_hopper:
+        from voxkern.conv.hopper import weight_gradient as hopper
+
+        thin = min(problem.result.shape[:2]) < 8  # Triton reads these in place
+        if not hopper.obstacle(problem) and (backend == "hopper" or not thin):
+            return hopper.plan(problem, device)
+    if backend == "auto" and not _suits_triton(problem):
+        return LeftToTorch("cuDNN's weight gradient is faster on this layer")
+    return portable.plan(problem, device)
+
+
+def _suits_triton(problem: WeightProblem) -> bool:
+    out_channels, in_channels, *filter_size = problem.result.shape
+    taps = math.prod(filter_size)
+    stem = in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    head = out_channels < 8 and in_channels % 8 == 0
+    vectors = in_channels % 8 == 0 and out_channels % 8 == 0
+    narrow = problem.gradient.dtype.itemsize == 2
+    return narrow and problem.window.groups == 1 and (stem or head or vectors)

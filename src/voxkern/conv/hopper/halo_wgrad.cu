@@ -1,0 +1,158 @@
+// The weight gradient of a stride-1 filter that is 3x3 in each plane, channels-last, for sm_90a.
+//
+// Pixels are the summed axis, so both operands are transposed, and a descriptor's step from one
+// group of channels to the next is free to be a step in space:
+//
+//                              gradient, at three shifts along a row
+//                              +----------+----------+----------+
+//      input, at up to three   | tap 2    | tap 1    | tap 0    |    One wgmma sums two rows of
+//      shifts in depth and     +----------+----------+----------+    eight pixels, for three to
+//      height: 64 rows in all  | tap 5    | tap 4    | tap 3    |    nine taps at once.
+//                              +----------+----------+----------+
+//
+// So a chunk of each tensor is loaded once for all of a block's taps. A block keeps its sums in
+// registers over its whole piece of the pixels, and another kernel adds the pieces in order.
+// weight_gradient.py generates config.cuh, and mirrors the byte counts and the struct.
+#include "numbers.cuh"
+#include "ring.cuh"
+#include "config.cuh"
+#include "wgmma.cuh"
+
+constexpr int SIDE = 3, CHUNK_COLUMNS = 8;
+constexpr int SHIFTS = DEPTHS * SIDE;
+constexpr int OWN_SHIFTS = IN_CHANNELS == 16 ? 3 : 64 / IN_CHANNELS;  // a fourth would not be evenly spaced
+constexpr int CONSUMERS = (SHIFTS + OWN_SHIFTS - 1) / OWN_SHIFTS;  // warpgroups
+constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
+
+constexpr int INPUT_PIXEL = 2 * IN_CHANNELS, GRADIENT_PIXEL = 2 * OUT_CHANNELS;  // all in bytes
+constexpr int INPUT_ROW = CHUNK_COLUMNS * INPUT_PIXEL;
+constexpr int INPUT_PLANE = (CHUNK_ROWS + SIDE - 1) * INPUT_ROW;
+constexpr int INPUT_BYTES = (CHUNK_PLANES + DEPTHS - 1) * INPUT_PLANE;
+constexpr int GRADIENT_ROW = (CHUNK_COLUMNS + SIDE - 1) * GRADIENT_PIXEL;
+constexpr int GRADIENT_PLANE = CHUNK_ROWS * GRADIENT_ROW;
+constexpr int STAGE_BYTES = INPUT_BYTES + CHUNK_PLANES * GRADIENT_PLANE;
+
+using Chunks = Ring<STAGES, STAGE_BYTES>;
+using Sums = float[1][SIDE * OUT_CHANNELS / 2];
+
+// Chunks tile the gradient's planes and rows, and the input's columns.
+struct Work {
+  Divisor in_tiles, out_tiles, depth_tiles;  // of the weight. Blocks that run together share pixels.
+  Divisor chunks_across, chunks_down, chunks_deep;
+  int chunks, pieces, out_depth;
+  int in_channels, out_channels, filter_depth;
+  int pad_depth, pad_height, pad_width;
+};
+
+struct Block {
+  int in_channel, out_channel, depth_tap, piece;
+
+  DEVICE explicit Block(const Work& work) : piece(blockIdx.x) {
+    in_channel = work.in_tiles.split(piece) * IN_CHANNELS;
+    out_channel = work.out_tiles.split(piece) * OUT_CHANNELS;
+    depth_tap = work.depth_tiles.split(piece) * DEPTHS;
+  }
+};
+
+struct Chunk {
+  int column, row, plane, image;
+
+  DEVICE Chunk(const Work& work, int index) : image(index) {
+    column = work.chunks_across.split(image) * CHUNK_COLUMNS;
+    row = work.chunks_down.split(image) * CHUNK_ROWS;
+    plane = work.chunks_deep.split(image) * CHUNK_PLANES;
+  }
+};
+
+// TMA fills what lies outside either tensor with zeros.
+DEVICE void load(const TensorMap& input, const TensorMap& gradient, const Work& work, Chunks ring) {
+  const Block block(work);
+  for (int index = block.piece; index < work.chunks; index += work.pieces, ring.advance()) {
+    const auto [column, row, plane, image] = Chunk(work, index);
+    ring.acquire(STAGE_BYTES);
+    if (elect_one()) {
+      tma_load(ring.stage(), input, ring.filled(), block.in_channel, column, row - work.pad_height,
+               plane - work.pad_depth + block.depth_tap, image);
+      tma_load(ring.stage() + INPUT_BYTES, gradient, ring.filled(), block.out_channel,
+               column + work.pad_width - (SIDE - 1), row, plane, image);
+    }
+    __syncwarp();
+  }
+}
+
+DEVICE u32 shift_offset(int shift) { return shift / SIDE * INPUT_PLANE + shift % SIDE * INPUT_ROW; }
+
+// Rows of the wgmma past a warpgroup's last shift multiply other bytes, and are never stored.
+DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks ring) {
+  const u32 first = shift_offset(first_shift);
+  const u32 step = shift_offset(min(first_shift + 1, SHIFTS - 1)) - first;
+  u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
+  pin(sums);
+#pragma unroll 1
+  for (int index = Block(work).piece; index < work.chunks; index += work.pieces, ring.advance()) {
+    int planes = CHUNK_PLANES > 1 ? min(CHUNK_PLANES, work.out_depth - Chunk(work, index).plane) : 1;
+    u64 input = matrix_descriptor<INPUT_PIXEL>(ring.stage() + first, INPUT_ROW, step);
+    u64 gradient = matrix_descriptor<GRADIENT_PIXEL>(ring.stage() + INPUT_BYTES, GRADIENT_ROW, GRADIENT_PIXEL);
+    ring.wait_filled();
+#pragma unroll 1
+    do {
+      wgmma_fence();
+#pragma unroll
+      for (int row = 0; row < CHUNK_ROWS; row += 2)
+        wgmma(sums[0], shifted(input, row * INPUT_ROW), shifted(gradient, row * GRADIENT_ROW));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (spent && elect_one()) barrier_arrive(spent);
+      spent = 0;
+      input = shifted(input, INPUT_PLANE), gradient = shifted(gradient, GRADIENT_PLANE);
+    } while (--planes);
+    spent = ring.drained();
+  }
+  wgmma_wait<0>();
+  pin(sums);
+}
+
+// `pieces` is dense: piece, out channel, depth, height, width, in channel.
+DEVICE void store(float* pieces, const Sums& sums, int first_shift, const Work& work) {
+  const Block block(work);
+  const int row = threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4;
+  const int shift = first_shift + row / IN_CHANNELS;
+  if (shift >= min(first_shift + OWN_SHIFTS, SHIFTS)) return;
+  const int in_channel = block.in_channel + row % IN_CHANNELS;
+  const int out_channel = block.out_channel + lane_index() % 4 * 2;
+  const int terms = work.filter_depth * SIDE * SIDE * work.in_channels;
+  pieces += (i64(block.piece) * work.out_channels + out_channel) * terms;
+  pieces += (block.depth_tap * SIDE + shift) * SIDE * work.in_channels + in_channel;
+#pragma unroll
+  for (int i = 0; i < SIDE * OUT_CHANNELS / 2; ++i) {
+    const int column = i / 4 * 8 + i % 2, tap = SIDE - 1 - column / OUT_CHANNELS;
+    const int more_in = i / 2 % 2 * 8, more_out = column % OUT_CHANNELS;
+    if (in_channel + more_in < work.in_channels && out_channel + more_out < work.out_channels)
+      pieces[more_out * terms + tap * work.in_channels + more_in] = sums[0][i];
+  }
+}
+
+extern "C" __global__ __launch_bounds__((CONSUMER_WARPS + 1) * WARP, 1) void halo_wgrad(
+    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
+    float* pieces, const __grid_constant__ Work work) {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  const u32 data = __cvta_generic_to_shared(shared);
+  const Chunks ring{data, data + Chunks::DATA_BYTES};
+  if (threadIdx.x == 0) {
+    tma_prefetch_map(input);
+    tma_prefetch_map(gradient);
+    ring.init(CONSUMER_WARPS);
+    fence_async_proxy();
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp == CONSUMER_WARPS) {
+    load(input, gradient, work, ring);
+  } else {
+    const int first_shift = warp * WARP / WARPGROUP * OWN_SHIFTS;
+    Sums sums = {};
+    accumulate(sums, first_shift, work, ring);
+    store(pieces, sums, first_shift, work);
+  }
+}

@@ -1,0 +1,191 @@
+"""Which weight gradients halo_wgrad.cu takes, with which tile, and its launch."""
+
+import ctypes
+import math
+from ctypes import c_int, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from voxkern.conv.hopper.launch import fields, volume_map
+from voxkern.conv.hopper.plan import window_obstacle
+from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
+from voxkern.conv.operands import channels_last_copy
+from voxkern.conv.pieces import add_piece_sums, most_pieces
+from voxkern.conv.problem import WeightProblem
+from voxkern.runtime.cuda_launch import CudaLaunch, bind_context
+from voxkern.runtime.device import Device
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.layout import VECTOR_BYTES, ceil_div
+from voxkern.runtime.nvrtc import Source
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.tensor_map import TensorMap
+from voxkern.runtime.wgmma import wgmma_header
+
+_CHUNK_COLUMNS = 8
+_MOST_GAP_BYTES = 64 * 2**20  # in copies whose pixels TMA needs aligned
+
+
+class Tile(NamedTuple):
+    """A block's part of the weight, and the chunk of pixels that one stage holds."""
+
+    in_channels: int
+    out_channels: int
+    depths: int  # taps
+    chunk_planes: int
+    chunk_rows: int
+
+    def __str__(self) -> str:
+        return f"{self.in_channels}x{self.out_channels}x{9 * self.depths}"
+
+    @property
+    def consumers(self) -> int:
+        return ceil_div(3 * self.depths, min(64 // self.in_channels, 3))
+
+    @property
+    def input_box(self) -> tuple[int, ...]:
+        planes = self.chunk_planes + self.depths - 1
+        return self.in_channels, _CHUNK_COLUMNS, self.chunk_rows + 2, planes
+
+    @property
+    def gradient_box(self) -> tuple[int, ...]:
+        return self.out_channels, _CHUNK_COLUMNS + 2, self.chunk_rows, self.chunk_planes
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (math.prod(self.input_box) + math.prod(self.gradient_box))
+
+    @property
+    def stages(self) -> int:
+        return SHARED_BYTES // (self.stage_bytes + BARRIER_BYTES)
+
+
+TILES = (
+    Tile(16, 16, 1, 1, 16),
+    Tile(16, 16, 3, 4, 8),
+    Tile(32, 32, 1, 1, 16),
+    Tile(32, 32, 3, 4, 8),
+    Tile(64, 32, 1, 1, 8),
+    Tile(64, 64, 1, 1, 8),
+)
+
+
+class _Work(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "in_tiles out_tiles depth_tiles chunks_across chunks_down chunks_deep"),
+        *fields(c_int, "chunks pieces out_depth in_channels out_channels filter_depth"),
+        *fields(c_int, "pad_depth pad_height pad_width"),
+    )
+
+
+@dataclass(frozen=True)
+class _Launch:
+    kernel: CudaLaunch
+    input_map: TensorMap
+    gradient_map: TensorMap
+    work: _Work
+
+    def __call__(self, device_index: int, pieces: int, input: int, gradient: int) -> None:
+        bind_context(device_index)
+        maps, target = (self.input_map.at(input), self.gradient_map.at(gradient)), c_void_p(pieces)
+        others = ctypes.addressof(target), ctypes.addressof(self.work)
+        self.kernel(device_index, maps[0].getPtr(), maps[1].getPtr(), *others)
+
+
+def obstacle(problem: WeightProblem) -> str | None:
+    depth, *plane = problem.result.as_volume().shape[2:]
+    if problem.gradient.dtype == torch.float32:
+        return "wgmma transposes only 16-bit operands"
+    if depth not in (1, 3) or plane != [3, 3]:
+        return "Hopper's weight gradient takes 3x3 filters, 1 or 3 deep"
+    gaps = (
+        operand.numel // operand.shape[1] * (-2 * operand.shape[1] % VECTOR_BYTES)
+        for operand in (problem.input, problem.gradient)
+    )
+    if sum(gaps) > _MOST_GAP_BYTES:
+        return "Hopper takes this layer only with channels in multiples of 8"
+    return window_obstacle(problem.window)
+
+
+def tiles(problem: WeightProblem) -> list[Tile]:
+    return [tile for tile in TILES if tile.depths <= problem.result.as_volume().shape[2]]
+
+
+def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
+    """Plan with the tile that the cycle model rates fastest, or with the one given."""
+    volume = problem.as_volume()
+    offered = [tile] if tile else tiles(problem)
+    _, tile, pieces = min(
+        (_cycles(volume, tile, pieces, device), tile, pieces)
+        for tile in offered
+        for pieces in _piece_counts(volume, tile, device)
+    )
+    pipeline = Pipeline("hopper", volume.input, volume.gradient)
+    pipeline.kernel = f"halo_wgrad {tile} in {pieces} pieces"
+    input, gradient = (
+        operand
+        if operand.layout.has_channel_vectors()
+        else channels_last_copy(pipeline, operand, volume.gradient.dtype, VECTOR_BYTES // 2)
+        for operand in pipeline.inputs
+    )
+    out_channels, in_channels, filter_depth = volume.result.shape[:3]
+    weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
+    work = _Work(
+        *map(Divisor.of, (*weight_tiles, *chunks[:3])),
+        *(math.prod(chunks), pieces, volume.gradient.shape[2]),
+        *(in_channels, out_channels, filter_depth, *volume.window.before),
+    )
+    kernel = CudaLaunch(
+        source(tile, volume.gradient.dtype),
+        blocks=math.prod(weight_tiles) * pieces,
+        threads=128 * tile.consumers + 32,
+        shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
+    )
+    maps = volume_map(input.layout, tile.input_box), volume_map(gradient.layout, tile.gradient_box)
+    add_piece_sums(pipeline, problem, pieces, _Launch(kernel, *maps, work), input, gradient)
+    return pipeline
+
+
+def source(tile: Tile, dtype: torch.dtype) -> Source:
+    config = f"""#pragma once
+constexpr int IN_CHANNELS = {tile.in_channels}, OUT_CHANNELS = {tile.out_channels};
+constexpr int DEPTHS = {tile.depths}, STAGES = {tile.stages};
+constexpr int CHUNK_PLANES = {tile.chunk_planes}, CHUNK_ROWS = {tile.chunk_rows};
+"""
+    wgmma = wgmma_header(3 * tile.out_channels, dtype, transposed=True)
+    headers = ("config.cuh", config), ("wgmma.cuh", wgmma)
+    return Source(Path(__file__).with_name("halo_wgrad.cu"), headers)
+
+
+def _weight_tiles(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
+    out_channels, in_channels, depth = volume.result.shape[:3]
+    return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
+
+
+def _chunks(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
+    """Across, down, deep, and in images."""
+    images, _, depth, height, _ = volume.gradient.shape
+    across = ceil_div(volume.input.shape[4], _CHUNK_COLUMNS)
+    return across, ceil_div(height, tile.chunk_rows), ceil_div(depth, tile.chunk_planes), images
+
+
+def _piece_counts(volume: WeightProblem, tile: Tile, device: Device) -> set[int]:
+    """Those that fill a whole number of waves. No piece is empty."""
+    blocks = math.prod(_weight_tiles(volume, tile))
+    most = min(math.prod(_chunks(volume, tile)), most_pieces(volume))
+    return {min(max(waves * device.processors // blocks, 1), most) for waves in range(1, 6)}
+
+
+def _cycles(volume: WeightProblem, tile: Tile, pieces: int, device: Device) -> float:
+    """A chunk takes as long as its slowest unit, as in schedule.py."""
+    columns, chunks = 3 * tile.out_channels, _chunks(volume, tile)
+    wgmmas = tile.consumers * tile.chunk_rows / 2 * volume.gradient.shape[2] / chunks[2]
+    loaded_rows = math.prod(tile.input_box[1:]) + math.prod(tile.gradient_box[1:])
+    multiplying = wgmmas * max(columns / 2, 16 + columns / 4) + 0.17 * loaded_rows
+    chunk = max(multiplying, 1.7 * loaded_rows, tile.stage_bytes / 24)
+    storing = 3000 + 9 * math.prod(tile[:3]) / 8
+    waves = ceil_div(math.prod(_weight_tiles(volume, tile)) * pieces, device.processors)
+    adding = pieces * volume.result.numel / 400
+    return waves * (ceil_div(math.prod(chunks), pieces) * chunk + storing) + adding

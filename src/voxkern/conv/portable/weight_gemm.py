@@ -1,0 +1,111 @@
+"""The weight gradient as a matrix product over pixels, whose left operand is gathered.
+
+                            pixels ->            out channels
+      (tap, channel)  +------------------+      +------------+
+              |       | input at pixel's |  x   |  gradient  |
+              v       | origin + tap     |      +------------+
+                      +------------------+
+
+The result is small and the summed axis long, so that axis is cut into pieces (see pieces.py).
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.conv.portable.gemm import is_below, multiply_add
+from voxkern.runtime.indexing import offsets, split
+
+
+@triton.jit
+def weight_gemm(
+    pieces,  # dense: piece, out channel, depth, height, width, in channel
+    input,
+    gradient,
+    pixels,  # of the gradient, over the whole batch
+    count,  # of pieces
+    groups,
+    out_depth,  # this and the next two: divisors
+    out_height,
+    out_width,
+    in_size,  # this and the next three: depth, height, width
+    stride,
+    before,
+    dilation,
+    input_strides,  # image, channel, depth, height, width
+    gradient_step,  # between channels
+    gradient_axes,  # of its pixels
+    FILTER: tl.constexpr,
+    GROUP_CHANNELS: tl.constexpr,  # this and the next: of the input, and of the gradient
+    VECTORS: tl.constexpr,  # whether it is read along its channels, and not its pixels
+    GRADIENT_VECTOR: tl.constexpr,
+    PADDED: tl.constexpr,
+    TF32: tl.constexpr,
+    TILE_TERMS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+    TILE_PIXELS: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_CHANNELS[0]
+    TERM_TILES: tl.constexpr = (TERMS + TILE_TERMS - 1) // TILE_TERMS
+    CHANNEL_TILES: tl.constexpr = (GROUP_CHANNELS[1] + TILE_CHANNELS - 1) // TILE_CHANNELS
+
+    # Pieces vary slowest, and interleave, so programs that run together share pixels in L2.
+    program = tl.program_id(0).to(INDEX)
+    term = program % TERM_TILES * TILE_TERMS + tl.arange(0, TILE_TERMS)
+    channel = program // TERM_TILES % CHANNEL_TILES * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
+    group = program // (TERM_TILES * CHANNEL_TILES) % groups
+    piece = program // (TERM_TILES * CHANNEL_TILES) // groups
+
+    input_term = _by_channel(term, VECTORS[0])
+    tap = input_term // GROUP_CHANNELS[0]
+    taps = (tap // (FILTER[1] * FILTER[2]), tap // FILTER[2] % FILTER[1], tap % FILTER[2])
+    input_columns = (group * GROUP_CHANNELS[0] + input_term % GROUP_CHANNELS[0]) * input_strides[1]
+    for axis in tl.static_range(3):
+        input_columns += taps[axis] * dilation[axis] * input_strides[2 + axis]
+    gradient_channel = _by_channel(channel, VECTORS[1])
+    gradient_columns = (group * GROUP_CHANNELS[1] + gradient_channel) * gradient_step
+
+    sums = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
+    lost = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
+    for step in range(piece, tl.cdiv(pixels, TILE_PIXELS), count):
+        pixel = step * TILE_PIXELS + tl.arange(0, TILE_PIXELS).to(INDEX)
+
+        input_pixel = _by_pixel(pixel, VECTORS[0])
+        image, position = _locate(input_pixel, out_depth, out_height, out_width)
+        rows, inside = image * input_strides[0], (input_pixel < pixels) & (input_term < TERMS)
+        for axis in tl.static_range(3):
+            origin = position[axis] * stride[axis] - before[axis]
+            rows += origin * input_strides[2 + axis]
+            if PADDED[axis]:
+                inside &= is_below(origin + taps[axis] * dilation[axis], in_size[axis])
+        patches = tl.load(input + (rows + input_columns), inside, 0.0)
+
+        rows = _by_pixel(offsets(pixel, gradient_axes, INDEX, GRADIENT_VECTOR), VECTORS[1])
+        inside = (_by_pixel(pixel, VECTORS[1]) < pixels) & (gradient_channel < GROUP_CHANNELS[1])
+        slopes = tl.load(gradient + (rows + gradient_columns), inside, 0.0)
+
+        left, right = patches.T if VECTORS[0] else patches, slopes if VECTORS[1] else slopes.T
+        sums, lost = multiply_add(left, right, sums, lost, TF32)
+
+    row = (piece * groups + group) * GROUP_CHANNELS[1] + channel
+    wanted = (term < TERMS)[:, None] & (channel < GROUP_CHANNELS[1])[None, :]
+    tl.store(pieces + row[None, :] * TERMS + term[:, None], sums, wanted)
+
+
+@triton.jit
+def _by_pixel(values, VECTORS: tl.constexpr):
+    """A warp spreads along a tile's last axis, which should be the one that memory follows."""
+    return values[:, None] if VECTORS else values[None, :]
+
+
+@triton.jit
+def _by_channel(values, VECTORS: tl.constexpr):
+    return values[None, :] if VECTORS else values[:, None]
+
+
+@triton.jit
+def _locate(pixel, depth, height, width):
+    pixel, column = split(pixel, width)
+    pixel, row = split(pixel, height)
+    image, plane = split(pixel, depth)
+    return image, (plane, row, column)

@@ -1,0 +1,64 @@
+"""The block that U-Nets are made of: a convolution, a norm and an activation. It trains too."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from voxkern.models.activation import pass_on
+from voxkern.models.layers import TransposedForward
+from voxkern.models.norm_layers import NORM_STAND_INS, NormForward
+from voxkern.models.recipes import steps
+from voxkern.models.recipes.block import CONV2D, CONV3D, Block
+from voxkern.runtime.nonlinearity import IDENTITY, SILU, Nonlinearity
+
+
+def _stand_in(norm: nn.Module) -> Any:
+    """None if someone has taken the layer's arithmetic from us."""
+    attributes = vars(norm)
+    found = attributes.get("_apply_instance_norm") or attributes.get("forward")
+    return found if isinstance(found, NormForward) else None
+
+
+def _is_ours(conv: nn.Module) -> bool:
+    return isinstance(vars(conv).get("forward"), TransposedForward)
+
+
+CONV = CONV2D, CONV3D, *(Block(kind, _is_ours) for kind in TransposedForward.layers)
+NORM = tuple(Block(kind, _stand_in) for stand_in in NORM_STAND_INS for kind in stand_in.layers)
+RELU, LEAKY_RELU = Block(nn.ReLU), Block(nn.LeakyReLU)
+ACTIVATION = (
+    LEAKY_RELU,
+    RELU,
+    Block(nn.SiLU),
+    Block(nn.GELU, lambda gelu: gelu.approximate == "none"),
+)
+
+
+def conv_norm(
+    conv: Any, norm: Any, activation: Any, input: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """For the backward pass it saves the input, the convolution's result and the statistics."""
+    stand_in = _stand_in(norm)
+    cancels = stand_in.subtracts_channel_means()
+    if conv.transposed:
+        hidden = steps.conv_transpose(conv, input, bias_cancels=cancels)
+    else:
+        hidden = steps.conv(conv, input, bias_cancels=cancels)
+    output = stand_in.normalize(hidden, _nonlinearity(activation), residual)
+    if stand_in.stock_keeps_format(input):
+        return pass_on(output, input, conv.weight)
+    return pass_on(output, None)
+
+
+def _nonlinearity(activation: nn.Module | None) -> Nonlinearity:
+    if isinstance(activation, nn.LeakyReLU):
+        return Nonlinearity("leaky_relu", float(activation.negative_slope))
+    return _SLOPELESS[type(activation)]
+
+
+_SLOPELESS = {
+    type(None): IDENTITY,
+    nn.ReLU: Nonlinearity("relu"),
+    nn.SiLU: SILU,
+    nn.GELU: Nonlinearity("gelu"),
+}

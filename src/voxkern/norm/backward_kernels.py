@@ -1,0 +1,206 @@
+"""The gradients of norms and their activations, in Triton, from the input and its statistics.
+
+With x the standardized input, and g the gradient once it has passed the activation:
+
+    of the bias      sum(g)
+    of the weight    sum(g x)
+    of the input     (weight g - mean(weight g) - x mean(weight g x)) / deviation
+
+The means span what the statistics do. So one pass sums g and g x for each channel, and a second
+writes the input's gradient. Tiles are as in portable.py: `axes` has the input, the gradient that
+comes in, and the one that goes out.
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.norm.portable import load, locate, per_channel, store
+from voxkern.runtime.activate import pass_back
+
+
+@triton.jit
+def sum_slopes(
+    sums,  # image, piece, g or g x, channel
+    input,
+    gradient,
+    weight,
+    bias,
+    means,
+    variances,
+    remainders,
+    factors,  # an RMS norm's, one a pixel, in place of the three before
+    pieces,
+    space,
+    axes,
+    eps,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    program, channel_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[1], TILE.channels)
+    channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
+    row = program // channel_tiles
+    image, piece = row // pieces, row % pieces
+    gain, shift = _affine(weight, bias, channel, space)
+    if factors is None:
+        mean, remainder, factor = _statistics(
+            means, variances, remainders, image, channel, space, eps
+        )
+
+    of_bias = tl.full(TILE.shape, 0, tl.float32)
+    of_weight = tl.full(TILE.shape, 0, tl.float32)
+    for step in tl.range(piece, tl.cdiv(space[0], TILE.pixels), pieces, num_stages=STAGES):
+        at = (step * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
+        x = load(input, at, space, axes, 0, TILE)
+        if factors is None:
+            x = tl.where((at[0] < space[0])[:, None], (x - mean - remainder) * factor, 0.0)
+        else:
+            x *= tl.load(factors + at[0], at[0] < space[0], 0.0)[:, None]
+        g = pass_back(load(gradient, at, space, axes, 1, TILE), x * gain + shift, slope, ACTIVATION)
+        of_bias += g
+        of_weight += g * x
+    sums += row.to(tl.int64) * 2 * space[1] + channel
+    tl.store(sums, tl.sum(of_bias, 0), channel < space[1])
+    tl.store(sums + space[1], tl.sum(of_weight, 0), channel < space[1])
+
+
+@triton.jit
+def total_slopes(
+    of_weight,
+    of_bias,
+    centres,  # mean(weight g) for each image and group, and then mean(weight g x)
+    sums,
+    weight,
+    images,
+    pieces,
+    channels,
+    count,  # of the values behind a group's means
+    MEMBERS: tl.constexpr,  # of a group
+    TILE: tl.constexpr,  # rows of `sums`, groups, members
+):
+    """For each tile of groups, one program an image, and one more for the weight and the bias."""
+    program, groups = tl.program_id(0).to(tl.int64), channels // MEMBERS
+    image = program // tl.cdiv(groups, TILE[1]) + (images if centres is None else 0)
+    group = program % tl.cdiv(groups, TILE[1]) * TILE[1] + tl.arange(0, TILE[1])
+    first_row = tl.where(image < images, image * pieces, 0)
+    end_row = tl.minimum(image + 1, images) * pieces
+
+    level, tilt = tl.zeros(group.shape, tl.float32), tl.zeros(group.shape, tl.float32)
+    for first_member in range(0, MEMBERS, TILE[2]):
+        member = (first_member + tl.arange(0, TILE[2]))[None, :]
+        channel = group[:, None] * MEMBERS + member
+        exists = (member < MEMBERS) & (channel < channels)
+        lanes, x_lanes = tl.zeros(TILE, tl.float32), tl.zeros(TILE, tl.float32)
+        for first in range(first_row, end_row, TILE[0]):
+            row = (first + tl.arange(0, TILE[0]).to(tl.int64))[:, None, None]
+            source, inside = (
+                sums + row * 2 * channels + channel[None],
+                (row < end_row) & exists[None],
+            )
+            lanes += tl.load(source, inside, 0.0)
+            x_lanes += tl.load(source + channels, inside, 0.0)
+        g, g_x = tl.sum(lanes, 0), tl.sum(x_lanes, 0)
+        if of_weight is not None:
+            tl.store(of_weight + channel, g_x, exists & (image == images))
+        if of_bias is not None:
+            tl.store(of_bias + channel, g, exists & (image == images))
+        gain = 1.0 if weight is None else tl.load(weight + channel, exists, 0.0).to(tl.float32)
+        level += tl.sum(g * gain, 1)
+        tilt += tl.sum(g_x * gain, 1)
+    if centres is not None:
+        centres += image * 2 * groups + group
+        tl.store(centres, level / count, (group < groups) & (image < images))
+        tl.store(centres + groups, tilt / count, (group < groups) & (image < images))
+
+
+@triton.jit
+def standardize_back(
+    output,
+    input,
+    gradient,
+    weight,
+    bias,
+    means,
+    variances,
+    remainders,
+    centres,  # None where the statistics were given, and so do not depend on the input
+    space,
+    axes,
+    eps,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    MEMBERS: tl.constexpr,
+):
+    # Last tiles first: L2 still holds what the first pass read last.
+    at = locate((tl.num_programs(0) - 1 - tl.program_id(0)).to(TILE.index), space, TILE)
+    x, g = load(input, at, space, axes, 0, TILE), load(gradient, at, space, axes, 1, TILE)
+    gain, shift = _affine(weight, bias, at[1], space)
+    mean, remainder, factor = _statistics(means, variances, remainders, at[2], at[1], space, eps)
+    x = (x - mean - remainder) * factor
+    result = pass_back(g, x * gain + shift, slope, ACTIVATION) * gain
+    if centres is not None:
+        groups = space[1] // MEMBERS if MEMBERS > 1 else space[1]
+        centres += at[2].to(tl.int64) * 2 * groups + (at[1] // MEMBERS if MEMBERS > 1 else at[1])
+        result -= tl.load(centres, at[1] < space[1], 0.0)[None, :]
+        result -= x * tl.load(centres + groups, at[1] < space[1], 0.0)[None, :]
+    store(output, result * factor, at, space, axes, 2, TILE)
+
+
+@triton.jit
+def rms_normalize_back(
+    output,
+    factors,
+    input,
+    gradient,
+    weight,
+    bias,
+    space,
+    axes,
+    eps,
+    slope,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    """No mean is subtracted, and the other spans one pixel. Later readings come from the caches."""
+    pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
+    lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
+    steps = tl.cdiv(space[1], TILE.channels) if TILE.loops else 1
+    squares = tl.zeros(pixel.shape, tl.float32)
+    for step in range(steps):
+        values = load(input, (pixel, step * TILE.channels + lane, image), space, axes, 0, TILE)
+        squares += tl.sum(values * values, 1)
+    factor = tl.rsqrt(squares / space[1] + eps)
+
+    if output is not None:
+        tilt = tl.zeros(pixel.shape, tl.float32)
+        for writing in tl.static_range(2):
+            for step in range(steps):
+                at = (pixel, step * TILE.channels + lane, image)
+                gain, shift = _affine(weight, bias, at[1], space)
+                x = load(input, at, space, axes, 0, TILE) * factor[:, None]
+                g = load(gradient, at, space, axes, 1, TILE)
+                g = pass_back(g, x * gain + shift, slope, ACTIVATION) * gain
+                if writing:
+                    store(
+                        output, (g - x * tilt[:, None]) * factor[:, None], at, space, axes, 2, TILE
+                    )
+                else:
+                    tilt += tl.sum(g * x, 1) / space[1]
+    if factors is not None:
+        tl.store(factors + pixel, factor, pixel < space[0])
+
+
+@triton.jit
+def _affine(weight, bias, channel, space):
+    gain = 1.0 if weight is None else per_channel(weight, channel, space)
+    return gain, 0.0 if bias is None else per_channel(bias, channel, space)
+
+
+@triton.jit
+def _statistics(means, variances, remainders, image, channel, space, eps):
+    first = image * space[1]
+    remainder = 0.0 if remainders is None else per_channel(remainders + first, channel, space)
+    factor = tl.rsqrt(per_channel(variances + first, channel, space) + eps)
+    return per_channel(means + first, channel, space), remainder, factor

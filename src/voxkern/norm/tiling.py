@@ -1,0 +1,127 @@
+"""How a pass of a norm, forward or backward, is cut into tiles of pixels by channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from voxkern.norm.problem import Norm
+from voxkern.runtime.axes import Axis, memory_order, tile_side, vector_width, walk
+from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
+
+
+@dataclass(frozen=True)
+class Tile:
+    pixels: int
+    channels: int
+    along_channels: tuple[bool, ...]  # this and the next: how each tensor is accessed
+    vectors: tuple[int, ...]
+    loops: bool  # over the channels: an RMS norm's pixel does not fit
+    index: tl.dtype
+    offset: tl.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pixels, self.channels
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    images: int
+    pixel_tiles: int
+    channel_tiles: int
+    arguments: dict[str, Any]  # those that every tiled kernel takes
+
+    @property
+    def tiles(self) -> int:
+        return self.images * self.pixel_tiles * self.channel_tiles
+
+    def name(self, kernel: Any) -> str:
+        return f"{kernel.__name__} {self.tile.pixels}x{self.tile.channels}"
+
+
+def has_images(statistics: Layout | None) -> bool:
+    """Whether each image has statistics of its own."""
+    return statistics is not None and len(statistics.shape) > 1
+
+
+def tiling(norm: Norm, tensors: Sequence[Layout], elements: int, per_image: bool) -> Tiling:
+    """The first tensor sets the order. A tile stays within one image if `per_image`."""
+    shape, image_dims = tensors[0].shape, [0] * per_image
+    pixel_dims = [dim for dim in range(len(shape)) if dim not in (norm.dim, *image_dims)]
+    groups = memory_order(tensors[0], pixel_dims), [norm.dim], image_dims
+    pixels, channels, images = (math.prod(shape[dim] for dim in group) for group in groups)
+
+    walks = [[_axes(tensor, shape, group) for group in groups] for tensor in tensors]
+    accesses = list(map(_access, tensors, walks))
+    along_channels, vectors = zip(*accesses, strict=True)
+    sides = _tile_shape(norm.op, pixels, channels, elements, along_channels[0], per_image)
+    tile = Tile(
+        *sides,
+        along_channels,
+        vectors,
+        loops=norm.op == "rms_norm" and channels > sides[1],
+        index=index_type(pixels + sides[0], channels + sides[1], images * channels),
+        offset=index_type(*(tensor.span for tensor in tensors)),
+    )
+    pixel_vector = max((vector for along, vector in accesses if not along), default=1)
+    arguments = {
+        "space": (Multiple(pixels, pixel_vector), Multiple(channels, math.gcd(channels, 8))),
+        "axes": tuple(tuple(map(walk, axes)) for axes in walks),
+        "eps": norm.eps,
+        "slope": norm.activation.slope,
+    } | constants(TILE=tile, ACTIVATION=norm.activation.name)
+    return Tiling(tile, images, ceil_div(pixels, sides[0]), ceil_div(channels, sides[1]), arguments)
+
+
+def add_launch(
+    pipeline: Pipeline,
+    kernel: Any,
+    programs: int,
+    buffers: Sequence[Any],
+    arguments: dict[str, Any],
+    warps: int = 4,
+    outputs: int = 1,
+) -> None:
+    layouts = tuple(buffer and buffer.layout for buffer in buffers)
+    launch = TritonLaunch(kernel, programs, layouts, arguments, warps, outputs=outputs)
+    pipeline.add(launch, *buffers)
+
+
+def _axes(tensor: Layout, shape: tuple[int, ...], dims: list[int]) -> list[Axis]:
+    """A smaller tensor is upsampled by an inner axis of stride 0."""
+    axes = []
+    for dim in dims:
+        size = tensor.shape[dim]
+        if shape[dim] % size:
+            raise RuntimeError(f"shape {tuple(tensor.shape)} does not divide {tuple(shape)}")
+        axes += [Axis(shape[dim] // size, 0), Axis(size, tensor.strides[dim])]
+    return axes
+
+
+def _access(tensor: Layout, axes: list[list[Axis]]) -> tuple[bool, int]:
+    """Whether accesses run along the channels, and their width."""
+    pixels, channels, images = axes
+    if any(axis.size > 1 and axis.stride == 1 for axis in channels):
+        return True, vector_width(tensor, channels, pixels, images)
+    return False, vector_width(tensor, pixels, channels, images)
+
+
+def _tile_shape(
+    op: str, pixels: int, channels: int, elements: int, along_channels: bool, per_image: bool
+) -> tuple[int, int]:
+    if not along_channels:
+        widest = 128 if op == "rms_norm" else tile_side(pixels, 1024, least=128)
+        across = min(elements // widest, next_power_of_two(channels))
+    elif op == "rms_norm":
+        across = min(next_power_of_two(channels), elements)
+    else:
+        across = tile_side(channels, 128)
+        if per_image:  # a small image cannot fill a tall tile
+            wider = elements // max(next_power_of_two(pixels), 16)
+            across = max(across, min(wider, next_power_of_two(channels)))
+    return elements // across, across

@@ -1,0 +1,341 @@
+"""Gradients and transposed convolutions, against float64."""
+
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conv_cases import EDGE_CASES, LAYOUTS, random_call, random_halo_call
+from support import (
+    BF16,
+    DEVICE,
+    F16,
+    F32,
+    H100,
+    OUR_BACKENDS,
+    UPSTREAM,
+    assert_identical,
+    channels_last,
+    cpu_sample,
+    gradients_on,
+    integers,
+    needs_memory,
+    op_for,
+    options_of,
+    problem_of,
+    pytorch_conv,
+    pytorch_gradients,
+    randn,
+    window_of,
+)
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.conv import reference
+from voxkern.conv.hopper import weight_gradient as hopper
+from voxkern.conv.hopper.plan import obstacle
+from voxkern.conv.problem import WeightProblem
+from voxkern.runtime.layout import Layout
+
+
+def ops_for(weight, transposed):
+    name = f"conv_transpose{weight.dim() - 2}d"
+    return (
+        (getattr(voxkern, name), getattr(F, name)) if transposed else (op_for(weight), pytorch_conv)
+    )
+
+
+def both_passes(backend, operands, make, transposed, **options):
+    """Ours, and a function that gives PyTorch's in a type."""
+    (ours, theirs), made = ops_for(operands[1], transposed), []
+
+    def gradient(result):
+        made.append(make(*result.shape, dtype=result.dtype))
+        return made[0]
+
+    found = gradients_on(backend, ours, operands, gradient, **options)
+    assert [result.dtype for result in found[1:]] == [operand.dtype for operand in operands]
+    return found, partial(pytorch_gradients, theirs, operands, made[0], **options)
+
+
+def assert_all_exact(backend, operands, make=integers, transposed=False, **options):
+    found, pytorch = both_passes(backend, operands, make, transposed, **options)
+    for result, truth in zip(found, pytorch(), strict=True):
+        assert_identical(result, truth.to(result.dtype))
+    return found
+
+
+def assert_all_accurate(backend, operands, transposed=False, **options):
+    found, pytorch = both_passes(backend, operands, randn, transposed, **options)
+    for result, truth, peer in zip(found, pytorch(), pytorch(found[0].dtype), strict=True):
+        tf32 = result.dtype == F32 and torch.backends.cudnn.allow_tf32
+        allowed = accuracy.allowance(accuracy.measure(peer, truth), result.dtype, tf32=tf32)
+        assert accuracy.measure(result, truth).is_within(allowed)
+
+
+def upstream_cases():
+    for index, case in enumerate(UPSTREAM):
+        problem = problem_of(case["input"], case["weight"], **options_of(case))
+        small = max(problem.input.numel, problem.output().numel, problem.weight.numel) < 3000
+        marks = () if small and index % 4 == 0 else pytest.mark.gpu
+        name = f"{index}-{case['source']}-{case['op']}"
+        yield pytest.param(case, "triton", (F32, F16, BF16)[index % 3], id=name, marks=marks)
+        if not obstacle(problem):
+            dtype = (F16, BF16)[index % 2]
+            yield pytest.param(case, "hopper", dtype, id=f"{name}-hopper", marks=pytest.mark.hopper)
+
+
+@pytest.mark.parametrize(("case", "backend", "dtype"), list(upstream_cases()))
+def test_upstream_case(case, backend, dtype):
+    """Then its adjoint, as a transposed convolution. Integers keep huge sums exact."""
+    shapes, options = (case["input"], case["weight"], case["weight"][:1]), options_of(case)
+    input, weight, bias = (integers(*shape, dtype=dtype) for shape in shapes)
+    output = assert_all_exact(backend, (input, weight, bias), **options)[0]
+    if backend == "triton":
+        operands = integers(*output.shape, dtype=dtype), weight
+        axes = zip(input.shape[2:], weight.shape[2:], *list(options.values())[:3], strict=True)
+        unread = [(n + 2 * pad - gap * (taps - 1) - 1) % step for n, taps, step, pad, gap in axes]
+        assert_all_exact(backend, operands, transposed=True, output_padding=unread, **options)
+
+
+def arranged(draw):
+    return lambda *shape, dtype: draw.choice(list(LAYOUTS.values()))(integers(*shape, dtype=dtype))
+
+
+def check_random_call(backend, draw, call, dtype):
+    input, weight, options = call
+    if options["padding_mode"] == "replicate":  # its gradient is rounded twice
+        dtype = F16
+    make = arranged(draw)
+    operands = (
+        make(*input, dtype=dtype),
+        make(*weight, dtype=dtype),
+        integers(weight[0], dtype=dtype),
+    )
+    assert_all_exact(backend, operands, make, **options)
+
+
+@pytest.mark.parametrize("seed", cpu_sample(60, 12))
+def test_random_call_in_triton(seed):
+    draw = random.Random(f"gradients {seed}")
+    check_random_call("triton", draw, random_call(draw), draw.choice([F32, F16, BF16]))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(60))
+def test_random_call_on_hopper(seed):
+    draw = random.Random(f"gradients {seed}")
+    check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))
+
+
+@pytest.mark.parametrize("seed", cpu_sample(60, 12))
+def test_random_transposed_call(seed):
+    draw = random.Random(f"transposed {seed}")
+    rank, groups, dtype = draw.choice([2, 3]), draw.choice([1, 1, 2]), draw.choice([F32, F16, BF16])
+    taps, stride, dilation, padding = (
+        [draw.choice(choices) for _ in range(rank)]
+        for choices in ([1, 2, 3, 4, 5], [1, 2, 2, 3], [1, 1, 2, 3], [0, 0, 1, 3])
+    )
+    added = [draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+    size = [draw.randint(1, 3) + -(-2 * p // s) for p, s in zip(padding, stride, strict=True)]
+    options = {"stride": stride, "padding": padding, "output_padding": added, "dilation": dilation}
+    if seed % 4 == 0:
+        options, taps = {"stride": stride}, stride
+    channels, make = [draw.choice([1, 3, 8, 24]) for _ in range(2)], arranged(draw)
+    input = make(draw.randint(1, 2), groups * channels[0], *size, dtype=dtype)
+    weight = make(groups * channels[0], channels[1], *taps, dtype=dtype)
+    operands = input, weight, integers(groups * channels[1], dtype=dtype)
+    assert_all_exact("triton", operands, make, transposed=True, groups=groups, **options)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_a_transposed_layer_of_stride_one(backend):
+    operands = integers(2, 16, 3, 6, 9, dtype=F16), integers(16, 24, 3, 3, 3, dtype=F16)
+    assert_all_exact(backend, operands, transposed=True, padding=(0, 1, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.gpu if "patch" in name else ()) for name in EDGE_CASES],
+)
+def test_edge_case(name):
+    operands, options = EDGE_CASES[name]()
+    assert_all_accurate("triton", operands, **options)
+
+
+def test_output_padding_from_dilation():
+    operands = randn(1, 1, 7, 8, 9), randn(1, 3, 2, 2, 2), randn(3)
+    assert_all_accurate("triton", operands, True, padding=3, output_padding=1, dilation=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("kind", ["bf16", "tf32", "fp32"])
+def test_long_sums_are_as_accurate_as_pytorchs(kind, backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", kind == "tf32" or backend == "hopper")
+    dtype = BF16 if kind == "bf16" else F32
+    operands = randn(2, 32, 24, 64, 64, dtype=dtype), randn(32, 32, 3, 3, 3, dtype=dtype) / 30
+    assert_all_accurate(backend, operands, padding=1)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_every_fusion_at_once(backend):
+    def fused(op, input, weight, bias, earlier, residual):
+        return op(
+            *(input, weight, bias),
+            padding=[(1, 0), 1, 1],
+            padding_mode="replicate",
+            upsample=(1, 2, 2),
+            earlier=earlier,
+            residual=residual,
+            activation="relu",
+        )
+
+    shapes = (1, 8, 2, 3, 4), (8, 8, 3, 3, 3), (8,), (1, 8, 1, 3, 4), (1, 8, 2, 6, 8)
+    *operands, gradient = (integers(*shape, dtype=F16) for shape in (*shapes, shapes[-1]))
+    found = gradients_on(backend, partial(fused, voxkern.conv3d), operands, lambda _: gradient)
+    truths = pytorch_gradients(partial(fused, pytorch_conv), operands, gradient)
+    assert_identical(found, [truth.half() for truth in truths])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("wanted", ["input", "weight", "bias"])
+def test_only_the_wanted_gradient_is_computed(wanted, transposed):
+    operands = {"input": randn(1, 8, 5, 6), "weight": randn(8, 8, 3, 3), "bias": randn(8)}
+    operands[wanted].requires_grad_()
+    op = ops_for(operands["weight"], transposed)[0]
+    with voxkern.backend("triton"):
+        forward, backward = voxkern.explain(lambda: op(**operands).sum().backward())
+    assert (forward.backward, backward.op) == ("triton", f"{op.__name__} {wanted} gradient")
+
+
+@pytest.mark.parametrize("arrange", [channels_last, torch.clone])
+def test_a_weights_gradient_lies_as_the_weight_does(arrange):
+    operands = channels_last(integers(2, 8, 5, 6)), arrange(integers(4, 8, 3, 3))
+    found = assert_all_exact("triton", operands)
+    assert [result.stride() for result in found[1:]] == [tensor.stride() for tensor in operands]
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_infinity_passes_through(backend):
+    """GradScaler finds an overflow by it. In the input's gradient it reaches only its window."""
+
+    def overflowed(*shape, dtype):
+        gradient = integers(*shape, dtype=dtype)
+        gradient[0, 1, 1, 1] = math.inf
+        return gradient
+
+    operands = [integers(*shape, dtype=F16) for shape in ((1, 8, 9, 9), (8, 8, 3, 3), (8,))]
+    stride = 2 if backend == "triton" else 1
+    found, pytorch = both_passes(backend, operands, overflowed, False, stride=stride)
+    for result, truth in zip(found[1:], pytorch()[1:], strict=True):
+        assert not truth.isfinite().all()
+        assert torch.equal(result.isfinite(), truth.isfinite())
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "torch"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(2, 5, 6), (0, 2, 5, 6)])
+def test_unbatched_and_empty_inputs(shape, transposed, backend):
+    operands = [integers(*size).requires_grad_() for size in (shape, (2, 2, 3, 3), (2,))]
+    with voxkern.backend(backend):
+        results = [op(*operands, stride=2) for op in ops_for(operands[1], transposed)]
+    assert_identical(*results)
+    assert_identical(*(torch.autograd.grad(result.sum(), operands) for result in results))
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_second_derivatives_of_a_transposed_layer(backend):
+    shapes, found = ((2, 4, 3, 5), (4, 3, 3, 2), (6,)), []
+    operands = [randn(*shape).requires_grad_() for shape in shapes]
+    for op in ops_for(operands[1], transposed=True):
+        with voxkern.backend(backend):
+            loss = op(*operands, 2, (1, 0), (0, 1), 2).sin().sum()
+        first = torch.autograd.grad(loss, operands, create_graph=True)
+        found.append(first + torch.autograd.grad(sum(g.square().sum() for g in first), operands))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_a_transposed_layer_compiles_whole():
+    torch.compiler.reset()
+    operands = integers(2, 8, 3, 5), integers(8, 4, 3, 3), integers(4)
+    compiled = torch.compile(
+        voxkern.conv_transpose2d, backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    gradient, options = integers(2, 4, 6, 10), {"stride": 2, "padding": 1, "output_padding": 1}
+    found = gradients_on("triton", compiled, operands, lambda _: gradient, **options)
+    truths = pytorch_gradients(F.conv_transpose2d, operands, gradient, **options)
+    assert_identical(found, [truth.float() for truth in truths])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output_padding": 1}, "output_padding must be less"),
+        ({"stride": 2, "output_padding": -1}, "output_padding must be at least 0"),
+        ({"padding": 4}, "padding=4 leaves no output"),
+        ({"groups": 3}, "multiple of groups=3"),
+        ({"bias": torch.zeros(4)}, r"bias must have shape \(2,\)"),
+        ({"input": torch.zeros(1, 2, 5, 5)}, "must have 4 channels"),
+    ],
+)
+def test_bad_transposed_arguments(options, message):
+    options = {"input": torch.zeros(1, 4, 5, 5), "weight": torch.zeros(4, 2, 3, 3)} | options
+    with pytest.raises(RuntimeError):
+        F.conv_transpose2d(**options)
+    options = {key: v.to(DEVICE) if torch.is_tensor(v) else v for key, v in options.items()}
+    for backend in ("auto", "triton"):
+        with voxkern.backend(backend), pytest.raises(RuntimeError, match=message):
+            voxkern.conv_transpose2d(**options)
+
+
+def test_the_benchmarks_truth_agrees_with_pytorch():
+    operands, options = (
+        (randn(2, 3, 5, 8, 7), randn(4, 3, 3, 2, 3)),
+        {"stride": (1, 2, 3), "padding": 1},
+    )
+    gradient = randn(2, 4, 5, 5, 3)
+    found = reference.exact_gradients(gradient, *operands, window_of(operands[1], **options))
+    torch.testing.assert_close(
+        found, pytorch_gradients(F.conv3d, operands, gradient, **options)[1:]
+    )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("tile", hopper.TILES, ids=str)
+def test_every_hopper_tile(tile, dtype):
+    """Long enough to reuse its stages, ragged on every axis, and the same bits each time."""
+    input = channels_last(integers(3, 72, 11, 77, 83, dtype=dtype))
+    gradient = channels_last(integers(3, 40, 10, 77, 85, dtype=dtype))
+    weight = randn(40, 72, 3, 3, 3)
+    window = window_of(weight, padding=[(1, 0), 1, 2])
+    problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
+    pipeline = hopper.plan(problem, H100, tile)
+    truth = reference.exact_gradients(gradient, input, weight, window)[1]
+    assert_identical(pipeline(input, gradient)[0], truth.float())
+    operands = input.normal_(), gradient.normal_()
+    assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
+
+
+@pytest.mark.gpu
+@needs_memory(40)
+@pytest.mark.parametrize(
+    ("backend", "stride"), [("triton", 2), pytest.param("hopper", 1, marks=pytest.mark.hopper)]
+)
+def test_offsets_past_two_to_the_31(backend, stride):
+    """Only the last image has a gradient, so a wrapped offset would lose it."""
+    image, weight = (
+        channels_last(integers(1, 16, 1024, 1024, dtype=F16)),
+        integers(16, 16, 3, 3, dtype=F16),
+    )
+    slopes = channels_last(integers(1, 16, 1024 // stride, 1024 // stride, dtype=F16))
+    input = image.new_zeros(130, 1024, 1024, 16).movedim(-1, 1)
+    gradient = image.new_zeros(130, *slopes.shape[2:], 16).movedim(-1, 1)
+    input[-1:], gradient[-1:], options = image, slopes, {"stride": stride, "padding": 1}
+    found = gradients_on(backend, voxkern.conv2d, (input, weight), lambda _: gradient, **options)
+    truths = reference.exact_gradients(slopes, image, weight, window_of(weight, **options))
+    assert_identical([found[1][-1:], found[2]], [truth.half() for truth in truths])

@@ -1,0 +1,193 @@
+"""Training through `accelerate`: the U-Net recipes, mixed precision, checkpoints and DDP."""
+
+import copy
+import math
+
+import pytest
+import torch
+import unets
+from support import BF16, DEVICE, F16, assert_identical, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from unets import build, loss_of
+
+import voxkern
+from voxkern.bench import accuracy
+
+SHAPE = (2, 1, 4, 4, 6)
+BACKEND = "auto" if torch.cuda.is_available() else "triton"
+
+
+def gradients_of(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def pair(family, **changes):
+    stock = build(family, **changes)
+    return stock, voxkern.accelerate(copy.deepcopy(stock))
+
+
+def step(model, input, run=lambda model, input: model(input)):
+    model.zero_grad()
+    loss_of(run(model, input)).backward()
+    return gradients_of(model)
+
+
+def assert_same_step(stock, fast, input, backend="triton"):
+    with voxkern.backend(backend):
+        calls = voxkern.explain(step, fast, input)
+    assert accuracy.measure(gradients_of(fast), step(stock, input)).rms < 1e-4
+    torch.testing.assert_close(fast.state_dict(), stock.state_dict())
+    assert all(p.grad is None or p.grad.stride() == p.stride() for p in fast.parameters())
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("family", "recipes"),
+    [
+        (unets.plain, {"ConvDropoutNormReLU"}),
+        (unets.residual, {"ConvDropoutNormReLU", "BasicBlockD"}),
+        (unets.basic, {"Convolution", "UpCat"}),
+        (unets.monai_blocks, {"Convolution"}),
+    ],
+)
+def test_a_step_matches_stock(family, recipes):
+    calls = assert_same_step(*pair(family), randn(*SHAPE))
+    assert {call.backend for call in calls} == {"triton"}
+    assert {call.recipe for call in calls} - {""} == recipes
+
+
+def test_batch_norm_in_two_dimensions_trains_and_then_evaluates():
+    changes = {
+        "conv_op": nn.Conv2d,
+        "norm_op": nn.BatchNorm2d,
+        "kernel_sizes": 3,
+        "nonlin": nn.ReLU,
+    }
+    stock, fast = pair(unets.residual, **changes)
+    for training in (True, False):  # in evaluation, the convolutions' biases have a gradient
+        assert_same_step(stock.train(training), fast.train(training), randn(2, 1, 4, 6))
+
+
+@pytest.mark.parametrize("change", ["dropout", "backward hook", "activation first"])
+def test_a_changed_block_is_left_to_the_layers(change):
+    changes = {
+        "dropout": {"dropout_op": nn.Dropout3d, "dropout_op_kwargs": {"p": 0.0}},
+        "activation first": {"nonlin_first": True},
+    }
+    encoders = [model.encoder.stages[0] for model in pair(unets.plain, **changes.get(change, {}))]
+    seen = []
+    if change == "backward hook":
+        encoders[1][0].convs[0].conv.register_full_backward_hook(lambda *_: seen.append(1))
+    calls = assert_same_step(*encoders, randn(*SHAPE).requires_grad_())
+    assert [call.backend for call in calls[:3]] == ["torch", "triton", "triton"]
+    assert len(seen) == (change == "backward hook")
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_autocast_is_as_accurate_as_stock(dtype):
+    (stock, fast), input = pair(unets.plain, nonlin=nn.SiLU), randn(*SHAPE)
+    truth = step(stock, input)
+    run = torch.autocast(DEVICE, dtype)(lambda model, input: model(input))
+    with voxkern.backend(BACKEND):
+        ours, theirs = (accuracy.measure(step(m, input, run), truth).rms for m in (fast, stock))
+    assert ours < 2 * theirs
+
+
+def test_the_scaler_skips_a_step_that_overflows():
+    _, fast = pair(unets.plain)
+    optimiser, scaler = torch.optim.SGD(fast.parameters()), torch.GradScaler(DEVICE, 2.0**40)
+    before = copy.deepcopy(fast.state_dict())
+    with voxkern.backend(BACKEND), torch.autocast(DEVICE, F16):
+        loss = loss_of(fast(randn(*SHAPE)))
+    scaler.scale(loss).backward()
+    scaler.step(optimiser)
+    scaler.update()
+    assert not fast.encoder.stages[0][0].convs[0].conv.weight.grad.isfinite().any()
+    assert scaler.get_scale() == 2.0**39
+    assert_identical(fast.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "reentrant"),
+    [("triton", "torch", False), ("torch", "triton", False), ("triton", "triton", True)],
+)
+def test_a_checkpoint_may_recompute_on_another_backend(first, again, reentrant):
+    stock, fast = (model.encoder.stages[1] for model in pair(unets.residual))
+    input = randn(1, 8, 4, 4, 4).requires_grad_()
+
+    def run(model, input):
+        with voxkern.backend(first):
+            return checkpoint(model, input, use_reentrant=reentrant)
+
+    with voxkern.backend(again):
+        assert accuracy.measure(step(fast, input, run), step(stock, input)).rms < 1e-4
+
+
+def test_a_block_saves_its_input_and_the_convolutions_result():
+    block, saved = pair(unets.plain)[1].encoder.stages[0], []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with voxkern.backend("triton"), hooks:
+        block(randn(*SHAPE))
+    sizes = [tensor.numel() for tensor in saved if not isinstance(tensor, nn.Parameter)]
+    assert sizes == [math.prod(SHAPE), 8 * math.prod(SHAPE)]
+
+
+def test_second_derivatives_through_a_residual_block():
+    models = [model.encoder.stages[0] for model in pair(unets.residual)]
+    input = randn(1, 8, 2, 3, 4).requires_grad_()
+
+    def penalty(model, input):
+        return torch.autograd.grad(loss_of(model(input)), input, create_graph=True)[0] * 100
+
+    with voxkern.backend("triton"):
+        truth, found = (step(model, input, penalty) for model in models)
+    assert accuracy.measure(found, truth).rms < 1e-4
+
+
+def test_a_transposed_layer_takes_an_output_size():
+    stock, fast = pair(lambda: nn.ConvTranspose2d(4, 4, 3, stride=2, padding=1))
+    input = randn(1, 4, 3, 3)
+    with voxkern.backend("triton"):
+        assert voxkern.explain(fast, input, (6, 5))[0].backend == "triton"
+        found = fast(input, output_size=(6, 5))
+    torch.testing.assert_close(found, stock(input, (6, 5)), check_stride=True)
+
+
+def test_an_accelerated_network_compiles_whole():
+    torch.compiler.reset()
+    stock, fast = pair(unets.plain)
+    fast.compile(backend="aot_eager", fullgraph=True)
+    input = randn(*SHAPE)
+    with voxkern.backend("triton"):
+        assert accuracy.measure(step(fast, input), step(stock, input)).rms < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [unets.plain, unets.residual, unets.basic])
+def test_every_step_gives_the_same_bits(family):
+    (_, fast), input = pair(family), randn(2, 1, 32, 48, 65 if family is unets.basic else 64)
+    run = torch.autocast(DEVICE, F16)(lambda model, input: model(input))
+    first = step(fast, input, run)
+    assert all(torch.equal(step(fast, input, run), first) for _ in range(20))
+
+
+def train_one_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.backends.cudnn.allow_tf32 = False
+    model, input = torch.load(folder / "job.pt", weights_only=False)
+    parallel = nn.parallel.DistributedDataParallel(voxkern.accelerate(model))
+    with voxkern.backend("triton"):
+        calls = voxkern.explain(step, parallel, input[rank : rank + 1])
+    assert {call.backend for call in calls} == {"triton"}
+    torch.save(gradients_of(model), folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_two_processes_average_their_gradients(tmp_path):
+    stock, input = build(unets.plain), randn(*SHAPE)
+    torch.save((stock, input), tmp_path / "job.pt")
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert torch.equal(first, second)
+    assert accuracy.measure(first, step(stock, input)).rms < 1e-4
