@@ -40,19 +40,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def strict_numbers(monkeypatch):
     """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
-    from voxkern.runtime.layout import Layout
+    from voxkern.runtime import pipeline
 
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    empty = Layout.empty
+    allocate = pipeline.allocate
 
     def poisoned(layout, device):
-        buffer = empty(layout, device)
+        buffer = allocate(layout, device)
         return buffer.fill_(
             math.nan if buffer.is_floating_point() else -1
         )  # all bits: NaN in any type
 
-    monkeypatch.setattr(Layout, "empty", poisoned)
+    monkeypatch.setattr(pipeline, "allocate", poisoned)
     yield
     if torch.cuda.memory_reserved() > 2**30:  # other test processes share the GPU
         torch.cuda.empty_cache()

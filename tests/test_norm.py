@@ -181,7 +181,7 @@ def test_gradients_of_random_calls(seed, name):
     size = [draw.choice([4, 7] if DEVICE == "cpu" else [4, 16, 37]) for _ in range(rank - 2)]
     input, gradient = (
         channels_last(tensor) if rank > 3 and draw.random() < 0.6 else scattered(tensor, draw)
-        for tensor in (randn(2, 3, channels, *size) * 3 + 1).to(dtype)
+        for tensor in (randn(2, 3, channels, *size) * 3 + 0.1).to(dtype)
     )
     affine = [
         scattered(randn(channels, dtype=dtype), draw) for _ in range(draw.choice([0, 1, 2, 2]))

@@ -17,7 +17,7 @@ from voxkern.conv.plan import plan
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
 from voxkern.norm.problem import Backward as NormBackward
-from voxkern.norm.problem import Norm
+from voxkern.norm.problem import Norm, statistics_layout
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pool import plan as pool
@@ -50,6 +50,7 @@ PROBLEMS = {
 BACKWARD = {
     "wide": problem_of((2, 128, 32, 32, 32), (256, 128, 3, 3, 3), stride=2, padding=1),
     "stem": problem_of((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), last=False, padding=1),
+    "head": problem_of((2, 32, 64, 64, 64), (3, 32, 1, 1, 1)),
     "fp32": problem_of((1, 64, 256, 256), (64, 64, 2, 2), F32, stride=2),
 }
 
@@ -62,7 +63,7 @@ def pipelines(device):
     for op in ("group_norm", "rms_norm"):
         input = Layout.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
         affine = [Layout((32,), (1,), F32)] * 2
-        statistics = [Layout((2, 32), (32, 1), F32) if op == "group_norm" else None] * 3
+        statistics = None, None, statistics_layout(op, input.shape) if op == "group_norm" else None
         backward = NormBackward(
             input, input, *affine, *statistics, Norm(op, 1e-6, SILU, 8), (True,) * 3
         )

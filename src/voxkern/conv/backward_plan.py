@@ -8,7 +8,7 @@ import torch
 
 from voxkern.conv.arguments import Window
 from voxkern.conv.plan import Plan, plan
-from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.backend import LeftToTorch, Refusal
 from voxkern.runtime.device import Device
@@ -123,19 +123,22 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
     if backend != "triton" and not device.no_hopper:
         from voxkern.conv.hopper import weight_gradient as hopper
 
-        thin = min(problem.result.shape[:2]) < 8  # Triton reads these in place
-        if not hopper.obstacle(problem) and (backend == "hopper" or not thin):
+        handicap = backend == "auto" and hopper.handicap(problem)
+        if not (hopper.obstacle(problem) or handicap):
             return hopper.plan(problem, device)
     if backend == "auto" and not _suits_triton(problem):
-        return LeftToTorch("cuDNN's weight gradient is faster on this layer")
+        return LeftToTorch("cuDNN's weight gradient is likely to be faster on this layer")
     return portable.plan(problem, device)
 
 
 def _suits_triton(problem: WeightProblem) -> bool:
-    out_channels, in_channels, *filter_size = problem.result.shape
-    taps = math.prod(filter_size)
-    stem = in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    """Few channels, which cuDNN pads, or a small layer whose result PyTorch would convert."""
+    result, dtype = problem.result, problem.gradient.dtype
+    out_channels, in_channels = result.shape[:2]
+    stem = in_channels <= 4 and math.prod(result.shape[1:]) <= 64
     head = out_channels < 8 and in_channels % 8 == 0
+    converts = result.dtype != dtype or not result.is_dense(channels_last=True)
+    suits = min(in_channels, out_channels) <= 32 or (converts and problem.flops <= FEW_FLOPS)
     vectors = in_channels % 8 == 0 and out_channels % 8 == 0
-    narrow = problem.gradient.dtype.itemsize == 2
-    return narrow and problem.window.groups == 1 and (stem or head or vectors)
+    narrow = dtype.itemsize == 2 and problem.window.groups == 1
+    return narrow and (stem or head or (vectors and suits))

@@ -28,7 +28,7 @@ from voxkern.runtime.arguments import Sizes
 from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
-from voxkern.runtime.library import opaque
+from voxkern.runtime.library import applier, opaque
 from voxkern.runtime.nonlinearity import IDENTITY, SILU, Activation, Nonlinearity, parse_activation
 
 
@@ -273,7 +273,7 @@ def _differentiably(operands: _Operands, request: _Request, bias_cancels: bool) 
     if activation != IDENTITY:
         request = request._replace(activation=IDENTITY)
     return activation(
-        _Differentiable.apply(input, weight, bias, earlier, residual, request, bias_cancels)
+        _differentiable(input, weight, bias, earlier, residual, request, bias_cancels)
     )
 
 
@@ -306,6 +306,9 @@ class _Differentiable(torch.autograd.Function):
         with torch._C.DisableTorchFunctionSubclass():  # a saved activation may stay as it lies
             found = backward.gradients(gradient, input, weight, earlier, needed[:4], *context.call)
         return *found, gradient if needed[4] else None, None, None
+
+
+_differentiable = applier(_Differentiable)
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Any, _Request]:

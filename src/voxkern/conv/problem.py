@@ -1,5 +1,6 @@
 """A convolution without its data: the input of every plan, and the key that plans are cached by."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from voxkern.conv.arguments import Window, output_shape
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
+
+# About 60 microseconds on an H100. Below it, launches cost more than a slower kernel loses.
+FEW_FLOPS = 32e9
 
 
 class Problem(NamedTuple):
@@ -87,6 +91,10 @@ class WeightProblem(NamedTuple):
     result: Layout  # dense
     window: Window
     tf32: bool = False
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.gradient.numel * math.prod(self.result.shape[1:])
 
     def as_volume(self) -> "WeightProblem":
         input, gradient, result = (layout.as_volume() for layout in self[:3])

@@ -15,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._guards import CompileContext
 
+from voxkern.permute.join import join_channels
 from voxkern.permute.ops import contiguous
 from voxkern.runtime import routing
+from voxkern.runtime.backend import current_backend
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
 
 
@@ -29,6 +31,7 @@ _QUESTIONS = {prop.__get__ for prop in _functions(Tensor, _PROPERTIES)} | _funct
     Tensor, "size dim numel is_floating_point __len__"
 )
 _ELEMENTWISE = "add sub mul div neg abs clamp relu relu_ sigmoid tanh"
+_LONG_JOIN = 2**22  # elements
 _DROPOUTS = _functions(F, "dropout dropout2d dropout3d")
 _BLIND = (
     _functions(torch, f"{_ELEMENTWISE} cat")
@@ -60,7 +63,8 @@ class Activation(Tensor):
             settle(operands)
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
+            joins = func is torch.cat and _is_a_long_join(operands, args[1:], kwargs)
+            result = join_channels(operands) if joins else func(*args, **kwargs)
             return result if id(result) in map(id, operands) else mark(result)
 
 
@@ -125,6 +129,17 @@ def _is_blind(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if func is Tensor.to:  # a copy between devices may still be in flight when it is settled
         return all(isinstance(value, torch.dtype) for value in (*args[1:], *kwargs.values()))
     return func in _BLIND and "out" not in kwargs and "memory_format" not in kwargs
+
+
+def _is_a_long_join(parts: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A U-Net's skip connection. PyTorch copies it at half speed, but starts sooner."""
+    first = parts[0]
+    if [*args, *kwargs.values()] != [1] or first.numel() < _LONG_JOIN:
+        return False
+    kinds = {(type(part), part.dtype, part.device, part.shape[0], part.shape[2:]) for part in parts}
+    if len(kinds) > 1 or not all(part.numel() for part in parts):
+        return False
+    return not (routing.obstacle(*parts) or routing.obstacle_on(first.device, current_backend()))
 
 
 def _can_travel_along(operand: Tensor) -> bool:

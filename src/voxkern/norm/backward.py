@@ -32,10 +32,8 @@ def gradients(
             reference.Running() if given[0] is None else reference.Running(given[0], given[1], None)
         )
         return reference.gradients(gradient, norm, operands, running)
-    statistics: Any = measured or (*given, None)
-    found = list(
-        _gradients(operands[0], gradient, *operands[1:], *statistics, tuple(needed), *norm.flat)
-    )
+    tensors = operands[0], gradient, *operands[1:], *given, measured[0] if measured else None
+    found = list(_gradients(*tensors, tuple(needed), *norm.flat))
     return [found.pop(0) if wish else None for wish in needed]
 
 
@@ -62,12 +60,12 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 @opaque(
     "norm_gradients(Tensor input, Tensor gradient, Tensor? weight, Tensor? bias, Tensor? mean, "
-    f"Tensor? variance, Tensor? remainder, bool[] wanted, {NORM_SCHEMA}) -> Tensor[]",
+    f"Tensor? variance, Tensor? statistics, bool[] wanted, {NORM_SCHEMA}) -> Tensor[]",
     _fake,
 )
 def _gradients(input: Tensor, gradient: Tensor, *arguments: Any) -> list[Tensor]:
-    per_channel = [None if tensor is None else tensor.contiguous() for tensor in arguments[:5]]
-    tensors: Any = input, gradient, *per_channel
+    per_channel = [None if tensor is None else tensor.contiguous() for tensor in arguments[:4]]
+    tensors: Any = input, gradient, *per_channel, arguments[4]
     pipeline = _cached_plan(fingerprints(tensors), arguments[5:], input.device)
     trace.note(f"{arguments[6]} gradients", pipeline, input)
     return pipeline(*tensors)

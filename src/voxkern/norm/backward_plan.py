@@ -1,10 +1,12 @@
 """The passes of a norm's gradients. Only those that a wanted gradient needs are run."""
 
+from typing import Any
+
 import torch
 
 from voxkern.norm import backward_kernels as kernels
 from voxkern.norm.problem import Backward
-from voxkern.norm.tiling import Tiling, add_launch, has_images, tiling
+from voxkern.norm.tiling import Tiling, add_launch, has_images, split_statistics, tiling
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Buffer, Pipeline
@@ -21,30 +23,37 @@ def plan_backward(problem: Backward, device: Device) -> Pipeline:
     """Its inputs are the problem's tensors, and its outputs the gradients that are wanted."""
     pipeline, norm = Pipeline("triton", *problem[:7]), problem.norm
     of_input, *of_affine = (result and pipeline.output(result) for result in problem.results())
-    operands, statistics = pipeline.inputs[:4], pipeline.inputs[4:]
+    *operands, mean, variance, measured = pipeline.inputs
+    statistics: list[Any] = split_statistics(measured) if measured else [mean, variance, None]
+    per_image = has_images(statistics[0] and statistics[0].layout)
     tensors = [problem.input, problem.gradient, (of_input or operands[0]).layout]
-    writing = tiling(norm, tensors, _TILE_ELEMENTS, has_images(problem.mean))
+    summing = tiling(norm, tensors[:2], _SUMMED_ELEMENTS, per_image)
 
     if norm.op == "rms_norm":
+        writing = tiling(norm, tensors, _TILE_ELEMENTS, per_image)
         pixels = problem.input.numel // problem.input.shape[norm.dim]
         factors = _floats(pipeline, pixels) if any(of_affine) else None
         kernel, buffers = kernels.rms_normalize_back, [of_input, factors, *operands]
         add_launch(pipeline, kernel, writing.pixel_tiles, buffers, writing.arguments, 8, outputs=2)
         if factors:
-            _add_sums(pipeline, problem, device, [*of_affine, None], factors)
+            _add_sums(
+                pipeline, problem, device, summing, [*of_affine, None], [*statistics, factors]
+            )
     else:
-        measured, groups = (
-            problem.remainder is not None,
-            problem.input.shape[1] // _members(problem),
-        )
-        centres = _floats(pipeline, 2 * writing.images * groups) if of_input and measured else None
+        # What a thread loads for each channel is then shared by more pixels.
+        narrow_vectors = summing.tile.vectors == (8, 8) and all(summing.tile.along_channels)
+        writing = tiling(norm, tensors, _TILE_ELEMENTS * (1 + narrow_vectors), per_image)
+        groups = writing.images * problem.input.shape[1] // _members(problem)
+        centres = _floats(pipeline, 2 * groups) if of_input and measured else None
         if centres or any(of_affine):
-            _add_sums(pipeline, problem, device, [*of_affine, centres], None)
+            _add_sums(
+                pipeline, problem, device, summing, [*of_affine, centres], [*statistics, None]
+            )
         kernel, buffers = kernels.standardize_back, [of_input, *operands, *statistics, centres]
         if of_input:
             arguments = writing.arguments | constants(MEMBERS=_members(problem))
             add_launch(pipeline, kernel, writing.tiles, buffers, arguments)
-    pipeline.kernel = writing.name(kernel if of_input else kernels.sum_slopes)
+    pipeline.kernel = writing.name(kernel) if of_input else summing.name(kernels.sum_slopes)
     return pipeline
 
 
@@ -52,17 +61,19 @@ def _add_sums(
     pipeline: Pipeline,
     problem: Backward,
     device: Device,
+    summing: Tiling,
     results: list[Buffer | None],  # of the weight and the bias, and the centres
-    factors: Buffer | None,
+    statistics: list[Buffer | None],  # as `sum_slopes` takes them
 ) -> None:
-    norm, channels = problem.norm, problem.input.shape[problem.norm.dim]
-    tensors = problem.input, problem.gradient
-    summing = tiling(norm, tensors, _SUMMED_ELEMENTS, has_images(problem.mean))
+    channels = problem.input.shape[problem.norm.dim]
     images, pieces = summing.images, _pieces(summing, device)
     sums = _floats(pipeline, images * pieces * 2 * channels)
     arguments = summing.arguments | {"pieces": pieces} | constants(STAGES=_SUMMING_STAGES)
-    programs = images * pieces * summing.channel_tiles
-    add_launch(pipeline, kernels.sum_slopes, programs, [sums, *pipeline.inputs, factors], arguments)
+    programs, buffers = (
+        images * pieces * summing.channel_tiles,
+        [sums, *pipeline.inputs[:4], *statistics],
+    )
+    add_launch(pipeline, kernels.sum_slopes, programs, buffers, arguments)
 
     members = _members(problem)
     tile_members = min(next_power_of_two(members), 64)

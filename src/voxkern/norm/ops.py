@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import backward, reference
-from voxkern.norm.problem import NORM_SCHEMA, Norm, Problem, check, output_layout
+from voxkern.norm.problem import NORM_SCHEMA, Norm, Problem, check, output_layout, statistics_layout
 from voxkern.norm.reference import Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
-from voxkern.runtime.library import opaque
+from voxkern.runtime.library import applier, opaque
 from voxkern.runtime.nonlinearity import IDENTITY, Activation, parse_activation
 from voxkern.runtime.pipeline import Pipeline
 
@@ -135,11 +135,11 @@ def normalize(
     updates = momentum is not None and mean is not None
     given = (mean, variance) if momentum is None else (None, None)
     if needs_gradient:
-        output, *measured = _Differentiable.apply(*operands, norm, dtype, updates, *given)
+        output, *measured = _differentiable(*operands, norm, dtype, updates, *given)
     else:
         output, *measured = _forward(norm, dtype, updates, False, *operands[:3], *given, residual)
     if updates:
-        _update(running, measured[:2], norm.measured_count(input))
+        _update(running, measured[0][:2].unbind(), norm.measured_count(input))
     return output  # type: ignore[no-any-return]
 
 
@@ -187,12 +187,15 @@ class _Differentiable(torch.autograd.Function):
         context.measured = measured
         if not updates:
             return (output,)
-        context.mark_non_differentiable(*measured[:2])
-        return output, *measured[:2]
+        context.mark_non_differentiable(*measured)
+        return output, *measured
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(context, gradient, context.measured), None, None, None, None, None
+
+
+_differentiable = applier(_Differentiable)
 
 
 class _DifferentiableInTorch(torch.autograd.Function):
@@ -268,8 +271,7 @@ def _cached_plan(
 def _fake(op: str, *arguments: Any) -> list[Tensor]:
     dtype, keeps, _, input = arguments[5:9]
     output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
-    shape = input.shape[op == "batch_norm" : 2]
-    return [output] + [input.new_empty(shape, dtype=torch.float32) for _ in range(3 * keeps)]
+    return [output, statistics_layout(op, input.shape).empty(input.device)] if keeps else [output]
 
 
 @opaque(

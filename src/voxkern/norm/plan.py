@@ -3,8 +3,8 @@
 import torch
 
 from voxkern.norm import portable
-from voxkern.norm.problem import Problem
-from voxkern.norm.tiling import add_launch, has_images, tiling
+from voxkern.norm.problem import Problem, statistics_layout
+from voxkern.norm.tiling import add_launch, has_images, split_statistics, tiling
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.device import Device
@@ -42,7 +42,7 @@ def _add_statistics(pipeline: Pipeline, problem: Problem, device: Device) -> lis
     dims = norm.measured_dims(len(input.shape))
     reduction = Reduction("var_mean", input, dims, False, torch.float32)
     allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
-    mean, variance, remainder = (allocate(reduction.output()) for _ in range(3))
+    mean, variance, remainder = split_statistics(allocate(statistics_layout(norm.op, input.shape)))
     results = [variance, mean, remainder]
     add_reduction(pipeline, reduction, device, pipeline.inputs[:1], results, _MEASURED_CHANNELS)
     statistics = [mean, variance, remainder]

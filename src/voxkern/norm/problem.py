@@ -1,6 +1,7 @@
 """A norm without its data. Dynamo traces this file, so sizes may be symbolic."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -50,17 +51,17 @@ class Problem(NamedTuple):
     shift: Layout | None
     norm: Norm
     output: Layout
-    keeps_statistics: bool = False  # the measured means, variances and remainders are outputs too
+    keeps_statistics: bool = False  # as a second output: see `statistics_layout`
 
 
 class Backward(NamedTuple):
     input: Layout
     gradient: Layout  # of the output
-    weight: Layout | None  # this and the next four: contiguous
+    weight: Layout | None  # this and the next three: contiguous
     bias: Layout | None
-    mean: Layout | None
+    mean: Layout | None  # this and the next, where they were given
     variance: Layout | None
-    remainder: Layout | None  # only measured means have one
+    statistics: Layout | None  # where they were measured
     norm: Norm
     wanted: tuple[bool, ...]  # of the input, the weight and the bias
 
@@ -73,6 +74,12 @@ class Backward(NamedTuple):
 def output_layout(input: Layout, dtype: torch.dtype, channels_last: bool = False) -> Layout:
     channels_last = channels_last or (len(input.shape) in (4, 5) and input.looks_channels_last())
     return Layout.dense(input.shape, dtype, channels_last=channels_last)
+
+
+def statistics_layout(op: str, shape: Sequence[int]) -> Layout:
+    """Means, variances, and what the means lost in rounding, for each channel of each image."""
+    images = () if op == "batch_norm" else shape[:1]
+    return Layout.dense((3, *images, shape[1]), torch.float32, channels_last=False)
 
 
 def check(norm: Norm, input: Tensor, **per_channel: Tensor | None) -> None:

@@ -10,7 +10,7 @@ import triton.language as tl
 from voxkern.norm.problem import Norm
 from voxkern.runtime.axes import Axis, memory_order, tile_side, vector_width, walk
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 
@@ -42,6 +42,12 @@ class Tiling(NamedTuple):
 
     def name(self, kernel: Any) -> str:
         return f"{kernel.__name__} {self.tile.pixels}x{self.tile.channels}"
+
+
+def split_statistics(statistics: Buffer) -> list[Buffer]:
+    whole = statistics.layout
+    each = Layout(whole.shape[1:], whole.strides[1:], whole.dtype)
+    return [statistics.part(each, index * each.numel) for index in range(3)]
 
 
 def has_images(statistics: Layout | None) -> bool:

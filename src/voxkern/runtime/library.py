@@ -30,5 +30,15 @@ def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
     return register
 
 
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`. Eager calls skip the part for functorch, which `routing` has ruled out."""
+    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def apply(*arguments: Any) -> Any:
+        return function.apply(*arguments) if torch.compiler.is_compiling() else bare(*arguments)
+
+    return apply
+
+
 def _with_tuples(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: function(*(tuple(v) if isinstance(v, list) else v for v in values))

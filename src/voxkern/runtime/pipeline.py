@@ -6,9 +6,10 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from voxkern.runtime.device import made_current
-from voxkern.runtime.layout import Layout, ceil_div
+from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 
 Launch = Callable[..., None]  # takes a device index, then an address or None for each buffer
 
@@ -18,7 +19,14 @@ _SCRATCH_ALIGNMENT = 512  # as PyTorch aligns a tensor of its own
 class Buffer(NamedTuple):
     layout: Layout
     role: str  # "input", "output" or "scratch"
-    position: int  # among those of its role
+    position: int  # among the tensors of its role
+    offset: int = 0  # in bytes
+
+    def part(self, layout: Layout, first: int) -> "Buffer":
+        """Of the same memory, from its element `first` on."""
+        offset = first * layout.dtype.itemsize
+        aligned = self.layout.aligned and offset % VECTOR_BYTES == 0
+        return self._replace(layout=layout._replace(aligned=aligned), offset=self.offset + offset)
 
 
 class Pipeline:
@@ -33,20 +41,17 @@ class Pipeline:
         self.steps: list[tuple[Launch, tuple[Buffer | None, ...]]] = []
         self.scratch_bytes = 0
         self._outputs: list[Layout] = []
-        self._scratch_layouts: list[Layout] = []
-        self._scratch_offsets: list[int] = []
 
     def output(self, layout: Layout) -> Buffer:
-        self._outputs.append(layout)
+        self._outputs.append(layout._replace(shape=tuple(layout.shape)))  # and no `torch.Size`
         return Buffer(layout, "output", len(self._outputs) - 1)
 
     def scratch(self, layout: Layout) -> Buffer:
         """A part of the call's one scratch allocation. Each more would cost half a launch."""
-        self._scratch_layouts.append(layout)
-        self._scratch_offsets.append(self.scratch_bytes)
+        buffer = Buffer(layout, "scratch", 0, self.scratch_bytes)
         size = layout.span * layout.dtype.itemsize
         self.scratch_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        return Buffer(layout, "scratch", len(self._scratch_offsets) - 1)
+        return buffer
 
     def add(self, launch: Launch, *buffers: Buffer | None) -> None:
         self.steps.append((launch, buffers))
@@ -54,38 +59,63 @@ class Pipeline:
     def include(self, other: "Pipeline", *inputs: Buffer | None) -> list[Buffer]:
         """Run another pipeline on these buffers. Its outputs become outputs of this one."""
         outputs = list(map(self.output, other._outputs))
-        scratch = list(map(self.scratch, other._scratch_layouts))
-        own = {"input": inputs, "output": outputs, "scratch": scratch}
+        homes: dict[str, Any] = {"input": inputs, "output": outputs}
+        homes["scratch"] = [self.scratch(other._scratch)]
+
+        def moved(buffer: Buffer) -> Buffer:
+            home = homes[buffer.role][buffer.position]
+            return Buffer(buffer.layout, home.role, home.position, home.offset + buffer.offset)
+
         for launch, buffers in other.steps:
-            self.add(launch, *(b and own[b.role][b.position] for b in buffers))
+            self.add(launch, *(buffer and moved(buffer) for buffer in buffers))
         return outputs
 
-    def __call__(self, first: torch.Tensor, *others: torch.Tensor | None) -> list[torch.Tensor]:
-        device, index = first.device, first.get_device()
-        addresses = [None, first.data_ptr()]
+    def __call__(self, first: Tensor, *others: Tensor | None) -> list[Tensor]:
+        device, (allocated, parts, launches) = first.device, self._program
+        addresses: list[Any] = [None, first.data_ptr()]
         for tensor in others:
             addresses.append(None if tensor is None else tensor.data_ptr())
-        outputs = []
-        for layout in self._outputs:
-            outputs.append(layout.empty(device))
-            addresses.append(outputs[-1].data_ptr())
-        if self.scratch_bytes:
-            scratch = self._scratch.empty(device)
-            addresses += map(scratch.data_ptr().__add__, self._scratch_offsets)
         with made_current(device):
-            for launch, pick in self._launches:
+            tensors = []
+            for layout in allocated:
+                tensors.append(allocate(layout, device))
+                addresses.append(tensors[-1].data_ptr())
+            for slot, offset in parts:
+                addresses.append(addresses[slot] + offset)
+            index = first.get_device()
+            for launch, pick in launches:
                 launch(index, *pick(addresses))
-        return outputs
+        return tensors[: len(self._outputs)]
 
-    @functools.cached_property
+    @property
     def _scratch(self) -> Layout:
         return Layout((self.scratch_bytes,), (1,), torch.uint8)
 
     @functools.cached_property
-    def _launches(self) -> list[tuple[Launch, Callable[[Any], Any]]]:
-        inputs, outputs = len(self.inputs), len(self._outputs)
-        starts = {"input": 1, "output": 1 + inputs, "scratch": 1 + inputs + outputs}
-        return [
-            (launch, itemgetter(*(starts[b.role] + b.position if b else 0 for b in buffers)))
-            for launch, buffers in self.steps
-        ]
+    def _program(self) -> tuple[list[Layout], list[tuple[int, int]], list[tuple[Launch, Any]]]:
+        """What to allocate, which addresses lie within others, and which each launch takes."""
+        allocated = self._outputs + [self._scratch] * (self.scratch_bytes > 0)
+        first_output = 1 + len(self.inputs)
+        starts = {"input": 1, "output": first_output, "scratch": first_output + len(self._outputs)}
+        parts: dict[tuple[int, int], int] = {}
+
+        def slot_of(buffer: Buffer | None) -> int:
+            slot = starts[buffer.role] + buffer.position if buffer else 0
+            if buffer is None or buffer.offset == 0:
+                return slot
+            unused = first_output + len(allocated) + len(parts)
+            return parts.setdefault((slot, buffer.offset), unused)
+
+        launches = [(launch, itemgetter(*map(slot_of, buffers))) for launch, buffers in self.steps]
+        return allocated, list(parts), launches
+
+
+_HAS_CUDA = torch.backends.cuda.is_built()  # a device's type is slow to ask
+_empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def allocate(layout: Layout, device: torch.device) -> Tensor:
+    """On CUDA as Inductor does, on the current device: the dispatcher would triple the time."""
+    if device.index is not None and _HAS_CUDA:
+        return _empty_on_cuda(layout.shape, layout.strides, layout.dtype)  # type: ignore[no-any-return]
+    return layout.empty(device)

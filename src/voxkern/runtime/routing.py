@@ -71,7 +71,11 @@ def route(
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # a generator is three times slower
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def may_be_recomputing(input: Tensor, *others: Tensor | None) -> bool:

@@ -14,7 +14,7 @@ from voxkern.conv.hopper.plan import window_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
 from voxkern.conv.operands import channels_last_copy
 from voxkern.conv.pieces import add_piece_sums, most_pieces
-from voxkern.conv.problem import WeightProblem
+from voxkern.conv.problem import FEW_FLOPS, WeightProblem
 from voxkern.runtime.cuda_launch import CudaLaunch, bind_context
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
@@ -25,7 +25,7 @@ from voxkern.runtime.tensor_map import TensorMap
 from voxkern.runtime.wgmma import wgmma_header
 
 _CHUNK_COLUMNS = 8
-_MOST_GAP_BYTES = 64 * 2**20  # in copies whose pixels TMA needs aligned
+_MOST_GAP_BYTES = 128 * 2**20  # in copies whose pixels TMA needs aligned
 
 
 class Tile(NamedTuple):
@@ -38,7 +38,8 @@ class Tile(NamedTuple):
     chunk_rows: int
 
     def __str__(self) -> str:
-        return f"{self.in_channels}x{self.out_channels}x{9 * self.depths}"
+        chunk = f"{self.chunk_planes}x{self.chunk_rows}x{_CHUNK_COLUMNS}"
+        return f"{self.in_channels}x{self.out_channels}x{9 * self.depths} over {chunk}"
 
     @property
     def consumers(self) -> int:
@@ -65,10 +66,12 @@ class Tile(NamedTuple):
 TILES = (
     Tile(16, 16, 1, 1, 16),
     Tile(16, 16, 3, 4, 8),
+    Tile(16, 32, 1, 1, 16),
+    Tile(16, 32, 3, 4, 8),
     Tile(32, 32, 1, 1, 16),
     Tile(32, 32, 3, 4, 8),
     Tile(64, 32, 1, 1, 8),
-    Tile(64, 64, 1, 1, 8),
+    Tile(64, 32, 1, 1, 16),
 )
 
 
@@ -107,6 +110,15 @@ def obstacle(problem: WeightProblem) -> str | None:
     if sum(gaps) > _MOST_GAP_BYTES:
         return "Hopper takes this layer only with channels in multiples of 8"
     return window_obstacle(problem.window)
+
+
+def handicap(problem: WeightProblem) -> str | None:
+    """Why cuDNN is faster. Pixels past an image's edge cost as much as real ones."""
+    height, width = problem.gradient.shape[-2:]
+    filled = height * width / (ceil_div(height, 8) * ceil_div(width, 8) * 64)
+    if filled < 0.6 and min(problem.result.shape[:2]) >= 128 and problem.flops > FEW_FLOPS:
+        return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 chunks"
+    return None
 
 
 def tiles(problem: WeightProblem) -> list[Tile]:
@@ -184,7 +196,7 @@ def _cycles(volume: WeightProblem, tile: Tile, pieces: int, device: Device) -> f
     wgmmas = tile.consumers * tile.chunk_rows / 2 * volume.gradient.shape[2] / chunks[2]
     loaded_rows = math.prod(tile.input_box[1:]) + math.prod(tile.gradient_box[1:])
     multiplying = wgmmas * max(columns / 2, 16 + columns / 4) + 0.17 * loaded_rows
-    chunk = max(multiplying, 1.7 * loaded_rows, tile.stage_bytes / 24)
+    chunk = max(multiplying, 1.7 * loaded_rows, tile.stage_bytes / 28)
     storing = 3000 + 9 * math.prod(tile[:3]) / 8
     waves = ceil_div(math.prod(_weight_tiles(volume, tile)) * pieces, device.processors)
     adding = pieces * volume.result.numel / 400

@@ -24,9 +24,12 @@ def tiles(problem: Problem) -> list[Tile]:
         return [Tile(128, min(channels, 64), 16, warps=4, stages=1)]
     itemsize = problem.dtype.itemsize
     terms = (128 if problem.weight.shape[1] * itemsize % 128 == 0 else 64) // itemsize
+    small = Tile(64, min(channels, 64), terms, warps=4, stages=3)
+    if _scatters(problem):  # a short sum and many stores, which want many programs at once
+        return [Tile(64, channels, terms, warps=4, stages=2), small]
     return [
-        Tile(128, channels, terms, warps=8 if channels == 128 else 4, stages=3),
-        Tile(64, min(channels, 64), terms, warps=4, stages=3),
+        Tile(128, channels, terms, 8 if channels == 128 else 4, 2 if channels < 64 else 3),
+        small,
     ]
 
 

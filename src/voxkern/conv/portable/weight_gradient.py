@@ -28,15 +28,15 @@ def choose_tile(problem: WeightProblem, device: Device) -> Tile:
     if not _vectors(problem)[0]:  # one address an element, and no asynchronous copies
         return Tile(128, min(channels, 64), min(terms, 32), warps=4, stages=1)
     tile = Tile(128 // dtype.itemsize, min(channels, 128), min(terms, 128), warps=4, stages=3)
+    if tile.terms * tile.channels <= 512:  # a head: one warp holds the result, and needs no barrier
+        return tile._replace(pixels=32, warps=1, stages=1)
     if tile.channels == 128:
         tile = tile._replace(warps=8)
     staged = tile.stages * (tile.terms + tile.channels) * tile.pixels * dtype.itemsize
     return tile if 2 * staged <= device.shared_bytes else tile._replace(pixels=tile.pixels // 2)
 
 
-def plan(
-    problem: WeightProblem, device: Device, tile: Tile | None = None, resident: int = 0
-) -> Pipeline:
+def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the rule's tile, or with the one given."""
     volume, vectors = problem.as_volume(), _vectors(problem)
     tile, window = tile or choose_tile(problem, device), volume.window
@@ -53,7 +53,7 @@ def plan(
     pixels, channels = images * math.prod(out_size), _group_channels(problem)
     terms = math.prod(problem.result.shape[1:])
     products = window.groups * ceil_div(terms, tile.terms) * ceil_div(channels[1], tile.channels)
-    resident = resident or (2 if tile.channels == 128 else 3)  # programs on one processor
+    resident = 24 if tile.warps == 1 else 2 if tile.channels >= 64 else 4  # on one processor
     longest = pixels // (_LEAST_STEPS * tile.pixels)
     count = max(min(resident * device.processors // products, longest, most_pieces(problem)), 1)
 
