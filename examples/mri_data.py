@@ -103,3 +103,14 @@ def save_slices(image: Tensor, labellings: dict[str, Tensor], path: Path) -> Non
             panel.set_axis_off()
     figure.supxlabel(f"orange: {TISSUES[1]}, blue: {TISSUES[2]}")
     figure.savefig(path, dpi=110)
+
+
+def save_losses(histories: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    """Each history holds the seconds and the loss of every step."""
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    panel = figure.subplots()
+    for name, history in histories.items():
+        panel.semilogy(*zip(*history, strict=True), linewidth=1, label=name)
+    panel.set(xlabel="wall time, s", ylabel="training loss", xlim=(0, None))
+    panel.legend()
+    figure.savefig(path, dpi=110)

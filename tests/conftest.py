@@ -6,22 +6,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
-    from triton.runtime import interpreter
-
-    # Otherwise it works out each integer operation's overflow, and then ignores the answer.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
-        sanitize_overflow=False
-    )
-    patched_modules = set()
-
-    def call_device_function(function, *arguments, **keywords):
-        """The interpreter's own patches the whole language anew for each call."""
-        if function.fn.__module__ not in patched_modules:
-            patched_modules.add(function.fn.__module__)
-            interpreter._patch_lang(function.fn)
-        return function.rewrite()(*arguments, **keywords)
-
-    interpreter.InterpretedFunction.__call__ = call_device_function
+    import quick_interpreter  # noqa: F401
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and spare threads spin while they wait for one.
     torch.set_num_threads(1)

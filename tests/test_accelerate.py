@@ -92,6 +92,25 @@ def test_a_classifier_that_calls_view_trains_as_before():
         torch.testing.assert_close(got.grad, expected.grad, rtol=1e-3, atol=1e-4, check_stride=True)
 
 
+def test_a_long_skip_connection_is_joined_by_our_copy(monkeypatch):
+    class Skip(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(3, 5, 1), nn.Conv2d(3, 8, 1)
+
+        def forward(self, input):
+            return torch.cat([self.first(input), self.second(input), self.first(-input)], dim=1)
+
+    monkeypatch.setattr("voxkern.models.activation._LONG_JOIN", 0)
+    stock, input = Skip().to(DEVICE), randn(2, 3, 6, 7).requires_grad_()
+    fast = voxkern.accelerate(copy.deepcopy(stock))
+    with voxkern.backend("triton"):
+        assert voxkern.explain(fast, input)[-1].op == "cat"
+        outputs = fast(input), stock(input)
+    torch.testing.assert_close(*outputs, check_stride=True)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), input) for out in outputs))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_activations_travel_channels_last(mode):
     _, fast = pair(Classifier().eval())

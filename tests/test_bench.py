@@ -22,6 +22,7 @@ from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
 from voxkern.bench.turns import Turns
+from voxkern.bench.unets import TRAINING_SUITES
 from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station
@@ -138,8 +139,8 @@ def test_stored_files_have_todays_keys(stored, tmp_path):
     """A change of keys needs a new format version, and a migration."""
     document = json.loads(stored.read_text())
     for case in document["cases"]:
-        today = (SUITES | VAE_SUITES)[case["suite"]][0]
-        kind = ModelResult if case["suite"] in VAE_SUITES else Result
+        today = (SUITES | VAE_SUITES | TRAINING_SUITES)[case["suite"]][0]
+        kind = Result if case["suite"] in SUITES else ModelResult
         measurement = Measurement("", today, [kind("", "right")])
         Run("", None, {}, None, [measurement]).save(tmp_path / "run.json")
         assert keys_of(json.loads((tmp_path / "run.json").read_text())) == keys_of(
@@ -152,6 +153,23 @@ def test_small_cases_of_a_memory_suite(suite):
     for case in SUITES[suite][::3]:
         ours, stock = Station(False).check(case.shrunk(), [Contender("triton"), PYTORCH])
         assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
+
+
+def test_a_backward_case_runs_only_the_gradients():
+    case = SUITES["conv-backward-others"][1].shrunk()
+    ours, stock = Station(False).check(case, [Contender("triton"), PYTORCH])
+    assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
+    assert [name.split()[0] for name in ours.kernel.split(", ")] == ["implicit_gemm", "weight_gemm"]
+
+
+@pytest.mark.parametrize("name", ["basicunet", "nnunet-anisotropic"])
+def test_a_training_step_is_judged_by_its_gradients(name, tmp_path):
+    station = ModelStation(TRAINING_SUITES[name][0].shrunk(), Mode("shipped"), Turns())
+    station.save_truth(tmp_path / "truth.pt")
+    assert len(torch.load(tmp_path / "truth.pt")) == sum(
+        map(torch.numel, station.model.parameters())
+    )
+    assert 0 < station.first_call(tmp_path / "truth.pt").rms_error < 0.5
 
 
 @pytest.mark.parametrize("case", SUITES["norm"], ids=lambda case: case.name)

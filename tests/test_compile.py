@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import BF16, F16, F32, problem_of
+from triton_builds import ARCHITECTURES
 
 from voxkern.conv.hopper import weight_gradient
 from voxkern.conv.hopper.launch import source
@@ -53,7 +54,7 @@ def assert_builds_cleanly(code):
     assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")
     environment = os.environ | {"TRITON_INTERPRET": "0"}

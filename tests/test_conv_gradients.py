@@ -259,6 +259,15 @@ def test_second_derivatives_of_a_transposed_layer(backend):
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
+def test_a_backward_pass_under_autocast():
+    operands, options = (integers(1, 8, 3, 4, 5), integers(8, 8, 3, 3, 3)), {"padding": 1}
+    options["padding_mode"], gradient = "replicate", integers(1, 8, 3, 4, 5, dtype=F16)
+    with torch.autocast(DEVICE, F16):
+        found = gradients_on("triton", voxkern.conv3d, operands, lambda _: gradient, **options)
+    truths = pytorch_gradients(pytorch_conv, operands, gradient, **options)
+    assert_identical([result.double() for result in found], truths)
+
+
 def test_a_transposed_layer_compiles_whole():
     torch.compiler.reset()
     operands = integers(2, 8, 3, 5), integers(8, 4, 3, 3), integers(4)

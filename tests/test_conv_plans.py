@@ -5,6 +5,7 @@ import random
 import pytest
 from support import BF16, F16, F32, H100, OTHER_GPUS, UPSTREAM, options_of, problem_of
 
+from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.hopper.plan import TILES
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import CONSUMERS
@@ -42,9 +43,11 @@ def test_every_case_gets_a_legal_triton_plan(device):
         ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "last": False}, "no faster"),
         ((64, 128, 1, 1), (256, 128, 1, 1), {"padding": 0}, "fill only 2%"),
         ((4, 96, 256, 256), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "implicit_gemm"),
-        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "stride 1"),
+        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "bias": False}, "stride 1"),
+        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "bias": False, "last": False}, "implicit"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32, "tf32": True}, "halo_conv"),
-        ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "stride 1"),
+        ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "implicit_gemm"),
+        ((2, 256, 64, 64, 64), (256, 256, 3, 3, 3), {"stride": 2, "last": False}, "stride 1"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "dilation 1"),
         ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "one group"),
         ((2, 32, 64, 64), (64, 32, 5, 5), {}, "not 5x5"),
@@ -58,6 +61,46 @@ def test_every_case_gets_a_legal_triton_plan(device):
 def test_what_auto_picks_on_an_h100(input, weight, options, outcome):
     chosen = plan(problem_of(input, weight, **{"padding": 1} | options), H100, "auto")
     assert outcome in (chosen.reason if isinstance(chosen, LeftToTorch) else chosen.kernel)
+
+
+def backward_of(problem):
+    operands = problem.output(), problem.input, problem.weight, problem.window
+    return Backward(*operands, (problem.dtype,) * 3, problem.tf32)
+
+
+@pytest.mark.parametrize("device", [H100, *OTHER_GPUS], ids=lambda device: device.architecture)
+def test_gradients_get_legal_plans_within_the_promised_scratch(device):
+    for case in UPSTREAM[::3]:
+        problem = problem_of(case["input"], case["weight"], last=False, **options_of(case))
+        copies = 2 * (2 * problem.input.numel + 2 * problem.weight.numel + problem.output().numel)
+        pipeline = plan_backward(backward_of(problem), device, "triton").pipeline
+        assert all(0 < launch.programs < 2**31 for launch, _ in pipeline.steps)
+        assert pipeline.scratch_bytes <= copies + 256 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "options", "outcomes"),
+    [
+        ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {}, ("marching", "halo_wgrad 32x32x27")),
+        ((2, 64, 64, 64, 64), (64, 64, 3, 3, 3), {}, ("halo_conv", "halo_wgrad 64x32x9")),
+        ((1, 16, 96, 96, 96), (16, 16, 3, 3, 3), {}, ("marching", "halo_wgrad 16x16x27")),
+        ((2, 32, 20, 320, 256), (32, 32, 1, 3, 3), {}, ("halo_conv", "halo_wgrad 32x32x9")),
+        ((2, 32, 128, 128, 128), (64, 32, 3, 3, 3), {"stride": 2}, ("phased", "weight_gemm")),
+        (
+            (2, 32, 128, 128, 128),
+            (64, 32, 2, 2, 2),
+            {"stride": 2, "padding": 0},
+            ("scattered", "weight_gemm"),
+        ),
+        ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
+        ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("fill only", "cuDNN")),
+        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, ("one group", "cuDNN")),
+    ],
+)
+def test_what_auto_picks_for_gradients(input, weight, options, outcomes):
+    problem = backward_of(problem_of(input, weight, **{"padding": 1} | options))
+    for part, outcome in zip(plan_backward(problem, H100, "auto").parts, outcomes, strict=False):
+        assert outcome in (part.reason if isinstance(part, LeftToTorch) else part.kernel)
 
 
 @pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: device.architecture)

@@ -27,15 +27,18 @@ def test_the_demo_with_a_users_scan(tmp_path):
     scan = datasets.load_mni152_template(resolution=2).slicer[::-1, 60:, :]
     scan.to_filename(tmp_path / "own scan.nii.gz")
     command = [sys.executable, DEMO, tmp_path / "own scan.nii.gz", "--output", tmp_path]
+    gpu = torch.cuda.is_available()
+    command += [] if gpu else ["--steps", "100"]  # all 200 would take a fifth of CI's time
     text = subprocess.check_output(command, text=True)
     scores = [float(score) for score in re.findall(r"matter (\d\.\d+)", text)]
     agreements = [float(share) for share in re.findall(r"([\d.]+)% of", text)]
-    assert len(scores) == 4
-    assert min(scores) > 0.9
+    assert len(scores) == (6 if gpu else 4)
+    assert min(scores) > (0.9 if gpu else 0.8)
     assert min(agreements) >= 99.9
     assert "implicit_gemm" in text
     assert "skull-stripped T1" in text
-    assert (tmp_path / "slices.png").read_bytes().startswith(b"\x89PNG")
+    for picture in ("slices.png", "loss.png"):
+        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
     labels = nibabel.load(tmp_path / "scan_labels.nii.gz")
     assert labels.shape == scan.shape
     brightness = [scan.get_fdata()[labels.get_fdata() == label].mean() for label in range(3)]

@@ -172,6 +172,25 @@ def test_every_step_gives_the_same_bits(family):
     assert all(torch.equal(step(fast, input, run), first) for _ in range(20))
 
 
+@pytest.mark.gpu
+def test_a_whole_step_replays_from_a_cuda_graph():
+    (_, fast), input, graph = pair(unets.plain), randn(2, 1, 16, 32, 32), torch.cuda.CUDAGraph()
+    run = torch.autocast(DEVICE, F16, cache_enabled=False)(lambda model, input: model(input))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step(fast, input, run)
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step(fast, input, run)
+    input.normal_()
+    graph.replay()
+    assert torch.equal(replayed, step(fast, input, run))
+
+
+def test_a_transposed_layer_reads_its_weight_once():
+    stock, fast = pair(lambda: nn.utils.parametrizations.spectral_norm(nn.ConvTranspose2d(4, 6, 2)))
+    assert_same_step(stock, fast, randn(1, 4, 3, 3))
+
+
 def train_one_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.backends.cudnn.allow_tf32 = False

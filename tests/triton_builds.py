@@ -28,6 +28,7 @@ from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import SILU
 
+ARCHITECTURES = ("sm_80", "sm_90", "sm_120", "gfx942")
 CAUSAL = problem_of((1, 128, 4, 64, 64), (128, 128, 3, 3, 3), padding=[(0, 0), 1, 1])
 EARLIER = Layout.dense((1, 128, 2, 64, 64), BF16, channels_last=True)
 PROBLEMS = {
@@ -117,8 +118,14 @@ def build_all(architecture):
         if device.kind == "hip"
         else GPUTarget("cuda", int(architecture[3:]), 32)
     )
+    turns, built = itertools.cycle(ARCHITECTURES), set()
     for name, pipeline in pipelines(device):
         for launch, _ in pipeline.steps:
+            # CI has time for each kernel on every GPU, and for each further variant on one.
+            wanted = next(turns) == architecture or name == "wide" or torch.cuda.is_available()
+            if launch.kernel in built and not wanted:
+                continue
+            built.add(launch.kernel)
             kernel = launch.variant().compile(target)
             yield {
                 "name": f"{name} {kernel.name}",

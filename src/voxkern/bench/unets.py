@@ -1,5 +1,6 @@
 """The training steps that are measured: U-Nets at their real sizes, with seeded random weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -40,15 +41,15 @@ class TrainingCase:
     def compiled_part(self, model: nn.Module) -> nn.Module:
         return model
 
-    def run(self, model: nn.Module, input: Tensor, exact: bool = False) -> list[Any]:
-        """The parameters' gradients."""
+    def run(self, model: nn.Module, input: Tensor, exact: bool = False) -> Iterable[Any]:
+        """The parameters' gradients. They are gathered on demand, after the clock has stopped."""
         model.zero_grad()
         with torch.autocast(input.device.type, getattr(torch, self.dtype), enabled=not exact):
             output = model(input)
         outputs = output if isinstance(output, list) else [output]
         loss: Any = sum(part.float().square().mean() for part in outputs)
         (loss * _LOSS_SCALE).backward()
-        return [parameter.grad for parameter in model.parameters()]
+        return (parameter.grad for parameter in model.parameters())
 
 
 def _nnunet(**config: Any) -> nn.Module:

@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -91,7 +91,7 @@ class ModelStation:
     def wall_ms(self) -> float:
         return round(self._timed()[1] * 1e3, 3)
 
-    def _timed(self) -> tuple[list[torch.Tensor], float]:
+    def _timed(self) -> tuple[Iterable[torch.Tensor], float]:
         synchronize = torch.get_device_module(self.device).synchronize
         with voxkern.backend(self.mode.backend or "auto"):
             synchronize()
@@ -101,7 +101,7 @@ class ModelStation:
         return output, time.perf_counter() - start
 
 
-def _joined(results: Sequence[torch.Tensor]) -> torch.Tensor:
+def _joined(results: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.cat([result.flatten() for result in results])
 
 

@@ -39,7 +39,8 @@ def gradients(
     source, plain = reference.joined(input, earlier, input.dtype), window
     expands = window.phases > 1 or any(window.replicate)
     if expands:
-        source, plain = reference.expanded(source, window), reference.plain(window)
+        source = reference.expanded(source, window).to(input.dtype)  # autocast may widen it
+        plain = reference.plain(window)
 
     results: list[Any] = [None] * 3
     if any(wanted) and routing.backward_needs_torch(gradient):

@@ -1,5 +1,6 @@
 """The layer level: a module keeps its class and parameters, and only its inner op changes."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.pool.ops import max_pool3d
 from voxkern.runtime import routing
 from voxkern.runtime.arguments import Sizes
+from voxkern.runtime.backend import backend, current_backend
 
 
 class ConvForward(LayerStandIn):
@@ -55,12 +57,19 @@ class TransposedForward(LayerStandIn):
             return self.stock(input, output_size)  # type: ignore[no-any-return]
         geometry = module.stride, module.padding, module.kernel_size, len(module.kernel_size)
         added = module._output_padding(input, output_size, *geometry, module.dilation)
-        return _convolve(input, module.weight, module.bias, transposed_window(module, added))
+        weight = module.weight  # once: a parametrization may take a step each time
+        with beside_hopper():
+            return _convolve(input, weight, module.bias, transposed_window(module, weight, added))
 
 
-def transposed_window(layer: Any, output_padding: Sizes) -> Window:
+def transposed_window(layer: Any, weight: Tensor, output_padding: Sizes) -> Window:
     geometry = layer.stride, layer.padding, output_padding, layer.groups, layer.dilation
-    return parse_transposed_window(layer.weight.shape[2:], *geometry)
+    return parse_transposed_window(weight.shape[2:], *geometry)
+
+
+def beside_hopper() -> AbstractContextManager[None]:
+    """In a model, `hopper` leaves transposed layers, like norms, to Triton."""
+    return backend("triton") if current_backend() == "hopper" else nullcontext()
 
 
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxkern.conv.arguments import Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve, convolve_and_normalize
-from voxkern.models.layers import transposed_window
+from voxkern.models.layers import beside_hopper, transposed_window
 from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
@@ -65,11 +65,11 @@ def conv(
 
 
 def conv_transpose(layer: Any, input: Tensor, *, bias_cancels: bool) -> Tensor:
-    weight, bias, window = layer.weight, layer.bias, transposed_window(layer, layer.output_padding)
+    weight, bias = layer.weight, layer.bias
     check_tensors(input.dim() - 2, input, weight, bias)
-    return convolve(
-        input, weight, bias, window, prefer_channels_last=True, bias_cancels=bias_cancels
-    )
+    operands = input, weight, bias, transposed_window(layer, weight, layer.output_padding)
+    with beside_hopper():
+        return convolve(*operands, prefer_channels_last=True, bias_cancels=bias_cancels)
 
 
 @functools.lru_cache(maxsize=1024)
