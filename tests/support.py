@@ -121,8 +121,9 @@ def gradients_on(backend, op, operands, gradient, **options):
 
 def pytorch_gradients(op, operands, gradient, dtype=torch.float64, **options):
     leaves = [operand.detach().to(dtype).requires_grad_() for operand in operands]
-    exact = dtype == torch.float64  # some of cuDNN's algorithms are not
-    with torch.backends.cudnn.flags(enabled=not exact, allow_tf32=torch.backends.cudnn.allow_tf32):
+    # Some of cuDNN's algorithms are inexact, but PyTorch's own would unfold a large input.
+    cudnn = dtype != torch.float64 or leaves[0].numel() > 2**22
+    with torch.backends.cudnn.flags(enabled=cudnn, allow_tf32=torch.backends.cudnn.allow_tf32):
         result = op(*leaves, **options)
         return [result.detach(), *torch.autograd.grad(result, leaves, gradient.to(dtype))]
 

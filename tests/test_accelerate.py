@@ -416,4 +416,4 @@ def test_norm_layers_do_not_stop_the_hopper_backend():
     models = pair(nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)).half())
     with voxkern.backend("hopper"):
         input = randn(1, 8, 6, 6, dtype=F16)
-        assert_same(*models, input, backends=["hopper", "torch"], tolerance=1e-2)
+        assert_same(*models, input, backends=["hopper", "triton"], tolerance=1e-2)

@@ -63,7 +63,7 @@ def both_passes(backend, operands, make, transposed, **options):
 def assert_all_exact(backend, operands, make=integers, transposed=False, **options):
     found, pytorch = both_passes(backend, operands, make, transposed, **options)
     for result, truth in zip(found, pytorch(), strict=True):
-        assert_identical(result, truth.to(result.dtype))
+        assert_identical(result, truth.round().to(result.dtype))
     return found
 
 
@@ -93,7 +93,7 @@ def test_upstream_case(case, backend, dtype):
     shapes, options = (case["input"], case["weight"], case["weight"][:1]), options_of(case)
     input, weight, bias = (integers(*shape, dtype=dtype) for shape in shapes)
     output = assert_all_exact(backend, (input, weight, bias), **options)[0]
-    if backend == "triton":
+    if backend == "triton" and all(isinstance(pad, int) for pad in options["padding"]):
         operands = integers(*output.shape, dtype=dtype), weight
         axes = zip(input.shape[2:], weight.shape[2:], *list(options.values())[:3], strict=True)
         unread = [(n + 2 * pad - gap * (taps - 1) - 1) % step for n, taps, step, pad, gap in axes]

@@ -93,6 +93,7 @@ def test_gradients_get_legal_plans_within_the_promised_scratch(device):
             ("scattered", "weight_gemm"),
         ),
         ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
+        ((2, 32, 64, 64, 64), (14, 32, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
         ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("fill only", "cuDNN")),
         ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, ("one group", "cuDNN")),
     ],

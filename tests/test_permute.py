@@ -7,6 +7,8 @@ import torch
 from support import BF16, DEVICE, F16, F32, needs_memory, ran_on, randn, scattered, shapes
 
 import voxkern
+from voxkern.permute.plan import copy_launch
+from voxkern.runtime.layout import Layout
 
 DTYPES = [
     torch.bool, torch.uint8, torch.float8_e4m3fn, torch.int16, F16, BF16, torch.int32, F32,
@@ -93,6 +95,13 @@ def test_bad_dims(dims):
         torch.permute(randn(2, 3, 4), dims)
     with pytest.raises(stock.type, match="dims"):
         voxkern.permute(randn(2, 3, 4), dims)
+
+
+@pytest.mark.parametrize(("channels", "pitch"), [(32, 64), (1, 8), (3, 8), (20, 24)])
+def test_a_target_with_gaps_still_gets_whole_tiles(channels, pitch):
+    source = Layout.dense((2, channels, 32, 32, 32), torch.float16, channels_last=True)
+    target = Layout.dense((2, pitch, 32, 32, 32), torch.float16, channels_last=True)
+    assert copy_launch(target._replace(shape=source.shape), source).programs <= source.numel // 2048
 
 
 @pytest.mark.gpu

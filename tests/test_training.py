@@ -94,6 +94,65 @@ def test_autocast_is_as_accurate_as_stock(dtype):
     assert ours < 2 * theirs
 
 
+def half_block(frozen=(), **changes):
+    """Its input needs no cast, so it runs as one autograd node."""
+    block = pair(unets.plain, **changes)[1].encoder.stages[1][0].convs[0]
+    for name in frozen:
+        block.get_parameter(name).requires_grad_(False)
+    return block, randn(2, 8, 4, 4, 6, dtype=F16).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("needs_input", "frozen", "changes"),
+    [
+        (True, (), {}),
+        (False, ("norm.weight",), {"conv_bias": False}),
+        (True, ("conv.weight",), {"norm_op_kwargs": {"affine": False}}),
+        (False, ("conv.weight", "norm.bias"), {}),
+        (False, ("conv.weight", "norm.bias", "norm.weight"), {}),
+    ],
+)
+def test_a_block_as_one_node_gives_the_bits_of_two(needs_input, frozen, changes):
+    (block, input), found = half_block(frozen, **changes), {}
+    leaves = [
+        t for t in (input.requires_grad_(needs_input), *block.parameters()) if t.requires_grad
+    ]
+
+    def both_passes():
+        output = block(input)
+        name = output.grad_fn.name()
+        found[name] = output.contiguous(), *torch.autograd.grad(loss_of(output), leaves)
+
+    with voxkern.backend(BACKEND), torch.autocast(DEVICE, F16):
+        both_passes()
+        voxkern.explain(both_passes)  # which lists the ops, and so runs them apart
+        with torch.no_grad():
+            assert_identical(block(input), found["_ConvNormBackward"][0])
+    assert_identical(found["_ConvNormBackward"], found["_DifferentiableBackward"])
+
+
+def test_second_derivatives_of_a_block_as_one_node():
+    block, input = half_block(nonlin=nn.SiLU)
+
+    def penalty(model, input):
+        with torch.autocast(DEVICE, F16, enabled=input.dtype == F16):
+            loss = loss_of(model(input)) * 100
+        return torch.autograd.grad(loss, input, create_graph=True)[0]
+
+    with voxkern.backend(BACKEND):
+        found = step(block, input, penalty)
+    assert accuracy.measure(found, step(voxkern.restore(block), input.float(), penalty)).rms < 0.02
+
+
+def test_a_block_as_one_node_leaves_bad_arguments_to_the_ops():
+    block, input = half_block()
+    with voxkern.backend(BACKEND):
+        with pytest.raises(RuntimeError, match=r"weight is torch\.float32"):
+            block(input)
+        with pytest.raises(ValueError, match="more than one value"):
+            block.half()(input[:, :, :2, :2, :2])
+
+
 def test_the_scaler_skips_a_step_that_overflows():
     _, fast = pair(unets.plain)
     optimiser, scaler = torch.optim.SGD(fast.parameters()), torch.GradScaler(DEVICE, 2.0**40)

@@ -8,7 +8,7 @@ import torch
 
 from voxkern.conv.arguments import Window
 from voxkern.conv.plan import Plan, plan
-from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem
+from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.backend import LeftToTorch, Refusal
 from voxkern.runtime.device import Device
@@ -136,7 +136,7 @@ def _suits_triton(problem: WeightProblem) -> bool:
     result, dtype = problem.result, problem.gradient.dtype
     out_channels, in_channels = result.shape[:2]
     stem = in_channels <= 4 and math.prod(result.shape[1:]) <= 64
-    head = out_channels < 8 and in_channels % 8 == 0
+    head = is_head(out_channels, in_channels) and math.prod(result.shape[2:]) == 1
     converts = result.dtype != dtype or not result.is_dense(channels_last=True)
     suits = min(in_channels, out_channels) <= 32 or (converts and problem.flops <= FEW_FLOPS)
     vectors = in_channels % 8 == 0 and out_channels % 8 == 0

@@ -2,7 +2,7 @@
 
 import math
 
-from voxkern.conv.problem import FEW_FLOPS, Problem
+from voxkern.conv.problem import FEW_FLOPS, Problem, is_head
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
 from voxkern.runtime.pipeline import Pipeline
@@ -72,13 +72,13 @@ def _suits_triton(problem: Problem, repacks: bool) -> bool:
     """
     out_channels, in_channels, *filter_size = problem.weight.shape
     taps, narrow = math.prod(filter_size), problem.dtype.itemsize == 2
-    stem = (
+    stem = narrow and in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    # A head, or its input's gradient.
+    head = (
         narrow
-        and in_channels <= 4
-        and in_channels * taps <= 512
-        and (out_channels <= 128 or taps == 1)
+        and taps == 1
+        and (is_head(out_channels, in_channels) or is_head(in_channels, out_channels))
     )
-    head = narrow and out_channels <= 4 and in_channels % 8 == 0 and taps == 1
     # With few outputs those passes are short, and too few programs share the sums.
     copies = problem.window.phases > 1 or any(problem.window.replicate)
     fused = problem.is_fused and (copies or problem.output().numel >= 2**20)

@@ -13,6 +13,11 @@ from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 FEW_FLOPS = 32e9
 
 
+def is_head(classes: int, features: int) -> bool:
+    """Whether a layer ends in a few channels that are no whole vectors, which cuDNN pads."""
+    return classes < 16 and classes != 8 and features % 8 == 0
+
+
 class Problem(NamedTuple):
     input: Layout
     weight: Layout

@@ -146,8 +146,9 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
 
 def _pad(input: Tensor, window: Window, modes: Sequence[str] = ("replicate", "constant")) -> Tensor:
     for mode in modes:
+        replicates = mode == "replicate"
         axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)
-        sides = [side * (kind == (mode == "replicate")) for pair, kind in axes for side in pair]
+        sides = [side if kind == replicates else 0 for pair, kind in axes for side in pair]
         if any(sides):
             input = F.pad(input, sides, mode)
     return input

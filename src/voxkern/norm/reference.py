@@ -42,11 +42,21 @@ def gradients(
     grad_output: Tensor, norm: Norm, operands: Sequence[Tensor | None], running: Running
 ) -> list[Tensor | None]:
     """Of input, weight and bias, by running PyTorch's op in fp32. They can be differentiated."""
+
+    def forward(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return normalize(norm, input, weight, bias, running)
+
+    return differentiate(forward, operands, grad_output)
+
+
+def differentiate(
+    function: Callable[..., Tensor], operands: Sequence[Tensor | None], grad_output: Tensor
+) -> list[Tensor | None]:
+    """The gradient of each operand that is there, with the function run on them in fp32."""
     given = {i: tensor for i, tensor in enumerate(operands) if tensor is not None}
 
     def forward(tensors: dict[int, Tensor]) -> Tensor:
-        wide = {i: tensor.float() for i, tensor in tensors.items()}
-        return normalize(norm, wide[0], wide.get(1), wide.get(2), running)
+        return function(*[tensors[i].float() if i in given else None for i in range(len(operands))])
 
     # On the CPU, PyTorch's instance norm of one image misreads a channels-last gradient.
     gradient = grad_output.float().contiguous()

@@ -1,4 +1,4 @@
-"""Plans for a copy from any strides to a dense tensor."""
+"""Plans for a copy from any strides to a tensor that is dense, or has gaps."""
 
 import math
 from collections.abc import Container, Sequence
@@ -91,7 +91,8 @@ def copy_launch(
 def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], list[int]]:
     """Columns, rows and batch, each innermost first. Both sides should get long runs."""
     dims = range(len(target.shape))
-    free = memory_order(target, dims)
+    inner_first = memory_order(target, dims)
+    free = list(inner_first)
     columns: list[int] = []
     rows: list[int] = []
 
@@ -112,8 +113,7 @@ def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], l
         free = [dim for dim in free if dim not in rows]
 
     while True:  # the shorter group takes the axis that continues it
-        stride = size(columns)
-        growth = [(columns, dim) for dim in free if target.strides[dim] == stride]
+        growth = [(columns, dim) for dim in inner_first[len(columns) :][:1] if dim in free]
         if rows:
             stride = source.strides[rows[-1]] * source.shape[rows[-1]]
             growth += [(rows, dim) for dim in free if source.strides[dim] == stride]

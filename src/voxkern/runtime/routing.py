@@ -82,15 +82,15 @@ def may_be_recomputing(input: Tensor, *others: Tensor | None) -> bool:
     """A checkpoint cannot see the backend of its first pass, yet must save the same tensors."""
     if torch.compiler.is_compiling() or obstacle(input, *others) or input.numel() == 0:
         return False
-    return _may_be_in_a_checkpoint() and not obstacle_on(input.device, "triton")
+    return may_be_in_a_checkpoint() and not obstacle_on(input.device, "triton")
 
 
 def layer_obstacle(device: torch.device) -> str | None:
     """Why a layer should run its stock code. In a checkpoint, no backend changes the answer."""
-    return obstacle_on(device, "triton" if _may_be_in_a_checkpoint() else current_backend())
+    return obstacle_on(device, "triton" if may_be_in_a_checkpoint() else current_backend())
 
 
-def _may_be_in_a_checkpoint() -> bool:
+def may_be_in_a_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and torch.is_grad_enabled()
 

@@ -9,7 +9,7 @@ from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
 from voxkern.conv.operands import Operands
-from voxkern.conv.problem import Problem
+from voxkern.conv.problem import Problem, is_head
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Pipeline
@@ -130,7 +130,14 @@ def _saves_a_pass_for_the_bias(problem: Problem) -> bool:
     """PyTorch adds it apart. That counts where the products are few, and we need no copy out."""
     out_channels, in_channels = problem.weight.shape[:2]
     channels_last = problem.output().is_dense(channels_last=True)
-    return bool(problem.bias) and channels_last and in_channels <= 512 and out_channels > 4
+    narrow_head = is_head(out_channels, in_channels) and problem.dtype.itemsize == 2
+    return (
+        bool(problem.bias)
+        and channels_last
+        and in_channels <= 512
+        and out_channels > 4
+        and not narrow_head
+    )
 
 
 def _gap_bytes(problem: Problem) -> int:

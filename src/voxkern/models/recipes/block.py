@@ -25,7 +25,9 @@ class Block:
         self.kind, self._when, self._children = kind, when, children
 
     def is_kind_of(self, module: object) -> bool:
-        return type(module) is self.kind or upstream.name_of(module) == self.kind
+        if isinstance(self.kind, str):
+            return upstream.name_of(module) == self.kind
+        return type(module) is self.kind
 
     def misfit(self, module: nn.Module, parameters: list[Tensor | None], path: str) -> str | None:
         """Why the module, of this kind, is not the known block. Its parameters are collected."""

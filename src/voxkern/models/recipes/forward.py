@@ -43,8 +43,8 @@ class RecipeForward(StandIn):
     """It checks the block on every call: hooks and adapters come and go after `accelerate`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = upstream.name_of(self.module)
-        if torch.compiler.is_compiling() or name not in _RECIPES:
+        name = "" if torch.compiler.is_compiling() else upstream.name_of(self.module)
+        if name not in _RECIPES:
             return self.stock(*args, **kwargs)
         block, function, trains = _RECIPES[name]
         calls = trace.recording.calls

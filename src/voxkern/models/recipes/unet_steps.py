@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from voxkern.models.activation import pass_on
+from voxkern.models.conv_norm import conv_norm_at_once
 from voxkern.models.layers import TransposedForward
 from voxkern.models.norm_layers import NORM_STAND_INS, NormForward
 from voxkern.models.recipes import steps
@@ -39,15 +40,25 @@ def conv_norm(
 ) -> Tensor:
     """For the backward pass it saves the input, the convolution's result and the statistics."""
     stand_in = _stand_in(norm)
-    cancels = stand_in.subtracts_channel_means()
-    if conv.transposed:
-        hidden = steps.conv_transpose(conv, input, bias_cancels=cancels)
-    else:
-        hidden = steps.conv(conv, input, bias_cancels=cancels)
-    output = stand_in.normalize(hidden, _nonlinearity(activation), residual)
+    nonlinearity, output = _nonlinearity(activation), None
+    if residual is None and not conv.transposed and _is_untracked_instance_norm(stand_in):
+        output = conv_norm_at_once(conv, norm, nonlinearity, input)
+    if output is None:
+        convolve: Any = steps.conv_transpose if conv.transposed else steps.conv
+        hidden = convolve(conv, input, bias_cancels=stand_in.subtracts_channel_means())
+        output = stand_in.normalize(hidden, nonlinearity, residual)
     if stand_in.stock_keeps_format(input):
         return pass_on(output, input, conv.weight)
     return pass_on(output, None)
+
+
+def _is_untracked_instance_norm(stand_in: NormForward) -> bool:
+    norm = stand_in.module
+    return (
+        stand_in.op == "instance_norm"
+        and not norm.track_running_stats
+        and norm.running_mean is None
+    )
 
 
 def _nonlinearity(activation: nn.Module | None) -> Nonlinearity:

@@ -58,7 +58,8 @@ _DIGESTS = {
 
 def name_of(module: object) -> str:
     """Of its class. Empty for one that is not listed, such as a subclass or a namesake."""
-    return "" if _digests_of(type(module)) is None else type(module).__name__
+    kind: type = type(module)
+    return "" if _digests_of(kind) is None else kind.__name__
 
 
 def ranks_of(kind: type) -> tuple[int, ...]:
@@ -68,6 +69,7 @@ def ranks_of(kind: type) -> tuple[int, ...]:
     return (4,) if kind.__name__.endswith("2D") else (5,)
 
 
+@functools.lru_cache(maxsize=1024)
 def _digests_of(kind: type) -> str | None:
     return _DIGESTS.get(kind.__module__.partition(".")[0], {}).get(kind.__name__)
 
