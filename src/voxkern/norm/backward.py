@@ -32,7 +32,7 @@ def gradients(
             reference.Running() if given[0] is None else reference.Running(given[0], given[1], None)
         )
         return reference.gradients(gradient, norm, operands, running)
-    tensors = operands[0], gradient, *operands[1:], *given, measured[0] if measured else None
+    tensors: Any = operands[0], gradient, *operands[1:], *given, measured[0] if measured else None
     found = list(_gradients(*tensors, tuple(needed), *norm.flat))
     return [found.pop(0) if wish else None for wish in needed]
 
