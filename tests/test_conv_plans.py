@@ -142,7 +142,7 @@ def test_new_sizes_need_no_new_triton_kernel():
         problem_of((images, 64, depth, side, side + 1), (64, 64, 3, 3, 3), BF16, padding=1)
         for images, depth, side in ((1, 16, 64), (2, 1, 255), (16, 5, 33))
     ]
-    assert len({plan(problem, H100, "triton").steps[0][0].variant() for problem in problems}) == 1
+    assert len({plan(problem, H100, "triton").steps[0][0].variant for problem in problems}) == 1
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)

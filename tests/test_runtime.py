@@ -1,4 +1,4 @@
-"""The kernel cache, and the arithmetic that plans rest on."""
+"""The kernel cache, replays, and the arithmetic that plans rest on."""
 
 import os
 import random
@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import F16, assert_exact, integers
 
+import voxkern
 from voxkern.runtime import cache
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
@@ -96,3 +98,57 @@ def test_the_format_rule_is_pytorchs():
         tensor = tensor[..., :: draw.randint(1, 2)]
         expected = suggest_memory_format(tensor) != torch.contiguous_format
         assert Layout.of(tensor).looks_channels_last() == expected
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    from voxkern.runtime import pipeline, replay
+
+    fresh = replay.Replays()
+    monkeypatch.setattr(pipeline, "_replays_on", lambda device: fresh)
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 2)
+    return fresh
+
+
+def convolve_new_data(input, weight):
+    """Contiguous operands take four launches. The result is freed, so its address comes again."""
+    input.copy_(integers(*input.shape))
+    weight.data += 1
+    assert_exact(voxkern.conv2d(input, weight), input, weight)
+
+
+@pytest.mark.hopper
+def test_a_replay_reads_new_data_on_the_current_stream(replays):
+    input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(5):
+                torch.cuda._sleep(10**7)  # a replay on another stream would run too soon
+                convolve_new_data(input, weight)
+    assert replays._graphs
+    assert None not in replays._graphs.values()
+
+
+@pytest.mark.hopper
+def test_wandering_addresses_keep_few_graphs(replays):
+    weight = integers(16, 16, 3, 3, dtype=F16)
+    for input in integers(8, 1, 16, 9, 9, dtype=F16):
+        for _ in range(4):
+            convolve_new_data(input, weight)
+    assert len(replays._graphs) <= 2
+    assert replays._patience > 1
+
+
+@pytest.mark.hopper
+def test_threads_build_replay_and_synchronize_at_once(replays):
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            input, weight = integers(1, 16, 9, 9, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
+            for _ in range(20):
+                convolve_new_data(input, weight)
+                torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert replays._graphs

@@ -1,5 +1,6 @@
 """Builds Triton kernels for one GPU and prints what they use. The interpreter must be off."""
 
+import ctypes
 import itertools
 import json
 import re
@@ -111,6 +112,14 @@ def spilled(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def takes_our_arguments(kernel, launch):
+    """A graph's node passes them itself, without Triton's launcher."""
+    header = kernel.asm["ptx"].split(".entry")[1].split(")")[0]
+    ours = launch.driver_arguments([512] * len(launch.tensors))
+    declared = re.findall(r"\.param \.[a-z](\d+)", header)
+    return list(map(int, declared)) == [8 * ctypes.sizeof(value) for value in ours]
+
+
 def build_all(architecture):
     (device,) = (gpu for gpu in (H100, *OTHER_GPUS) if gpu.architecture == architecture)
     target = (
@@ -126,7 +135,8 @@ def build_all(architecture):
             if launch.kernel in built and not wanted:
                 continue
             built.add(launch.kernel)
-            kernel = launch.variant().compile(target)
+            kernel = launch.variant.compile(target)
+            assert device.kind == "hip" or takes_our_arguments(kernel, launch), kernel.name
             yield {
                 "name": f"{name} {kernel.name}",
                 "spilled": spilled(kernel),

@@ -8,8 +8,9 @@ import torch
 from voxkern.conv.fold import fold_launch
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import copy_launch
+from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import Layout, ceil_div
-from voxkern.runtime.pipeline import Buffer, Launch, Pipeline
+from voxkern.runtime.pipeline import Buffer, Pipeline
 
 
 def channels_last_copy(

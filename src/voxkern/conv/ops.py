@@ -129,7 +129,7 @@ class _Request(NamedTuple):
     activation: Nonlinearity
     dtype: torch.dtype
     backend: str
-    prefer_channels_last: bool = False
+    channels_last: bool | None = None
     needs_gradient: bool = False
     rms_eps: float | None = None
 
@@ -148,10 +148,10 @@ def convolve(
     activation: Nonlinearity = IDENTITY,
     *,
     cast_weight: bool = False,
-    prefer_channels_last: bool = False,
+    channels_last: bool | None = None,
     bias_cancels: bool = False,
 ) -> Tensor:
-    """With `prefer_channels_last`, our kernels skip their copy to a channels-first result.
+    """`channels_last` sets the format of our kernels' result, which is otherwise PyTorch's.
 
     `bias_cancels` promises that only a norm that subtracts each channel's mean reads the result.
     The bias's gradient is then exactly zero, and needs no pass over memory.
@@ -167,7 +167,7 @@ def convolve(
     operands = input, weight, bias, earlier, residual
     dtype, backend = working_dtype(input, weight, bias, cast_weight), current_backend()
     needs_gradient = routing.needs_gradient(*operands)
-    request = _Request(window, activation, dtype, backend, prefer_channels_last, needs_gradient)
+    request = _Request(window, activation, dtype, backend, channels_last, needs_gradient)
 
     if reason := routing.obstacle(*operands):
         return _leave_to_torch(operands, request, decline(backend, reason))
@@ -240,7 +240,7 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
     input, weight, bias, earlier, residual, *gain = layouts
     window, activation, dtype, _, channels_last, _, rms_eps = request
     fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
-    return Problem(input, weight, bias, window, dtype, tf32, channels_last or None, *fused)
+    return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
 
 
 def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from voxkern.conv.problem import WeightProblem
+from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Buffer, Launch, Pipeline
+from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _MOST_BYTES = 96 * 2**20

@@ -115,9 +115,9 @@ def exact_gradients(
     of_input, of_weight = torch.zeros_like(padded), torch.empty_like(weight, dtype=torch.float64)
     for tap in itertools.product(*map(range, weight.shape[2:])):
         reached = (slice(None), *_reached(tap, gradient.shape[2:], window))
-        taps = weight[:, :, *tap].double()
-        of_weight[:, :, *tap] = slopes.T @ padded[reached].flatten(0, -2)
-        of_input[reached] += (slopes @ taps).view_as(of_input[reached])
+        place: Any = (..., *tap)
+        of_weight[place] = slopes.T @ padded[reached].flatten(0, -2)
+        of_input[reached] += (slopes @ weight[place].double()).view_as(of_input[reached])
     inside = [slice(at, at + n) for at, n in zip(window.before, input.shape[2:], strict=True)]
     return [of_input[:, *inside].movedim(-1, 1), of_weight]
 

@@ -81,17 +81,25 @@ def mark(result: Tensor) -> Tensor:
 
 
 def pass_on(result: Tensor, input: Tensor | None, weight: Tensor | None = None) -> Tensor:
-    """Hand a new result to the model. The stock one is channels-last if the input or weight is.
+    """Hand a new result to the model. `input` is None where stock would not follow its format."""
+    if not stock_is_channels_last(input, weight):
+        mark(result)
+        if not travels(result.shape[1]):
+            settle(result)
+    return result
 
-    `input` is None where the stock code would not follow its format.
-    """
+
+def stock_is_channels_last(input: Tensor | None, weight: Tensor | None) -> bool:
+    """The result of the stock layer, which follows either operand."""
     for operand in (weight, None if type(input) is Activation else input):
         if operand is not None and _looks_channels_last(fingerprint(operand)):
-            return result
-    mark(result)
-    if result.shape[1] < 4 or Activation.met_compiler:  # a picture is about to leave the model
-        settle(result)
-    return result
+            return True
+    return False
+
+
+def travels(channels: int) -> bool:
+    """Whether a result should stay channels-last. A picture is about to leave the model."""
+    return channels >= 4 and not Activation.met_compiler
 
 
 @functools.lru_cache(maxsize=4096)

@@ -111,8 +111,9 @@ def _are_usual(layouts: Sequence[Any], autocast: torch.dtype | None) -> bool:
 def _plan_backward(
     plan: _Plan, gradient: Layout, input: Layout, needed: Sequence[bool]
 ) -> Pipeline | None:
-    """It gives those that are wanted of: the hidden tensor, gain, shift, input and weight."""
+    """It gives those that are wanted of: the hidden tensor, gain, shift, input, weight, bias."""
     from voxkern.norm.backward_plan import plan_backward as plan_norm_backward
+    from voxkern.permute.plan import zeros_launch
 
     hidden, weight = plan.conv.output(), plan.conv.weight
     statistics = statistics_layout(plan.norm.op, hidden.shape)
@@ -128,6 +129,9 @@ def _plan_backward(
         if any(isinstance(part, LeftToTorch) for part in conv.parts):
             return None
         pipeline.include(conv.pipeline, results[0], *pipeline.inputs[7:])
+    if needed[2] and plan.conv.bias:  # the norm subtracts the bias again, so it has no effect
+        of_bias = pipeline.output(plan.conv.bias._replace(aligned=True))
+        pipeline.add(zeros_launch(of_bias.layout), of_bias)
     return pipeline
 
 
@@ -157,12 +161,11 @@ class _ConvNorm(torch.autograd.Function):
                 return *_in_torch(gradient, operands, plan.conv.window, plan.norm), None
 
             found = pipeline(hidden, gradient, gain, shift, None, None, statistics, input, weight)
-            # From the end of the list.
-            of_weight, of_input, of_shift, of_gain = [
-                found.pop() if needed[i] else None for i in (1, 0, 4, 3)
-            ]
-            of_bias = torch.zeros_like(bias) if needed[2] else None  # the norm subtracts it again
-            return of_input, of_weight, of_bias, of_gain, of_shift, None
+        results: list[Tensor | None] = [None] * len(needed)
+        for operand in (2, 1, 0, 4, 3):  # from the pipeline's last output backwards
+            if needed[operand]:
+                results[operand] = found.pop()
+        return tuple(results)
 
 
 _differentiable = applier(_ConvNorm)

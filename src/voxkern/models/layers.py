@@ -15,7 +15,14 @@ from voxkern.conv.arguments import (
     parse_window,
 )
 from voxkern.conv.ops import convolve
-from voxkern.models.activation import Activation, mark, pass_on, settle
+from voxkern.models.activation import (
+    Activation,
+    mark,
+    pass_on,
+    settle,
+    stock_is_channels_last,
+    travels,
+)
 from voxkern.models.norm_layers import NORM_STAND_INS
 from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.pool.ops import max_pool3d
@@ -79,8 +86,11 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window
             plain = not (Activation.met_compiler or routing.obstacle(input, weight, bias))
             if plain and input.dim() == weight.dim():
                 check_tensors(rank, input, weight, bias)
-                output = convolve(input, weight, bias, window, prefer_channels_last=True)
-                return pass_on(output, input, weight)
+                channels = weight.shape[1] * window.groups if window.transposed else weight.shape[0]
+                last = travels(channels) or stock_is_channels_last(input, weight)
+                return pass_on(
+                    convolve(input, weight, bias, window, channels_last=last), input, weight
+                )
         settle(input)
     check_tensors(rank, input, weight, bias)
     return convolve(input, weight, bias, window)

@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
+from voxkern.runtime.launch import KernelCall
 from voxkern.runtime.nvrtc import Source, checked, cubin
 
 
@@ -41,21 +43,34 @@ def _load(source: Source, shared_bytes: int, device_index: int) -> Any:
     return function
 
 
+def argument_table(arguments: Sequence[Any]) -> Any:
+    return (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+
+
 @dataclass(frozen=True)
 class CudaLaunch:
     source: Source
     blocks: int
     threads: int
     shared_bytes: int
+    arguments: Callable[..., Sequence[Any]]  # from the buffers' addresses to ctypes values
     _functions: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def __call__(self, device_index: int, *arguments: int) -> None:
-        """Launch on the current device. Each argument is given by its address in host memory."""
+    def __call__(self, device_index: int, *addresses: int | None) -> None:
+        function, arguments = self._function(device_index), self.arguments(*addresses)
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
+        table = argument_table(arguments)
+        checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
+
+    def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall:
+        function, arguments = self._function(device_index), self.arguments(*addresses)
+        return KernelCall(function, self.blocks, self.threads, self.shared_bytes, arguments)
+
+    def _function(self, device_index: int) -> Any:
+        bind_context(device_index)
         function = self._functions.get(device_index)
         if function is None:
             function = _load(self.source, self.shared_bytes, device_index)
             self._functions[device_index] = function
-        stream = torch._C._cuda_getCurrentRawStream(device_index)
-        shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
-        table = (ctypes.c_void_p * len(arguments))(*arguments)
-        checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
+        return function

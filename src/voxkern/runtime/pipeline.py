@@ -1,18 +1,20 @@
 """A plan that runs our kernels: its buffers, and the launches between them."""
 
 import functools
-from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from voxkern.runtime.device import made_current
+from voxkern.runtime.device import describe, made_current
+from voxkern.runtime.launch import KernelCall, Launch
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 
-Launch = Callable[..., None]  # takes a device index, then an address or None for each buffer
+if TYPE_CHECKING:
+    from voxkern.runtime.replay import Replays
 
+_LEAST_REPLAYED_STEPS = 3
 _SCRATCH_ALIGNMENT = 512  # as PyTorch aligns a tensor of its own
 
 
@@ -71,30 +73,47 @@ class Pipeline:
         return outputs
 
     def __call__(self, first: Tensor, *others: Tensor | None) -> list[Tensor]:
-        device, (allocated, parts, launches) = first.device, self._program
+        device, index = first.device, first.get_device()
         addresses: list[Any] = [None, first.data_ptr()]
         for tensor in others:
             addresses.append(None if tensor is None else tensor.data_ptr())
         with made_current(device):
             tensors = []
-            for layout in allocated:
+            for layout in self._allocated:
                 tensors.append(allocate(layout, device))
                 addresses.append(tensors[-1].data_ptr())
-            for slot, offset in parts:
-                addresses.append(addresses[slot] + offset)
-            index = first.get_device()
-            for launch, pick in launches:
-                launch(index, *pick(addresses))
+            if not self._replay(device, index, addresses):
+                for launch, buffers in self._placed(addresses):
+                    launch(index, *buffers)
         return tensors[: len(self._outputs)]
+
+    def _replay(self, device: torch.device, index: int, addresses: list[Any]) -> bool:
+        if len(self.steps) < _LEAST_REPLAYED_STEPS or not (replays := _replays_on(device)):
+            return False
+
+        def calls() -> list[KernelCall | None]:
+            return [launch.for_driver(index, *at) for launch, at in self._placed(addresses)]
+
+        return replays.launch((self, index, *addresses), index, calls)
+
+    def _placed(self, addresses: list[Any]) -> list[tuple[Launch, Any]]:
+        """Each launch, with the addresses of its buffers."""
+        parts, launches = self._program
+        if parts:
+            addresses = addresses + [addresses[slot] + offset for slot, offset in parts]
+        return [(launch, pick(addresses)) for launch, pick in launches]
 
     @property
     def _scratch(self) -> Layout:
         return Layout((self.scratch_bytes,), (1,), torch.uint8)
 
     @functools.cached_property
-    def _program(self) -> tuple[list[Layout], list[tuple[int, int]], list[tuple[Launch, Any]]]:
-        """What to allocate, which addresses lie within others, and which each launch takes."""
-        allocated = self._outputs + [self._scratch] * (self.scratch_bytes > 0)
+    def _allocated(self) -> list[Layout]:
+        return self._outputs + [self._scratch] * (self.scratch_bytes > 0)
+
+    @functools.cached_property
+    def _program(self) -> tuple[list[tuple[int, int]], list[tuple[Launch, Any]]]:
+        """Which addresses lie within others, and which of them all each launch takes."""
         first_output = 1 + len(self.inputs)
         starts = {"input": 1, "output": first_output, "scratch": first_output + len(self._outputs)}
         parts: dict[tuple[int, int], int] = {}
@@ -103,11 +122,27 @@ class Pipeline:
             slot = starts[buffer.role] + buffer.position if buffer else 0
             if buffer is None or buffer.offset == 0:
                 return slot
-            unused = first_output + len(allocated) + len(parts)
+            unused = first_output + len(self._allocated) + len(parts)
             return parts.setdefault((slot, buffer.offset), unused)
 
-        launches = [(launch, itemgetter(*map(slot_of, buffers))) for launch, buffers in self.steps]
-        return allocated, list(parts), launches
+        slots = [(launch, list(map(slot_of, buffers))) for launch, buffers in self.steps]
+        launches = [(launch, _picker(wanted)) for launch, wanted in slots]
+        return list(parts), launches
+
+
+def _picker(slots: list[int]) -> Any:
+    """Given one position, `itemgetter` would return no sequence."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
+@functools.cache
+def _replays_on(device: torch.device) -> "Replays | None":
+    """Only where they are measured to pay, and cuda-bindings is known to load."""
+    if describe(device).no_hopper:
+        return None
+    from voxkern.runtime.replay import replays
+
+    return replays
 
 
 _HAS_CUDA = torch.backends.cuda.is_built()  # a device's type is slow to ask

@@ -1,5 +1,6 @@
 """Tensor maps: how the TMA unit sees a tensor."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from cuda.bindings import driver
 from voxkern.runtime.layout import VECTOR_BYTES
 from voxkern.runtime.nvrtc import checked
 
+_Encoded = ctypes.c_byte * 128
 _DATA_TYPES = {
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -54,6 +56,7 @@ class TensorMap:
         # A map holds no data, so it cannot go stale, and the allocator reuses a few addresses.
         @functools.lru_cache(maxsize=256)
         def encode(address: int) -> Any:
-            return checked(driver.cuTensorMapEncodeTiled(*kind, address, *description))
+            encoded = checked(driver.cuTensorMapEncodeTiled(*kind, address, *description))
+            return _Encoded.from_buffer_copy(_Encoded.from_address(encoded.getPtr()))
 
         return encode

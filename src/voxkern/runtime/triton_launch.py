@@ -7,7 +7,7 @@ new image size can mean a new compile. Here the plan alone says what the compile
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
+from voxkern.runtime.launch import KernelCall
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 
 _Runner = Callable[[tuple[int | None, ...]], None]
@@ -30,6 +31,7 @@ _POINTER_TYPES = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+_C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
 
@@ -67,9 +69,24 @@ class TritonLaunch:
             self._runners[device_index] = runner
         runner(addresses)
 
+    def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
+        if not isinstance(self.kernel, triton.JITFunction):
+            return None
+        compiled = _loaded(self.variant, device_index)
+        needs = compiled.metadata
+        if needs.global_scratch_size or needs.profile_scratch_size:
+            return None
+        shape = self.programs, 32 * needs.num_warps, needs.shared
+        return KernelCall(compiled.function, *shape, self.driver_arguments(addresses))
+
+    def driver_arguments(self, addresses: Sequence[int | None]) -> list[Any]:
+        """Triton flattens tuples, drops constants, and adds two scratch addresses of its own."""
+        values = _c_values(self.variant.types, (*addresses, *self._values))
+        return [*values, ctypes.c_void_p(), ctypes.c_void_p()]
+
     def _load(self, device_index: int) -> _Runner:
         """Call the compiled launcher as Inductor does: Triton's wrapper doubles the host time."""
-        compiled = _compile_for_device(self.variant(), device_index)
+        compiled = _loaded(self.variant, device_index)
         launch, current_stream = compiled.run, driver.active.get_current_stream
         programs, values = self.programs, self._values
         kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
@@ -79,6 +96,7 @@ class TritonLaunch:
 
         return run
 
+    @functools.cached_property
     def variant(self) -> "Variant":
         constants: dict[tuple[int, ...], Any] = {}
         divisors: dict[tuple[int, ...], int] = {}
@@ -158,8 +176,11 @@ class Variant:
 
 
 @functools.cache
-def _compile_for_device(variant: Variant, device_index: int) -> Any:
-    return variant.compile()  # one per device, since the result holds a loaded module
+def _loaded(variant: Variant, device_index: int) -> Any:
+    """Threads that race here each load their own. Triton would show one a half-loaded kernel."""
+    compiled = variant.compile()
+    _ = compiled.run  # loads it on the current device
+    return compiled
 
 
 def constants(**values: Any) -> dict[str, tl.constexpr]:
@@ -175,6 +196,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     return value.value if isinstance(value, Multiple | tl.constexpr) else value
+
+
+def _c_values(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[Any]:
+    for kind, value in zip(types, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from _c_values(kind, value)
+        elif kind != "constexpr":
+            yield _C_TYPES.get(kind, ctypes.c_void_p)(value)
 
 
 def _host_memory(layout: Layout, address: int) -> torch.Tensor:

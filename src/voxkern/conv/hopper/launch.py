@@ -4,11 +4,12 @@ import ctypes
 from ctypes import c_float, c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from voxkern.conv.hopper.schedule import Schedule, Work
 from voxkern.conv.hopper.tile import CONSUMERS, PATCH, Tile
 from voxkern.conv.problem import Problem
-from voxkern.runtime.cuda_launch import CudaLaunch, bind_context
+from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.nvrtc import Source
@@ -46,8 +47,7 @@ class _Window(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class HaloLaunch:
-    kernel: CudaLaunch
+class _Arguments:
     input_map: TensorMap
     earlier_map: TensorMap | None
     weight_map: TensorMap
@@ -58,7 +58,6 @@ class HaloLaunch:
 
     def __call__(
         self,
-        device_index: int,
         output: int,
         input: int,
         weight: int,
@@ -66,17 +65,15 @@ class HaloLaunch:
         earlier: int,
         residual: int | None,
         gain: int | None = None,
-    ) -> None:
-        bind_context(device_index)
+    ) -> tuple[Any, ...]:
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
         earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
         residual_map = (
             self.residual_map.at(residual) if self.residual_map and residual else input_map
         )
-        maps = input_map.getPtr(), earlier_map.getPtr(), weight_map.getPtr(), residual_map.getPtr()
         epilogue = _Epilogue(output, residual, bias, gain, *self.epilogue)
-        structures = map(ctypes.addressof, (epilogue, self.schedule, self.window))
-        self.kernel(device_index, *maps, *structures)
+        maps = input_map, earlier_map, weight_map, residual_map
+        return *maps, epilogue, self.schedule, self.window
 
 
 def source(tile: Tile, problem: Problem) -> Source:
@@ -100,7 +97,7 @@ constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
 
 def halo_launch(
     problem: Problem, weight: Layout, work: Work, schedule: Schedule, processors: int
-) -> HaloLaunch:
+) -> CudaLaunch:
     """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
     tile, window, residual = schedule.tile, problem.window, problem.residual
     depth, height, width = work.out_size
@@ -129,8 +126,7 @@ def halo_launch(
     # A folded patch's pixels are no box, and TMA cannot address ragged ones.
     prefetches = bool(residual) and work.phases == 1 and not _is_ragged(problem)
     scalars = problem.activation.slope, problem.rms_eps or 0.0, prefetches
-    return HaloLaunch(
-        CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes),
+    arguments = _Arguments(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
         _weight_map(weight, work, tile),
@@ -139,6 +135,7 @@ def halo_launch(
         dealing,
         sliding,
     )
+    return CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes, arguments)
 
 
 def _is_ragged(problem: Problem) -> bool:

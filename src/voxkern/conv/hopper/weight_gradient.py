@@ -5,7 +5,7 @@ import math
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
 from voxkern.conv.operands import channels_last_copy
 from voxkern.conv.pieces import add_piece_sums, most_pieces
 from voxkern.conv.problem import FEW_FLOPS, WeightProblem
-from voxkern.runtime.cuda_launch import CudaLaunch, bind_context
+from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import VECTOR_BYTES, ceil_div
@@ -84,17 +84,13 @@ class _Work(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class _Launch:
-    kernel: CudaLaunch
+class _Arguments:
     input_map: TensorMap
     gradient_map: TensorMap
     work: _Work
 
-    def __call__(self, device_index: int, pieces: int, input: int, gradient: int) -> None:
-        bind_context(device_index)
-        maps, target = (self.input_map.at(input), self.gradient_map.at(gradient)), c_void_p(pieces)
-        others = ctypes.addressof(target), ctypes.addressof(self.work)
-        self.kernel(device_index, maps[0].getPtr(), maps[1].getPtr(), *others)
+    def __call__(self, pieces: int, input: int, gradient: int) -> tuple[Any, ...]:
+        return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(pieces), self.work
 
 
 def obstacle(problem: WeightProblem) -> str | None:
@@ -149,14 +145,15 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         *(math.prod(chunks), pieces, volume.gradient.shape[2]),
         *(in_channels, out_channels, filter_depth, *volume.window.before),
     )
-    kernel = CudaLaunch(
+    maps = volume_map(input.layout, tile.input_box), volume_map(gradient.layout, tile.gradient_box)
+    launch = CudaLaunch(
         source(tile, volume.gradient.dtype),
         blocks=math.prod(weight_tiles) * pieces,
         threads=128 * tile.consumers + 32,
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
+        arguments=_Arguments(*maps, work),
     )
-    maps = volume_map(input.layout, tile.input_box), volume_map(gradient.layout, tile.gradient_box)
-    add_piece_sums(pipeline, problem, pieces, _Launch(kernel, *maps, work), input, gradient)
+    add_piece_sums(pipeline, problem, pieces, launch, input, gradient)
     return pipeline
 
 

@@ -60,7 +60,7 @@ def conv(
         if output is not None:
             return output
     operands = input, weight, bias, window, earlier, residual
-    output = convolve(*operands, prefer_channels_last=True, bias_cancels=bias_cancels)
+    output = convolve(*operands, channels_last=True, bias_cancels=bias_cancels)
     return then(output) if then else output
 
 
@@ -69,7 +69,7 @@ def conv_transpose(layer: Any, input: Tensor, *, bias_cancels: bool) -> Tensor:
     check_tensors(input.dim() - 2, input, weight, bias)
     operands = input, weight, bias, transposed_window(layer, weight, layer.output_padding)
     with beside_hopper():
-        return convolve(*operands, prefer_channels_last=True, bias_cancels=bias_cancels)
+        return convolve(*operands, channels_last=True, bias_cancels=bias_cancels)
 
 
 @functools.lru_cache(maxsize=1024)

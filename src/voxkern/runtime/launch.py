@@ -1,0 +1,24 @@
+"""What a pipeline asks of a kernel, in Triton or in CUDA C++."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+
+class KernelCall(NamedTuple):
+    """A launch as NVIDIA's driver takes it."""
+
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: Sequence[Any]  # ctypes values
+
+
+class Launch(Protocol):
+    """Both methods take an address or None for each buffer. The device is current."""
+
+    def __call__(self, device_index: int, *addresses: int | None) -> None:
+        """Run on the current stream."""
+
+    def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
+        """The same launch, for a graph. None if there is more to it than such a call."""

@@ -1,0 +1,102 @@
+"""A pipeline's launches as one CUDA graph, once it has been called twice on the same addresses.
+
+A graph starts in the time of one launch. In a training loop, PyTorch's allocator hands out the same
+addresses on every step. A graph holds only those, and no data, so it cannot go stale.
+
+Graphs are built node by node: during a capture, `torch.cuda.synchronize` fails on other threads.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from voxkern.runtime.cuda_launch import argument_table, bind_context
+from voxkern.runtime.launch import KernelCall
+from voxkern.runtime.nvrtc import checked
+
+_MOST_GRAPHS = 1024
+_MOST_SIGHTINGS = 16 * _MOST_GRAPHS
+
+
+class Replays:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._graphs: dict[Hashable, Any] = {}  # None where one could not be built
+        self._sightings: dict[Hashable, int] = {}
+        self._patience = 1  # the calls on some addresses that go by before they get a graph
+
+    def launch(
+        self, key: Hashable, device_index: int, calls: Callable[[], Sequence[KernelCall | None]]
+    ) -> bool:
+        """Run the calls on the current stream, if they have a graph. `key` stands for them."""
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        with self._lock:
+            bind_context(device_index)
+            if key not in self._graphs and self._is_due(key):
+                self._make_room()
+                self._graphs[key] = _build(calls())
+            graph = self._graphs.get(key)
+            if graph is not None:
+                stream = torch._C._cuda_getCurrentRawStream(device_index)
+                checked(driver.cuGraphLaunch(graph, stream))
+        return graph is not None
+
+    def _is_due(self, key: Hashable) -> bool:
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        seen = self._sightings.pop(key, 0)
+        if seen < self._patience:
+            self._sightings[key] = seen + 1
+        return seen >= self._patience
+
+    def _make_room(self) -> None:
+        """A full table starts over, more slowly, so that wandering addresses build few graphs."""
+        if len(self._graphs) >= _MOST_GRAPHS:
+            self._patience *= 4
+            while self._graphs:
+                if (graph := self._graphs.popitem()[1]) is not None:
+                    checked(driver.cuGraphExecDestroy(graph))  # a running one is freed as it ends
+
+
+def _build(calls: Sequence[KernelCall | None]) -> Any:
+    """None if a call cannot be a node, or there is no memory for a graph."""
+    template = checked(driver.cuGraphCreate(0))
+    last: list[Any] = []
+    try:
+        for call in calls:
+            if call is None or not _fits_its_function(call):
+                return None
+            node, table = driver.CUDA_KERNEL_NODE_PARAMS(), argument_table(call.arguments)
+            node.func, node.kernelParams = call.function, ctypes.addressof(table)
+            node.gridDimX, node.gridDimY, node.gridDimZ = call.blocks, 1, 1
+            node.blockDimX, node.blockDimY, node.blockDimZ = call.threads, 1, 1
+            node.sharedMemBytes = call.shared_bytes
+            last = [checked(driver.cuGraphAddKernelNode(template, last, len(last), node))]
+        failed, graph = driver.cuGraphInstantiate(template, 0)
+        return None if failed else graph
+    finally:
+        checked(driver.cuGraphDestroy(template))
+
+
+def _fits_its_function(call: KernelCall) -> bool:
+    """A later Triton may pass its arguments in another way."""
+    return tuple(map(ctypes.sizeof, call.arguments)) == _parameter_sizes(int(call.function))
+
+
+@functools.cache
+def _parameter_sizes(function: int) -> tuple[int, ...]:
+    sizes: list[int] = []
+    while True:
+        past_the_last, _, size = driver.cuFuncGetParamInfo(function, len(sizes))
+        if past_the_last:
+            return tuple(sizes)
+        sizes.append(size)
+
+
+replays = Replays()
