@@ -14,7 +14,7 @@ from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 if TYPE_CHECKING:
     from voxkern.runtime.replay import Replays
 
-_LEAST_REPLAYED_STEPS = 3
+_LEAST_REPLAYED_STEPS = 2
 _SCRATCH_ALIGNMENT = 512  # as PyTorch aligns a tensor of its own
 
 
