@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import reference
+from voxkern.conv import exact, reference
 from voxkern.conv.arguments import parse_window
 from voxkern.conv.portable import plan as portable
 from voxkern.conv.problem import Problem
@@ -159,13 +159,13 @@ def needs_memory(gibibytes):
 
 
 def assert_exact(result, input, weight, bias=None, **options):
-    truth = reference.exact(input, weight, bias, window_of(weight, **options))
+    truth = exact.convolve(input, weight, bias, window_of(weight, **options))
     assert_identical(result, truth.to(result.dtype))
 
 
 def assert_accurate(result, input, weight, bias=None, **options):
     window = window_of(weight, **options)
-    truth = reference.exact(input, weight, bias, window)
+    truth = exact.convolve(input, weight, bias, window)
     pytorch = accuracy.measure(reference.convolve(input, weight, bias, window, result.dtype), truth)
     tf32 = result.dtype == F32 and result.is_cuda and torch.backends.cudnn.allow_tf32
     error, allowed = (

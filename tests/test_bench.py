@@ -21,8 +21,8 @@ from voxkern.bench.report import render
 from voxkern.bench.results import Measurement, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
+from voxkern.bench.training import TRAINING_SUITES
 from voxkern.bench.turns import Turns
-from voxkern.bench.unets import TRAINING_SUITES
 from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station

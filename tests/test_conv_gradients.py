@@ -33,7 +33,7 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import reference
+from voxkern.conv import exact
 from voxkern.conv.hopper import weight_gradient as hopper
 from voxkern.conv.hopper.plan import obstacle
 from voxkern.conv.problem import WeightProblem
@@ -307,7 +307,7 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
         {"stride": (1, 2, 3), "padding": 1},
     )
     gradient = randn(2, 4, 5, 5, 3)
-    found = reference.exact_gradients(gradient, *operands, window_of(operands[1], **options))
+    found = exact.gradients(gradient, *operands, window_of(operands[1], **options))
     torch.testing.assert_close(
         found, pytorch_gradients(F.conv3d, operands, gradient, **options)[1:]
     )
@@ -324,7 +324,7 @@ def test_every_hopper_tile(tile, dtype):
     window = window_of(weight, padding=[(1, 0), 1, 2])
     problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
     pipeline = hopper.plan(problem, H100, tile)
-    truth = reference.exact_gradients(gradient, input, weight, window)[1]
+    truth = exact.gradients(gradient, input, weight, window)[1]
     assert_identical(pipeline(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
     assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
@@ -346,5 +346,5 @@ def test_offsets_past_two_to_the_31(backend, stride):
     gradient = image.new_zeros(130, *slopes.shape[2:], 16).movedim(-1, 1)
     input[-1:], gradient[-1:], options = image, slopes, {"stride": stride, "padding": 1}
     found = gradients_on(backend, voxkern.conv2d, (input, weight), lambda _: gradient, **options)
-    truths = reference.exact_gradients(slopes, image, weight, window_of(weight, **options))
+    truths = exact.gradients(slopes, image, weight, window_of(weight, **options))
     assert_identical([found[1][-1:], found[2]], [truth.half() for truth in truths])

@@ -27,7 +27,7 @@ from support import (
 )
 
 import voxkern
-from voxkern.conv import reference
+from voxkern.conv import exact
 from voxkern.conv.hopper.plan import obstacle
 
 
@@ -97,7 +97,7 @@ def test_random_call_on_hopper(seed):
 def test_the_truth_agrees_with_pytorch(seed):
     input, weight, options = random_call(random.Random(seed))
     input, weight, bias = (randn(*shape).double() for shape in (input, weight, weight[:1]))
-    truth = reference.exact(input, weight, bias, window_of(weight, **options))
+    truth = exact.convolve(input, weight, bias, window_of(weight, **options))
     torch.testing.assert_close(truth, pytorch_conv(input, weight, bias, **options))
 
 

@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import voxkern
-from voxkern.bench.contenders import COMPILED, PYTORCH, PYTORCH_BENCHMARK, Contender
-from voxkern.conv import arguments as conv_arguments
-from voxkern.conv import reference as conv_reference
+from voxkern.bench.contenders import COMPILED, PYTORCH, Contender
 from voxkern.pool import problem as pool_problem
 from voxkern.reduce import reference as reduce_reference
 from voxkern.runtime.layout import Layout
@@ -31,6 +29,7 @@ class Case(ABC):
     input: Sizes
     dtype: str = field(default="bfloat16", kw_only=True)
     layout: str = field(default="contiguous", kw_only=True)  # or "channels_last"
+    count: int = field(default=1, kw_only=True)  # of such calls in a workload
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -62,6 +61,12 @@ class Case(ABC):
     @abstractmethod
     def pytorch(self, *tensors: Any) -> Any: ...
 
+    def function(self, contender: Contender) -> Function:
+        if contender.compiled:
+            torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
+            return torch.compile(self.pytorch, dynamic=False, fullgraph=True)
+        return self.ours if contender.backend else self.pytorch
+
     def shrunk(self) -> Self:
         """The same kind of call, at a size that Triton's interpreter finishes in a moment."""
         most = round(4000 ** (1 / len(self.input)))
@@ -88,101 +93,6 @@ class Case(ABC):
         last = self.layout == "channels_last" and len(shape) > 1
         tensor = Layout.dense(shape, self.torch_dtype, channels_last=last).empty(device)
         return tensor.normal_(0, deviation, generator=torch.Generator(device).manual_seed(seed))
-
-
-@dataclass(frozen=True)
-class Convolution(Case):
-    weight: Sizes
-    stride: Sizes
-    padding: Sizes
-    dilation: Sizes
-    groups: int = 1
-    bias: bool = False
-
-    @property
-    def peers(self) -> tuple[Contender, ...]:
-        return PYTORCH, PYTORCH_BENCHMARK
-
-    @property
-    def rounds_off(self) -> bool:
-        return True
-
-    @property
-    def flops(self) -> int:
-        return 2 * self._outputs * math.prod(self.weight[1:])
-
-    @property
-    def bytes(self) -> int:
-        elements = math.prod(self.input) + math.prod(self.weight) + self._outputs
-        return elements * self.torch_dtype.itemsize
-
-    def ours(self, *tensors: Any) -> Any:
-        return self._call(getattr(voxkern, self.op), *tensors)
-
-    def pytorch(self, *tensors: Any) -> Any:
-        return self._call(getattr(F, self.op), *tensors)
-
-    def shrunk(self) -> Self:
-        groups = min(self.groups, 2)
-        in_channels, out_channels = min(self.weight[1], 32), min(self.weight[0] // self.groups, 32)
-        axes = zip(self.input[2:], self.weight[2:], self.stride, self.dilation, strict=True)
-        size = [min(extent, step * (taps - 1) + 3 * stride) for extent, taps, stride, step in axes]
-        input = (min(self.input[0], 2), groups * in_channels, *size)
-        weight = (groups * out_channels, in_channels, *self.weight[2:])
-        return replace(self, input=input, weight=weight, groups=groups)
-
-    def tensors(self, device: torch.device) -> list[Tensor]:
-        weight = self._random(self.weight, device, 1, math.prod(self.weight[1:]) ** -0.5)
-        bias = [self._random(self.weight[:1], device, 2)] if self.bias else []
-        return [*super().tensors(device), weight, *bias]
-
-    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        bias = tensors[2] if self.bias else None
-        return [conv_reference.exact(tensors[0], tensors[1], bias, self._window)]
-
-    def _call(self, op: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        return op(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-    @property
-    def _window(self) -> conv_arguments.Window:
-        geometry = self.stride, self.padding, self.dilation
-        return conv_arguments.parse_window(self.weight[2:], *geometry, self.groups, "zeros")
-
-    @property
-    def _outputs(self) -> int:
-        return math.prod(self._output)
-
-    @property
-    def _output(self) -> Sizes:
-        return conv_arguments.output_shape(self.input, self.weight, None, self._window)
-
-
-@dataclass(frozen=True)
-class ConvolutionGradients(Convolution):
-    """Those of the input and the weight. The forward pass is not timed."""
-
-    backward: bool = field(default=True, init=False)
-
-    @property
-    def flops(self) -> int:
-        return 2 * super().flops
-
-    @property
-    def bytes(self) -> int:
-        return 2 * super().bytes - self._outputs * self.torch_dtype.itemsize
-
-    def tensors(self, device: torch.device) -> list[Tensor]:
-        operands = [operand.requires_grad_() for operand in super().tensors(device)[:2]]
-        return [*operands, self._random(self._output, device, 3)]
-
-    def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
-        *operands, gradient = tensors
-        output = functools.cache(lambda: function(*operands))  # under the contender's backend
-        return lambda: torch.autograd.grad(output(), operands, gradient, retain_graph=True)
-
-    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        input, weight, gradient = (tensor.detach() for tensor in tensors)
-        return conv_reference.exact_gradients(gradient, input, weight, self._window)
 
 
 @dataclass(frozen=True)
@@ -260,8 +170,9 @@ class Reduction(Case):
 class Normalization(Case):
     """With a weight and a bias, and the input's own statistics."""
 
-    activation: str
+    activation: str | None
     groups: int = 1  # of a group norm
+    backward: bool = False  # then both passes are timed, and the gradients are checked
 
     @property
     def rounds_off(self) -> bool:
@@ -269,17 +180,19 @@ class Normalization(Case):
 
     @property
     def bytes(self) -> int:
-        return 2 * math.prod(self.input) * self.torch_dtype.itemsize
+        return (5 if self.backward else 2) * math.prod(self.input) * self.torch_dtype.itemsize
 
     def ours(self, *tensors: Any) -> Any:
         return self._call(getattr(voxkern, self.op), *tensors, activation=self.activation)
 
     def pytorch(self, *tensors: Any) -> Any:
-        if self.op != "rms_norm":
-            return getattr(F, self.activation)(self._call(getattr(F, self.op), *tensors))
-        input, weight, bias = tensors
-        output = F.rms_norm(input.movedim(1, -1), weight.shape, weight, eps=1e-6) + bias
-        return getattr(F, self.activation)(output.movedim(-1, 1))
+        if self.op == "rms_norm":
+            input, weight, bias = tensors
+            output = F.rms_norm(input.movedim(1, -1), weight.shape, weight, eps=1e-6) + bias
+            output = output.movedim(-1, 1)
+        else:
+            output = self._call(getattr(F, self.op), *tensors)
+        return getattr(F, self.activation)(output) if self.activation else output
 
     def shrunk(self) -> Self:
         size = [min(extent, 5) for extent in self.input]
@@ -287,7 +200,14 @@ class Normalization(Case):
 
     def tensors(self, device: torch.device) -> list[Tensor]:
         per_channel = [self._random(self.input[1:2], device, seed) for seed in (1, 2)]
-        return [*super().tensors(device), *per_channel]
+        operands = [*super().tensors(device), *per_channel]
+        if not self.backward:
+            return operands
+        return [*(each.requires_grad_() for each in operands), self._random(self.input, device, 3)]
+
+    def run(self, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        output = function(*tensors[:3])
+        return torch.autograd.grad(output, tensors[:3], tensors[3]) if self.backward else [output]
 
     def _call(self, op: Function, input: Tensor, *per_channel: Tensor, **options: Any) -> Any:
         if self.op == "rms_norm":

@@ -16,14 +16,20 @@ from voxkern.bench.report import render
 from voxkern.bench.results import ModelCase
 from voxkern.bench.runner import open_runner
 from voxkern.bench.suites import SUITES
-from voxkern.bench.unets import TRAINING_SUITES
+from voxkern.bench.training import TRAINING_SUITES
 from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import PYTORCH_MODES, measure_model
+from voxkern.bench.workloads import WORKLOADS
 from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_SUITES: dict[str, Sequence[Case | ModelCase]] = {**SUITES, **VAE_SUITES, **TRAINING_SUITES}
+_SUITES: dict[str, Sequence[Case | ModelCase]] = {
+    **SUITES,
+    **WORKLOADS,
+    **VAE_SUITES,
+    **TRAINING_SUITES,
+}
 _PIPE_WIDTH = 160  # a file or a pipe has no width, and the default would fold every row
 
 
@@ -36,7 +42,10 @@ def main() -> None:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(_SUITES)}.", show_default="conv-dense"),
+        typer.Argument(
+            help=f"Any of {', '.join(_SUITES)}, or layers for each layers-*.",
+            show_default="conv-dense",
+        ),
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -65,7 +74,8 @@ def bench(
     The exit status is 1 if a result is wrong.
     """
     default_backend = "auto" if torch.cuda.is_available() else "triton"
-    suites = _choices("suite", suites or ["conv-dense"], _SUITES)
+    named = [WORKLOADS if name == "layers" else [name] for name in suites or ["conv-dense"]]
+    suites = _choices("suite", [name for group in named for name in group], _SUITES)
     backends = _choices("backend", backends or [default_backend], BACKENDS)
     modes = _choices("mode", modes or list(PYTORCH_MODES), PYTORCH_MODES)
     cases = [(suite, case) for suite in suites for case in _SUITES[suite]]

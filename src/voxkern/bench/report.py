@@ -12,6 +12,9 @@ from rich.text import Text
 from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
 from voxkern.bench.results import Measurement, ModelCase, ModelResult, Result, Run
+from voxkern.bench.workloads import WORKLOADS
+
+_LEAST_JUDGED_MS = 0.05  # a shorter layer is mostly its launch
 
 
 def render(run: Run) -> Iterator[RenderableType]:
@@ -31,12 +34,14 @@ def render(run: Run) -> Iterator[RenderableType]:
         yield _table(suite, measurements, run.limits)
         if run.limits:
             yield from map(Text, _summaries(measurements, run.limits))
+            if suite in WORKLOADS:
+                yield from map(Text, _workload_summaries(measurements))
 
 
 def _table(suite: str, measurements: Sequence[Measurement[Case]], limits: Limits | None) -> Table:
     table = Table("case", "contender", title=suite, title_justify="left", box=box.SIMPLE_HEAD)
     rate = "TFLOP/s" if measurements[0].case.flops else "GB/s"
-    timed = "ms", "spread", "ratio", rate, "of limit", "host µs"
+    timed = "ms", "spread", "ratio", rate, "of limit", "host µs", "peak MB"
     for heading in timed if limits else ("check", "RMS error"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("kernel")
@@ -82,13 +87,14 @@ def _checked_cells(result: Result) -> tuple[str, ...]:
 
 def _timed_cells(found: Measurement[Case], result: Result, limits: Limits) -> tuple[str, ...]:
     if not result.samples_ms:
-        return result.status, "", "", "", "", ""
+        return result.status, "", "", "", "", "", ""
     ms = result.median_ms
     return (
         *_speed_cells(found, result),
         f"{(found.case.flops / 1e9 or found.case.bytes / 1e6) / ms:.0f}",
         f"{limits.floor_ms(found.case) / ms:.0%}",
         f"{result.host_us:.0f}",
+        "" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}",
     )
 
 
@@ -99,7 +105,7 @@ def _kernel(result: Result) -> str:
 
 def _summaries(measurements: Sequence[Measurement[Case]], limits: Limits) -> Iterator[str]:
     """Cases left to PyTorch are counted apart, never as wins."""
-    for column in zip(*(found.results for found in measurements), strict=True):
+    for column in zip(*(found.results for found in measurements), strict=False):
         if not column[0].is_ours:
             continue
         timed = [
@@ -126,3 +132,25 @@ def _summaries(measurements: Sequence[Measurement[Case]], limits: Limits) -> Ite
         }
         parts += [f"{count} {kind}" for kind, count in counts.items() if count]
         yield f"{column[0].contender}: {'; '.join(parts)}"
+
+
+def _workload_summaries(measurements: Sequence[Measurement[Case]]) -> Iterator[str]:
+    """Each layer weighs as much as it takes in one call of the network, whoever runs it."""
+    for column in zip(*(found.results for found in measurements), strict=False):
+        if not (column[0].is_ours and all(result.samples_ms for result in column)):
+            continue
+        ours = theirs = left = 0.0
+        ratios = []
+        for found, result in zip(measurements, column, strict=True):
+            best, count = (found.baseline or result).median_ms, found.case.count
+            ours += count * result.median_ms
+            theirs += count * best
+            left += count * result.median_ms * ("torch" in result.backend)
+            if best > _LEAST_JUDGED_MS:
+                ratios.append((best / result.median_ms, found.case.name))
+        line = (
+            f"{theirs / ours:.2f}x by time; {left / ours:.0%} of ours is wholly or partly PyTorch's"
+        )
+        if ratios:
+            line += "; the worst layer over 50 µs is {1}, at {0:.2f}x".format(*min(ratios))
+        yield f"{column[0].contender}: {line}"

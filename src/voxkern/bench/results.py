@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from voxkern.bench.cases import Case
 from voxkern.bench.limits import Limits
-from voxkern.bench.unets import TrainingCase
+from voxkern.bench.training import TrainingCase
 from voxkern.bench.vaes import VaeCase
 from voxkern.runtime.files import write_atomically
 
@@ -30,6 +30,7 @@ class Result:
     rms_error: float | None = None
     samples_ms: list[float] = field(default_factory=list)
     host_us: float | None = None
+    peak_bytes: int | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -53,7 +54,6 @@ class ModelResult(Result):
     """Its samples are wall times."""
 
     first_call_s: float | None = None
-    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)

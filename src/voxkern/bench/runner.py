@@ -54,6 +54,7 @@ class Runner:
         for contender, result in results.items():
             worker = self._workers[contender.cudnn_benchmark]
             result.host_us = worker.ask(Station.host_us, contender).result()
+            result.peak_bytes = worker.ask(Station.peak_bytes, contender).result()
 
 
 @contextmanager

@@ -2,15 +2,9 @@
 
 from dataclasses import asdict, replace
 
-from voxkern.bench.cases import (
-    Case,
-    Convolution,
-    ConvolutionGradients,
-    Normalization,
-    Permutation,
-    Pooling,
-    Reduction,
-)
+from voxkern.bench.cases import Case, Normalization, Permutation, Pooling, Reduction
+from voxkern.bench.convolutions import Convolution, ConvolutionGradients, PatchEmbedding
+from voxkern.bench.workloads import GGML_3D
 
 
 def _layer(
@@ -20,16 +14,18 @@ def _layer(
     filter_size: tuple[int, ...] | None = None,
     stride: tuple[int, ...] | None = None,
     causal: bool = False,  # earlier frames are part of the input, so time is not padded
+    groups: int = 1,
+    dilation: int = 1,
 ) -> Convolution:
     rank = len(input) - 2
     filter_size = filter_size or (3,) * rank
-    padding = tuple(0 if causal and axis == 0 else n // 2 for axis, n in enumerate(filter_size))
-    weight = (out_channels, input[1], *filter_size)
-    name = f"{name} {input[1]}>{out_channels}"
-    ones = (1,) * rank
-    return Convolution(
-        name, f"conv{rank}d", input, weight, stride or ones, padding, ones, layout="channels_last"
+    padding = tuple(
+        0 if causal and axis == 0 else n // 2 * dilation for axis, n in enumerate(filter_size)
     )
+    weight = (out_channels, input[1] // groups, *filter_size)
+    name = f"{name} {input[1]}>{out_channels}"
+    geometry = stride or (1,) * rank, padding, (dilation,) * rank, groups
+    return Convolution(name, f"conv{rank}d", input, weight, *geometry, layout="channels_last")
 
 
 _DENSE = (
@@ -56,6 +52,52 @@ _ENDS = (
     _layer("wan head", (1, 96, 6, 480, 832), 3, causal=True),
     _layer("sdvae head", (1, 128, 1024, 1024), 3),
     _layer("nnunet head", (2, 32, 128, 128, 128), 3, (1, 1, 1)),
+)
+
+_CLIFFS = (
+    *(case for case in _ENDS if case.name.startswith(("nnunet stem", "r3d", "resnet", "wan head"))),
+    _layer("depthwise 3x3x3", (2, 64, 96, 96, 96), 64, groups=64),
+    _layer("depthwise 5x5x5", (2, 64, 64, 64, 64), 64, (5, 5, 5), groups=64),
+    _layer("convnext 7x7", (64, 96, 56, 56), 96, (7, 7), groups=96),
+)
+
+_VARIED = (
+    _layer("depthwise 7x7x7", (2, 32, 64, 64, 64), 32, (7, 7, 7), groups=32),
+    _layer("depthwise 5x5x5 stride 2", (2, 32, 96, 96, 96), 32, (5, 5, 5), (2, 2, 2), groups=32),
+    _layer("x3d depthwise", (8, 54, 16, 56, 56), 54, groups=54),
+    _layer("mobilenet depthwise", (64, 144, 56, 56), 144, groups=144),
+    _layer("efficientnet 5x5 stride 2", (64, 144, 56, 56), 144, (5, 5), (2, 2), groups=144),
+    _layer("resnext groups of 4", (64, 128, 56, 56), 128, groups=32),
+    _layer("resnext groups of 8", (64, 256, 28, 28), 256, groups=32),
+    _layer("resnext groups of 16", (64, 512, 14, 14), 512, groups=32),
+    _layer("resnext 3d groups of 4", (8, 128, 8, 28, 28), 128, groups=32),
+    _layer("3d groups of 32", (2, 128, 32, 32, 32), 128, groups=4),
+    _layer("deeplab dilation 2", (16, 256, 64, 64), 256, dilation=2),
+    _layer("deeplab dilation 12", (16, 2048, 33, 33), 256, dilation=12),
+    _layer("3d dilation 2", (2, 32, 64, 64, 64), 32, dilation=2),
+    _layer("5x5", (32, 64, 56, 56), 64, (5, 5)),
+    _layer("vnet 5x5x5", (2, 16, 64, 64, 64), 16, (5, 5, 5)),
+    _layer("7x7", (16, 32, 128, 128), 32, (7, 7)),
+    _layer("7x7 head", (8, 64, 256, 256), 3, (7, 7)),
+    _layer("cifar", (1024, 64, 8, 8), 64),
+    _layer("cifar", (1024, 256, 4, 4), 256),
+    _layer("s3d temporal", (8, 192, 16, 56, 56), 192, (3, 1, 1)),
+    _layer("r(2+1)d temporal", (8, 144, 16, 56, 56), 64, (3, 1, 1)),
+)
+
+_PATCH = 3, 2, 14, 14
+_PATCHES = tuple(
+    PatchEmbedding(
+        f"qwen2-vl {layout}",
+        "conv3d",
+        (8192, *_PATCH),
+        (1280, *_PATCH),
+        _PATCH[1:],
+        (0, 0, 0),
+        (1, 1, 1),
+        layout=layout,
+    )
+    for layout in ("channels_last", "contiguous")
 )
 
 _SMALL = (
@@ -139,6 +181,10 @@ def _backward(*layers: Convolution) -> tuple[Case, ...]:
     return tuple(ConvolutionGradients(**asdict(layer)) for layer in layers)
 
 
+def _both_passes(*layers: Convolution) -> tuple[Case, ...]:
+    return *layers, *(replace(case, name=f"{case.name} backward") for case in _backward(*layers))
+
+
 def _reductions(*ops: str) -> tuple[Case, ...]:
     patterns = _AXIS_PATTERNS.items()
     return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
@@ -151,6 +197,10 @@ SUITES: dict[str, tuple[Case, ...]] = {
     "conv-small": _SMALL,
     "conv-backward": _backward(*(case for case in _DENSE if case.name.startswith(("nn", "r3d")))),
     "conv-backward-others": _backward(*_UNET_REST),
+    "conv-cliffs": _both_passes(*_CLIFFS),
+    "conv-varied": _both_passes(*_VARIED),
+    "conv-patches": _PATCHES,
+    "conv-ggml": GGML_3D,
     "norm": _NORMS,
     "pool": _POOLS,
     "pool-backward": tuple(replace(case, backward=True) for case in _POOLS),

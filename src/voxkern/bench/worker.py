@@ -17,7 +17,7 @@ import torch
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.bench.cases import Case, Function
+from voxkern.bench.cases import Case
 from voxkern.bench.contenders import Contender
 from voxkern.bench.limits import Limits, measure_limits
 from voxkern.bench.results import Result
@@ -71,7 +71,7 @@ class Station:
         if case.rounds_off:
             errors = map(accuracy.measure, case.prepare(case.pytorch, tensors)(), truth)
             allowed = [accuracy.allowance(error, case.torch_dtype) for error in errors]
-        self.calls = {who: case.prepare(_function(case, who), tensors) for who in contenders}
+        self.calls = {who: _prepared(case, who, tensors) for who in contenders}
         results = [self._judge(contender, truth, allowed) for contender in contenders]
         del truth
         torch.cuda.empty_cache()  # the other worker needs the room
@@ -106,12 +106,19 @@ class Station:
         with _backend_of(contender):
             return round(self.timer.host_us(self.calls[contender]), 1)
 
+    def peak_bytes(self, contender: Contender) -> int:
+        """What a warm call allocates, its results included."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with _backend_of(contender):
+            self.calls[contender]()
+        return torch.cuda.max_memory_allocated() - before
 
-def _function(case: Case, contender: Contender) -> Function:
-    if contender.compiled:
-        torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
-        return torch.compile(case.pytorch, dynamic=False, fullgraph=True)
-    return case.ours if contender.backend else case.pytorch
+
+def _prepared(case: Case, contender: Contender, tensors: list[torch.Tensor]) -> Callable[[], Any]:
+    if contender.contiguous:
+        tensors = [t.detach().contiguous().requires_grad_(t.requires_grad) for t in tensors]
+    return case.prepare(case.function(contender), tensors)
 
 
 def _describe(result: Result, calls: Sequence[Call]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.conv import reference
+from voxkern.conv import product, reference
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name, uses_tf32
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
 from voxkern.conv.problem import Problem
@@ -115,15 +115,29 @@ def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> l
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:
                 trace.note(f"{op_name(Window(*call[4:]))} {name} gradient", part, input, weight)
-    left = [type(part) is LeftToTorch for part in parts]
-    if not any(left):
+    if not any(type(part) is LeftToTorch for part in parts):
         return pipeline(gradient, input, weight)
 
     problem = _problem([Layout(*key) for key in operands], call)
-    theirs = reference.gradients(gradient, input, weight, problem.window, left)
+    theirs = _in_torch(gradient, input, weight, problem, parts)
     ours = pipeline(gradient, input, weight) if any(type(p) is Pipeline for p in parts) else []
     return [
         ours.pop(0) if found is None else layout.holding(found)
         for layout, found in zip(problem.results(), theirs, strict=True)
         if layout
     ]
+
+
+def _in_torch(
+    gradient: Tensor, input: Tensor, weight: Tensor, problem: Backward, parts: Sequence[Any]
+) -> list[Tensor | None]:
+    left = [type(part) is LeftToTorch and part is not product.AS_PRODUCT for part in parts]
+    found: list[Tensor | None] = [None] * 3
+    if any(left):
+        found = reference.gradients(gradient, input, weight, problem.window, left)
+    results: list[Any] = problem.results()
+    if parts[0] is product.AS_PRODUCT:
+        found[0] = product.input_gradient(gradient, weight, results[0])
+    if parts[1] is product.AS_PRODUCT:
+        found[1] = product.weight_gradient(gradient, input, results[1])
+    return found

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from voxkern.conv import product
 from voxkern.conv.arguments import Window
 from voxkern.conv.plan import Plan, plan
 from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
@@ -84,9 +85,18 @@ def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | 
 
     of_input, of_weight, of_bias = problem.results()
     summed = (0, *range(2, len(problem.gradient.shape)))
+    forward = Problem(problem.input, problem.weight, None, problem.window, problem.gradient.dtype)
+    multiplies = backend == "auto" and product.suits(forward)
+    as_product = multiplies and plan(forward, device, backend) is product.AS_PRODUCT
     return [
-        of_input and _plan_input(problem, of_input, device, backend),
-        of_weight and plan_weight(_weight_problem(problem, of_weight), device, backend),
+        of_input
+        and (product.AS_PRODUCT if as_product else _plan_input(problem, of_input, device, backend)),
+        of_weight
+        and (
+            product.AS_PRODUCT
+            if as_product
+            else plan_weight(_weight_problem(problem, of_weight), device, backend)
+        ),
         of_bias
         and plan_reduction(
             Reduction("sum", problem.gradient, summed, False, of_bias.dtype), device
@@ -122,7 +132,10 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
 
     if backend != "triton" and not device.no_hopper:
         from voxkern.conv.hopper import weight_gradient as hopper
+        from voxkern.conv.hopper.direct import plan as direct
 
+        if chosen := direct.plan_weight(problem, device, backend):
+            return chosen
         handicap = backend == "auto" and hopper.handicap(problem)
         if not (hopper.obstacle(problem) or handicap):
             return hopper.plan(problem, device)

@@ -1,5 +1,6 @@
 """What both of our backends plan: one channels-last kernel, and the copies around it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from voxkern.conv.fold import fold_launch
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime.launch import Launch
-from voxkern.runtime.layout import Layout, ceil_div
+from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 from voxkern.runtime.pipeline import Buffer, Pipeline
 
 
@@ -33,6 +34,19 @@ def channels_last_copy(
     return target
 
 
+def in_channel_vectors(pipeline: Pipeline, source: Buffer) -> Buffer:
+    """The volume itself if TMA can read it, or else a copy that it can."""
+    if source.layout.has_channel_vectors():
+        return source
+    return channels_last_copy(pipeline, source, source.layout.dtype, source.layout.vector)
+
+
+def gap_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """TMA needs each pixel aligned, so a copy of other channel counts has gaps."""
+    images, channels, *size = shape
+    return images * math.prod(size) * (-channels * dtype.itemsize % VECTOR_BYTES)
+
+
 def flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
     """Copies a transposed convolution's weight to that of the ordinary one that equals it."""
     out_channels, in_channels, *size = target.shape
@@ -47,7 +61,9 @@ def flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
 class Operands:
     """Builds a convolution's pipeline. Its inputs are those of `Problem.operands`."""
 
-    def __init__(self, backend: str, problem: Problem, vector: int = 1) -> None:
+    def __init__(
+        self, backend: str, problem: Problem, vector: int = 1, *, repacks_weight: bool = True
+    ) -> None:
         """Copies of the input and the weight begin each pixel at a multiple of `vector`."""
         self._vector = vector
         self._output, self._dtype = problem.output(), problem.dtype
@@ -55,15 +71,28 @@ class Operands:
         self._pipeline = pipeline = Pipeline(backend, *volume.operands)
         self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs[:5]
 
-        # On every call: `weight.data += ...` is invisible to any key that a cache could use.
+        if repacks_weight:
+            self._repack_weight()
+        if volume.residual and not self._is_dense(volume.residual):
+            self._residual = channels_last_copy(pipeline, self._residual, self._dtype)
+
+    def _repack_weight(self) -> None:
+        """On every call: `weight.data += ...` is invisible to any key that a cache could use."""
+        volume, pipeline = self._volume, self._pipeline
         if volume.window.phases > 1:
             folded, launch = fold_launch(volume)
             source, self.weight = self.weight, pipeline.scratch(folded)
             pipeline.add(launch, self.weight, source)
-        elif problem.tf32 or volume.weight.shape[1] % vector or not self._is_dense(volume.weight):
-            self.weight = self._copy(self.weight, round_to_tf32=problem.tf32)
-        if volume.residual and not self._is_dense(volume.residual):
-            self._residual = channels_last_copy(pipeline, self._residual, self._dtype)
+        elif (
+            volume.tf32
+            or volume.weight.shape[1] % self._vector
+            or not self._is_dense(volume.weight)
+        ):
+            self.weight = self._copy(self.weight, round_to_tf32=volume.tf32)
+
+    @property
+    def channels_last_output(self) -> Layout:
+        return Layout.dense(self._output.shape, self._dtype, channels_last=True)
 
     @property
     def problem(self) -> Problem:
@@ -99,18 +128,18 @@ class Operands:
         self._input = self._copy(self._input, border=border)
         self._earlier = self._earlier and self._copy(self._earlier, border=border)
 
-    def finish(self, kernel: str, launch: Launch, *, fused: bool = True) -> Pipeline:
+    def finish(
+        self, kernel: str, launch: Launch, *, fused: bool = True, writes_any_layout: bool = False
+    ) -> Pipeline:
         """`launch` takes output, input, weight, a contiguous bias, and if `fused` the others.
 
-        Storing channels-first from the kernels measured no faster than a separate pass.
+        Storing many channels first from the kernels measured no faster than a separate pass.
         """
         pipeline = self._pipeline
         pipeline.kernel = kernel
         written = output = pipeline.output(self._output)
-        if not output.layout.is_dense(channels_last=True):
-            written = pipeline.scratch(
-                Layout.dense(self._output.shape, self._dtype, channels_last=True)
-            )
+        if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
+            written = pipeline.scratch(self.channels_last_output)
         others = (self._earlier, self._residual, *pipeline.inputs[5:]) if fused else ()
         pipeline.add(launch, written, self._input, self.weight, self._bias, *others)
         if written is not output:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import backward, reference
+from voxkern.conv import backward, product, reference
 from voxkern.conv.arguments import (
     WINDOW_SCHEMA,
     Padding,
@@ -246,8 +246,11 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
 def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:
     input, weight, bias, earlier, residual = operands
     _note(operands, request, why)
-    input = reference.joined(input, earlier, request.dtype)
-    output = reference.convolve(input, weight, bias, request.window, request.dtype)
+    if why is product.AS_PRODUCT:
+        output = product.convolve(input, weight, bias, _promised(operands, request))
+    else:
+        input = reference.joined(input, earlier, request.dtype)
+        output = reference.convolve(input, weight, bias, request.window, request.dtype)
     return reference.finished(output, residual, request.activation)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from voxkern.conv import product
 from voxkern.conv.problem import FEW_FLOPS, Problem, is_head
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
@@ -22,13 +23,19 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
         fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
         return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
 
+    direct = None if backend == "triton" else _plan_direct(problem, device, backend)
+    if isinstance(direct, Pipeline):
+        return direct
+
     weight = problem.weight
     repacks = weight.dtype != problem.dtype or not weight.is_dense(channels_last=True)
-    ordinary = problem.flipped() if problem.window.transposed else problem
+    ordinary = problem.ordinary()
     chosen = LeftToTorch("") if backend == "triton" else _plan_hopper(ordinary, device, backend)
     if isinstance(chosen, LeftToTorch):
-        if backend == "auto" and not _suits_triton(ordinary, repacks):
-            return chosen
+        if backend == "auto" and product.suits(problem):
+            return product.AS_PRODUCT
+        if backend == "hopper" or (backend == "auto" and not _suits_triton(ordinary, repacks)):
+            return decline(backend, (direct or chosen).reason)
         # Backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
         from voxkern.conv.portable import plan as portable
         from voxkern.conv.portable import transposed
@@ -44,7 +51,7 @@ def _after_flipping(problem: Problem, rest: Pipeline) -> Pipeline:
 
     pipeline = Pipeline(rest.backend, *problem.operands)
     input, weight, *others = pipeline.inputs
-    flipped = pipeline.scratch(problem.flipped().weight)
+    flipped = pipeline.scratch(problem.ordinary().weight)
     pipeline.add(
         flipping_launch(flipped.layout, weight.layout, problem.window.groups), flipped, weight
     )
@@ -53,13 +60,21 @@ def _after_flipping(problem: Problem, rest: Pipeline) -> Pipeline:
     return pipeline
 
 
+def _plan_direct(problem: Problem, device: Device, backend: str) -> Plan | None:
+    if device.no_hopper:
+        return None
+    from voxkern.conv.hopper.direct import plan as direct
+
+    return direct.plan(problem, device, backend)
+
+
 def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
     if device.no_hopper:
-        return decline(backend, device.no_hopper)
+        return LeftToTorch(device.no_hopper)
     from voxkern.conv.hopper import plan as hopper
 
     if reason := hopper.obstacle(problem):
-        return decline(backend, reason)
+        return LeftToTorch(reason)
     if backend == "auto" and (reason := hopper.handicap(problem, device)):
         return LeftToTorch(reason)
     return hopper.plan(problem, device)

@@ -77,8 +77,10 @@ class Problem(NamedTuple):
             residual=self.residual.as_volume() if self.residual else None,
         )
 
-    def flipped(self) -> "Problem":
+    def ordinary(self) -> "Problem":
         """A transposed problem as an ordinary one, once its weight is rearranged to suit."""
+        if not self.window.transposed:
+            return self
         (in_channels, group_out_channels, *size), groups = self.weight.shape, self.window.groups
         shape = (group_out_channels * groups, in_channels // groups, *size)
         return self._replace(

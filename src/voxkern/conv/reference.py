@@ -1,6 +1,5 @@
-"""The same convolution from PyTorch's own ops: the `torch` backend, gradients, and the truth."""
+"""The same convolution from PyTorch's own ops: the `torch` backend, and its gradients."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxkern.conv.arguments import Window, output_shape
+from voxkern.conv.arguments import Window
 from voxkern.runtime.nonlinearity import Nonlinearity
 
 
@@ -29,7 +28,7 @@ def convolve(
         )
     input, padding = upsampled(input, window), window.before
     if window.needs_padded_copy:
-        input, padding = _pad(input, window), (0,) * len(padding)
+        input, padding = pad(input, window), (0,) * len(padding)
     op = F.conv2d if weight.dim() == 4 else F.conv3d
     return op(input, weight, bias, window.stride, padding, window.dilation, window.groups)
 
@@ -45,7 +44,7 @@ def gradients(
         stride, padding, output_padding = _transposed_arguments(weight, window)
     found = torch.ops.aten.convolution_backward(
         gradient,
-        (_pad(input, window) if padded else input).to(gradient.dtype),
+        (pad(input, window) if padded else input).to(gradient.dtype),
         weight.to(gradient.dtype),
         [gradient.shape[1]],
         *(stride, padding, window.dilation, window.transposed, output_padding, window.groups),
@@ -62,7 +61,7 @@ def gradients(
 
 def expanded(input: Tensor, window: Window) -> Tensor:
     """With its upsampling and its replicate padding written out, for `plain(window)`."""
-    return _pad(upsampled(input, window), window, modes=("replicate",))
+    return pad(upsampled(input, window), window, modes=("replicate",))
 
 
 def plain(window: Window) -> Window:
@@ -91,43 +90,6 @@ def contracted(gradient: Tensor, window: Window) -> Tensor:
     return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 
-def exact(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    """In float64, as one matrix product per tap: PyTorch's own would unfold the input."""
-    images, out_channels, *size = output_shape(input.shape, weight.shape, None, window)
-    groups = window.groups
-    padded = _pad(upsampled(input.double(), window), window).unflatten(1, (groups, -1))
-    padded = padded.movedim((1, 2), (0, -1)).contiguous()  # group, image, space..., channel
-    filters = weight.double().unflatten(0, (groups, -1)).transpose(1, 2)
-    sums = padded.new_zeros(groups, images, *size, out_channels // groups)
-    for tap in itertools.product(*map(range, weight.shape[2:])):
-        pixels = padded[:, :, *_reached(tap, size, window)].flatten(1, -2)
-        sums.flatten(1, -2).baddbmm_(pixels, filters[..., *tap].contiguous())
-    result: Tensor = sums.movedim(0, -2).flatten(-2)
-    return (result if bias is None else result + bias.double()).movedim(-1, 1)
-
-
-def exact_gradients(
-    gradient: Tensor, input: Tensor, weight: Tensor, window: Window
-) -> list[Tensor]:
-    """Of the input and the weight, in the same way, for one group and padding with zeros."""
-    padded = _pad(input.double(), window).movedim(1, -1).contiguous()
-    slopes = gradient.double().movedim(1, -1).flatten(0, -2)
-    of_input, of_weight = torch.zeros_like(padded), torch.empty_like(weight, dtype=torch.float64)
-    for tap in itertools.product(*map(range, weight.shape[2:])):
-        reached = (slice(None), *_reached(tap, gradient.shape[2:], window))
-        place: Any = (..., *tap)
-        of_weight[place] = slopes.T @ padded[reached].flatten(0, -2)
-        of_input[reached] += (slopes @ weight[place].double()).view_as(of_input[reached])
-    inside = [slice(at, at + n) for at, n in zip(window.before, input.shape[2:], strict=True)]
-    return [of_input[:, *inside].movedim(-1, 1), of_weight]
-
-
-def _reached(tap: Sequence[int], out_size: Sequence[int], window: Window) -> list[slice]:
-    """The pixels of the padded input that this tap meets."""
-    axes = zip(tap, window.dilation, out_size, window.stride, strict=True)
-    return [slice(at * gap, at * gap + (n - 1) * stride + 1, stride) for at, gap, n, stride in axes]
-
-
 def joined(input: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
     return input if earlier is None else torch.cat([earlier.to(dtype), input.to(dtype)], 2)
 
@@ -145,7 +107,7 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
     return activation(output if residual is None else output + residual.to(output.dtype))
 
 
-def _pad(input: Tensor, window: Window, modes: Sequence[str] = ("replicate", "constant")) -> Tensor:
+def pad(input: Tensor, window: Window, modes: Sequence[str] = ("replicate", "constant")) -> Tensor:
     for mode in modes:
         replicates = mode == "replicate"
         axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)

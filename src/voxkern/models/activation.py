@@ -37,7 +37,7 @@ _BLIND = (
     _functions(torch, f"{_ELEMENTWISE} cat")
     | _functions(Tensor, f"{_ELEMENTWISE} add_ sub_ mul_ div_ __rsub__ float half bfloat16")
     | _functions(F, "relu relu6 leaky_relu elu gelu silu mish hardswish hardtanh batch_norm")
-    | _functions(F, "max_pool2d max_pool3d adaptive_avg_pool2d")
+    | _functions(F, "max_pool2d max_pool3d adaptive_avg_pool2d pad")
 )
 
 

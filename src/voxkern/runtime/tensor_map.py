@@ -16,9 +16,9 @@ _Encoded = ctypes.c_byte * 128
 _DATA_TYPES = {
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-    # TMA then rounds as it loads. Tensor cores would truncate.
-    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
 }
+_TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class TensorMap:
     strides: tuple[int, ...]  # in elements, of all axes but the first, which is dense
     box: tuple[int, ...]
     swizzled: bool = True
+    rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
 
     @functools.cached_property
     def at(self) -> Callable[[int], Any]:
@@ -51,7 +52,8 @@ class TensorMap:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        kind = (_DATA_TYPES[self.dtype], len(self.sizes))
+        rounds = self.rounds_to_tf32 and self.dtype == torch.float32
+        kind = (_TF32 if rounds else _DATA_TYPES[self.dtype], len(self.sizes))
 
         # A map holds no data, so it cannot go stale, and the allocator reuses a few addresses.
         @functools.lru_cache(maxsize=256)

@@ -151,15 +151,15 @@ def _patch_map(residual: Layout, tile: Tile) -> TensorMap:
     return volume_map(residual, (tile.out_channels, PATCH, PATCH, 1), swizzled=False)
 
 
-def volume_map(volume: Layout, box: tuple[int, ...], *, swizzled: bool = True) -> TensorMap:
-    """A box is channels, columns, rows and planes of one image."""
+def volume_map(volume: Layout, box: tuple[int, ...], **options: bool) -> TensorMap:
+    """A box is channels, columns, rows, planes, and images if more than one."""
     inner_first = (1, 4, 3, 2, 0)
     return TensorMap(
         volume.dtype,
         sizes=tuple(volume.shape[axis] for axis in inner_first),
         strides=tuple(volume.strides[axis] for axis in inner_first[1:]),
-        box=(*box, 1),
-        swizzled=swizzled,
+        box=(*box, 1)[:5],
+        **options,
     )
 
 

@@ -1,14 +1,12 @@
 """Which convolutions the halo kernel takes, and with which tile."""
 
-import math
-
 import torch
 
 from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
-from voxkern.conv.operands import Operands
+from voxkern.conv.operands import Operands, gap_bytes
 from voxkern.conv.problem import Problem, is_head
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
@@ -56,7 +54,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"Hopper takes 3x3 and 1x1 filters, 1 or 3 deep, not {size}"
     if reason := window_obstacle(window):
         return reason
-    if in_channels % vector and (window.phases > 1 or _gap_bytes(problem) > _MOST_GAP_BYTES):
+    gaps = gap_bytes(problem.joined_shape, problem.dtype)
+    if in_channels % vector and (window.phases > 1 or gaps > _MOST_GAP_BYTES):
         return f"Hopper takes this layer only with input channels in multiples of {vector}"
     if problem.rms_eps is not None and not tiles(problem):
         return "no tile of Hopper's holds all of a pixel's channels"
@@ -138,12 +137,6 @@ def _saves_a_pass_for_the_bias(problem: Problem) -> bool:
         and out_channels > 4
         and not narrow_head
     )
-
-
-def _gap_bytes(problem: Problem) -> int:
-    """TMA needs each pixel aligned, so a copy of other channel counts has gaps."""
-    images, channels, *size = problem.joined_shape
-    return images * math.prod(size) * (-channels * problem.dtype.itemsize % VECTOR_BYTES)
 
 
 def _needs_border(volume: Problem) -> bool:

@@ -12,13 +12,13 @@ import torch
 from voxkern.conv.hopper.launch import fields, volume_map
 from voxkern.conv.hopper.plan import window_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
-from voxkern.conv.operands import channels_last_copy
+from voxkern.conv.operands import gap_bytes, in_channel_vectors
 from voxkern.conv.pieces import add_piece_sums, most_pieces
 from voxkern.conv.problem import FEW_FLOPS, WeightProblem
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
-from voxkern.runtime.layout import VECTOR_BYTES, ceil_div
+from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.tensor_map import TensorMap
@@ -99,10 +99,7 @@ def obstacle(problem: WeightProblem) -> str | None:
         return "wgmma transposes only 16-bit operands"
     if depth not in (1, 3) or plane != [3, 3]:
         return "Hopper's weight gradient takes 3x3 filters, 1 or 3 deep"
-    gaps = (
-        operand.numel // operand.shape[1] * (-2 * operand.shape[1] % VECTOR_BYTES)
-        for operand in (problem.input, problem.gradient)
-    )
+    gaps = (gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
     if sum(gaps) > _MOST_GAP_BYTES:
         return "Hopper takes this layer only with channels in multiples of 8"
     return window_obstacle(problem.window)
@@ -132,12 +129,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
     )
     pipeline = Pipeline("hopper", volume.input, volume.gradient)
     pipeline.kernel = f"halo_wgrad {tile} in {pieces} pieces"
-    input, gradient = (
-        operand
-        if operand.layout.has_channel_vectors()
-        else channels_last_copy(pipeline, operand, volume.gradient.dtype, VECTOR_BYTES // 2)
-        for operand in pipeline.inputs
-    )
+    input, gradient = (in_channel_vectors(pipeline, operand) for operand in pipeline.inputs)
     out_channels, in_channels, filter_depth = volume.result.shape[:3]
     weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
     work = _Work(

@@ -34,7 +34,7 @@ def tiles(problem: Problem) -> list[Tile]:
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """`problem` is flipped (see `Problem.flipped`), and its input is spread."""
+    """`problem` is flipped (see `Problem.ordinary`), and its input is spread."""
     for chosen in [tile] if tile else tiles(problem):
         if chosen.fits(problem.dtype, device) and _programs(chosen, problem) >= device.processors:
             break

@@ -16,6 +16,7 @@ struct float16 {
     return pair;
   }
   static DEVICE float16 narrow(float value) { return {u16(pack(value, 0))}; }
+  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8X16("f16", d, a, b0, b1); }
 };
 
 struct bfloat16 {
@@ -28,6 +29,7 @@ struct bfloat16 {
     return pair;
   }
   static DEVICE bfloat16 narrow(float value) { return {u16(pack(value, 0))}; }
+  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8X16("bf16", d, a, b0, b1); }
 };
 
 struct float32 {
@@ -36,6 +38,11 @@ struct float32 {
   DEVICE float widen() const { return value; }
   static DEVICE float32 narrow(float value) { return {value}; }
 };
+
+template <typename T>
+DEVICE uint4 pack_vector(const float (&v)[8]) {
+  return {T::pack(v[0], v[1]), T::pack(v[2], v[3]), T::pack(v[4], v[5]), T::pack(v[6], v[7])};
+}
 
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 

@@ -23,6 +23,12 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// A barrier that leaves out the block's other warps.
+template <int COUNT>
+DEVICE void sync_first_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
+}
+
 template <int COUNT>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -30,6 +36,14 @@ DEVICE void shrink_registers() {
 template <int COUNT>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// One instruction. The compiler would turn a chain of these into four each, under branches.
+template <typename T>
+DEVICE T* moved(T* global, int count, int step_bytes) {
+  asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count), "r"(step_bytes));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 // Written out, because the compiler splits some uint4 stores into four, which costs up to 10%.
@@ -99,7 +113,22 @@ DEVICE u32 swizzled(u32 address) {
   return address ^ (address >> 3 & (ROW_BYTES - 16));
 }
 
-// ---- Tensor cores
+// ---- Tensor cores, by the warp
+
+// d += a b. A lane's pairs lie in row lane / 4 of `a` and `d`, and in that column of `b`.
+#define MMA_16X8X16(type, d, a, b0, b1)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// Four 8x8 matrices. Each lane gives the address of one row, and gets a pair from each column.
+DEVICE void load_transposed_matrices(u32 (&pairs)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(row) : "memory");
+}
+
+// ---- Tensor cores, by the warpgroup
 
 // An operand with one swizzled row per matrix row, and `group_stride` bytes between groups of eight.
 // The swizzle follows the address, for TMA as for wgmma, so an operand may start at any row.

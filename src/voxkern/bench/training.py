@@ -1,7 +1,8 @@
-"""The training steps that are measured: U-Nets at their real sizes, with seeded random weights."""
+"""The training steps that are measured: networks at their real sizes, with seeded random weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,7 +17,7 @@ class TrainingCase:
 
     name: str
     op: str = field(default="train", init=False)
-    model: str  # "nnunet" or "basicunet"
+    model: str  # "nnunet", "basicunet", "mednext", or the name of one of timm's
     input: tuple[int, ...]
     dtype: str = "float16"  # autocast's
     config: dict[str, Any] = field(default_factory=dict)
@@ -24,18 +25,27 @@ class TrainingCase:
     @property
     def needs(self) -> tuple[str, str]:
         """The package that holds the model, and our extra that installs it."""
-        return "monai" if self.model == "basicunet" else "dynamic_network_architectures", "medical"
+        if self.model not in _NETWORKS:
+            return "timm", "images"
+        return "dynamic_network_architectures" if self.model == "nnunet" else "monai", "medical"
 
     def shrunk(self) -> Self:
         if self.model == "basicunet":
             return replace(self, input=(1, 1, 16, 16, 32), config={"features": (2,) * 6})
+        if self.model == "mednext":
+            stages = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,)}
+            return replace(
+                self, input=(1, 1, 4, 4, 8), config=self.config | stages | {"init_filters": 4}
+            )
+        if self.model != "nnunet":
+            return replace(self, input=(2, 3, 32, 32), config=_SHALLOW[self.model])
         config = {key: stages[:2] for key, stages in self.config.items()}
         return replace(self, input=(1, 1, 4, 4, 8), config=config | {"features_per_stage": (8, 8)})
 
     def build(self, device: torch.device) -> tuple[nn.Module, Tensor]:
         """The model and its input, the same in every process."""
         torch.manual_seed(0)
-        model = (_basic_unet if self.model == "basicunet" else _nnunet)(**self.config)
+        model = _NETWORKS.get(self.model, partial(_timm, self.model))(**self.config)
         return model.to(device), torch.randn(self.input).to(device)
 
     def compiled_part(self, model: nn.Module) -> nn.Module:
@@ -80,6 +90,26 @@ def _basic_unet(**config: Any) -> nn.Module:
     return network
 
 
+def _mednext(**config: Any) -> nn.Module:
+    from monai.networks.nets import MedNeXt
+
+    network: nn.Module = MedNeXt(**config)
+    return network
+
+
+def _timm(name: str, **config: Any) -> nn.Module:
+    import timm
+
+    network: nn.Module = timm.create_model(name, **config)
+    return network
+
+
+_NETWORKS = {"nnunet": _nnunet, "basicunet": _basic_unet, "mednext": _mednext}
+_SHALLOW: dict[str, dict[str, Any]] = {
+    "resnet50": {"layers": (1,) * 4, "channels": (8,) * 4, "base_width": 64},
+    "convnext_tiny": {"depths": (1,) * 4, "dims": (8,) * 4},
+}
+_MEDNEXT_S = {"kernel_size": 3, "use_residual_connection": True}
 _ISOTROPIC = {
     "features_per_stage": (32, 64, 128, 256, 320, 320),
     "kernel_sizes": (3,) * 6,
@@ -95,4 +125,9 @@ _CASES = [
     TrainingCase("basicunet", "basicunet", (2, 1, 128, 128, 128)),
     TrainingCase("nnunet-anisotropic", "nnunet", (2, 1, 20, 320, 256), config=_ANISOTROPIC),
 ]
-TRAINING_SUITES = {"unet": _CASES} | {case.name: [case] for case in _CASES}
+_OTHERS = [
+    TrainingCase("mednext", "mednext", (2, 1, 96, 96, 96), config=_MEDNEXT_S),
+    TrainingCase("resnet50", "resnet50", (128, 3, 224, 224)),
+    TrainingCase("convnext-t", "convnext_tiny", (128, 3, 224, 224)),
+]
+TRAINING_SUITES = {"unet": _CASES} | {case.name: [case] for case in _CASES + _OTHERS}

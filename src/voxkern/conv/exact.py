@@ -1,0 +1,87 @@
+"""The truth: a convolution in float64, as one matrix product per tap.
+
+PyTorch's own would unfold the input. Tensors here are (group, image, space..., channel).
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.conv.arguments import Window, output_shape
+from voxkern.conv.reference import pad, upsampled
+
+
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    shape = output_shape(input.shape, weight.shape, None, window)
+    if window.transposed:
+        adjoint = window.adjoint(weight.shape[2:], input.shape[2:], shape[2:])
+        result = _input_gradient(input, weight, shape, adjoint)
+    else:
+        padded = _grouped(pad(upsampled(input, window), window), window)
+        filters = weight.double().unflatten(0, (window.groups, -1))
+        sums = filters.new_zeros(window.groups, shape[0], *shape[2:], filters.shape[1])
+        for tap, reached in _taps(weight, shape, window):
+            _rows(sums).add_(_product(_rows(padded[reached]), filters[tap].mT))
+        result = _ungrouped(sums)
+    return result if bias is None else result.movedim(1, -1).add_(bias).movedim(-1, 1)
+
+
+def gradients(gradient: Tensor, input: Tensor, weight: Tensor, window: Window) -> list[Tensor]:
+    """Of the input and the weight, for padding with zeros."""
+    if window.transposed:
+        window = window.adjoint(weight.shape[2:], input.shape[2:], gradient.shape[2:])
+        of_input, (gradient, input) = convolve(gradient, weight, None, window), (input, gradient)
+    else:
+        of_input = _input_gradient(gradient, weight, input.shape, window)
+    padded, slopes = _grouped(pad(input, window), window), _rows(_grouped(gradient, window))
+    of_weight = slopes.new_empty(weight.shape).unflatten(0, (window.groups, -1))
+    for tap, reached in _taps(weight, gradient.shape, window):
+        of_weight[tap] = _product(slopes.mT, _rows(padded[reached]))
+    return [of_input, of_weight.flatten(0, 1)]
+
+
+def _input_gradient(
+    gradient: Tensor, weight: Tensor, shape: Sequence[int], window: Window
+) -> Tensor:
+    slopes, filters = (
+        _rows(_grouped(gradient, window)),
+        weight.double().unflatten(0, (window.groups, -1)),
+    )
+    size = [n + sum(sides) for n, sides in zip(shape[2:], window.padding, strict=True)]
+    sums = slopes.new_zeros(window.groups, shape[0], *size, weight.shape[1])
+    for tap, reached in _taps(weight, gradient.shape, window):
+        sums[reached] += _product(slopes, filters[tap]).view_as(sums[reached])
+    cropped = [-side for sides in window.padding[::-1] for side in sides]
+    return torch.constant_pad_nd(_ungrouped(sums), cropped)
+
+
+def _taps(weight: Tensor, out_shape: Sequence[int], window: Window) -> Iterator[tuple[Any, Any]]:
+    """Each tap's index in the weight, and that of the padded input's pixels that it meets."""
+    for tap in itertools.product(*map(range, weight.shape[2:])):
+        axes = zip(tap, window.dilation, out_shape[2:], window.stride, strict=True)
+        pixels = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes]
+        yield (..., *tap), (..., *pixels, slice(None))
+
+
+def _grouped(tensor: Tensor, window: Window) -> Tensor:
+    return tensor.unflatten(1, (window.groups, -1)).movedim((1, 2), (0, -1)).contiguous()
+
+
+def _ungrouped(tensor: Tensor) -> Tensor:
+    return tensor.movedim(0, -2).flatten(-2).movedim(-1, 1)
+
+
+def _rows(pixels: Tensor) -> Tensor:
+    return pixels.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, -2)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """cuBLAS is slow on a single column, which is what each group of a depthwise layer has."""
+    return (
+        (left * right.mT).sum(-1, keepdim=True)
+        if right.shape[-1] == 1 == min(left.shape[1:])
+        else left @ right
+    )

@@ -1,0 +1,172 @@
+"""The depthwise kernels' compile-time shape, and how long each takes. See depthwise.cuh."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import torch
+
+from voxkern.conv.arguments import Window
+from voxkern.conv.hopper.direct.geometry import WARP, Axis, axes_of, resident_shared_bytes
+from voxkern.conv.hopper.tile import BARRIER_BYTES
+from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.runtime.layout import ceil_div
+
+_PATCHES = (2, 4, 8), (2, 4, 4), (1, 8, 8), (1, 7, 7), (1, 4, 8), (1, 4, 4), (1, 2, 4)
+_WARPS = (1, 4, 2), (2, 2, 2), (8, 1, 1), (1, 2, 2)
+_MOST_UNROLLED_PRODUCTS = 2800  # past which the loop outgrows the instruction cache
+_MOST_STAGES = 8
+_MOST_BOX_SIDE = 256
+
+
+class Layer(NamedTuple):
+    """What a tile depends on, of a 3D problem."""
+
+    window: Window
+    filter_size: tuple[int, ...]
+    group_in: int
+    group_out: int
+    out_size: tuple[int, ...]  # images, planes, rows, columns
+    dtype: torch.dtype
+    of_weight: bool  # whether it is the weight's gradient
+
+    @classmethod
+    def of(cls, problem: Problem | WeightProblem) -> Self:
+        volume = problem.as_volume()
+        if isinstance(volume, WeightProblem):
+            weight, output = volume.result, volume.gradient
+        else:
+            weight, output = volume.ordinary().weight, volume.output()
+        channels = weight.shape[1], weight.shape[0] // volume.window.groups
+        size, of_weight = (output.shape[0], *output.shape[2:]), isinstance(volume, WeightProblem)
+        return cls(volume.window, weight.shape[2:], *channels, size, output.dtype, of_weight)
+
+    @property
+    def channel_tiles(self) -> int:
+        return ceil_div(self.window.groups * self.group_out, WARP)
+
+    @property
+    def tile_in_channels(self) -> int:
+        return WARP // self.group_out * self.group_in
+
+    @property
+    def block_filter(self) -> tuple[int, ...]:
+        """A lane has the registers for one plane of a large filter's gradient."""
+        split = self.of_weight and math.prod(self.filter_size) > 27
+        return (1, *self.filter_size[1:]) if split else self.filter_size
+
+    @property
+    def parts(self) -> int:
+        """The blocks that share a piece of the pixels."""
+        depth_tiles = self.filter_size[0] // self.block_filter[0]
+        return self.channel_tiles * depth_tiles * (self.group_in if self.of_weight else 1)
+
+
+class Tile(NamedTuple):
+    layer: Layer
+    patch: tuple[int, ...]  # a warp's planes, rows and columns of the output
+    warps: tuple[int, ...]  # along images, rows and columns
+    resident: int  # blocks on a processor
+
+    def __str__(self) -> str:
+        return " by ".join("x".join(map(str, sizes)) for sizes in (self.patch, self.warps))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return axes_of(self.layer.window, self.layer.block_filter, self.patch)
+
+    @property
+    def threads(self) -> int:
+        return (math.prod(self.warps) + 1) * WARP
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """A block's images, planes, rows and columns of the output."""
+        (images, down, across), (planes, rows, columns) = self.warps, self.patch
+        return images, planes, down * rows, across * columns
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(map(ceil_div, self.layer.out_size, self.size))
+
+    @property
+    def input_box(self) -> tuple[int, ...]:
+        (images, down, across), (_, height, width) = self.warps, self.axes
+        rows = (down - 1) * height.advance + height.inputs
+        columns = (across - 1) * width.advance + width.inputs
+        return self.layer.tile_in_channels, columns, rows, 1, images
+
+    @property
+    def gradient_box(self) -> tuple[int, ...]:
+        images, _, rows, columns = self.size
+        return WARP, columns, rows, 1, images
+
+    @property
+    def stage_bytes(self) -> int:
+        boxes = [self.input_box, *[self.gradient_box] * self.layer.of_weight]
+        return ceil_div(max(map(math.prod, boxes)) * self.layer.dtype.itemsize, 128) * 128
+
+    @property
+    def stages(self) -> int:
+        room = resident_shared_bytes(self.resident) - self._weight_bytes
+        wanted = max(_MOST_STAGES, ceil_div(self._total_bytes, self.stage_bytes))
+        return min(room // (self.stage_bytes + BARRIER_BYTES), wanted)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.stage_bytes + BARRIER_BYTES) + self._weight_bytes
+
+    @property
+    def _weight_bytes(self) -> int:
+        terms = self.layer.group_in * math.prod(self.layer.filter_size)
+        return 0 if self.layer.of_weight else terms * (WARP + 1) * 4
+
+    @property
+    def _total_bytes(self) -> int:
+        """The warps' parts of a gradient, which pass through the ring at the end."""
+        taps = math.prod(self.layer.block_filter)
+        return self.layer.of_weight * math.prod(self.warps) * taps * WARP * 4
+
+    def is_legal(self) -> bool:
+        depth, height, width = axes = self.axes
+        if any(axis.outputs % axis.spread for axis in axes):
+            return False
+        planes = depth.products if depth.outputs > 1 or self.layer.of_weight else 1
+        held_taps = ceil_div(depth.outputs, depth.spread) * height.taps * width.taps
+        return (
+            planes * height.products * width.products <= _MOST_UNROLLED_PRODUCTS
+            and math.prod(self.patch) + held_taps + width.inputs <= 144  # registers
+            and max(self.input_box) <= _MOST_BOX_SIDE
+            and self.stages >= 2
+            and self.stages * self.stage_bytes >= self._total_bytes
+        )
+
+    def pieces(self, processors: int) -> int:
+        return max(min(self.resident * processors // self.layer.parts, math.prod(self.counts)), 1)
+
+    def cycles(self, processors: int) -> float:
+        """A tile takes as long as its instructions or its loads, whichever are slower."""
+        layer, (depth, height, width) = self.layer, self.axes
+        planes = min(depth.inputs, depth.outputs * depth.taps)
+        loads = 2 * height.inputs * width.inputs + height.taps * width.taps + 20
+        products = depth.products * height.products * width.products
+        members = 1 if layer.of_weight else layer.group_in
+        instructions = members * (products + planes * loads) + 4 * math.prod(self.patch) + 100
+        loaded = planes * math.prod(self.input_box)
+        loaded += layer.of_weight * depth.outputs * math.prod(self.gradient_box)
+        tile = max(instructions * math.prod(self.warps) / 3.4, loaded * layer.dtype.itemsize / 28)
+        pieces = self.pieces(processors)
+        turns = ceil_div(math.prod(self.counts), pieces)
+        return (turns + 0.5) * ceil_div(layer.parts * pieces, processors) * tile
+
+
+def tiles(layer: Layer) -> Iterator[Tile]:
+    for patch, warps in itertools.product(_PATCHES, _WARPS):
+        sharing = (Tile(layer, patch, warps, n) for n in range(8 // math.prod(warps), 0, -1))
+        if tile := next(filter(Tile.is_legal, sharing), None):
+            yield tile
+
+
+def best_tile(layer: Layer, processors: int) -> Tile:
+    return min(tiles(layer), key=lambda tile: tile.cycles(processors))

@@ -1,0 +1,72 @@
+"""Convolutions that `auto` hands to cuBLAS as matrix products."""
+
+import random
+
+import pytest
+import torch
+from conv_cases import LAYOUTS
+from support import (
+    BF16,
+    F16,
+    H100,
+    assert_identical,
+    channels_last,
+    has_hopper,
+    integers,
+    op_for,
+    pytorch_conv,
+    pytorch_gradients,
+)
+
+import voxkern
+from voxkern.conv import backward, ops
+
+
+@pytest.fixture(autouse=True)
+def planned_for_an_h100(monkeypatch):
+    """The products themselves run anywhere."""
+    if not has_hopper():
+        for module in (ops, backward):
+            monkeypatch.setattr(module, "describe", lambda _: H100._replace(no_hopper="absent"))
+    yield
+    for module in (ops, backward):
+        module._cached_plan.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("input", "weight"),
+    [((5, 3, 2, 14, 14), (136, 3, 2, 14, 14)), ((2, 3, 32, 48), (136, 3, 16, 16))],
+    ids=["one patch an image", "many"],
+)
+def test_a_patch_embedding_in_both_passes(input, weight, seed):
+    draw = random.Random(seed)
+    layouts = [torch.clone, channels_last][seed : seed + 1] or list(LAYOUTS.values())
+
+    def make(*shape):
+        return draw.choice(layouts)(integers(*shape, dtype=F16))
+
+    operands = make(*input), make(*weight), integers(weight[0], dtype=F16)
+    leaves, found = [operand.detach().requires_grad_() for operand in operands], []
+    stock = pytorch_conv(*operands, stride=weight[2:])
+    gradient = make(*stock.shape)
+
+    def both_passes():
+        found.append(op_for(leaves[1])(*leaves, stride=weight[2:]))
+        found.extend(torch.autograd.grad(found[0], leaves, gradient))
+
+    calls = voxkern.explain(both_passes)
+    assert ["cuBLAS" in call.reason for call in calls] == [True, True, True, False]
+    truths = pytorch_gradients(pytorch_conv, operands, gradient, stride=weight[2:])
+    assert_identical(found, [truth.half() for truth in truths])
+    assert found[0].is_contiguous() == stock.is_contiguous()
+    found[0].relu_()  # autograd refuses this on a view that a custom function made
+
+
+def test_a_wide_pointwise_layer_with_its_bias_under_autocast():
+    operands = channels_last(integers(2, 1024, 5, 7)), integers(24, 1024, 1, 1), integers(24)
+    with torch.autocast(operands[0].device.type, BF16):
+        (call,) = voxkern.explain(voxkern.conv2d, *operands)
+        result = voxkern.conv2d(*operands)
+    assert "cuBLAS" in call.reason
+    assert_identical(result, pytorch_conv(*operands).to(BF16))
