@@ -58,8 +58,7 @@ def test_a_run_and_its_file(tmp_path):
     assert len(document["cases"]) == len(SUITES["conv-ends"])
     for case in document["cases"]:
         triton, hopper, *peers = case["results"]
-        takes = max(case["stride"]) == 1 and has_hopper()
-        assert hopper["status"] == ("right" if takes else "refused")
+        assert hopper["status"] == ("right" if has_hopper() else "refused")
         for result in (triton, *peers):
             assert result["status"] == "right"
             assert len(result["samples_ms"]) == 3 * torch.cuda.is_available()

@@ -8,12 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32, problem_of
+from support import BF16, F16, F32, H100, problem_of
 from triton_builds import ARCHITECTURES
 
-from voxkern.conv.hopper import weight_gradient
+from voxkern.bench.suites import SUITES
+from voxkern.conv.backward_plan import Backward, plan_backward
+from voxkern.conv.hopper import im2col, weight_gradient
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.hopper.plan import TILES
+from voxkern.conv.plan import plan
 from voxkern.runtime import nvrtc
 from voxkern.runtime.nonlinearity import SILU
 
@@ -28,6 +31,13 @@ VARIANTS = {
     "normalized": PLAIN._replace(activation=SILU, rms_eps=1e-6),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }
+
+
+DIRECT_LAYERS = [
+    case
+    for case in SUITES["conv-cliffs"] + SUITES["conv-varied"]
+    if min(case.weight[:2]) <= 4 and "backward" not in case.name
+]
 
 
 def builds():
@@ -46,6 +56,24 @@ def test_hopper_tile(tile, variant):
 @pytest.mark.parametrize("tile", weight_gradient.TILES, ids=str)
 def test_hopper_weight_gradient_tile(tile):
     assert_builds_cleanly(weight_gradient.source(tile, BF16))
+
+
+@pytest.mark.parametrize("tile", im2col.TILES, ids=str)
+def test_im2col_tile(tile):
+    assert_builds_cleanly(im2col.tile_source(tile, PLAIN._replace(activation=SILU)))
+
+
+@pytest.mark.parametrize("case", DIRECT_LAYERS, ids=lambda case: case.name)
+def test_the_direct_kernels_of_a_layer(case):
+    geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
+    problem = problem_of(case.input, case.weight, **geometry)
+    operands = problem.output(), problem.input, problem.weight, problem.window
+    backward = plan_backward(Backward(*operands, (BF16, BF16, None)), H100, "hopper")
+    launches = [
+        launch for launch, _ in plan(problem, H100, "hopper").steps + backward.pipeline.steps
+    ]
+    for code in {launch.source for launch in launches if hasattr(launch, "source")}:
+        assert_builds_cleanly(code)
 
 
 def assert_builds_cleanly(code):

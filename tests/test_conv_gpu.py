@@ -24,6 +24,7 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
+from voxkern.conv.hopper import im2col
 from voxkern.conv.hopper import plan as hopper
 from voxkern.conv.portable import plan as portable
 from voxkern.runtime.device import describe
@@ -82,6 +83,32 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
         weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
         check_tile(hopper, tile, with_fused_operands(problem) if fused else problem, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dtype", "bias"), [(BF16, True), (F32, False)], ids=str)
+@pytest.mark.parametrize("tile", im2col.TILES, ids=str)
+def test_every_im2col_tile(tile, dtype, bias):
+    """From a few pixels, which leave a cluster's second block idle, to several waves."""
+    channels = tile.pixel_bytes // dtype.itemsize + 8
+    for input, taps, options in (
+        ((1, channels, 3, 2), (3, 3), {"padding": 1}),
+        ((700, channels, 5, 7), (1, 1), {}),
+        ((3, channels, 41, 47), (5, 2), {"padding": [(12, 0), (1, 9)], "dilation": (3, 7)}),
+        (
+            (5, channels, 9, 67, 145),
+            (3, 2, 3),
+            {"padding": [(2, 0), 1, (0, 3)], "stride": (1, 2, 3)},
+        ),
+    ):
+        weight = (tile.out_channels + 8, channels, *taps)
+        problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
+        check_tile(
+            im2col,
+            tile,
+            problem._replace(residual=problem.output()) if bias else problem,
+            **options,
+        )
 
 
 @pytest.mark.hopper

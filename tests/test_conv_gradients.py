@@ -130,6 +130,31 @@ def test_random_call_on_hopper(seed):
     check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(30))
+def test_random_dense_filter_on_hopper(seed):
+    draw = random.Random(f"dense {seed}")
+    input, weight, options = random_call(draw)
+    inputs, outputs = (draw.choice([8, 24, 64, 136]) for _ in range(2))
+    shapes = (input[0], inputs, *input[2:]), (outputs, inputs, *weight[2:])
+    check_random_call(
+        "hopper", draw, (*shapes, options | {"groups": 1, "padding_mode": "zeros"}), BF16
+    )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(12))
+def test_random_wide_groups_on_hopper(seed):
+    draw = random.Random(f"groups {seed}")
+    input, weight, options = random_halo_call(draw)
+    groups, (inputs, outputs) = (
+        draw.choice([2, 5]),
+        (draw.choice([16, 32, 48, 64]) for _ in range(2)),
+    )
+    shapes = (input[0], groups * inputs, *input[2:]), (groups * outputs, inputs, *weight[2:])
+    check_random_call("hopper", draw, (*shapes, options | {"groups": groups}), BF16)
+
+
 @pytest.mark.parametrize("seed", cpu_sample(60, 12))
 def test_random_transposed_call(seed):
     draw = random.Random(f"transposed {seed}")

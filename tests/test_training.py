@@ -49,6 +49,7 @@ def assert_same_step(stock, fast, input, backend="triton"):
         (unets.residual, {"ConvDropoutNormReLU", "BasicBlockD"}),
         (unets.basic, {"Convolution", "UpCat"}),
         (unets.monai_blocks, {"Convolution"}),
+        (unets.mednext, {"MedNeXtBlock", "MedNeXtDownBlock", "MedNeXtUpBlock"}),
     ],
 )
 def test_a_step_matches_stock(family, recipes):

@@ -56,6 +56,13 @@ def basic():
     return Level()
 
 
+def mednext(**changes):
+    from monai.networks.nets import MedNeXt
+
+    stages = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,), "init_filters": 8}
+    return MedNeXt(**stages | {"kernel_size": 3, "use_residual_connection": True} | changes)
+
+
 def monai_blocks():
     from monai.networks.blocks import Convolution
 

@@ -12,6 +12,8 @@ from voxkern.bench.results import Measurement, Result, Run
 from voxkern.bench.worker import Station, Worker
 
 _SAMPLES_PER_ROUND = 3
+_LONG_MS = 20  # some of PyTorch's depthwise kernels take over a second
+_HOST_CALLS = 50  # few enough that the launch queue never fills
 
 
 class Runner:
@@ -51,10 +53,18 @@ class Runner:
                 samples = worker.ask(Station.device_ms, contender, _SAMPLES_PER_ROUND)
                 results[contender].samples_ms += samples.result()
             order = order[1:] + order[:1]  # the GPU warms up, so nobody may always go first
+            order = [who for who in order if who.backend or not _is_hopeless(who, results)]
         for contender, result in results.items():
             worker = self._workers[contender.cudnn_benchmark]
-            result.host_us = worker.ask(Station.host_us, contender).result()
+            calls = _HOST_CALLS if result.median_ms < _LONG_MS else 1
+            result.host_us = worker.ask(Station.host_us, contender, calls).result()
             result.peak_bytes = worker.ask(Station.peak_bytes, contender).result()
+
+
+def _is_hopeless(peer: Contender, results: dict[Contender, Result]) -> bool:
+    """It is slow, and no noise could make it PyTorch's best."""
+    best = min(result.median_ms for who, result in results.items() if not who.backend)
+    return results[peer].median_ms > max(_LONG_MS, 2 * best)
 
 
 @contextmanager

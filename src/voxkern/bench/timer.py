@@ -8,7 +8,6 @@ import torch
 
 _SPIN_CYCLES = 2_000_000  # about a millisecond
 _MOST_SPIN_CYCLES = 64 * _SPIN_CYCLES
-_HOST_CALLS = 50  # few enough that the launch queue never fills
 
 
 class Timer:
@@ -33,10 +32,10 @@ class Timer:
             spin *= 2
         raise RuntimeError("the call waits for the GPU, so its device time cannot be told apart")
 
-    def host_us(self, call: Callable[[], object]) -> float:
+    def host_us(self, call: Callable[[], object], count: int) -> float:
         """The median time that a warm call takes to return."""
         seconds = []
-        for _ in range(_HOST_CALLS):
+        for _ in range(count):
             start = time.perf_counter()
             call()
             seconds.append(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The training steps that are measured: networks at their real sizes, with seeded random weights."""
+"""The training steps that are measured: networks at real sizes, with seeded random weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

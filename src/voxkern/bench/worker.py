@@ -102,9 +102,9 @@ class Station:
             call()  # the first after a change of process is slow
             return [round(self.timer.device_ms(call), 5) for _ in range(samples)]
 
-    def host_us(self, contender: Contender) -> float:
+    def host_us(self, contender: Contender, calls: int) -> float:
         with _backend_of(contender):
-            return round(self.timer.host_us(self.calls[contender]), 1)
+            return round(self.timer.host_us(self.calls[contender], calls), 1)
 
     def peak_bytes(self, contender: Contender) -> int:
         """What a warm call allocates, its results included."""

@@ -23,7 +23,7 @@ def _cases(op: str, trains: bool, **sizes: Any) -> Iterator[Case]:
         layer = Convolution(name, op, layout="channels_last", **sizes)
         yield layer
         if trains:
-            yield ConvolutionGradients(**asdict(layer) | {"name": f"{name} backward"})
+            yield replace(ConvolutionGradients(**asdict(layer)), name=f"{name} backward")
     elif op.endswith("norm"):
         yield Normalization(
             name, op, activation=None, backward=trains, layout="channels_last", **sizes
@@ -44,7 +44,7 @@ def _text(sizes: tuple[int, ...]) -> str:
 def _read() -> dict[str, list[Case]]:
     suites: dict[str, list[Case]] = {}
     for line in Path(__file__).with_suffix(".jsonl").read_text("utf-8").splitlines():
-        row = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(line).items()}
+        row: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(line).items()}
         suites.setdefault(f"layers-{row.pop('workload')}", []).extend(_cases(**row))
     return suites
 

@@ -54,6 +54,11 @@ class Window(NamedTuple):
         """For PyTorch's convolution, which pads only evenly and with zeros."""
         return any(self.replicate) or self.before != self.after
 
+    def skips_or_tiles(self, filter_size: Sequence[int]) -> bool:
+        """It has a stride, at which no two of the filter's places overlap."""
+        steps = list(map(max, self.stride, self.spread))
+        return max(steps) > 1 and all(map(int.__le__, filter_size, steps))
+
     def adjoint(
         self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]
     ) -> "Window":

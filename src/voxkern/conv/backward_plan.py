@@ -85,18 +85,9 @@ def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | 
 
     of_input, of_weight, of_bias = problem.results()
     summed = (0, *range(2, len(problem.gradient.shape)))
-    forward = Problem(problem.input, problem.weight, None, problem.window, problem.gradient.dtype)
-    multiplies = backend == "auto" and product.suits(forward)
-    as_product = multiplies and plan(forward, device, backend) is product.AS_PRODUCT
     return [
-        of_input
-        and (product.AS_PRODUCT if as_product else _plan_input(problem, of_input, device, backend)),
-        of_weight
-        and (
-            product.AS_PRODUCT
-            if as_product
-            else plan_weight(_weight_problem(problem, of_weight), device, backend)
-        ),
+        of_input and _plan_input(problem, of_input, device, backend),
+        of_weight and _plan_weight(problem, of_weight, device, backend),
         of_bias
         and plan_reduction(
             Reduction("sum", problem.gradient, summed, False, of_bias.dtype), device
@@ -112,12 +103,24 @@ def _is_worth_one_copy(problem: Backward) -> bool:
 
 
 def _plan_input(problem: Backward, result: Layout, device: Device, backend: str) -> Plan:
+    if backend == "auto" and _is_product(problem):
+        return product.AS_PRODUCT
     operands = problem.gradient, problem.weight, None, problem.adjoint
     adjoint = Problem(*operands, result.dtype, problem.tf32, problem.is_channels_last)
     try:
         return plan(adjoint, device, backend)
     except Refusal:  # Hopper took the forward pass, and that call cannot fail now
         return plan(adjoint, device, "triton")
+
+
+def _plan_weight(problem: Backward, result: Layout, device: Device, backend: str) -> Plan:
+    chosen = plan_weight(_weight_problem(problem, result), device, backend)
+    return product.AS_PRODUCT if type(chosen) is LeftToTorch and _is_product(problem) else chosen
+
+
+def _is_product(problem: Backward) -> bool:
+    operands = problem.input, problem.weight, None, problem.window
+    return product.suits(Problem(*operands, problem.gradient.dtype))
 
 
 def _weight_problem(problem: Backward, result: Layout) -> WeightProblem:
@@ -136,7 +139,7 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
 
         if chosen := direct.plan_weight(problem, device, backend):
             return chosen
-        handicap = backend == "auto" and hopper.handicap(problem)
+        handicap = backend == "auto" and hopper.handicap(problem, device)
         if not (hopper.obstacle(problem) or handicap):
             return hopper.plan(problem, device)
     if backend == "auto" and not _suits_triton(problem):
@@ -145,13 +148,18 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
 
 
 def _suits_triton(problem: WeightProblem) -> bool:
-    """Few channels, which cuDNN pads, or a small layer whose result PyTorch would convert."""
-    result, dtype = problem.result, problem.gradient.dtype
-    out_channels, in_channels = result.shape[:2]
-    stem = in_channels <= 4 and math.prod(result.shape[1:]) <= 64
-    head = is_head(out_channels, in_channels) and math.prod(result.shape[2:]) == 1
-    converts = result.dtype != dtype or not result.is_dense(channels_last=True)
-    suits = min(in_channels, out_channels) <= 32 or (converts and problem.flops <= FEW_FLOPS)
+    """Layers too thin for cuDNN's tiles, or small ones whose result PyTorch would convert."""
+    out_channels, in_channels, *size = problem.result.shape
+    window, thinner = problem.window, min(in_channels, out_channels)
+    terms = in_channels * math.prod(size)
+    stem = in_channels <= 4 and terms <= 64
+    head = is_head(out_channels, in_channels) and terms == in_channels
+    thin = thinner <= 32 or (thinner <= 64 and terms <= 512)
+    suits = (
+        thin
+        or (window.skips_or_tiles(size) and in_channels <= 128)
+        or (not problem.suits_cudnn and problem.flops <= FEW_FLOPS)
+    )
     vectors = in_channels % 8 == 0 and out_channels % 8 == 0
-    narrow = dtype.itemsize == 2 and problem.window.groups == 1
+    narrow = problem.gradient.dtype.itemsize == 2 and window.groups == 1
     return narrow and (stem or head or (vectors and suits))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.conv.arguments import Window, output_shape
@@ -55,7 +56,7 @@ def _input_gradient(
     for tap, reached in _taps(weight, gradient.shape, window):
         sums[reached] += _product(slopes, filters[tap]).view_as(sums[reached])
     cropped = [-side for sides in window.padding[::-1] for side in sides]
-    return torch.constant_pad_nd(_ungrouped(sums), cropped)
+    return F.pad(_ungrouped(sums), cropped)
 
 
 def _taps(weight: Tensor, out_shape: Sequence[int], window: Window) -> Iterator[tuple[Any, Any]]:

@@ -47,7 +47,22 @@ def gap_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     return images * math.prod(size) * (-channels * dtype.itemsize % VECTOR_BYTES)
 
 
-def flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
+def after_flipping(problem: Problem, rest: Pipeline) -> Pipeline:
+    """Rearrange a transposed problem's weight, and run the ordinary convolution that is left."""
+    if not problem.window.transposed:
+        return rest
+    pipeline = Pipeline(rest.backend, *problem.operands)
+    input, weight, *others = pipeline.inputs
+    flipped = pipeline.scratch(problem.ordinary().weight)
+    pipeline.add(
+        _flipping_launch(flipped.layout, weight.layout, problem.window.groups), flipped, weight
+    )
+    pipeline.include(rest, input, flipped, *others)
+    pipeline.kernel = rest.kernel
+    return pipeline
+
+
+def _flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
     """Copies a transposed convolution's weight to that of the ordinary one that equals it."""
     out_channels, in_channels, *size = target.shape
     shape = (groups, out_channels // groups, in_channels, *size)

@@ -3,7 +3,7 @@
 import math
 
 from voxkern.conv import product
-from voxkern.conv.problem import FEW_FLOPS, Problem, is_head
+from voxkern.conv.problem import FEW_FLOPS, Problem, is_head, is_ready
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
 from voxkern.runtime.pipeline import Pipeline
@@ -23,95 +23,64 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
         fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
         return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
 
-    direct = None if backend == "triton" else _plan_direct(problem, device, backend)
-    if isinstance(direct, Pipeline):
-        return direct
+    if backend != "triton":
+        chosen = _plan_hopper(problem, device, backend)
+        if isinstance(chosen, Pipeline):
+            return chosen
+        if backend == "hopper":
+            return decline(backend, chosen.reason)
+        if not _suits_triton(problem):
+            return product.AS_PRODUCT if product.suits(problem) else chosen
+    # Backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
+    from voxkern.conv.operands import after_flipping
+    from voxkern.conv.portable import plan as portable
+    from voxkern.conv.portable import transposed
 
-    weight = problem.weight
-    repacks = weight.dtype != problem.dtype or not weight.is_dense(channels_last=True)
-    ordinary = problem.ordinary()
-    chosen = LeftToTorch("") if backend == "triton" else _plan_hopper(ordinary, device, backend)
-    if isinstance(chosen, LeftToTorch):
-        if backend == "auto" and product.suits(problem):
-            return product.AS_PRODUCT
-        if backend == "hopper" or (backend == "auto" and not _suits_triton(ordinary, repacks)):
-            return decline(backend, (direct or chosen).reason)
-        # Backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
-        from voxkern.conv.portable import plan as portable
-        from voxkern.conv.portable import transposed
-
-        planner = transposed.plan if max(problem.window.spread) > 1 else portable.plan
-        chosen = planner(ordinary, device)
-    return _after_flipping(problem, chosen) if problem.window.transposed else chosen
-
-
-def _after_flipping(problem: Problem, rest: Pipeline) -> Pipeline:
-    """Rearrange a transposed problem's weight, and run the ordinary convolution that is left."""
-    from voxkern.conv.operands import flipping_launch
-
-    pipeline = Pipeline(rest.backend, *problem.operands)
-    input, weight, *others = pipeline.inputs
-    flipped = pipeline.scratch(problem.ordinary().weight)
-    pipeline.add(
-        flipping_launch(flipped.layout, weight.layout, problem.window.groups), flipped, weight
-    )
-    pipeline.include(rest, input, flipped, *others)
-    pipeline.kernel = rest.kernel
-    return pipeline
-
-
-def _plan_direct(problem: Problem, device: Device, backend: str) -> Plan | None:
-    if device.no_hopper:
-        return None
-    from voxkern.conv.hopper.direct import plan as direct
-
-    return direct.plan(problem, device, backend)
+    planner = transposed.plan if max(problem.window.spread) > 1 else portable.plan
+    return after_flipping(problem, planner(problem.ordinary(), device))
 
 
 def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
     if device.no_hopper:
         return LeftToTorch(device.no_hopper)
-    from voxkern.conv.hopper import plan as hopper
+    from voxkern.conv.hopper import choice
 
-    if reason := hopper.obstacle(problem):
-        return LeftToTorch(reason)
-    if backend == "auto" and (reason := hopper.handicap(problem, device)):
-        return LeftToTorch(reason)
-    return hopper.plan(problem, device)
+    return choice.plan(problem, device, backend)
 
 
-def _suits_triton(problem: Problem, repacks: bool) -> bool:
-    """Stems and 1x1 heads, whose few channels cuDNN pads, and layers that cost PyTorch more passes.
-
-    On other layers cuDNN is the faster.
-    """
-    out_channels, in_channels, *filter_size = problem.weight.shape
+def _suits_triton(problem: Problem) -> bool:
+    """On whole vectors cuDNN's best kernel is a little faster, but not by what PyTorch adds."""
+    out_channels, in_channels, *filter_size = problem.ordinary().weight.shape
     taps, narrow = math.prod(filter_size), problem.dtype.itemsize == 2
-    stem = narrow and in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
-    # A head, or its input's gradient.
-    head = (
-        narrow
-        and taps == 1
-        and (is_head(out_channels, in_channels) or is_head(in_channels, out_channels))
-    )
-    # With few outputs those passes are short, and too few programs share the sums.
+    if problem.window.groups > 1:
+        return False
+    if in_channels % 8 == 0 and (narrow or problem.tf32) and _saves_long_passes(problem):
+        return True
+    if in_channels % 8 == 0 and out_channels % 8 == 0:
+        return narrow and _suits_whole_vectors(problem)
+    # What Hopper's stems and heads leave. cuDNN pads their channels.
+    stem = in_channels <= 4 and in_channels * taps <= 512 and out_channels <= 128
+    head = taps == 1 and (is_head(out_channels, in_channels) or is_head(in_channels, out_channels))
+    return narrow and (stem or head) and not (taps > 1 and product.suits(problem))
+
+
+def _saves_long_passes(problem: Problem) -> bool:
+    """With few outputs the fused passes are short, and too few programs share the sums."""
     copies = problem.window.phases > 1 or any(problem.window.replicate)
-    fused = problem.is_fused and (copies or problem.output().numel >= 2**20)
-    fused &= (narrow or problem.tf32) and in_channels % 8 == 0
-    strided = (
-        narrow
-        and in_channels % 8 == 0
-        and out_channels % 8 == 0
-        and _suits_a_stride(problem, repacks)
-    )
-    return problem.window.groups == 1 and (stem or head or fused or strided)
+    return problem.is_fused and (copies or problem.output().numel >= 2**20)
 
 
-def _suits_a_stride(problem: Problem, repacks: bool) -> bool:
-    """cuDNN's kernel is a little faster on all but thin outputs, but PyTorch adds to its work."""
-    output, spread = problem.output(), math.prod(problem.window.spread)
-    terms = math.prod(problem.weight.shape[1:]) / spread
-    thin = spread > 1 and output.shape[1] <= 32
-    saves_a_pass = bool(problem.bias) and problem.is_channels_last and terms <= 2048
-    saves_launches = repacks and 2 * output.numel * terms <= FEW_FLOPS
-    return max(spread, *problem.window.stride) > 1 and (thin or saves_a_pass or saves_launches)
+def _suits_whole_vectors(problem: Problem) -> bool:
+    window, outputs = problem.window, problem.output().numel
+    out_channels, in_channels, *size = problem.ordinary().weight.shape
+    strided = max(window.stride + window.spread) > 1
+    if not strided and max(size[-2:]) == 1:
+        return False  # a matrix product, at which Hopper or cuBLAS is faster
+    # cuDNN's tiles are too wide for these, and its default choice is at times several times slower.
+    thin = max(out_channels, in_channels) <= 32 or (problem.is_transposed and out_channels <= 32)
+    sparse = window.skips_or_tiles(size) and out_channels <= 128
+    terms = problem.flops / (2 * outputs)
+    short = terms <= 2048 or (terms <= 8192 and outputs >= 2**20)
+    saves_a_pass = bool(problem.bias) and problem.is_channels_last and short
+    saves_launches = not is_ready(problem.weight, problem.dtype) and problem.flops <= FEW_FLOPS
+    return thin or sparse or saves_a_pass or (strided and saves_launches)

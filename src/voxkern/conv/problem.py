@@ -18,6 +18,10 @@ def is_head(classes: int, features: int) -> bool:
     return classes < 16 and classes != 8 and features % 8 == 0
 
 
+def is_ready(operand: Layout, dtype: torch.dtype) -> bool:
+    return operand.dtype == dtype and operand.is_dense(channels_last=True)
+
+
 class Problem(NamedTuple):
     input: Layout
     weight: Layout
@@ -45,13 +49,33 @@ class Problem(NamedTuple):
         return images, channels, depth + (self.earlier.shape[2] if self.earlier else 0), *rest
 
     @property
+    def is_transposed(self) -> bool:
+        """Also once it is `ordinary`, if it has a stride."""
+        return self.window.transposed or max(self.window.spread) > 1
+
+    @property
+    def flops(self) -> int:
+        terms = math.prod(self.ordinary().weight.shape[1:])
+        return 2 * self.output().numel * terms // math.prod(self.window.spread)
+
+    @property
+    def suits_cudnn(self) -> bool:
+        """Whether PyTorch would run one kernel on the operands as they are, bias apart."""
+        return not self.is_fused and all(is_ready(operand, self.dtype) for operand in self[:2])
+
+    @property
+    def needs_halos(self) -> bool:
+        """Of Hopper's kernels, only the halo kernel has these fusions."""
+        return bool(self.earlier) or any(self.window.replicate) or self.window.phases > 1
+
+    @property
     def is_fused(self) -> bool:
         """Whether PyTorch would need passes over memory that our kernels do not."""
         return bool(
             self.earlier
             or self.residual
             or self.activation != IDENTITY
-            or self.window.needs_padded_copy
+            or (self.window.needs_padded_copy and not self.is_transposed)
             or self.window.phases > 1
         )
 
@@ -102,6 +126,11 @@ class WeightProblem(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * self.gradient.numel * math.prod(self.result.shape[1:])
+
+    @property
+    def suits_cudnn(self) -> bool:
+        """Otherwise PyTorch converts its result."""
+        return is_ready(self.result, self.gradient.dtype)
 
     def as_volume(self) -> "WeightProblem":
         input, gradient, result = (layout.as_volume() for layout in self[:3])

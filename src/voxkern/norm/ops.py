@@ -171,7 +171,11 @@ def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
         new = new.mean(0) if new.dim() > 1 else new
         # Unseen by autograd, as PyTorch's own update is: an earlier call may have saved them.
         kept = kept.detach() if torch.compiler.is_compiling() else kept.data
-        kept.copy_(kept.float().lerp(new if factor == 1 else new * factor, momentum))
+        new = new if factor == 1 else new * factor
+        if kept.dtype == new.dtype:
+            kept.lerp_(new, momentum)
+        else:
+            kept.copy_(kept.float().lerp(new, momentum))
 
 
 class _Differentiable(torch.autograd.Function):

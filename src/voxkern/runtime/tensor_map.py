@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -21,6 +21,14 @@ _DATA_TYPES = {
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 
 
+class Gather(NamedTuple):
+    """Makes a box (channels, pixels): a run of the places that a filter's first tap visits."""
+
+    lower: tuple[int, ...]  # the first place, from the first pixel
+    upper: tuple[int, ...]  # the last that may be visited, from the last pixel
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """Axes run innermost first. Reads outside the tensor give zeros; writes there are dropped.
@@ -34,6 +42,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzled: bool = True
     rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
+    gather: Gather | None = None
 
     @functools.cached_property
     def at(self) -> Callable[[int], Any]:
@@ -42,11 +51,17 @@ class TensorMap:
         # Unit axes have stride 0 here, and the driver checks even those.
         strides = [step * element or VECTOR_BYTES for step in self.strides]
         swizzle = f"{self.box[0] * element}B" if self.swizzled else "NONE"
+        encoder = driver.cuTensorMapEncodeTiled
+        box: list[Any] = [list(map(driver.cuuint32_t, self.box))]
+        steps = (1,) * len(self.sizes)
+        if gather := self.gather:
+            encoder, steps = driver.cuTensorMapEncodeIm2col, (1, *gather.strides, 1)
+            box = [list(gather.lower), list(gather.upper), *self.box[:2]]
         description = (
             [driver.cuuint64_t(size) for size in self.sizes],
             [driver.cuuint64_t(step) for step in strides],
-            [driver.cuuint32_t(size) for size in self.box],
-            [driver.cuuint32_t(1)] * len(self.box),
+            *box,
+            [driver.cuuint32_t(step) for step in steps],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -58,7 +73,7 @@ class TensorMap:
         # A map holds no data, so it cannot go stale, and the allocator reuses a few addresses.
         @functools.lru_cache(maxsize=256)
         def encode(address: int) -> Any:
-            encoded = checked(driver.cuTensorMapEncodeTiled(*kind, address, *description))
+            encoded = checked(encoder(*kind, address, *description))
             return _Encoded.from_buffer_copy(_Encoded.from_address(encoded.getPtr()))
 
         return encode

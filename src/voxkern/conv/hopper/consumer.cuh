@@ -51,7 +51,7 @@ struct Consumer {
     for (int p = 0; p < PATCHES; ++p) {
       const int pillar = p * CONSUMERS + rank;
       if (pillar < item.pillars)
-        epilogue.finish<SLOT>(sums[p], schedule.patch(item, pillar), plane, item.first_channel);
+        epilogue.finish<SLOT>(sums[p], epilogue.locate(schedule.patch(item, pillar), plane, item.first_channel));
     }
   }
 

@@ -107,8 +107,7 @@ struct Epilogue {
 
   // Stores straight from registers. Staging in shared memory for TMA measured no faster.
   template <int SLOT>
-  DEVICE void finish(float (&sums)[COLUMNS / 2], Patch patch, int plane, int first_channel) const {
-    const Pixels pixels = locate(patch, plane, first_channel);
+  DEVICE void finish(float (&sums)[COLUMNS / 2], const Pixels& pixels) const {
     float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
     float scales[2] = {};  // of the two pixels
     if constexpr (NORMALIZED) measure(plane_sums, scales);

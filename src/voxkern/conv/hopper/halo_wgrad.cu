@@ -40,8 +40,9 @@ struct Work {
   Divisor in_tiles, out_tiles, depth_tiles;  // of the weight. Blocks that run together share pixels.
   Divisor chunks_across, chunks_down, chunks_deep;
   int chunks, pieces, out_depth;
-  int in_channels, out_channels, filter_depth;
+  int in_channels, out_channels, filter_depth;  // of the weight
   int pad_depth, pad_height, pad_width;
+  Divisor group_outputs;
 };
 
 struct Block {
@@ -67,11 +68,14 @@ struct Chunk {
 // TMA fills what lies outside either tensor with zeros.
 DEVICE void load(const TensorMap& input, const TensorMap& gradient, const Work& work, Chunks ring) {
   const Block block(work);
+  int group = block.out_channel;
+  work.group_outputs.split(group);
+  const int in_channel = group * work.in_channels + block.in_channel;
   for (int index = block.piece; index < work.chunks; index += work.pieces, ring.advance()) {
     const auto [column, row, plane, image] = Chunk(work, index);
     ring.acquire(STAGE_BYTES);
     if (elect_one()) {
-      tma_load(ring.stage(), input, ring.filled(), block.in_channel, column, row - work.pad_height,
+      tma_load(ring.stage(), input, ring.filled(), in_channel, column, row - work.pad_height,
                plane - work.pad_depth + block.depth_tap, image);
       tma_load(ring.stage() + INPUT_BYTES, gradient, ring.filled(), block.out_channel,
                column + work.pad_width - (SIDE - 1), row, plane, image);

@@ -23,7 +23,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class _Epilogue(ctypes.Structure):
+class Epilogue(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "output residual bias gain"),
         *fields(c_int, "channels depth height width"),
@@ -43,6 +43,7 @@ class _Window(ctypes.Structure):
     _fields_ = (
         *fields(c_int, "in_depth in_height in_width in_channels earlier_depth filter_depth"),
         *fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
+        ("group_outputs", Divisor),
     )
 
 
@@ -71,13 +72,15 @@ class _Arguments:
         residual_map = (
             self.residual_map.at(residual) if self.residual_map and residual else input_map
         )
-        epilogue = _Epilogue(output, residual, bias, gain, *self.epilogue)
+        epilogue = Epilogue(output, residual, bias, gain, *self.epilogue)
         maps = input_map, earlier_map, weight_map, residual_map
         return *maps, epilogue, self.schedule, self.window
 
 
-def source(tile: Tile, problem: Problem) -> Source:
-    halo_stages, weight_stages = tile.stages
+def source(
+    tile: Tile, problem: Problem, kernel: str = "halo_conv", stages: tuple[int, ...] = ()
+) -> Source:
+    halo_stages, weight_stages = stages or tile.stages
     dtype, bias = problem.dtype, problem.bias
     mended = any(problem.window.replicate[-2:])
     config = f"""#pragma once
@@ -92,7 +95,7 @@ constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.s
 constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
 """
     headers = (("config.cuh", config), ("wgmma.cuh", wgmma_header(tile.columns, dtype)))
-    return Source(Path(__file__).with_name("halo_conv.cu"), headers)
+    return Source(Path(__file__).with_name(f"{kernel}.cu"), headers)
 
 
 def halo_launch(
@@ -112,15 +115,15 @@ def halo_launch(
         segment_planes=schedule.segment_planes,
         full_groups=schedule.full_groups,
     )
-    _, in_channels, *in_size = problem.joined_shape
     sliding = _Window(
-        *in_size,
-        in_channels,
+        *problem.joined_shape[2:],
+        problem.weight.shape[1],
         problem.earlier.shape[2] if problem.earlier else 0,
         work.filter_depth,
         *window.before,
         folded_depth=window.upsample[0] - 1,
         replicate_depth=window.replicate[0],
+        group_outputs=Divisor.of(work.out_channels // window.groups),
     )
     blocks = min(schedule.items, processors)
     # A folded patch's pixels are no box, and TMA cannot address ragged ones.
@@ -151,7 +154,7 @@ def _patch_map(residual: Layout, tile: Tile) -> TensorMap:
     return volume_map(residual, (tile.out_channels, PATCH, PATCH, 1), swizzled=False)
 
 
-def volume_map(volume: Layout, box: tuple[int, ...], **options: bool) -> TensorMap:
+def volume_map(volume: Layout, box: tuple[int, ...], **options: Any) -> TensorMap:
     """A box is channels, columns, rows, planes, and images if more than one."""
     inner_first = (1, 4, 3, 2, 0)
     return TensorMap(

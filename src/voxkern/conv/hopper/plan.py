@@ -7,7 +7,7 @@ from voxkern.conv.hopper.launch import halo_launch
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
 from voxkern.conv.operands import Operands, gap_bytes
-from voxkern.conv.problem import Problem, is_head
+from voxkern.conv.problem import Problem
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Pipeline
@@ -57,12 +57,14 @@ def obstacle(problem: Problem) -> str | None:
     gaps = gap_bytes(problem.joined_shape, problem.dtype)
     if in_channels % vector and (window.phases > 1 or gaps > _MOST_GAP_BYTES):
         return f"Hopper takes this layer only with input channels in multiples of {vector}"
-    if problem.rms_eps is not None and not tiles(problem):
-        return "no tile of Hopper's holds all of a pixel's channels"
     if window.upsample[-2:] != (1, 1) and (
         window.upsample[-2:] != (2, 2) or plane != [3, 3] or _needs_border(volume)
     ):
         return "Hopper upsamples rows and columns only together, under a 3x3 filter padded alike"
+    if window.groups > 1 and not tiles(problem):
+        return "no tile of Hopper's divides the channels of these groups"
+    if not tiles(problem):
+        return "no tile of Hopper's holds all of a pixel's channels"
     return None
 
 
@@ -74,7 +76,7 @@ def window_obstacle(window: Window) -> str | None:
     ):
         if max(values) > 1:
             return f"Hopper takes {name} 1, not {values}"
-    return f"Hopper takes one group, not {window.groups}" if window.groups > 1 else None
+    return None
 
 
 def handicap(problem: Problem, device: Device) -> str | None:
@@ -90,11 +92,17 @@ def handicap(problem: Problem, device: Device) -> str | None:
     large = work.pillars * depth * work.out_channels > 256 * device.processors
     if work.pixel_bytes % VECTOR_BYTES and not problem.is_fused:
         return f"Hopper would copy {problem.weight.shape[1]} input channels into whole vectors"
-    if work.filter_side == 1 and not (problem.is_fused or _saves_a_pass_for_the_bias(problem)):
-        return "Hopper is no faster on this 1x1 filter"
     if filled < 0.6 and (work.filter_side == 1 or (work.filter_side == 3 and wide and large)):
         return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
     return None
+
+
+def cycles(problem: Problem, device: Device) -> float:
+    """Of the best tile, by the model. Planes that are only padding are skipped."""
+    work, window = Work.of(problem), problem.window.as_volume()
+    skipped = sum(max(pad, 0) for pad in window.padding[0]) / (work.filter_depth * work.out_size[0])
+    best = min(best_schedule(work, tile, device.processors) for tile in tiles(problem))
+    return best.cycles * max(1 - skipped, 1 / 3)
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
@@ -122,21 +130,15 @@ def tiles(problem: Problem) -> list[Tile]:
         if tile.side == work.filter_side
         and tile.out_channels >= least_channels
         and (work.filter_depth == 3 or not tile.marching)
+        and (problem.window.groups == 1 or _divides_groups(tile, problem))
     ]
 
 
-def _saves_a_pass_for_the_bias(problem: Problem) -> bool:
-    """PyTorch adds it apart. That counts where the products are few, and we need no copy out."""
+def _divides_groups(tile: Tile, problem: Problem) -> bool:
+    """Zero weights would not shut out another group's channels: an infinite one gives NaN."""
     out_channels, in_channels = problem.weight.shape[:2]
-    channels_last = problem.output().is_dense(channels_last=True)
-    narrow_head = is_head(out_channels, in_channels) and problem.dtype.itemsize == 2
-    return (
-        bool(problem.bias)
-        and channels_last
-        and in_channels <= 512
-        and out_channels > 4
-        and not narrow_head
-    )
+    whole_blocks = in_channels * problem.dtype.itemsize % tile.pixel_bytes == 0
+    return whole_blocks and out_channels // problem.window.groups % tile.out_channels == 0
 
 
 def _needs_border(volume: Problem) -> bool:

@@ -17,12 +17,13 @@ struct Producer {
       const Item item = schedule.item(index);
       const Patch patch = schedule.patch(item, lane_index()), corner = window.corner(patch);
       const int filter = window.filter(patch, item.first_plane), origin = window.origin(first_pass(item));
+      const int first_input = window.first_input(item.first_channel);
       for (int pass = first_pass(item); pass < item.end_plane; ++pass) {
         const Planes planes = window.planes(pass);
         int steps = window.steps(pass);
         for (int plane = planes.first; plane < planes.end; ++plane)
           for (int channel = 0; channel < window.in_channels; channel += IN_CHANNELS) {
-            load_halos(item.pillars, corner, clamp(plane, 0, window.in_depth - 1), channel);
+            load_halos(item.pillars, corner, clamp(plane, 0, window.in_depth - 1), first_input + channel);
             if (residual && --steps == 0) prefetch_residual(item, patch, pass);
 #pragma unroll 1
             for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS)

@@ -52,11 +52,17 @@ struct Planes {
 
 // Padding counts pixels of the upsampled input. All else counts those in memory, and folded taps.
 struct Window {
-  int in_depth, in_height, in_width, in_channels;
+  int in_depth, in_height, in_width, in_channels;  // the channels of one group
   int earlier_depth;  // of `in_depth`, the planes that the other tensor holds
   int filter_depth;
   int pad_depth, pad_height, pad_width;
   int folded_depth, replicate_depth;  // 0 or 1
+  Divisor group_outputs;              // channels
+
+  DEVICE int first_input(int out_channel) const {
+    group_outputs.split(out_channel);
+    return out_channel * in_channels;
+  }
 
   // The input plane under the first depth tap.
   DEVICE int origin(int out_plane) const { return (out_plane - pad_depth) >> folded_depth; }

@@ -51,8 +51,8 @@ class Tile(NamedTuple):
 
     @property
     def stage_taps(self) -> int:
-        choices = (self.plane_taps, self.side, 1)
-        return next(n for n in choices if n * self.tap_bytes <= _WEIGHT_STAGE_LIMIT)
+        choices = self.plane_taps, self.side
+        return next((n for n in choices if n * self.tap_bytes <= _WEIGHT_STAGE_LIMIT), 1)
 
     @property
     def stages(self) -> tuple[int, int]:

@@ -80,6 +80,7 @@ class _Work(ctypes.Structure):
         *fields(Divisor, "in_tiles out_tiles depth_tiles chunks_across chunks_down chunks_deep"),
         *fields(c_int, "chunks pieces out_depth in_channels out_channels filter_depth"),
         *fields(c_int, "pad_depth pad_height pad_width"),
+        ("group_outputs", Divisor),
     )
 
 
@@ -102,31 +103,48 @@ def obstacle(problem: WeightProblem) -> str | None:
     gaps = (gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
     if sum(gaps) > _MOST_GAP_BYTES:
         return "Hopper takes this layer only with channels in multiples of 8"
+    if not tiles(problem) or (problem.window.groups > 1 and problem.result.shape[1] % 8):
+        return "no tile of Hopper's divides the channels of these groups"
     return window_obstacle(problem.window)
 
 
-def handicap(problem: WeightProblem) -> str | None:
+def handicap(problem: WeightProblem, device: Device) -> str | None:
     """Why cuDNN is faster. Pixels past an image's edge cost as much as real ones."""
-    height, width = problem.gradient.shape[-2:]
-    filled = height * width / (ceil_div(height, 8) * ceil_div(width, 8) * 64)
-    if filled < 0.6 and min(problem.result.shape[:2]) >= 128 and problem.flops > FEW_FLOPS:
-        return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 chunks"
+    if min(problem.result.shape[:2]) < 128 or (
+        problem.flops <= FEW_FLOPS and not problem.suits_cudnn
+    ):
+        return None
+    cycles, *_ = _fastest(problem, tiles(problem), device)
+    if problem.flops < 0.5 * 4096 * device.processors * cycles:
+        return "too few pixels, or too small images, would leave half of Hopper's tensor cores idle"
     return None
 
 
+def _fastest(
+    problem: WeightProblem, offered: list[Tile], device: Device
+) -> tuple[float, Tile, int]:
+    """Its cycles, tile and pieces."""
+    volume = problem.as_volume()
+    return min(
+        (_cycles(volume, tile, pieces, device), tile, pieces)
+        for tile in offered
+        for pieces in _piece_counts(volume, tile, device)
+    )
+
+
 def tiles(problem: WeightProblem) -> list[Tile]:
-    return [tile for tile in TILES if tile.depths <= problem.result.as_volume().shape[2]]
+    (out_channels, _, depth, *_), groups = problem.result.as_volume().shape, problem.window.groups
+    return [
+        tile
+        for tile in TILES
+        if tile.depths <= depth and (groups == 1 or out_channels // groups % tile.out_channels == 0)
+    ]
 
 
 def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
     volume = problem.as_volume()
-    offered = [tile] if tile else tiles(problem)
-    _, tile, pieces = min(
-        (_cycles(volume, tile, pieces, device), tile, pieces)
-        for tile in offered
-        for pieces in _piece_counts(volume, tile, device)
-    )
+    _, tile, pieces = _fastest(problem, [tile] if tile else tiles(problem), device)
     pipeline = Pipeline("hopper", volume.input, volume.gradient)
     pipeline.kernel = f"halo_wgrad {tile} in {pieces} pieces"
     input, gradient = (in_channel_vectors(pipeline, operand) for operand in pipeline.inputs)
@@ -136,6 +154,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         *map(Divisor.of, (*weight_tiles, *chunks[:3])),
         *(math.prod(chunks), pieces, volume.gradient.shape[2]),
         *(in_channels, out_channels, filter_depth, *volume.window.before),
+        Divisor.of(out_channels // volume.window.groups),
     )
     maps = volume_map(input.layout, tile.input_box), volume_map(gradient.layout, tile.gradient_box)
     launch = CudaLaunch(

@@ -14,7 +14,7 @@ from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
 from voxkern.runtime.arguments import autocast_dtype
-from voxkern.runtime.nonlinearity import SILU, Nonlinearity
+from voxkern.runtime.nonlinearity import IDENTITY, SILU, Nonlinearity
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -43,13 +43,15 @@ def conv(
     earlier: Tensor | None = None,
     upsample: int | tuple[int, ...] = 1,
     residual: Tensor | None = None,
+    activation: Nonlinearity = IDENTITY,
     then: Rms | None = None,
     bias_cancels: bool = False,
 ) -> Tensor:
     """`padding` adds to the layer's own, from the first axis on. A 2D layer takes each frame."""
     if residual is not None and autocast_dtype(input) not in (None, residual.dtype):
         narrow = conv(layer, input, padding, padding_mode, earlier=earlier, upsample=upsample)
-        return then(narrow + residual) if then else narrow + residual  # in the wider type
+        total = activation(narrow + residual)  # in the wider type
+        return then(total) if then else total
     weight, bias = layer.weight, layer.bias
     weight = weight if weight.dim() == input.dim() else weight.unsqueeze(2)
     check_tensors(input.dim() - 2, input, weight, bias)
@@ -59,7 +61,7 @@ def conv(
         output = convolve_and_normalize(input, weight, bias, window, earlier, then.weight, then.eps)
         if output is not None:
             return output
-    operands = input, weight, bias, window, earlier, residual
+    operands = input, weight, bias, window, earlier, residual, activation
     output = convolve(*operands, channels_last=True, bias_cancels=bias_cancels)
     return then(output) if then else output
 

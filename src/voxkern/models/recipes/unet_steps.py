@@ -27,12 +27,8 @@ def _is_ours(conv: nn.Module) -> bool:
 CONV = CONV2D, CONV3D, *(Block(kind, _is_ours) for kind in TransposedForward.layers)
 NORM = tuple(Block(kind, _stand_in) for stand_in in NORM_STAND_INS for kind in stand_in.layers)
 RELU, LEAKY_RELU = Block(nn.ReLU), Block(nn.LeakyReLU)
-ACTIVATION = (
-    LEAKY_RELU,
-    RELU,
-    Block(nn.SiLU),
-    Block(nn.GELU, lambda gelu: gelu.approximate == "none"),
-)
+GELU = Block(nn.GELU, lambda gelu: gelu.approximate == "none")
+ACTIVATION = (LEAKY_RELU, RELU, Block(nn.SiLU), GELU)
 
 
 def conv_norm(

@@ -52,7 +52,14 @@ _DIGESTS = {
         "BasicBlockD": "58aac3673160",
         "ConvDropoutNormReLU": "a35d940cfda2",
     },  # 0.3.1, 0.4.4
-    "monai": {"ADN": "", "Convolution": "", "UpCat": "44e936e19c2d"},  # 1.4 to 1.6
+    "monai": {  # 1.4 to 1.6
+        "ADN": "",
+        "Convolution": "",
+        "MedNeXtBlock": "1368562ccc10",
+        "MedNeXtDownBlock": "a8cc91a506c2",
+        "MedNeXtUpBlock": "9e3f852feb11",
+        "UpCat": "44e936e19c2d",
+    },
 }
 
 
@@ -91,9 +98,8 @@ def has_known_code(module: object) -> bool:
 @functools.cache
 def _forward_methods(kind: type) -> list[tuple[type, str, list[str]]]:
     """Each one's class, name and digests. Those that come from PyTorch have no digests."""
-    digests = (_digests_of(kind) or "").split()
     return [
-        (owner, name, digests if owner is kind else [])
+        (owner, name, (_digests_of(owner) or "").split())
         for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]
         for name, method in vars(owner).items()
         if name == "forward" or (name.endswith("_forward") and callable(method))

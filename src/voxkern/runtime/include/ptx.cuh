@@ -29,6 +29,12 @@ DEVICE void sync_first_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
 }
 
+template <bool ORDERS_MEMORY = true>
+DEVICE void sync_cluster() {
+  if constexpr (ORDERS_MEMORY) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 template <int COUNT>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -74,6 +80,10 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void barrier_arrive_in_block(u32 barrier, u32 block_of_cluster) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
+               ::"r"(barrier), "r"(block_of_cluster) : "memory");
+}
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -90,7 +100,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Makes this thread's writes to shared memory, fresh barriers among them, visible to TMA and wgmma.
+// Orders this thread's use of shared memory, fresh barriers too, before that of TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_prefetch_map(const TensorMap& map) {
@@ -101,6 +111,20 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, in
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+}
+// A run of pixels in the order of the output, each moved by one tap's offset (x, y, z).
+DEVICE void tma_gather(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e, u16 x, u16 y, u16 z) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e), "h"(x), "h"(y), "h"(z) : "memory");
+}
+// To the same place, and the same barrier, in both blocks of a cluster.
+DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "h"(u16(0b11)) : "memory");
 }
 DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"

@@ -55,7 +55,9 @@ DEVICE const Element* wait_for(const Planes& ring, const unsigned char* shared) 
   return reinterpret_cast<const Element*>(shared + ring.slot * STAGE_BYTES);
 }
 
+// Without the fence, TMA can overwrite the stage while a load from it is still queued.
 DEVICE void release(Planes& ring) {
+  fence_async_proxy();
   __syncwarp();
   if (elect_one()) barrier_arrive(ring.drained());
   ring.advance();

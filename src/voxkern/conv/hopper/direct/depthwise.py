@@ -43,6 +43,8 @@ def handicap(problem: Problem | WeightProblem) -> str | None:
     channels = layer.window.groups * layer.group_out
     if channels < WARP // 4:
         return f"{channels} channels would leave most of a warp idle"
+    if layer.group_in >= 8 and layer.filter_size[0] == 1:
+        return f"cuDNN's tensor cores are faster on 2D groups of {layer.group_in}"
     return None
 
 

@@ -16,6 +16,7 @@ from voxkern.runtime.layout import ceil_div
 _PATCHES = (2, 4, 8), (2, 4, 4), (1, 8, 8), (1, 7, 7), (1, 4, 8), (1, 4, 4), (1, 2, 4)
 _WARPS = (1, 4, 2), (2, 2, 2), (8, 1, 1), (1, 2, 2)
 _MOST_UNROLLED_PRODUCTS = 2800  # past which the loop outgrows the instruction cache
+_MOST_UNROLLED_PAIRS = 26_000  # of an input and an output. The compiler leaves more in a loop.
 _MOST_STAGES = 8
 _MOST_BOX_SIDE = 256
 
@@ -132,10 +133,11 @@ class Tile(NamedTuple):
         depth, height, width = axes = self.axes
         if any(axis.outputs % axis.spread for axis in axes):
             return False
-        planes = depth.products if depth.outputs > 1 or self.layer.of_weight else 1
+        unrolled = (depth, height, width)[depth.outputs == 1 and not self.layer.of_weight :]
         held_taps = ceil_div(depth.outputs, depth.spread) * height.taps * width.taps
         return (
-            planes * height.products * width.products <= _MOST_UNROLLED_PRODUCTS
+            math.prod(axis.products for axis in unrolled) <= _MOST_UNROLLED_PRODUCTS
+            and math.prod(axis.inputs * axis.outputs for axis in unrolled) <= _MOST_UNROLLED_PAIRS
             and math.prod(self.patch) + held_taps + width.inputs <= 144  # registers
             and max(self.input_box) <= _MOST_BOX_SIDE
             and self.stages >= 2

@@ -59,8 +59,7 @@ def resident_shared_bytes(blocks: int) -> int:
 
 def obstacle(problem: Problem) -> str | None:
     """What none of the forward kernels take."""
-    window = problem.window
-    if problem.earlier or any(window.replicate) or window.phases > 1 or problem.rms_eps is not None:
+    if problem.needs_halos:
         return "Hopper fuses earlier frames, replicate padding and upsampling only in dense layers"
     return size_obstacle((problem.input, problem.output()), problem.weight)
 

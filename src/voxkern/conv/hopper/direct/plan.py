@@ -9,9 +9,11 @@ from voxkern.runtime.pipeline import Pipeline
 
 
 def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch | None:
-    """None for a dense layer. The weight of a transposed one is read as it is."""
+    """None for a layer with enough channels for wgmma. A transposed one needs no flipping."""
     out_channels, in_channels = problem.ordinary().weight.shape[:2]
     if problem.window.groups > 1:
+        if min(in_channels, out_channels // problem.window.groups) >= 16:
+            return None
         reason = _depthwise_obstacle(problem, backend)
         return LeftToTorch(reason) if reason else depthwise.plan(problem, device)
     if in_channels <= THIN:

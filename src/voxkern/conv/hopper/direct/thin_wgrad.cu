@@ -30,6 +30,7 @@ struct Pieces {
 
 // One thread calls it, once a barrier has shown the stage to be drained.
 DEVICE void load_wide(const Stages& ring, const TensorMap& wide, int channel, Position tile) {
+  fence_async_proxy();
   barrier_arrive_expecting(ring.filled(), CHANNEL_BLOCKS * BOX_BYTES);
   for (int block = 0; block < CHANNEL_BLOCKS; ++block)
     tma_load(ring.stage() + block * BOX_BYTES, wide, ring.filled(), channel + block * 32, tile.column * 16,
@@ -83,7 +84,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgra
   const int first_channel = blockIdx.x % channel_tiles * CHANNELS, piece = blockIdx.x / channel_tiles;
   if (threadIdx.x == 0) {
     ring.init(1);
-    fence_async_proxy();
     Stages ahead = ring;
     for (int index = piece; index < tiles.count && ahead.lap == 0; index += tiles.pieces, ahead.advance())
       load_wide(ahead, wide, first_channel, tiles.at(index));

@@ -20,7 +20,7 @@ from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.tensor_map import TensorMap
 
-_SHAPES = (2, 16), (1, 16), (1, 8)  # planes and rows
+_SHARES = (1, 2), (2, 2), (2, 1), (4, 1), (8, 1)  # warps along the terms, and resident blocks
 _MOST_STAGES = 4
 
 
@@ -67,7 +67,7 @@ class Tile(NamedTuple):
     def is_legal(self) -> bool:
         staged = (self.term_warps < halo.WARPS) * self.term_warps * self.sums * 128
         return (
-            self.registers <= (92 if self.resident == 2 else 200)
+            self.registers <= (88 if self.resident == 2 else 190)
             and halo.registers(self.axes, self.thin_channels) <= halo.MOST_REGISTERS
             and self.stages >= 2
             and staged <= self.stages * self.stage_bytes
@@ -104,15 +104,12 @@ def tiles(problem: WeightProblem) -> Iterator[Tile]:
     """The best first. Each warp that shares the terms reads the wide tile again."""
     thin, wide, window, _ = _sides(problem)
     taps = problem.result.as_volume().shape[2:]
-    for resident in (2, 1):
-        for blocks in halo.channel_blocks(wide.shape[1]):
-            for planes, rows in _SHAPES:
-                if planes > wide.shape[2] or rows > max(wide.shape[3] + 4, 8):
-                    continue
-                axes = halo.line_axes(window, taps, planes, rows)
-                shares = (Tile(axes, thin.shape[1], blocks, n, resident) for n in (1, 2, 4, 8))
-                if tile := next(filter(Tile.is_legal, shares), None):
-                    yield tile
+    for blocks in halo.channel_blocks(wide.shape[1]):
+        for rows in (16, 8)[wide.shape[3] <= 8 :]:
+            axes = halo.line_axes(window, taps, 1, rows)
+            shares = (Tile(axes, thin.shape[1], blocks, *share) for share in _SHARES)
+            if tile := next(filter(Tile.is_legal, shares), None):
+                yield tile
 
 
 class _Pieces(ctypes.Structure):

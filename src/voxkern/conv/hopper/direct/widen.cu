@@ -10,7 +10,7 @@
 
 constexpr int STEPS = ceil_div(TERMS, 16), CHANNELS = 32 * CHANNEL_BLOCKS;
 constexpr int STEP_VECTORS = CHANNELS / 16 * WARP;  // each holds a lane's weights for two mmas
-constexpr int UNROLLED_STEPS = STEPS <= 6 ? STEPS : 2;
+constexpr int UNROLLED_STEPS = STEPS <= 6 ? STEPS : RESIDENT_BLOCKS == 1 ? 2 : 1;
 static_assert(Height::OUTPUTS % WARP_LINES == 0);
 
 using Sums = float[WARP_LINES][CHANNELS / 8][4];

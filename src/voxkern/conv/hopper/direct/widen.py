@@ -1,5 +1,6 @@
 """Which layers widen.cu takes, with which tile, and its launch."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.pipeline import Pipeline
 
 _SHAPES = (4, 16), (1, 32), (1, 16), (1, 8)  # planes and rows
+_MOST_SHARING_REGISTERS = 72  # for the sums and the next halo
 
 
 class Tile(NamedTuple):
@@ -45,24 +47,22 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def tiles(problem: Problem) -> Iterator[Tile]:
-    """The best first: those that leave registers for a second block, and of them the largest."""
+    """The best first. A second block on a processor helps, where there are registers for it."""
     volume = problem.as_volume().ordinary()
     out_channels, thin, *taps = volume.weight.shape
     _, _, depth, height, _ = volume.output().shape
-    for resident, most_registers in ((2, 84), (1, 96 + halo.MOST_REGISTERS)):
-        for blocks in halo.channel_blocks(out_channels):
-            for planes, rows in _SHAPES:
-                if (planes > 1 and (depth < planes or taps[0] == 1)) or rows > max(height, 16):
-                    continue
-                axes = halo.line_axes(volume.window, taps, planes, rows)
-                tile = Tile(axes, thin, blocks, min(2 if blocks < 3 else 1, rows // 8), resident)
-                held = halo.registers(axes, thin)
-                if (
-                    held <= halo.MOST_REGISTERS
-                    and held + 16 * blocks * tile.warp_lines <= most_registers
-                    and tile.shared_bytes <= geometry.resident_shared_bytes(resident)
-                ):
-                    yield tile
+    for blocks, (planes, rows) in itertools.product(halo.channel_blocks(out_channels), _SHAPES):
+        if (planes > 1 and (depth < planes or taps[0] == 1)) or rows > max(height, 16):
+            continue
+        axes = halo.line_axes(volume.window, taps, planes, rows)
+        tile, held = Tile(axes, thin, blocks, min(rows // 8, 2), 1), halo.registers(axes, thin)
+        resident = 2 if held + 16 * blocks * tile.warp_lines <= _MOST_SHARING_REGISTERS else 1
+        room = geometry.resident_shared_bytes(resident)
+        if (
+            held <= (halo.MOST_REGISTERS if planes * rows <= 16 else 16)
+            and tile.shared_bytes <= room
+        ):
+            yield tile._replace(resident=resident)
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:

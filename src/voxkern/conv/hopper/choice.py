@@ -1,0 +1,51 @@
+"""Which of Hopper's kernels runs a convolution, and when `auto` should look elsewhere."""
+
+from voxkern.conv import product
+from voxkern.conv.hopper import im2col
+from voxkern.conv.hopper import plan as halo
+from voxkern.conv.hopper.direct import plan as direct
+from voxkern.conv.operands import after_flipping
+from voxkern.conv.problem import FEW_FLOPS, Problem, is_head
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.device import Device
+from voxkern.runtime.pipeline import Pipeline
+
+
+def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
+    ordinary = problem.ordinary()
+    if problem.rms_eps is not None:
+        reason = halo.obstacle(problem) or halo.handicap(problem, device)
+        return LeftToTorch(reason) if reason else halo.plan(problem, device)
+    special = direct.plan(problem, device, backend)
+    if isinstance(special, Pipeline):
+        return special
+
+    no_halo, no_im2col = halo.obstacle(ordinary), im2col.obstacle(ordinary)
+    if no_halo and no_im2col:
+        return special or LeftToTorch(no_halo if problem.window.groups > 1 else no_im2col)
+    gathers = not no_im2col and (
+        bool(no_halo) or im2col.fastest(ordinary, device)[0] < 0.9 * halo.cycles(ordinary, device)
+    )
+    if backend == "auto":
+        reason = _product_handicap(problem) or (
+            None if gathers else halo.handicap(ordinary, device)
+        )
+        if reason:
+            return LeftToTorch(reason)
+    return after_flipping(problem, (im2col if gathers else halo).plan(ordinary, device))
+
+
+def _product_handicap(problem: Problem) -> str | None:
+    """A 1x1 filter is cuBLAS's own ground. Ours pays where PyTorch would add passes or launches."""
+    ordinary = problem.ordinary()
+    out_channels, in_channels, *size = ordinary.weight.shape
+    if max(*size[-2:], *problem.window.stride) > 1 or problem.is_fused:
+        return None
+    head = is_head(out_channels, in_channels) and problem.dtype.itemsize == 2
+    wide = problem.suits_cudnn and product.suits(problem) and min(in_channels, out_channels) >= 256
+    saves_a_pass = bool(problem.bias) and not wide
+    saves_launches = problem.weight.dtype != problem.dtype and problem.flops <= FEW_FLOPS
+    channels_last = problem.output().is_dense(channels_last=True)
+    if (saves_a_pass or saves_launches) and channels_last and out_channels > 4 and not head:
+        return None
+    return "Hopper is no faster on this 1x1 filter"
