@@ -17,6 +17,7 @@ from voxkern.conv.portable import plan as portable
 from voxkern.conv.problem import Problem
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout
+from voxkern.runtime.pipeline import Pipeline
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -34,6 +35,12 @@ OTHER_GPUS = [
 
 def has_hopper():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def hopper_takes(problem):
+    from voxkern.conv.hopper import choice
+
+    return isinstance(choice.plan(problem, H100, "hopper"), Pipeline)
 
 
 def cpu_sample(count, sample):

@@ -4,6 +4,7 @@ import io
 import json
 import math
 from concurrent.futures import Future
+from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from voxkern.bench.cli import app
 from voxkern.bench.contenders import PYTORCH, PYTORCH_BENCHMARK, Contender
 from voxkern.bench.limits import Limits
 from voxkern.bench.report import render
-from voxkern.bench.results import Measurement, ModelResult, Result, Run
+from voxkern.bench.results import Measurement, ModelCase, ModelResult, Result, Run
 from voxkern.bench.runner import Runner
 from voxkern.bench.suites import SUITES
 from voxkern.bench.training import TRAINING_SUITES
@@ -26,14 +27,10 @@ from voxkern.bench.turns import Turns
 from voxkern.bench.vaes import VAE_SUITES
 from voxkern.bench.whole_models import Mode, ModelStation, judge_errors
 from voxkern.bench.worker import Station
+from voxkern.bench.workloads import WORKLOADS
 
 CASE = SUITES["conv-dense"][6]
 STORED = sorted((Path(__file__).parents[1] / "benchmarks/results").glob("*.json"))
-
-
-def keys_of(document):
-    case = document["cases"][0]
-    return set(document), set(case), set(case["results"][0])
 
 
 def test_a_run_and_its_file(tmp_path):
@@ -134,17 +131,50 @@ def test_the_report_of_a_model():
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_stored_files_have_todays_keys(stored, tmp_path):
-    """A change of keys needs a new format version, and a migration."""
-    document = json.loads(stored.read_text())
-    for case in document["cases"]:
-        today = (SUITES | VAE_SUITES | TRAINING_SUITES)[case["suite"]][0]
-        kind = Result if case["suite"] in SUITES else ModelResult
-        measurement = Measurement("", today, [kind("", "right")])
+def test_stored_files_open_whole(stored, tmp_path):
+    """A key may be added, with a default. Any other change needs a version, and a migration."""
+    for case in json.loads(stored.read_text())["cases"]:
+        kind = type((SUITES | WORKLOADS | VAE_SUITES | TRAINING_SUITES)[case["suite"]][0])
+        given = {f.name: case[f.name] for f in fields(kind) if f.init and f.name in case}
+        result_kind = ModelResult if issubclass(kind, ModelCase) else Result
+        results = [result_kind(**result) for result in case["results"]]
+        measurement = Measurement(case["suite"], kind(**given), results)
         Run("", None, {}, None, [measurement]).save(tmp_path / "run.json")
-        assert keys_of(json.loads((tmp_path / "run.json").read_text())) == keys_of(
-            document | {"cases": [case]}
-        )
+        (again,) = json.loads((tmp_path / "run.json").read_text())["cases"]
+        for old, new in zip(case.pop("results"), again["results"], strict=True):
+            assert old.items() <= new.items()
+        assert case.items() <= again.items()
+
+
+@pytest.mark.parametrize(
+    "suite", ["conv-cliffs", "conv-varied", "conv-patches", "conv-ggml", "layers-mednext-s"]
+)
+def test_small_cases_of_other_convolutions(suite):
+    cases = (SUITES | WORKLOADS)[suite]
+    transposed = [case for case in cases if "transpose" in case.op]
+    for case in (cases[0], cases[len(cases) // 2], *transposed[:2]):
+        results = Station(False).check(case.shrunk(), [Contender("auto"), *case.peers])
+        assert {result.status for result in results} == {"right"}
+
+
+def test_a_workloads_layers_weigh_as_much_as_they_take():
+    def layer(name, count, ours_ms, their_ms, backend):
+        results = [
+            Result(contender, "right", backend, samples_ms=[ms], host_us=20)
+            for contender, ms in (("voxkern auto", ours_ms), ("pytorch default", their_ms))
+        ]
+        return Measurement("layers-ggml", replace(CASE, name=name, count=count), results)
+
+    layers = [
+        layer("frequent", 6, 0.5, 2.0, "hopper"),
+        layer("left", 1, 0.96, 0.9, "torch"),
+        layer("too short to judge", 1, 0.04, 0.02, "triton"),
+    ]
+    console = Console(file=io.StringIO(), width=200)
+    console.print(*render(Run("", "GPU", {}, Limits(1, 1), layers)), sep="\n")
+    text = console.file.getvalue()
+    assert "3.23x by time; 24% of ours" in text
+    assert "the worst layer over 50 µs is left, at 0.94x" in text
 
 
 @pytest.mark.parametrize("suite", ["pool", "pool-backward", "reduce", "reduce-others", "permute"])
@@ -209,8 +239,8 @@ def test_bad_arguments(arguments, message):
     ids=["scaled", "one element", "unwritten"],
 )
 def test_a_wrong_result_is_caught(spoil, monkeypatch):
-    def wrong(*arguments):
-        result = torch.conv3d(*arguments)
+    def wrong(*arguments, **options):
+        result = torch.conv3d(*arguments, **options)
         spoil(result)
         return result
 

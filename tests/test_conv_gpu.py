@@ -26,6 +26,7 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.conv.hopper import im2col
 from voxkern.conv.hopper import plan as hopper
+from voxkern.conv.hopper.tile import Tile
 from voxkern.conv.portable import plan as portable
 from voxkern.runtime.device import describe
 from voxkern.runtime.nonlinearity import SILU
@@ -109,6 +110,33 @@ def test_every_im2col_tile(tile, dtype, bias):
             problem._replace(residual=problem.output()) if bias else problem,
             **options,
         )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("last", [True, False])
+def test_im2col_in_every_number_of_pieces(last):
+    shapes, options = ((3, 72, 5, 21, 19), (136, 72, 3, 3, 3)), {"stride": 2, "padding": 1}
+    input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
+    bias, device = integers(136, dtype=BF16), describe(input.device)
+    problem = problem_of(*shapes, **options)._replace(channels_last=last)
+    schedules = im2col.schedules(problem, device, [Tile(128, 2, 128, side=1)])
+    assert {schedule.pieces for schedule in schedules} == {1, 2, 3, 4, 5, 6, 7, 9}
+    for schedule in schedules:
+        (result,) = im2col.plan_schedule(problem, device, schedule)(input, weight, bias, None, None)
+        assert_fused_exact(result, input, weight, bias, **options)
+
+
+@pytest.mark.hopper
+def test_no_block_of_an_im2col_cluster_ends_before_its_partner_is_done_with_it():
+    """The last arrival is slowest behind many stores, as with one step for each tile."""
+    shapes = (2, 64, 64, 64, 64), (64, 64, 1, 1, 1)
+    input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
+    problem, truth = problem_of(*shapes, bias=False), pytorch_conv(input, weight, None)
+    for tile in (tile for tile in im2col.TILES if tile.out_channels == 64):
+        pipeline = im2col.plan(problem, describe(input.device), tile)
+        for _ in range(1000):
+            (result,) = pipeline(input, weight, None, None, None)
+        assert torch.equal(result, truth)
 
 
 @pytest.mark.hopper

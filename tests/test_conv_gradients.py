@@ -20,6 +20,7 @@ from support import (
     channels_last,
     cpu_sample,
     gradients_on,
+    hopper_takes,
     integers,
     needs_memory,
     op_for,
@@ -35,7 +36,6 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.conv import exact
 from voxkern.conv.hopper import weight_gradient as hopper
-from voxkern.conv.hopper.plan import obstacle
 from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.layout import Layout
 
@@ -82,7 +82,7 @@ def upstream_cases():
         marks = () if small and index % 4 == 0 else pytest.mark.gpu
         name = f"{index}-{case['source']}-{case['op']}"
         yield pytest.param(case, "triton", (F32, F16, BF16)[index % 3], id=name, marks=marks)
-        if not obstacle(problem):
+        if hopper_takes(problem):
             dtype = (F16, BF16)[index % 2]
             yield pytest.param(case, "hopper", dtype, id=f"{name}-hopper", marks=pytest.mark.hopper)
 

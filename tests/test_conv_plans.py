@@ -33,29 +33,33 @@ def test_every_case_gets_a_legal_triton_plan(device):
         ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {}, "marching"),
         ((2, 32, 20, 320, 256), (32, 32, 1, 3, 3), {}, "halo_conv"),
         ((1, 320, 64, 64), (160, 320, 3, 3), {}, "halo_conv"),
-        ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "implicit_gemm"),
-        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {}, "implicit_gemm"),
-        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "halo_conv"),
+        ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "widen"),
+        ((2, 1, 64, 64, 64), (30, 1, 3, 3, 3), {}, "implicit_gemm"),
+        ((1, 3, 99, 720, 1280), (96, 3, 3, 3, 3), {"padding": [(2, 0), 1, 1]}, "widen"),
+        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {}, "narrow"),
+        ((2, 32, 64, 64, 64), (14, 32, 1, 1, 1), {}, "implicit_gemm"),
+        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "narrow"),
         ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": 2}, "folded"),
         ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": (1, 2)}, "implicit_gemm"),
-        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0}, "pointwise"),
+        ((1, 256, 512, 512), (128, 256, 1, 1), {"padding": 0}, "pointwise"),
+        ((1, 512, 64, 64), (256, 512, 1, 1), {"padding": 0}, "cuBLAS"),
         ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "bias": False}, "no faster"),
         ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "last": False}, "no faster"),
-        ((64, 128, 1, 1), (256, 128, 1, 1), {"padding": 0}, "fill only 2%"),
-        ((4, 96, 256, 256), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "implicit_gemm"),
-        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "bias": False}, "stride 1"),
-        ((1, 96, 64, 64), (96, 96, 3, 3), {"stride": 2, "bias": False, "last": False}, "implicit"),
+        ((64, 128, 1, 1), (256, 128, 1, 1), {"padding": 0}, "im2col"),
+        ((512, 3, 2, 14, 14), (1280, 3, 2, 14, 14), {"stride": 14, "padding": 0}, "cuBLAS"),
+        ((4, 96, 256, 256), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "im2col"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32, "tf32": True}, "halo_conv"),
-        ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "implicit_gemm"),
-        ((2, 256, 64, 64, 64), (256, 256, 3, 3, 3), {"stride": 2, "last": False}, "stride 1"),
-        ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "dilation 1"),
-        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "one group"),
-        ((2, 32, 64, 64), (64, 32, 5, 5), {}, "not 5x5"),
+        ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "im2col"),
+        ((2, 320, 8, 8, 8), (320, 320, 3, 3, 3), {"stride": 2}, "pieces"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "im2col"),
+        ((2, 512, 64, 64), (256, 512, 3, 3), {"dilation": 24, "padding": 24}, "too large"),
+        ((2, 32, 64, 64), (64, 32, 5, 5), {}, "im2col"),
+        ((256, 512, 10, 10), (512, 512, 3, 3), {}, "im2col"),
+        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "depthwise"),
+        ((2, 256, 28, 28), (256, 8, 3, 3), {"groups": 32}, "2D groups of 8"),
+        ((2, 128, 32, 32, 32), (128, 32, 3, 3, 3), {"groups": 4}, "halo_conv"),
         ((2, 36, 64, 64), (64, 36, 3, 3), {}, "whole vectors"),
-        ((1, 3, 4, 64, 64), (96, 3, 3, 3, 3), {"padding": [(2, 0), 1, 1]}, "halo_conv"),
-        ((1, 3, 99, 720, 1280), (96, 3, 3, 3, 3), {"padding": [(2, 0), 1, 1]}, "implicit_gemm"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "allows TF32"),
-        ((256, 512, 10, 10), (512, 512, 3, 3), {}, "fill only 39%"),
     ],
 )
 def test_what_auto_picks_on_an_h100(input, weight, options, outcome):
@@ -92,10 +96,11 @@ def test_gradients_get_legal_plans_within_the_promised_scratch(device):
             {"stride": 2, "padding": 0},
             ("scattered", "weight_gemm"),
         ),
-        ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
+        ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("widen", "thin_wgrad")),
         ((2, 32, 64, 64, 64), (14, 32, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
-        ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("fill only", "cuDNN")),
-        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, ("one group", "cuDNN")),
+        ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("im2col", "cuDNN")),
+        ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, ("depthwise", "depthwise_wgrad")),
+        ((8, 3, 224, 224), (64, 3, 7, 7), {"stride": 2}, ("narrow", "thin_wgrad")),
     ],
 )
 def test_what_auto_picks_for_gradients(input, weight, options, outcomes):
@@ -113,7 +118,7 @@ def test_unmeasured_gpus_keep_pytorch(device):
 
 
 def test_a_missing_compiler_is_the_reason():
-    problem = problem_of((2, 32, 64, 64), (32, 32, 3, 3))
+    problem = problem_of((2, 128, 64, 64), (128, 128, 3, 3), bias=False)
     assert plan(problem, H100._replace(no_hopper="no NVRTC"), "auto").reason == "no NVRTC"
     assert plan(problem, H100._replace(no_triton="no Triton"), "auto").reason == "no Triton"
 

@@ -15,6 +15,7 @@ from support import (
     UPSTREAM,
     assert_accurate,
     assert_exact,
+    hopper_takes,
     integers,
     misaligned,
     op_for,
@@ -28,7 +29,6 @@ from support import (
 
 import voxkern
 from voxkern.conv import exact
-from voxkern.conv.hopper.plan import obstacle
 
 
 def upstream_cases():
@@ -42,7 +42,7 @@ def upstream_cases():
         )  # the interpreter takes a while over each
         name = f"{index}-{case['source']}-{case['op']}"
         yield pytest.param(case, "triton", id=name, marks=() if sampled else pytest.mark.gpu)
-        if not obstacle(problem):
+        if hopper_takes(problem):
             yield pytest.param(case, "hopper", id=f"{name}-hopper", marks=pytest.mark.hopper)
 
 
@@ -99,6 +99,17 @@ def test_the_truth_agrees_with_pytorch(seed):
     input, weight, bias = (randn(*shape).double() for shape in (input, weight, weight[:1]))
     truth = exact.convolve(input, weight, bias, window_of(weight, **options))
     torch.testing.assert_close(truth, pytorch_conv(input, weight, bias, **options))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_true_gradients_agree_with_pytorchs(seed):
+    input, weight, options = random_call(random.Random(seed))
+    options["padding_mode"] = "zeros"
+    operands = [randn(*shape).double().requires_grad_() for shape in (input, weight)]
+    output = pytorch_conv(*operands, None, **options)
+    slopes, window = torch.randn_like(output), window_of(operands[1], **options)
+    truth = exact.gradients(slopes, *(operand.detach() for operand in operands), window)
+    torch.testing.assert_close(list(truth), list(torch.autograd.grad(output, operands, slopes)))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

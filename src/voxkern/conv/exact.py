@@ -68,7 +68,7 @@ def _taps(weight: Tensor, out_shape: Sequence[int], window: Window) -> Iterator[
 
 
 def _grouped(tensor: Tensor, window: Window) -> Tensor:
-    return tensor.unflatten(1, (window.groups, -1)).movedim((1, 2), (0, -1)).contiguous()
+    return torch.unflatten(tensor, 1, (window.groups, -1)).movedim((1, 2), (0, -1)).contiguous()
 
 
 def _ungrouped(tensor: Tensor) -> Tensor:
@@ -81,8 +81,6 @@ def _rows(pixels: Tensor) -> Tensor:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """cuBLAS is slow on a single column, which is what each group of a depthwise layer has."""
-    return (
-        (left * right.mT).sum(-1, keepdim=True)
-        if right.shape[-1] == 1 == min(left.shape[1:])
-        else left @ right
-    )
+    if right.shape[-1] == 1 == min(left.shape[1:]):
+        return torch.sum(left * right.mT, -1, keepdim=True)
+    return left @ right

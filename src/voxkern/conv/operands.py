@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from voxkern.conv.fold import fold_launch
+from voxkern.conv.pieces import add_piece_sums
 from voxkern.conv.problem import Problem
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime.launch import Launch
@@ -144,7 +145,13 @@ class Operands:
         self._earlier = self._earlier and self._copy(self._earlier, border=border)
 
     def finish(
-        self, kernel: str, launch: Launch, *, fused: bool = True, writes_any_layout: bool = False
+        self,
+        kernel: str,
+        launch: Launch,
+        *,
+        fused: bool = True,
+        writes_any_layout: bool = False,
+        pieces: int = 1,
     ) -> Pipeline:
         """`launch` takes output, input, weight, a contiguous bias, and if `fused` the others.
 
@@ -156,7 +163,12 @@ class Operands:
         if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
             written = pipeline.scratch(self.channels_last_output)
         others = (self._earlier, self._residual, *pipeline.inputs[5:]) if fused else ()
-        pipeline.add(launch, written, self._input, self.weight, self._bias, *others)
+        operands = self._input, self.weight, self._bias, *others
+        if pieces > 1:
+            flat = Layout.dense((1, self._output.numel), self._dtype, channels_last=False)
+            add_piece_sums(pipeline, written.part(flat, 0), pieces, launch, *operands)
+        else:
+            pipeline.add(launch, written, *operands)
         if written is not output:
             pipeline.add(copy_launch(output.layout, written.layout), output, written)
         return pipeline

@@ -1,4 +1,4 @@
-"""The end of every weight gradient: adding up its pieces of pixels, in a fixed order."""
+"""Adding up, in a fixed order, sums that a kernel took in pieces so as to fill the GPU."""
 
 import math
 
@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Buffer, Pipeline
@@ -15,15 +14,14 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 _MOST_BYTES = 96 * 2**20
 
 
-def most_pieces(problem: WeightProblem) -> int:
-    return max(_MOST_BYTES // (4 * problem.result.numel), 1)
+def most_pieces(result: Layout) -> int:
+    return max(_MOST_BYTES // (4 * result.numel), 1)
 
 
 def add_piece_sums(
-    pipeline: Pipeline, problem: WeightProblem, count: int, launch: Launch, *operands: Buffer
+    pipeline: Pipeline, result: Buffer, count: int, launch: Launch, *operands: Buffer | None
 ) -> None:
-    """`launch` writes `count` dense, channels-last fp32 weights, and then takes the operands."""
-    result = pipeline.output(problem.result)
+    """`launch` writes `count` dense, channels-last fp32 results, and then takes the operands."""
     pieces = pipeline.scratch(Layout((count * result.layout.numel,), (1,), torch.float32))
     pipeline.add(launch, pieces, *operands)
 

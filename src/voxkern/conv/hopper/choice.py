@@ -24,7 +24,8 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     if no_halo and no_im2col:
         return special or LeftToTorch(no_halo if problem.window.groups > 1 else no_im2col)
     gathers = not no_im2col and (
-        bool(no_halo) or im2col.fastest(ordinary, device)[0] < 0.9 * halo.cycles(ordinary, device)
+        bool(no_halo)
+        or im2col.schedules(ordinary, device)[0].cycles < 0.95 * halo.cycles(ordinary, device)
     )
     if backend == "auto":
         reason = _product_handicap(problem) or (

@@ -2,20 +2,23 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from ctypes import c_int
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from voxkern.conv.hopper.launch import Epilogue, fields, source, volume_map
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
 from voxkern.conv.operands import Operands
+from voxkern.conv.pieces import most_pieces
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout, ceil_div
+from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.tensor_map import Gather, TensorMap
@@ -42,13 +45,37 @@ TILES = tuple(
 _CLUSTER = 2
 _CORNERS = range(-16, 16)  # as many bits as a tensor map has for them
 _MOST_STRIDE = 8
+_MOST_PIECES = 9
+
+
+class Schedule(NamedTuple):
+    cycles: float  # by the model
+    tile: Tile
+    pieces: int  # of the taps
+
+
+class _Work(NamedTuple):
+    pixels: int  # of the output
+    out_channels: int
+    pixel_bytes: int  # of the input
+    taps: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        out_channels, in_channels, *size = problem.weight.shape
+        pixels = problem.output().numel // out_channels
+        return cls(pixels, out_channels, in_channels * problem.dtype.itemsize, math.prod(size))
+
+    def tile_pairs(self, tile: Tile) -> int:
+        pairs = ceil_div(self.pixels, _CLUSTER * _tile_pixels(tile))
+        return pairs * ceil_div(self.out_channels, tile.out_channels)
 
 
 class _Runs(ctypes.Structure):
     _fields_ = (
-        *fields(Divisor, "channel_tiles width height depth"),
-        *fields(c_int, "items pixels in_channels steps"),
-        *fields(c_int * 4, "deep down across"),
+        *fields(Divisor, "channel_tiles pieces width height depth filter_width filter_height"),
+        *fields(c_int, "items pixels channel_blocks taps piece_taps"),
+        *fields(c_int * 3, "deep down across"),
     )
 
 
@@ -85,33 +112,46 @@ def obstacle(problem: Problem) -> str | None:
         return "Hopper takes this filter only with channels in multiples of 8"
     gather = _gather(problem.as_volume())
     corners = all(corner in _CORNERS for corner in gather.lower + gather.upper)
-    if not corners or max(window.stride) > _MOST_STRIDE or _pixels(problem) >= 2**31 - 1024:
+    if not corners or max(window.stride) > _MOST_STRIDE or _Work.of(problem).pixels >= 2**31 - 1024:
         return "this layer's padding, dilation, stride or size is too large for Hopper"
     return None
 
 
-def fastest(problem: Problem, device: Device) -> tuple[float, Tile]:
-    """Its cycles by the model, and the tile."""
-    return min((cycles(problem, tile, device), tile) for tile in TILES)
+def schedules(problem: Problem, device: Device, tiles: Sequence[Tile] = TILES) -> list[Schedule]:
+    """The fastest first."""
+    work, plain = _Work.of(problem), not problem.residual and problem.activation == IDENTITY
+    most = min(most_pieces(problem.output()), _MOST_PIECES) if plain else 1
+    counts = {ceil_div(work.taps, ceil_div(work.taps, n)) for n in range(1, most + 1)}
+    return sorted(
+        Schedule(_cycles(work, tile, pieces, device.processors // _CLUSTER), tile, pieces)
+        for tile in tiles
+        for pieces in counts
+    )
 
 
 def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
     """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    tile, operands = tile or fastest(problem, device)[1], Operands("hopper", problem)
+    return plan_schedule(problem, device, schedules(problem, device, [tile] if tile else TILES)[0])
+
+
+def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
+    _, tile, pieces = schedule
+    operands, work = Operands("hopper", problem), _Work.of(problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)
-    volume, items = operands.problem, _items(problem, tile)
+    volume, items = operands.problem, work.tile_pairs(tile) * pieces
     (out_channels, in_channels, *taps), window = volume.weight.shape, volume.window
     out_size, block = volume.output().shape[2:], tile.pixel_bytes // problem.dtype.itemsize
 
     runs = _Runs(
-        *map(Divisor.of, (ceil_div(out_channels, tile.out_channels), *out_size[::-1])),
-        *(items, _pixels(problem), in_channels, _steps(problem, tile)),
-        *zip(taps, window.stride, window.dilation, window.before, strict=True),
+        *map(Divisor.of, (ceil_div(out_channels, tile.out_channels), pieces)),
+        *map(Divisor.of, (*out_size[::-1], taps[2], taps[1])),
+        *(items, work.pixels, ceil_div(in_channels, block), work.taps, ceil_div(work.taps, pieces)),
+        *zip(window.stride, window.dilation, window.before, strict=True),
     )
     weight_map = TensorMap(
         problem.dtype,
-        sizes=(in_channels, out_channels, math.prod(taps)),
-        strides=(math.prod(taps) * in_channels, in_channels),
+        sizes=(in_channels, out_channels, work.taps),
+        strides=(work.taps * in_channels, in_channels),
         box=(block, tile.out_channels // _CLUSTER, 1),
     )
     input_map = volume_map(volume.input, (block, _tile_pixels(tile)), gather=_gather(volume))
@@ -124,22 +164,25 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         arguments=_Arguments(input_map, weight_map, epilogue, runs),
     )
     name = f"im2col_conv {_tile_pixels(tile)}x{tile.out_channels}x{tile.pixel_bytes}B"
-    return operands.finish(name, launch)
+    return operands.finish(name + f" in {pieces} pieces" * (pieces > 1), launch, pieces=pieces)
 
 
 def tile_source(tile: Tile, problem: Problem) -> Source:
     return source(tile, problem, "im2col_conv", (_stages(tile),) * 2)
 
 
-def cycles(problem: Problem, tile: Tile, device: Device) -> float:
-    """A step takes as long as its slowest unit, as in schedule.py."""
+def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
+    """A step takes as long as its slowest unit. The constants are fitted to an H100's times."""
+    items = work.tile_pairs(tile) * pieces
+    steps = ceil_div(work.taps, pieces) * ceil_div(work.pixel_bytes, tile.pixel_bytes)
     wgmmas = CONSUMERS * tile.patches * tile.pixel_bytes // 32
     loaded_rows = _tile_pixels(tile) + tile.out_channels / _CLUSTER
-    multiplying = wgmmas * max(tile.columns / 2, 16 + tile.columns / 4) + 0.17 * loaded_rows
-    step = max(multiplying, 1.7 * loaded_rows, loaded_rows * tile.pixel_bytes / 40)
-    storing = 17 * tile.patches * tile.out_channels + 300
-    waves = ceil_div(_items(problem, tile), device.processors // _CLUSTER)
-    return waves * (_steps(problem, tile) * step + storing)
+    multiplying = wgmmas * max(tile.columns / 2, 16 + tile.columns / 4) + 0.08 * loaded_rows
+    tma = 2 * _tile_pixels(tile) + 1.4 * tile.out_channels
+    l2 = loaded_rows * tile.pixel_bytes / 33 * min(items / clusters, 1)
+    storing = (19 if pieces == 1 else 30) * tile.patches * tile.out_channels + 300
+    adding = 5000 + pieces * work.pixels * work.out_channels / 400 if pieces > 1 else 0
+    return ceil_div(items, clusters) * (steps * max(multiplying, tma, l2) + storing) + adding
 
 
 def _gather(volume: Problem) -> Gather:
@@ -151,22 +194,8 @@ def _gather(volume: Problem) -> Gather:
     )
 
 
-def _pixels(problem: Problem) -> int:
-    return problem.output().numel // problem.weight.shape[0]
-
-
 def _tile_pixels(tile: Tile) -> int:
     return CONSUMERS * tile.patches * PATCH**2
-
-
-def _items(problem: Problem, tile: Tile) -> int:
-    pairs = ceil_div(_pixels(problem), _CLUSTER * _tile_pixels(tile))
-    return pairs * ceil_div(problem.weight.shape[0], tile.out_channels)
-
-
-def _steps(problem: Problem, tile: Tile) -> int:
-    _, in_channels, *taps = problem.weight.shape
-    return math.prod(taps) * ceil_div(in_channels * problem.dtype.itemsize, tile.pixel_bytes)
 
 
 def _stage_bytes(tile: Tile) -> int:

@@ -9,6 +9,9 @@
 //
 // Unlike the halo kernel, it loads a pixel again for each tap, so L2 would be the bound. Two blocks
 // therefore form a cluster, and each loads half of their weights for both.
+//
+// Where the tiles are too few to fill the GPU, the taps are cut into pieces too. The output then
+// holds each piece's fp32 sums, for another kernel to add.
 #include "consumer.cuh"
 
 constexpr int CLUSTER = 2;
@@ -19,13 +22,19 @@ static_assert(SIDE == 1 && !NORMALIZED && STAGE_BYTES % 1024 == 0);
 using Stages = Ring<HALO_STAGES, STAGE_BYTES>;
 
 struct Slide {
-  int taps, stride, dilation, padding;
+  int stride, dilation, padding;
 };
 
-// An item is a tile of output channels, and a run of pixels for each block of a cluster.
+struct Share {
+  int first_pixel, first_channel, piece, first_tap, end_tap;
+};
+
+// An item is a tile of output channels, a piece of the taps, and a run of pixels for each block.
 struct Runs {
-  Divisor channel_tiles, width, height, depth;  // of the output
-  int items, pixels, in_channels, steps;
+  Divisor channel_tiles, pieces;
+  Divisor width, height, depth;  // of the output
+  Divisor filter_width, filter_height;
+  int items, pixels, channel_blocks, taps, piece_taps;
   Slide deep, down, across;
 
   template <typename Visit>
@@ -33,7 +42,8 @@ struct Runs {
     for (int index = blockIdx.x / CLUSTER; index < items; index += gridDim.x / CLUSTER) {
       int pair = index;
       const int first_channel = channel_tiles.split(pair) * OUT_CHANNELS;
-      visit((pair * CLUSTER + blockIdx.x % CLUSTER) * TILE_PIXELS, first_channel);
+      const int piece = pieces.split(pair), run = pair * CLUSTER + blockIdx.x % CLUSTER;
+      visit(Share{run * TILE_PIXELS, first_channel, piece, piece * piece_taps, min((piece + 1) * piece_taps, taps)});
     }
   }
 };
@@ -41,26 +51,29 @@ struct Runs {
 // A run past the last pixel loads that one, as its block must still bring its half of the weights.
 DEVICE void load(Stages ring, const TensorMap& input, const TensorMap& weight, const Runs& runs) {
   const int half = blockIdx.x % CLUSTER;
-  runs.for_each_item([&](int first_pixel, int first_channel) {
-    int image = min(first_pixel, runs.pixels - 1), tap = 0;
+  runs.for_each_item([&](const Share& share) {
+    int image = min(share.first_pixel, runs.pixels - 1);
     const int column = runs.width.split(image) * runs.across.stride - runs.across.padding;
     const int row = runs.height.split(image) * runs.down.stride - runs.down.padding;
     const int plane = runs.depth.split(image) * runs.deep.stride - runs.deep.padding;
-    for (int z = 0; z < runs.deep.taps; ++z)
-      for (int y = 0; y < runs.down.taps; ++y)
-        for (int x = 0; x < runs.across.taps; ++x, ++tap)
+    for (int tap = share.first_tap; tap < share.end_tap; ++tap) {
+      int z = tap;
+      const int x = runs.filter_width.split(z), y = runs.filter_height.split(z);
 #pragma unroll 1
-          for (int channel = 0; channel < runs.in_channels; channel += IN_CHANNELS, ring.advance()) {
-            ring.acquire(STAGE_BYTES);
-            if (elect_one()) {
-              tma_gather(ring.stage(), input, ring.filled(), channel, column, row, plane, image,
-                         x * runs.across.dilation, y * runs.down.dilation, z * runs.deep.dilation);
-              tma_load_for_pair(ring.stage() + RUN_BYTES + half * (TAP_BYTES / CLUSTER), weight, ring.filled(),
-                                channel, first_channel + half * (OUT_CHANNELS / CLUSTER), tap);
-            }
-            __syncwarp();
-          }
+      for (int block = 0; block < runs.channel_blocks; ++block, ring.advance()) {
+        ring.acquire(STAGE_BYTES);
+        if (elect_one()) {
+          tma_gather(ring.stage(), input, ring.filled(), block * IN_CHANNELS, column, row, plane, image,
+                     x * runs.across.dilation, y * runs.down.dilation, z * runs.deep.dilation);
+          tma_load_for_pair(ring.stage() + RUN_BYTES + half * (TAP_BYTES / CLUSTER), weight, ring.filled(),
+                            block * IN_CHANNELS, share.first_channel + half * (OUT_CHANNELS / CLUSTER), tap);
+        }
+        __syncwarp();
+      }
+    }
   });
+  // Arriving on a block that has ended is a fault, and a cluster barrier can overtake an arrival.
+  ring.wait_all_drained();
 }
 
 // Either block's producer writes to the stage.
@@ -86,17 +99,27 @@ DEVICE void accumulate(Accumulators& sums, Stages& ring, int rank, int steps) {
   pin(sums);
 }
 
+DEVICE void store_piece(float* piece, const float (&sums)[COLUMNS / 2], const Pixels& pixels) {
+#pragma unroll
+  for (int i = 0; i < PLANE_REGISTERS; i += 2) {
+    const int row = i / 2 % 2, channel = i / 4 * 8;
+    if (pixels.has(row, channel)) store_pair(piece + lane_index() % 4 * 2 + pixels.offset(row, channel), sums[i], sums[i + 1]);
+  }
+}
+
 DEVICE void consume(Stages ring, int rank, const Epilogue& epilogue, const Runs& runs) {
-  runs.for_each_item([&](int first_pixel, int first_channel) {
+  runs.for_each_item([&](const Share& share) {
     Accumulators sums;
-    epilogue.start<0>(sums, first_channel);
-    accumulate(sums, ring, rank, runs.steps);
+    epilogue.start<0>(sums, share.piece ? epilogue.channels : share.first_channel);  // one piece gets the bias
+    accumulate(sums, ring, rank, (share.end_tap - share.first_tap) * runs.channel_blocks);
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p) {
-      const int pixel = first_pixel + (p * CONSUMERS + rank) * PATCH_PIXELS + threadIdx.x / WARP % 4 * 16 + lane_index() / 4;
+      const int pixel = share.first_pixel + (p * CONSUMERS + rank) * PATCH_PIXELS + threadIdx.x / WARP % 4 * 16 + lane_index() / 4;
       const i64 channels = epilogue.channels;
-      epilogue.finish<0>(sums[p], {pixel * channels + first_channel, 8 * channels, (runs.pixels - pixel + 7) >> 3,
-                                   epilogue.channels - first_channel});
+      const Pixels pixels{(share.piece * runs.pixels + pixel) * channels + share.first_channel, 8 * channels,
+                          (runs.pixels - pixel + 7) >> 3, epilogue.channels - share.first_channel};
+      if (runs.pieces.value > 1) store_piece(reinterpret_cast<float*>(epilogue.output), sums[p], pixels);
+      else epilogue.finish<0>(sums[p], pixels);
     }
   });
 }
@@ -115,15 +138,12 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
   }
   sync_cluster();
 
-  // A block stays until its partner has made its last arrival on these barriers.
   const int warp = warp_index();
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<40>();
     if (warp == CONSUMER_WARPS) load(ring, input, weight, runs);
-    sync_cluster<false>();
   } else {
     grow_registers<232>();
     consume(ring, warp * WARP / WARPGROUP, epilogue, runs);
-    sync_cluster<false>();
   }
 }

@@ -164,7 +164,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
         arguments=_Arguments(*maps, work),
     )
-    add_piece_sums(pipeline, problem, pieces, launch, input, gradient)
+    add_piece_sums(pipeline, pipeline.output(problem.result), pieces, launch, input, gradient)
     return pipeline
 
 
@@ -194,7 +194,7 @@ def _chunks(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
 def _piece_counts(volume: WeightProblem, tile: Tile, device: Device) -> set[int]:
     """Those that fill a whole number of waves. No piece is empty."""
     blocks = math.prod(_weight_tiles(volume, tile))
-    most = min(math.prod(_chunks(volume, tile)), most_pieces(volume))
+    most = min(math.prod(_chunks(volume, tile)), most_pieces(volume.result))
     return {min(max(waves * device.processors // blocks, 1), most) for waves in range(1, 6)}
 
 

@@ -55,7 +55,9 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
     products = window.groups * ceil_div(terms, tile.terms) * ceil_div(channels[1], tile.channels)
     resident = 24 if tile.warps == 1 else 2 if tile.channels >= 64 else 4  # on one processor
     longest = pixels // (_LEAST_STEPS * tile.pixels)
-    count = max(min(resident * device.processors // products, longest, most_pieces(problem)), 1)
+    count = max(
+        min(resident * device.processors // products, longest, most_pieces(problem.result)), 1
+    )
 
     padded_size = [
         n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], window.padding, strict=True)
@@ -95,7 +97,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
     launch = TritonLaunch(
         weight_gemm, products * count, tensors, arguments, tile.warps, tile.stages
     )
-    add_piece_sums(pipeline, problem, count, launch, *operands)
+    add_piece_sums(pipeline, pipeline.output(problem.result), count, launch, *operands)
     pipeline.kernel = f"weight_gemm {tile} in {count} pieces"
     return pipeline
 

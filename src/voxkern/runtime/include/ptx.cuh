@@ -29,11 +29,7 @@ DEVICE void sync_first_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
 }
 
-template <bool ORDERS_MEMORY = true>
-DEVICE void sync_cluster() {
-  if constexpr (ORDERS_MEMORY) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 template <int COUNT>
 DEVICE void shrink_registers() {

@@ -33,6 +33,11 @@ struct Ring {
     __syncwarp();
   }
 
+  // The producer's last call, where another block's consumers arrive on these barriers.
+  DEVICE void wait_all_drained() {
+    for (int i = 0; i < STAGES; ++i, advance()) barrier_wait(drained(), lap ^ 1);
+  }
+
   DEVICE void wait_filled() const { barrier_wait(filled(), lap); }
   DEVICE void wait_amended() const { barrier_wait(amended(), lap); }
 

@@ -79,7 +79,7 @@ class _WeightArguments:
 
 def plan_weight(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
     volume, tile = problem.as_volume(), tile or best_tile(Layer.of(problem), device.processors)
-    pieces = min(tile.pieces(device.processors), most_pieces(problem))
+    pieces = min(tile.pieces(device.processors), most_pieces(problem.result))
     pipeline = Pipeline("hopper", volume.input, volume.gradient)
     pipeline.kernel = f"depthwise_wgrad {tile} in {pieces} pieces"
     input, gradient = (in_channel_vectors(pipeline, operand) for operand in pipeline.inputs)
@@ -90,7 +90,7 @@ def plan_weight(problem: WeightProblem, device: Device, tile: Tile | None = None
     )
     code = _source("depthwise_wgrad", tile, None, FILTER_DEPTH=tile.layer.filter_size[0])
     launch = CudaLaunch(code, tile.layer.parts * pieces, tile.threads, tile.shared_bytes, arguments)
-    add_piece_sums(pipeline, problem, pieces, launch, input, gradient)
+    add_piece_sums(pipeline, pipeline.output(problem.result), pieces, launch, input, gradient)
     return pipeline
 
 

@@ -132,7 +132,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
     counts = halo.tile_counts(sides.wide.shape, tile.axes)
     parts = ceil_div(sides.wide.shape[1], 32 * tile.channel_blocks)
     at_once = max(tile.resident * device.processors // parts, 1)
-    pieces = min(at_once, math.prod(counts), most_pieces(problem))
+    pieces = min(at_once, math.prod(counts), most_pieces(problem.result))
 
     pipeline = Pipeline("hopper", *problem.as_volume()[:2])
     pipeline.kernel = f"thin_wgrad {tile} in {pieces} pieces"
@@ -152,5 +152,5 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
     wide_map = volume_map(wide.layout, (32, *(axis.outputs for axis in tile.axes[::-1])))
     arguments = _Arguments(sides, wide_map, tiles_argument(counts, pieces, sides.window))
     launch = CudaLaunch(code, parts * pieces, halo.THREADS, tile.shared_bytes, arguments)
-    add_piece_sums(pipeline, problem, pieces, launch, thin, wide)
+    add_piece_sums(pipeline, pipeline.output(problem.result), pieces, launch, thin, wide)
     return pipeline
