@@ -55,8 +55,8 @@ def random_call(draw):
     return input, (groups * out_channels, in_channels, *taps), options
 
 
-def random_halo_call(draw):
-    taps = draw.choice([(3, 3, 3), (3, 3, 3), (1, 3, 3), (3, 3)])
+def random_halo_call(draw, filters=((3, 3, 3), (3, 3, 3), (1, 3, 3), (3, 3))):
+    taps = draw.choice(filters)
     padding = [(draw.randint(0, 2), draw.randint(0, 2)) for _ in taps]
     size = [
         max(count - sum(sides), 1) + draw.choice([0, 1, 5, 7, 16, 37])

@@ -67,14 +67,16 @@ def with_fused_operands(problem):
 @pytest.mark.parametrize("tile", hopper.TILES, ids=str)
 def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
-    block, side = tile.pixel_bytes // dtype.itemsize, 1 if tile.side == 1 else 3
+    block, side = tile.pixel_bytes // dtype.itemsize, 3 if tile.side == 2 else tile.side
     calls = [
-        ((1, block + 8, 1, 3, 2), 3, 2, False),
+        ((1, block + 8, 1, 3, 2), 3, max(2, side // 2), False),
         ((3, block + 8, 5, 67, 45), 3, [(2, 0), (1, 1), (0, 2)], True),
         ((2, 2 * block, 7, 130, 123), 3, [(0, 0), (2, 1), (1, 0)], False),
     ]
     if not tile.marching:
         calls.append(((2, block + 8, 3, 50, 61), 1, [(2, 1), (1, 1), (1, 1)], True))
+    if tile.side != 2 and not tile.marching:
+        calls.append(((1, block + 8, 6, 20, 21), 5, [(2, 3), (1, 1), (0, 1)], False))
     for input, depth, padding, fused in calls:
         options = {"padding": padding, "padding_mode": mode}
         if tile.side == 2:
@@ -102,7 +104,7 @@ def test_every_im2col_tile(tile, dtype, bias):
             {"padding": [(2, 0), 1, (0, 3)], "stride": (1, 2, 3)},
         ),
     ):
-        weight = (tile.out_channels + 8, channels, *taps)
+        weight = (tile.out_channels * (1 + tile.patches // 3) + 8, channels, *taps)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
         check_tile(
             im2col,
@@ -113,13 +115,13 @@ def test_every_im2col_tile(tile, dtype, bias):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("last", [True, False])
-def test_im2col_in_every_number_of_pieces(last):
+@pytest.mark.parametrize(("patches", "last"), [(2, True), (2, False), (3, True)])
+def test_im2col_in_every_number_of_pieces(patches, last):
     shapes, options = ((3, 72, 5, 21, 19), (136, 72, 3, 3, 3)), {"stride": 2, "padding": 1}
     input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
     bias, device = integers(136, dtype=BF16), describe(input.device)
     problem = problem_of(*shapes, **options)._replace(channels_last=last)
-    schedules = im2col.schedules(problem, device, [Tile(128, 2, 128, side=1)])
+    schedules = im2col.schedules(problem, device, [Tile(128, patches, 128, side=1)])
     assert {schedule.pieces for schedule in schedules} == {1, 2, 3, 4, 5, 6, 7, 9}
     for schedule in schedules:
         (result,) = im2col.plan_schedule(problem, device, schedule)(input, weight, bias, None, None)

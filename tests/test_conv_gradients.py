@@ -131,6 +131,17 @@ def test_random_call_on_hopper(seed):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(12))
+def test_random_large_filter_on_hopper(seed):
+    draw = random.Random(f"large {seed}")
+    input, weight, options = random_halo_call(
+        draw, [(5, 5), (7, 7), (5, 5, 5), (3, 7, 7), (5, 3, 3)]
+    )
+    shapes = (input[0], 16, *input[2:]), (24, 16, *weight[2:])
+    check_random_call("hopper", draw, (*shapes, options | {"padding_mode": "zeros"}), BF16)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("seed", range(30))
 def test_random_dense_filter_on_hopper(seed):
     draw = random.Random(f"dense {seed}")

@@ -8,7 +8,7 @@ import torch
 
 from voxkern.conv import product
 from voxkern.conv.arguments import Window
-from voxkern.conv.plan import Plan, plan
+from voxkern.conv.plan import CONTIGUOUS_HEAD, Plan, is_contiguous_head, plan
 from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.backend import LeftToTorch, Refusal
@@ -133,6 +133,8 @@ def _weight_problem(problem: Backward, result: Layout) -> WeightProblem:
 def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
     from voxkern.conv.portable import weight_gradient as portable
 
+    if backend == "auto" and is_contiguous_head(problem.result, problem.input, problem.window):
+        return CONTIGUOUS_HEAD
     if backend != "triton" and not device.no_hopper:
         from voxkern.conv.hopper import weight_gradient as hopper
         from voxkern.conv.hopper.direct import plan as direct

@@ -3,13 +3,17 @@
 import math
 
 from voxkern.conv import product
+from voxkern.conv.arguments import Window
 from voxkern.conv.problem import FEW_FLOPS, Problem, is_head, is_ready
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
+from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.routing import device_obstacle
 
 Plan = Pipeline | LeftToTorch
+
+CONTIGUOUS_HEAD = LeftToTorch("we are no faster on a 1x1 head that needs a change of layout")
 
 
 def plan(problem: Problem, device: Device, backend: str) -> Plan:
@@ -23,6 +27,9 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
         fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
         return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
 
+    features = problem.output() if problem.window.transposed else problem.input
+    if backend == "auto" and is_contiguous_head(problem.weight, features, problem.window):
+        return CONTIGUOUS_HEAD
     if backend != "triton":
         chosen = _plan_hopper(problem, device, backend)
         if isinstance(chosen, Pipeline):
@@ -46,6 +53,13 @@ def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
     from voxkern.conv.hopper import choice
 
     return choice.plan(problem, device, backend)
+
+
+def is_contiguous_head(weight: Layout, features: Layout, window: Window) -> bool:
+    """A 1x1 layer to a few channels, whose input or its gradient we would have to transpose."""
+    out_channels, in_channels, *size = weight.shape
+    pointwise = max(*size, *window.stride, *window.spread, window.groups) == 1
+    return pointwise and out_channels <= 4 < in_channels and features.strides[1] > 1
 
 
 def _suits_triton(problem: Problem) -> bool:

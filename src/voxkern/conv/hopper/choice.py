@@ -1,5 +1,7 @@
 """Which of Hopper's kernels runs a convolution, and when `auto` should look elsewhere."""
 
+import math
+
 from voxkern.conv import product
 from voxkern.conv.hopper import im2col
 from voxkern.conv.hopper import plan as halo
@@ -23,24 +25,37 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     no_halo, no_im2col = halo.obstacle(ordinary), im2col.obstacle(ordinary)
     if no_halo and no_im2col:
         return special or LeftToTorch(no_halo if problem.window.groups > 1 else no_im2col)
-    gathers = not no_im2col and (
-        bool(no_halo)
-        or im2col.schedules(ordinary, device)[0].cycles < 0.95 * halo.cycles(ordinary, device)
-    )
-    if backend == "auto":
-        reason = _product_handicap(problem) or (
-            None if gathers else halo.handicap(ordinary, device)
-        )
-        if reason:
-            return LeftToTorch(reason)
-    return after_flipping(problem, (im2col if gathers else halo).plan(ordinary, device))
+    cycles = {} if no_halo else {halo: halo.cycles(ordinary, device)}
+    if not no_im2col:
+        cycles[im2col] = 1.05 * im2col.schedules(ordinary, device)[0].cycles  # a tie is the halo's
+    planner = min(cycles, key=cycles.__getitem__)
+    if backend == "auto" and (
+        reason := _product_handicap(problem, planner is im2col)
+        or (im2col.handicap(ordinary) if planner is im2col else halo.handicap(ordinary, device))
+        or _wide_handicap(problem, cycles[planner], device)
+    ):
+        return LeftToTorch(reason)
+    return after_flipping(problem, planner.plan(ordinary, device))
 
 
-def _product_handicap(problem: Problem) -> str | None:
+def _wide_handicap(problem: Problem, cycles: float, device: Device) -> str | None:
+    """With many wide tiles and no other pass, cuDNN keeps the tensor cores about 80% busy."""
+    out_channels, in_channels, *size = problem.ordinary().weight.shape
+    wide = min(out_channels, in_channels) >= 128 and problem.output().numel >= 2**23
+    plain = problem.suits_cudnn and not problem.bias and max(problem.window.dilation) == 1
+    busy = problem.flops * problem.dtype.itemsize / (8192 * device.processors * cycles)
+    if wide and plain and max(size[-2:]) > 1 and busy < 0.82:
+        return f"Hopper's tiles would keep its tensor cores only {busy:.0%} busy"
+    return None
+
+
+def _product_handicap(problem: Problem, gathers: bool) -> str | None:
     """A 1x1 filter is cuBLAS's own ground. Ours pays where PyTorch would add passes or launches."""
     ordinary = problem.ordinary()
     out_channels, in_channels, *size = ordinary.weight.shape
     if max(*size[-2:], *problem.window.stride) > 1 or problem.is_fused:
+        return None
+    if gathers and math.prod(size) > 1:
         return None
     head = is_head(out_channels, in_channels) and problem.dtype.itemsize == 2
     wide = problem.suits_cudnn and product.suits(problem) and min(in_channels, out_channels) >= 256

@@ -90,7 +90,7 @@ struct Consumer {
     pin(sums);
   }
 
-  template <int ACTIVE>
+  template <int ACTIVE, int PATCH_STRIDE = CONSUMERS * HALO_STRIDE>
   static DEVICE void multiply(Accumulators& sums, u64 pixels, u64 taps) {
     wgmma_fence();
 #pragma unroll
@@ -99,7 +99,7 @@ struct Consumer {
       for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
 #pragma unroll
         for (int p = 0; p < ACTIVE; ++p)
-          wgmma(sums[p], shifted(pixels, p * CONSUMERS * HALO_STRIDE + tap_offset(tap) + byte),
+          wgmma(sums[p], shifted(pixels, p * PATCH_STRIDE + tap_offset(tap) + byte),
                 shifted(taps, tap * TAP_BYTES + byte));
     wgmma_commit();
   }

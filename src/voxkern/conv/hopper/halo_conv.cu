@@ -13,7 +13,7 @@
 // delivers a patch again for every wgmma, however narrow. Thin tiles therefore march through depth
 // with the three depth taps side by side, which makes each wgmma three times as wide.
 //
-// The same code runs 1x1 filters, and the 2x2 filters that upsampling folds into, on smaller halos.
+// The same code runs 1x1, 5x5 and 7x7 filters, and the 2x2 filters that upsampling folds into.
 #include "consumer.cuh"
 #include "mender.cuh"
 #include "producer.cuh"

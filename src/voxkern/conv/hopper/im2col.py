@@ -35,6 +35,7 @@ TILES = tuple(
         (128, 1, 128),
         (128, 2, 64),
         (128, 2, 128),
+        (128, 3, 128),
         (160, 1, 128),
         (192, 1, 128),
         (192, 2, 128),
@@ -68,7 +69,7 @@ class _Work(NamedTuple):
 
     def tile_pairs(self, tile: Tile) -> int:
         pairs = ceil_div(self.pixels, _CLUSTER * _tile_pixels(tile))
-        return pairs * ceil_div(self.out_channels, tile.out_channels)
+        return pairs * ceil_div(self.out_channels, _tile_channels(tile))
 
 
 class _Runs(ctypes.Structure):
@@ -117,6 +118,14 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
+def handicap(problem: Problem) -> str | None:
+    """TMA takes as long over a short pixel as over a long one, and does so for every tap."""
+    work = _Work.of(problem)
+    if work.pixel_bytes < 64 and work.taps > 1:
+        return f"{problem.weight.shape[1]} input channels are too few for Hopper to gather"
+    return None
+
+
 def schedules(problem: Problem, device: Device, tiles: Sequence[Tile] = TILES) -> list[Schedule]:
     """The fastest first."""
     work, plain = _Work.of(problem), not problem.residual and problem.activation == IDENTITY
@@ -143,7 +152,7 @@ def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipel
     out_size, block = volume.output().shape[2:], tile.pixel_bytes // problem.dtype.itemsize
 
     runs = _Runs(
-        *map(Divisor.of, (ceil_div(out_channels, tile.out_channels), pieces)),
+        *map(Divisor.of, (ceil_div(out_channels, _tile_channels(tile)), pieces)),
         *map(Divisor.of, (*out_size[::-1], taps[2], taps[1])),
         *(items, work.pixels, ceil_div(in_channels, block), work.taps, ceil_div(work.taps, pieces)),
         *zip(window.stride, window.dilation, window.before, strict=True),
@@ -152,7 +161,7 @@ def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipel
         problem.dtype,
         sizes=(in_channels, out_channels, work.taps),
         strides=(work.taps * in_channels, in_channels),
-        box=(block, tile.out_channels // _CLUSTER, 1),
+        box=(block, _tile_channels(tile) // _CLUSTER, 1),
     )
     input_map = volume_map(volume.input, (block, _tile_pixels(tile)), gather=_gather(volume))
     epilogue = out_channels, *out_size, problem.activation.slope, 0.0, False
@@ -163,7 +172,7 @@ def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipel
         shared_bytes=_stages(tile) * _stage_bytes(tile),
         arguments=_Arguments(input_map, weight_map, epilogue, runs),
     )
-    name = f"im2col_conv {_tile_pixels(tile)}x{tile.out_channels}x{tile.pixel_bytes}B"
+    name = f"im2col_conv {_tile_pixels(tile)}x{_tile_channels(tile)}x{tile.pixel_bytes}B"
     return operands.finish(name + f" in {pieces} pieces" * (pieces > 1), launch, pieces=pieces)
 
 
@@ -174,12 +183,13 @@ def tile_source(tile: Tile, problem: Problem) -> Source:
 def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
     """A step takes as long as its slowest unit. The constants are fitted to an H100's times."""
     items = work.tile_pairs(tile) * pieces
-    steps = ceil_div(work.taps, pieces) * ceil_div(work.pixel_bytes, tile.pixel_bytes)
+    blocks = ceil_div(work.pixel_bytes, tile.pixel_bytes)
+    steps = ceil_div(work.taps, pieces) * blocks
     wgmmas = CONSUMERS * tile.patches * tile.pixel_bytes // 32
-    loaded_rows = _tile_pixels(tile) + tile.out_channels / _CLUSTER
+    loaded_rows = _tile_pixels(tile) + _tile_channels(tile) / _CLUSTER
     multiplying = wgmmas * max(tile.columns / 2, 16 + tile.columns / 4) + 0.08 * loaded_rows
-    tma = 2 * _tile_pixels(tile) + 1.4 * tile.out_channels
-    l2 = loaded_rows * tile.pixel_bytes / 33 * min(items / clusters, 1)
+    tma = 2 * _tile_pixels(tile) + 1.4 * _tile_channels(tile)
+    l2 = loaded_rows * work.pixel_bytes / blocks / 33 * min(items / clusters, 1)
     storing = (19 if pieces == 1 else 30) * tile.patches * tile.out_channels + 300
     adding = 5000 + pieces * work.pixels * work.out_channels / 400 if pieces > 1 else 0
     return ceil_div(items, clusters) * (steps * max(multiplying, tma, l2) + storing) + adding
@@ -195,11 +205,19 @@ def _gather(volume: Problem) -> Gather:
 
 
 def _tile_pixels(tile: Tile) -> int:
-    return CONSUMERS * tile.patches * PATCH**2
+    return CONSUMERS // _channel_shares(tile) * tile.patches * PATCH**2
+
+
+def _tile_channels(tile: Tile) -> int:
+    return _channel_shares(tile) * tile.out_channels
+
+
+def _channel_shares(tile: Tile) -> int:
+    return CONSUMERS if tile.patches == 3 else 1
 
 
 def _stage_bytes(tile: Tile) -> int:
-    return _tile_pixels(tile) * tile.pixel_bytes + tile.tap_bytes + BARRIER_BYTES
+    return (_tile_pixels(tile) + _tile_channels(tile)) * tile.pixel_bytes + BARRIER_BYTES
 
 
 def _stages(tile: Tile) -> int:

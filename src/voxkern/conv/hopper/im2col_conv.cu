@@ -15,8 +15,11 @@
 #include "consumer.cuh"
 
 constexpr int CLUSTER = 2;
-constexpr int PATCH_PIXELS = PATCH * PATCH, TILE_PIXELS = CONSUMERS * PATCHES * PATCH_PIXELS;
-constexpr int RUN_BYTES = TILE_PIXELS * PIXEL_BYTES, STAGE_BYTES = RUN_BYTES + TAP_BYTES;
+// The consumers share out the pixels. With three patches each, they share out the channels instead.
+constexpr int PIXEL_SHARES = PATCHES == 3 ? 1 : CONSUMERS, CHANNEL_SHARES = CONSUMERS / PIXEL_SHARES;
+constexpr int PATCH_PIXELS = PATCH * PATCH, TILE_PIXELS = PIXEL_SHARES * PATCHES * PATCH_PIXELS;
+constexpr int TILE_CHANNELS = CHANNEL_SHARES * OUT_CHANNELS, WEIGHT_BYTES = CHANNEL_SHARES * TAP_BYTES;
+constexpr int RUN_BYTES = TILE_PIXELS * PIXEL_BYTES, STAGE_BYTES = RUN_BYTES + WEIGHT_BYTES;
 static_assert(SIDE == 1 && !NORMALIZED && STAGE_BYTES % 1024 == 0);
 
 using Stages = Ring<HALO_STAGES, STAGE_BYTES>;
@@ -41,7 +44,7 @@ struct Runs {
   DEVICE void for_each_item(Visit visit) const {
     for (int index = blockIdx.x / CLUSTER; index < items; index += gridDim.x / CLUSTER) {
       int pair = index;
-      const int first_channel = channel_tiles.split(pair) * OUT_CHANNELS;
+      const int first_channel = channel_tiles.split(pair) * TILE_CHANNELS;
       const int piece = pieces.split(pair), run = pair * CLUSTER + blockIdx.x % CLUSTER;
       visit(Share{run * TILE_PIXELS, first_channel, piece, piece * piece_taps, min((piece + 1) * piece_taps, taps)});
     }
@@ -65,8 +68,8 @@ DEVICE void load(Stages ring, const TensorMap& input, const TensorMap& weight, c
         if (elect_one()) {
           tma_gather(ring.stage(), input, ring.filled(), block * IN_CHANNELS, column, row, plane, image,
                      x * runs.across.dilation, y * runs.down.dilation, z * runs.deep.dilation);
-          tma_load_for_pair(ring.stage() + RUN_BYTES + half * (TAP_BYTES / CLUSTER), weight, ring.filled(),
-                            block * IN_CHANNELS, share.first_channel + half * (OUT_CHANNELS / CLUSTER), tap);
+          tma_load_for_pair(ring.stage() + RUN_BYTES + half * (WEIGHT_BYTES / CLUSTER), weight, ring.filled(),
+                            block * IN_CHANNELS, share.first_channel + half * (TILE_CHANNELS / CLUSTER), tap);
         }
         __syncwarp();
       }
@@ -81,14 +84,16 @@ DEVICE void release_in_both(u32 barrier) {
   if (barrier && lane_index() < CLUSTER) barrier_arrive_in_block(barrier, lane_index());
 }
 
-DEVICE void accumulate(Accumulators& sums, Stages& ring, int rank, int steps) {
+DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
   u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
   pin(sums);
 #pragma unroll 1
   do {
     ring.wait_filled();
-    Consumer::multiply<PATCHES>(sums, matrix_descriptor<PIXEL_BYTES>(ring.stage() + rank * HALO_STRIDE, 8 * PIXEL_BYTES),
-                                matrix_descriptor<PIXEL_BYTES>(ring.stage() + RUN_BYTES, 8 * PIXEL_BYTES));
+    const u32 pixels = ring.stage() + rank % PIXEL_SHARES * HALO_STRIDE;
+    const u32 weights = ring.stage() + RUN_BYTES + rank / PIXEL_SHARES * TAP_BYTES;
+    Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(sums, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
+                                                            matrix_descriptor<PIXEL_BYTES>(weights, 8 * PIXEL_BYTES));
     wgmma_wait<1>();
     release_in_both(spent);
     spent = ring.drained();
@@ -107,17 +112,19 @@ DEVICE void store_piece(float* piece, const float (&sums)[COLUMNS / 2], const Pi
   }
 }
 
-DEVICE void consume(Stages ring, int rank, const Epilogue& epilogue, const Runs& runs) {
+DEVICE void consume(Stages ring, u32 rank, const Epilogue& epilogue, const Runs& runs) {
   runs.for_each_item([&](const Share& share) {
+    const int first_channel = share.first_channel + rank / PIXEL_SHARES * OUT_CHANNELS;
     Accumulators sums;
-    epilogue.start<0>(sums, share.piece ? epilogue.channels : share.first_channel);  // one piece gets the bias
+    epilogue.start<0>(sums, share.piece ? epilogue.channels : first_channel);  // one piece gets the bias
     accumulate(sums, ring, rank, (share.end_tap - share.first_tap) * runs.channel_blocks);
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p) {
-      const int pixel = share.first_pixel + (p * CONSUMERS + rank) * PATCH_PIXELS + threadIdx.x / WARP % 4 * 16 + lane_index() / 4;
+      const int patch = p * PIXEL_SHARES + rank % PIXEL_SHARES;
+      const int pixel = share.first_pixel + patch * PATCH_PIXELS + threadIdx.x / WARP % 4 * 16 + lane_index() / 4;
       const i64 channels = epilogue.channels;
-      const Pixels pixels{(share.piece * runs.pixels + pixel) * channels + share.first_channel, 8 * channels,
-                          (runs.pixels - pixel + 7) >> 3, epilogue.channels - share.first_channel};
+      const Pixels pixels{(share.piece * runs.pixels + pixel) * channels + first_channel, 8 * channels,
+                          (runs.pixels - pixel + 7) >> 3, epilogue.channels - first_channel};
       if (runs.pieces.value > 1) store_piece(reinterpret_cast<float*>(epilogue.output), sums[p], pixels);
       else epilogue.finish<0>(sums[p], pixels);
     }

@@ -37,7 +37,13 @@ _DENSE_TILES = (
 )
 # Folded and pointwise filters are a small share of a model's time, and get fewer.
 _OTHER_TILES = (Tile(32, 4, 64), Tile(96, 3, 64), Tile(128, 1, 128), Tile(128, 3, 128))
-TILES = (*_DENSE_TILES, *(tile._replace(side=side) for side in (2, 1) for tile in _OTHER_TILES))
+# Larger filters gain from a halo where they are thin. The im2col kernel suits the wide ones.
+_LARGE_FILTER_TILES = (Tile(16, 4, 32), Tile(32, 4, 64), Tile(64, 3, 64))
+TILES = (
+    *_DENSE_TILES,
+    *(tile._replace(side=side) for side in (2, 1) for tile in _OTHER_TILES),
+    *(tile._replace(side=side) for side in (5, 7) for tile in _LARGE_FILTER_TILES),
+)
 
 _MOST_GAP_BYTES = 192 * 2**20  # most of the scratch memory that is promised beyond the copies
 
@@ -49,9 +55,9 @@ def obstacle(problem: Problem) -> str | None:
     vector = VECTOR_BYTES // problem.dtype.itemsize
     if problem.dtype == torch.float32 and not problem.tf32:
         return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
-    if depth not in (1, 3) or plane not in ([3, 3], [1, 1]):
+    if plane not in ([1, 1], [3, 3], [5, 5], [7, 7]) or (depth > 3 and window.phases > 1):
         size = "x".join(map(str, problem.weight.shape[2:]))
-        return f"Hopper takes 3x3 and 1x1 filters, 1 or 3 deep, not {size}"
+        return f"Hopper's halos do not suit this {size} filter"
     if reason := window_obstacle(window):
         return reason
     gaps = gap_bytes(problem.joined_shape, problem.dtype)
@@ -92,7 +98,7 @@ def handicap(problem: Problem, device: Device) -> str | None:
     large = work.pillars * depth * work.out_channels > 256 * device.processors
     if work.pixel_bytes % VECTOR_BYTES and not problem.is_fused:
         return f"Hopper would copy {problem.weight.shape[1]} input channels into whole vectors"
-    if filled < 0.6 and (work.filter_side == 1 or (work.filter_side == 3 and wide and large)):
+    if filled < 0.6 and (work.filter_side == 1 or (work.filter_side >= 3 and wide and large)):
         return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
     return None
 
@@ -142,9 +148,10 @@ def _divides_groups(tile: Tile, problem: Problem) -> bool:
 
 
 def _needs_border(volume: Problem) -> bool:
-    """The kernel replicates rows and columns alike, and only from an edge within the halo."""
+    """The kernel replicates rows and columns alike, and only from an edge within a 3x3 halo."""
     padding, replicate = volume.window.padding[1:], volume.window.replicate[1:]
+    side = volume.weight.shape[3]
     return any(replicate) and any(
-        max(sides) >= (volume.weight.shape[3] if replicated else 1)
+        side > 3 or max(sides) >= (side if replicated else 1)
         for sides, replicated in zip(padding, replicate, strict=True)
     )

@@ -22,7 +22,8 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         pixels = CONSUMERS * self.patches * PATCH**2
-        kind = {1: " pointwise", 2: " folded", 3: " marching" * self.marching}[self.side]
+        kinds = {1: " pointwise", 2: " folded", 3: " marching" * self.marching}
+        kind = kinds.get(self.side, f" under {self.side}x{self.side}")
         return f"{pixels}x{self.out_channels}x{self.pixel_bytes}B{kind}"
 
     @property

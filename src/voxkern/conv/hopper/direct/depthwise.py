@@ -1,5 +1,6 @@
 """Which grouped layers depthwise.cu and depthwise_wgrad.cu take, and their launches."""
 
+import math
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -41,10 +42,10 @@ def handicap(problem: Problem | WeightProblem) -> str | None:
     """Why PyTorch is faster."""
     layer = Layer.of(problem)
     channels = layer.window.groups * layer.group_out
-    if channels < WARP // 4:
+    if channels < WARP // 2 and math.prod(layer.filter_size) < 27:
         return f"{channels} channels would leave most of a warp idle"
-    if layer.group_in >= 8 and layer.filter_size[0] == 1:
-        return f"cuDNN's tensor cores are faster on 2D groups of {layer.group_in}"
+    if layer.group_in >= 8:
+        return f"cuDNN's tensor cores are faster on groups of {layer.group_in}"
     return None
 
 
