@@ -76,6 +76,13 @@ def test_the_direct_kernels_of_a_layer(case):
         assert_builds_cleanly(code)
 
 
+@pytest.fixture(autouse=True)
+def without_nvrtcs_own_cache(monkeypatch):
+    """It has one where there is a driver, and a kernel that comes from it has no report."""
+    if nvrtc.version() >= (12, 9):
+        monkeypatch.setattr(nvrtc, "_FLAGS", (*nvrtc._FLAGS, "--no-cache"))
+
+
 def assert_builds_cleanly(code):
     _, report = nvrtc.build(code)
     assert "0 bytes stack frame, 0 bytes spill stores" in report

@@ -63,7 +63,8 @@ def test_a_patch_embedding_in_both_passes(input, weight, seed):
     found[0].relu_()  # autograd refuses this on a view that a custom function made
 
 
-def test_a_wide_pointwise_layer_with_its_bias_under_autocast():
+def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
+    monkeypatch.setattr(ops, "describe", lambda _: H100._replace(no_hopper="absent"))
     operands = channels_last(integers(2, 1024, 5, 7)), integers(24, 1024, 1, 1), integers(24)
     with torch.autocast(operands[0].device.type, BF16):
         (call,) = voxkern.explain(voxkern.conv2d, *operands)

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,6 +65,18 @@ def test_racing_processes_leave_one_whole_kernel(folder):
         assert len(set(threads.map(python, [BUILD] * 3))) == 1
     (entry,) = folder.iterdir()
     assert b"\x7fELF" in entry.read_bytes()
+
+
+def test_a_kernel_compiles_once_while_its_caller_goes_on(monkeypatch):
+    from voxkern.runtime import nvrtc
+
+    gone_on, source = threading.Event(), object()
+    monkeypatch.setattr(nvrtc, "cubin", lambda _: gone_on.wait(60) and b"built")
+    coming = nvrtc.coming_cubin(source)
+    assert not coming.done()
+    gone_on.set()
+    assert nvrtc.coming_cubin(source) is coming
+    assert coming.result() == b"built"
 
 
 def test_importing_and_cpu_calls_need_no_triton_and_no_gpu():

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from voxkern.runtime.launch import KernelCall
-from voxkern.runtime.nvrtc import Source, checked, cubin
+from voxkern.runtime.nvrtc import Source, checked, coming_cubin
 
 
 class _Thread(threading.local):
@@ -36,7 +36,7 @@ def _primary_context(device_index: int) -> Any:
 
 @functools.cache
 def _load(source: Source, shared_bytes: int, device_index: int) -> Any:
-    module = checked(driver.cuModuleLoadData(cubin(source)))
+    module = checked(driver.cuModuleLoadData(coming_cubin(source).result()))
     function = checked(driver.cuModuleGetFunction(module, source.path.stem.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -62,6 +62,9 @@ class CudaLaunch:
         shape = (self.blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
         table = argument_table(arguments)
         checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
+
+    def begin_compiling(self) -> None:
+        coming_cubin(self.source)
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall:
         function, arguments = self._function(device_index), self.arguments(*addresses)

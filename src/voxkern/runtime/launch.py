@@ -15,7 +15,10 @@ class KernelCall(NamedTuple):
 
 
 class Launch(Protocol):
-    """Both methods take an address or None for each buffer. The device is current."""
+    """It is given an address or None for each buffer. The device is current."""
+
+    def begin_compiling(self) -> None:
+        """It does not wait, so that a pipeline's kernels can compile side by side."""
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         """Run on the current stream."""

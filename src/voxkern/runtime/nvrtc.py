@@ -1,6 +1,7 @@
 """CUDA C++ to a cubin, with no toolkit and no GPU."""
 
 import functools
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,3 +63,12 @@ def build(source: Source) -> tuple[bytes, str]:
 def cubin(source: Source) -> bytes:
     key = repr((version(), _FLAGS, source.files()))
     return cache.cached(key, lambda: build(source)[0])
+
+
+@functools.cache
+def coming_cubin(source: Source) -> Future[bytes]:
+    """Compiles in a thread of its own. NVRTC needs neither the GIL nor a CUDA context."""
+    thread = ThreadPoolExecutor(1, "voxkern-nvrtc")
+    coming = thread.submit(cubin, source)
+    thread.shutdown(wait=False)
+    return coming

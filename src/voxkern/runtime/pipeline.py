@@ -114,6 +114,8 @@ class Pipeline:
     @functools.cached_property
     def _program(self) -> tuple[list[tuple[int, int]], list[tuple[Launch, Any]]]:
         """Which addresses lie within others, and which of them all each launch takes."""
+        for launch, _ in self.steps:
+            launch.begin_compiling()
         first_output = 1 + len(self.inputs)
         starts = {"input": 1, "output": first_output, "scratch": first_output + len(self._outputs)}
         parts: dict[tuple[int, int], int] = {}

@@ -69,6 +69,9 @@ class TritonLaunch:
             self._runners[device_index] = runner
         runner(addresses)
 
+    def begin_compiling(self) -> None:
+        """Triton compiles in the thread that launches, when it first does."""
+
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
         if not isinstance(self.kernel, triton.JITFunction):
             return None
