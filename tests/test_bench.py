@@ -134,7 +134,8 @@ def test_the_report_of_a_model():
 def test_stored_files_open_whole(stored, tmp_path):
     """A key may be added, with a default. Any other change needs a version, and a migration."""
     for case in json.loads(stored.read_text())["cases"]:
-        kind = type((SUITES | WORKLOADS | VAE_SUITES | TRAINING_SUITES)[case["suite"]][0])
+        suite = (SUITES | WORKLOADS | VAE_SUITES | TRAINING_SUITES)[case["suite"]]
+        kind = type(next(today for today in suite if today.name == case["name"]))
         given = {f.name: case[f.name] for f in fields(kind) if f.init and f.name in case}
         result_kind = ModelResult if issubclass(kind, ModelCase) else Result
         results = [result_kind(**result) for result in case["results"]]
