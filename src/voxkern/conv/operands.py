@@ -8,7 +8,7 @@ import torch
 
 from voxkern.conv.fold import fold_launch
 from voxkern.conv.pieces import add_piece_sums
-from voxkern.conv.problem import Problem
+from voxkern.conv.problem import Problem, is_ready
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
@@ -174,8 +174,7 @@ class Operands:
         return pipeline
 
     def _is_dense(self, layout: Layout) -> bool:
-        dense = layout.aligned and layout.is_dense(channels_last=True)
-        return dense and layout.dtype == self._dtype
+        return layout.aligned and is_ready(layout, self._dtype)
 
     def _copy(self, source: Buffer, **options: Any) -> Buffer:
         return channels_last_copy(self._pipeline, source, self._dtype, self._vector, **options)

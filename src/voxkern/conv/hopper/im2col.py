@@ -7,9 +7,8 @@ from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import torch
-
-from voxkern.conv.hopper.launch import Epilogue, fields, source, volume_map
+from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source, volume_map
+from voxkern.conv.hopper.plan import type_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.pieces import most_pieces
@@ -103,8 +102,8 @@ class _Arguments:
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot take this problem, which is not transposed."""
     window, (out_channels, in_channels, *_) = problem.window, problem.weight.shape
-    if problem.dtype == torch.float32 and not problem.tf32:
-        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
+    if reason := type_obstacle(problem):
+        return reason
     if window.groups > 1 or max(window.spread) > 1:
         return "Hopper takes this filter only in one group, and with no transposed stride"
     if problem.needs_halos:
@@ -168,7 +167,7 @@ def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipel
     launch = CudaLaunch(
         tile_source(tile, problem),
         blocks=_CLUSTER * min(items, device.processors // _CLUSTER),
-        threads=(CONSUMERS + 1) * 128,
+        threads=THREADS,
         shared_bytes=_stages(tile) * _stage_bytes(tile),
         arguments=_Arguments(input_map, weight_map, epilogue, runs),
     )

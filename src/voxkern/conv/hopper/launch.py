@@ -16,7 +16,7 @@ from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.tensor_map import TensorMap
 from voxkern.runtime.wgmma import wgmma_header
 
-_THREADS = (CONSUMERS + 1) * 128
+THREADS = (CONSUMERS + 1) * 128
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -138,7 +138,7 @@ def halo_launch(
         dealing,
         sliding,
     )
-    return CudaLaunch(source(tile, problem), blocks, _THREADS, tile.shared_bytes, arguments)
+    return CudaLaunch(source(tile, problem), blocks, THREADS, tile.shared_bytes, arguments)
 
 
 def _is_ragged(problem: Problem) -> bool:

@@ -53,8 +53,8 @@ def obstacle(problem: Problem) -> str | None:
     window, volume = problem.window, problem.as_volume()
     _, in_channels, depth, *plane = volume.weight.shape
     vector = VECTOR_BYTES // problem.dtype.itemsize
-    if problem.dtype == torch.float32 and not problem.tf32:
-        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
+    if reason := type_obstacle(problem):
+        return reason
     if plane not in ([1, 1], [3, 3], [5, 5], [7, 7]) or (depth > 3 and window.phases > 1):
         size = "x".join(map(str, problem.weight.shape[2:]))
         return f"Hopper's halos do not suit this {size} filter"
@@ -71,6 +71,12 @@ def obstacle(problem: Problem) -> str | None:
         return "no tile of Hopper's divides the channels of these groups"
     if not tiles(problem):
         return "no tile of Hopper's holds all of a pixel's channels"
+    return None
+
+
+def type_obstacle(problem: Problem) -> str | None:
+    if problem.dtype == torch.float32 and not problem.tf32:
+        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
     return None
 
 

@@ -22,6 +22,14 @@ def tile_counts(wide_shape: Sequence[int], axes: Sequence[Axis]) -> tuple[int, .
     return wide_shape[0], *map(ceil_div, wide_shape[2:], (axis.outputs for axis in axes))
 
 
+def tile_name(axes: Sequence[Axis], channel_blocks: int) -> str:
+    return "x".join(map(str, (*(axis.outputs for axis in axes), 32 * channel_blocks)))
+
+
+def terms(axes: Sequence[Axis], channels: int) -> int:
+    return channels * math.prod(axis.taps for axis in axes)
+
+
 def registers(axes: Sequence[Axis], channels: int) -> int:
     depth, height, width = (axis.inputs for axis in axes)
     return ceil_div(height * width, THREADS) * depth * channels

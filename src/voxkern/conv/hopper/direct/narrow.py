@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from voxkern.conv.hopper.direct import geometry
 from voxkern.conv.hopper.direct.geometry import Axis, ForwardArguments, axes_of, tiles_argument
-from voxkern.conv.hopper.direct.halo import THREADS
+from voxkern.conv.hopper.direct.halo import THREADS, terms
 from voxkern.conv.hopper.launch import fields
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     @property
     def mmas(self) -> int:
         """For eight pixels."""
-        columns = self.thin_channels * math.prod(axis.taps for axis in self.axes)
+        columns = terms(self.axes, self.thin_channels)
         return ceil_div(columns, 16) * self.channel_blocks * 2
 
     @property

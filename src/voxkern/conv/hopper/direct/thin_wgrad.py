@@ -32,11 +32,11 @@ class Tile(NamedTuple):
     resident: int  # blocks on a processor
 
     def __str__(self) -> str:
-        return "x".join(map(str, (*(axis.outputs for axis in self.axes), 32 * self.channel_blocks)))
+        return halo.tile_name(self.axes, self.channel_blocks)
 
     @property
     def own_mmas(self) -> int:
-        terms = self.thin_channels * math.prod(axis.taps for axis in self.axes)
+        terms = halo.terms(self.axes, self.thin_channels)
         return ceil_div(terms, 8 * self.term_warps)
 
     @property

@@ -26,11 +26,11 @@ class Tile(NamedTuple):
     resident: int  # blocks on a processor
 
     def __str__(self) -> str:
-        return "x".join(map(str, (*(axis.outputs for axis in self.axes), 32 * self.channel_blocks)))
+        return halo.tile_name(self.axes, self.channel_blocks)
 
     @property
     def shared_bytes(self) -> int:
-        terms = self.thin_channels * math.prod(axis.taps for axis in self.axes)
+        terms = halo.terms(self.axes, self.thin_channels)
         channels = 32 * self.channel_blocks
         tables = ceil_div(terms, 16) * 16 * (2 * channels + 4) + 4 * channels
         return tables + halo.shared_bytes(self.axes, self.thin_channels)
