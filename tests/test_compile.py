@@ -13,7 +13,7 @@ from triton_builds import ARCHITECTURES
 
 from voxkern.bench.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.hopper import im2col, weight_gradient
+from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.hopper.plan import TILES
 from voxkern.conv.plan import plan
@@ -53,9 +53,13 @@ def test_hopper_tile(tile, variant):
     assert_builds_cleanly(source(tile, VARIANTS[variant]))
 
 
-@pytest.mark.parametrize("tile", weight_gradient.TILES, ids=str)
-def test_hopper_weight_gradient_tile(tile):
-    assert_builds_cleanly(weight_gradient.source(tile, BF16))
+@pytest.mark.parametrize(
+    ("kernel", "tile"),
+    [(kernel, tile) for kernel in (halo_wgrad, im2col_wgrad) for tile in kernel.TILES],
+    ids=lambda value: getattr(value, "__name__", str(value)).split(".")[-1],
+)
+def test_hopper_weight_gradient_tile(kernel, tile):
+    assert_builds_cleanly(kernel.source(tile, BF16))
 
 
 @pytest.mark.parametrize("tile", im2col.TILES, ids=str)

@@ -35,7 +35,7 @@ from support import (
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.conv import exact
-from voxkern.conv.hopper import weight_gradient as hopper
+from voxkern.conv.hopper import halo_wgrad, im2col_wgrad
 from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.layout import Layout
 
@@ -184,6 +184,21 @@ def test_random_transposed_call(seed):
     weight = make(groups * channels[0], channels[1], *taps, dtype=dtype)
     operands = input, weight, integers(groups * channels[1], dtype=dtype)
     assert_all_exact("triton", operands, make, transposed=True, groups=groups, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("taps", "options"),
+    [
+        ((2, 2, 2), {"stride": 2}),
+        ((3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+        ((4, 2), {"stride": (3, 1), "dilation": (1, 3), "padding": 2, "output_padding": 2}),
+    ],
+)
+def test_a_wide_transposed_layers_weight_gradient_is_gathered(taps, options):
+    operands = integers(2, 72, *[9] * len(taps), dtype=F16), integers(72, 40, *taps, dtype=F16)
+    calls = voxkern.explain(lambda: assert_all_exact("auto", operands, transposed=True, **options))
+    assert any(call.kernel.startswith("im2col_wgrad") for call in calls)
 
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
@@ -351,17 +366,41 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("tile", hopper.TILES, ids=str)
-def test_every_hopper_tile(tile, dtype):
+@pytest.mark.parametrize("tile", halo_wgrad.TILES, ids=str)
+def test_every_halo_tile(tile, dtype):
     """Long enough to reuse its stages, ragged on every axis, and the same bits each time."""
     input = channels_last(integers(3, 72, 11, 77, 83, dtype=dtype))
     gradient = channels_last(integers(3, 40, 10, 77, 85, dtype=dtype))
     weight = randn(40, 72, 3, 3, 3)
     window = window_of(weight, padding=[(1, 0), 1, 2])
     problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
-    pipeline = hopper.plan(problem, H100, tile)
+    pipeline = halo_wgrad.plan(problem, H100, tile)
     truth = exact.gradients(gradient, input, weight, window)[1]
     assert_identical(pipeline(input, gradient)[0], truth.float())
+    operands = input.normal_(), gradient.normal_()
+    assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("dtype", "taps", "options"),
+    [
+        (BF16, (3, 3, 3), {"padding": [(1, 0), 1, 2]}),
+        (F16, (2, 5, 1), {"stride": (1, 2, 3), "dilation": (3, 1, 1), "padding": (0, 3, 1)}),
+    ],
+)
+@pytest.mark.parametrize("tile", im2col_wgrad.TILES, ids=str)
+def test_every_im2col_tile(tile, dtype, taps, options):
+    """In every number of pieces that a plan may choose, with ragged channels and a ragged run."""
+    input = channels_last(integers(3, 136, 7, 37, 43, dtype=dtype))
+    weight = randn(264, 136, *taps)
+    output = problem_of(input.shape, weight.shape, **options).output()
+    gradient, window = integers(*output.shape, dtype=dtype), window_of(weight, **options)
+    problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
+    truth = exact.gradients(gradient, input, weight, window)[1]
+    for schedule in im2col_wgrad.schedules(problem, H100, [tile]):
+        pipeline = im2col_wgrad.plan_schedule(problem, schedule)
+        assert_identical(pipeline(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
     assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
 

@@ -1,8 +1,9 @@
 """What a run found, and its file. docs/benchmark.md describes the format."""
 
+import functools
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -68,6 +69,11 @@ class Measurement(Generic[Kind]):
         timed = [result for result in self.results if result.samples_ms and not result.is_ours]
         return min(timed, key=lambda result: result.median_ms, default=None)
 
+    @functools.cached_property
+    def stored(self) -> dict[str, Any]:
+        """Kept, as a run is saved again after each case."""
+        return {"suite": self.suite, **asdict(self.case), "results": [*map(asdict, self.results)]}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -78,10 +84,8 @@ class Run:
     measurements: list[Measurement[Any]] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        header = asdict(self)
-        cases = [
-            {"suite": found["suite"], **found["case"], "results": found["results"]}
-            for found in header.pop("measurements")
-        ]
+        header = asdict(replace(self, measurements=[]))
+        del header["measurements"]
+        cases = [found.stored for found in self.measurements]
         document = {"format": "voxkern-bench", "version": FORMAT_VERSION, **header, "cases": cases}
         write_atomically(path, (json.dumps(document, allow_nan=False) + "\n").encode())

@@ -1,6 +1,8 @@
 """The order of a run: check everyone, then time them in interleaved rounds."""
 
+import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
@@ -43,6 +45,7 @@ class Runner:
         if self._timed:
             right = {who: result for who, result in results.items() if result.status == "right"}
             self._time(right, rounds)
+        wait([worker.ask(Station.put_down) for worker in self._workers.values()])
         return Measurement(suite, case, [results[contender] for contender in contenders])
 
     def _time(self, results: dict[Contender, Result], rounds: int) -> None:
@@ -56,7 +59,7 @@ class Runner:
             order = [who for who in order if who.backend or not _is_hopeless(who, results)]
         for contender, result in results.items():
             worker = self._workers[contender.cudnn_benchmark]
-            calls = _HOST_CALLS if result.median_ms < _LONG_MS else 1
+            calls = min(math.ceil(_LONG_MS / result.median_ms), _HOST_CALLS)
             result.host_us = worker.ask(Station.host_us, contender, calls).result()
             result.peak_bytes = worker.ask(Station.peak_bytes, contender).result()
 

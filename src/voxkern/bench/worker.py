@@ -77,6 +77,11 @@ class Station:
         torch.cuda.empty_cache()  # the other worker needs the room
         return results
 
+    def put_down(self) -> None:
+        """The next case may need all of the GPU's memory."""
+        self.calls = {}
+        torch.cuda.empty_cache()
+
     def _judge(
         self, contender: Contender, truth: Sequence[torch.Tensor], allowed: list[accuracy.Error]
     ) -> Result:

@@ -136,14 +136,10 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
     if backend == "auto" and is_contiguous_head(problem.result, problem.input, problem.window):
         return CONTIGUOUS_HEAD
     if backend != "triton" and not device.no_hopper:
-        from voxkern.conv.hopper import weight_gradient as hopper
-        from voxkern.conv.hopper.direct import plan as direct
+        from voxkern.conv.hopper import choice
 
-        if chosen := direct.plan_weight(problem, device, backend):
+        if chosen := choice.plan_weight(problem, device, backend):
             return chosen
-        handicap = backend == "auto" and hopper.handicap(problem, device)
-        if not (hopper.obstacle(problem) or handicap):
-            return hopper.plan(problem, device)
     if backend == "auto" and not _suits_triton(problem):
         return LeftToTorch("cuDNN's weight gradient is likely to be faster on this layer")
     return portable.plan(problem, device)

@@ -13,6 +13,10 @@ from voxkern.runtime.triton_launch import index_type
 _WARP_ELEMENTS = 256  # one 16-bit vector a thread, so that combining lanes costs little
 _ROUND_STEPS = 4
 _WARPS_PER_PROCESSOR = 32  # with a round each in flight, these hide DRAM's latency
+_SMALL = 2**25  # elements. Up to here, a second pass is a large part of the time.
+_PASS_ROUNDS = 6  # wait for DRAM as long as one more pass takes
+_LEAST_PIECE_LENGTH = 256
+_LINE_BYTES = 128
 
 
 class Source(NamedTuple):
@@ -54,6 +58,22 @@ class Tiling(NamedTuple):
 
 def stepping(source: Source, device: Device, most_steps: int, widest: int | None = None) -> Tiling:
     """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
+    if widest or extent(source.kept) * extent(source.reduced) > _SMALL:
+        return _stepping(source, device, most_steps, widest)
+    tiling = _stepping(source, device, most_steps, None, small=True)
+    while (  # narrower tiles fill the GPU with fewer pieces, or with none
+        tiling.tile.split
+        and not tiling.tile.axis
+        and tiling.piece_length < _LEAST_PIECE_LENGTH
+        and tiling.tile.kept * source.layout.dtype.itemsize > _LINE_BYTES
+    ):
+        tiling = _stepping(source, device, most_steps, tiling.tile.kept // 2, small=True)
+    return tiling
+
+
+def _stepping(
+    source: Source, device: Device, most_steps: int, widest: int | None, small: bool = False
+) -> Tiling:
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
     warps = 8 if axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS else 4
@@ -72,6 +92,8 @@ def stepping(source: Source, device: Device, most_steps: int, widest: int | None
     to_fill = (
         _WARPS_PER_PROCESSOR * device.processors // warps // ceil_div(kept, elements // length)
     )
+    if small and (to_fill <= 2 or steps <= _PASS_ROUNDS * unroll):
+        to_fill = 1
     pieces = max(to_fill, ceil_div(steps, most_steps))
     rounds = ceil_div(steps, unroll * pieces)
     return _tiling(source, elements // length, length, warps, unroll, rounds)

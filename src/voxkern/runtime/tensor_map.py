@@ -21,7 +21,7 @@ _DATA_TYPES = {
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 
 
-class Gather(NamedTuple):
+class Corners(NamedTuple):
     """Makes a box (channels, pixels): a run of the places that a filter's first tap visits."""
 
     lower: tuple[int, ...]  # the first place, from the first pixel
@@ -42,7 +42,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzled: bool = True
     rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
-    gather: Gather | None = None
+    gather: Corners | None = None
 
     @functools.cached_property
     def at(self) -> Callable[[int], Any]:

@@ -1,15 +1,16 @@
-"""Which of Hopper's kernels runs a convolution, and when `auto` should look elsewhere."""
+"""Which of Hopper's kernels runs a convolution or its weight's gradient, and when none should."""
 
 import math
 
 from voxkern.conv import product
-from voxkern.conv.hopper import im2col
+from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
 from voxkern.conv.hopper import plan as halo
 from voxkern.conv.hopper.direct import plan as direct
 from voxkern.conv.operands import after_flipping
-from voxkern.conv.problem import FEW_FLOPS, Problem, is_head
+from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import Device
+from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.pipeline import Pipeline
 
 
@@ -36,6 +37,40 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     ):
         return LeftToTorch(reason)
     return after_flipping(problem, planner.plan(ordinary, device))
+
+
+def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Pipeline | None:
+    if special := direct.plan_weight(problem, device, backend):
+        return special
+    cycles = {}
+    if not halo_wgrad.obstacle(problem):
+        cycles[halo_wgrad] = halo_wgrad.cycles(problem, device)
+    if not (
+        im2col_wgrad.obstacle(problem) or (backend == "auto" and im2col_wgrad.handicap(problem))
+    ):
+        cycles[im2col_wgrad] = im2col_wgrad.cycles(problem, device)
+    if not cycles:
+        return None
+    planner = min(cycles, key=cycles.__getitem__)
+    if backend == "auto" and _cudnn_is_faster(problem, cycles[planner], device):
+        return None
+    chosen: Pipeline = planner.plan(problem, device)
+    return chosen
+
+
+def _cudnn_is_faster(problem: WeightProblem, cycles: float, device: Device) -> bool:
+    """On a wide layer with few pixels, as ours writes its sums in fp32 and then reads them again.
+
+    At its best it keeps the tensor cores 80% busy, on tiles of 128 channels. Its default choice is
+    often worse, so a near tie is ours.
+    """
+    saves_launches = problem.flops <= FEW_FLOPS and not problem.suits_cudnn
+    channels = problem.result.shape[:2]
+    if min(channels) < 128 or saves_launches:
+        return False
+    padding = math.prod(ceil_div(count, 128) * 128 / count for count in channels)
+    multiplying = problem.flops * min(padding, 1.2) / (0.8 * 4096 * device.processors)
+    return cycles > 1.25 * max(multiplying, im2col_wgrad.reading_cycles(problem)) + 4000
 
 
 def _wide_handicap(problem: Problem, cycles: float, device: Device) -> str | None:

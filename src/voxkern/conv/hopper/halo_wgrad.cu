@@ -12,7 +12,7 @@
 //
 // So a chunk of each tensor is loaded once for all of a block's taps. A block keeps its sums in
 // registers over its whole piece of the pixels, and another kernel adds the pieces in order.
-// weight_gradient.py generates config.cuh, and mirrors the byte counts and the struct.
+// halo_wgrad.py generates config.cuh, and mirrors the byte counts and the struct.
 #include "numbers.cuh"
 #include "ring.cuh"
 #include "config.cuh"

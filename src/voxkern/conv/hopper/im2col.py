@@ -7,7 +7,8 @@ from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source, volume_map
+from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
+from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source
 from voxkern.conv.hopper.plan import type_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
 from voxkern.conv.operands import Operands
@@ -20,7 +21,7 @@ from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import Gather, TensorMap
+from voxkern.runtime.tensor_map import TensorMap
 
 TILES = tuple(
     Tile(*sizes, side=1)
@@ -42,9 +43,6 @@ TILES = tuple(
     )
 )
 
-_CLUSTER = 2
-_CORNERS = range(-16, 16)  # as many bits as a tensor map has for them
-_MOST_STRIDE = 8
 _MOST_PIECES = 9
 
 
@@ -67,15 +65,15 @@ class _Work(NamedTuple):
         return cls(pixels, out_channels, in_channels * problem.dtype.itemsize, math.prod(size))
 
     def tile_pairs(self, tile: Tile) -> int:
-        pairs = ceil_div(self.pixels, _CLUSTER * _tile_pixels(tile))
+        pairs = ceil_div(self.pixels, CLUSTER * _tile_pixels(tile))
         return pairs * ceil_div(self.out_channels, _tile_channels(tile))
 
 
 class _Runs(ctypes.Structure):
     _fields_ = (
-        *fields(Divisor, "channel_tiles pieces width height depth filter_width filter_height"),
+        ("gather", GatherArgument),
+        *fields(Divisor, "channel_tiles pieces"),
         *fields(c_int, "items pixels channel_blocks taps piece_taps"),
-        *fields(c_int * 3, "deep down across"),
     )
 
 
@@ -101,19 +99,10 @@ class _Arguments:
 
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot take this problem, which is not transposed."""
-    window, (out_channels, in_channels, *_) = problem.window, problem.weight.shape
-    if reason := type_obstacle(problem):
+    if reason := type_obstacle(problem) or _gather(problem).obstacle():
         return reason
-    if window.groups > 1 or max(window.spread) > 1:
-        return "Hopper takes this filter only in one group, and with no transposed stride"
     if problem.needs_halos:
         return "Hopper fuses earlier frames, replicate padding and upsampling only at stride 1"
-    if in_channels % 8 or out_channels % 8:
-        return "Hopper takes this filter only with channels in multiples of 8"
-    gather = _gather(problem.as_volume())
-    corners = all(corner in _CORNERS for corner in gather.lower + gather.upper)
-    if not corners or max(window.stride) > _MOST_STRIDE or _Work.of(problem).pixels >= 2**31 - 1024:
-        return "this layer's padding, dilation, stride or size is too large for Hopper"
     return None
 
 
@@ -131,7 +120,7 @@ def schedules(problem: Problem, device: Device, tiles: Sequence[Tile] = TILES) -
     most = min(most_pieces(problem.output()), _MOST_PIECES) if plain else 1
     counts = {ceil_div(work.taps, ceil_div(work.taps, n)) for n in range(1, most + 1)}
     return sorted(
-        Schedule(_cycles(work, tile, pieces, device.processors // _CLUSTER), tile, pieces)
+        Schedule(_cycles(work, tile, pieces, device.processors // CLUSTER), tile, pieces)
         for tile in tiles
         for pieces in counts
     )
@@ -147,26 +136,25 @@ def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipel
     operands, work = Operands("hopper", problem), _Work.of(problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)
     volume, items = operands.problem, work.tile_pairs(tile) * pieces
-    (out_channels, in_channels, *taps), window = volume.weight.shape, volume.window
+    (out_channels, in_channels, *_), gather = volume.weight.shape, _gather(problem)
     out_size, block = volume.output().shape[2:], tile.pixel_bytes // problem.dtype.itemsize
 
     runs = _Runs(
+        gather.argument(),
         *map(Divisor.of, (ceil_div(out_channels, _tile_channels(tile)), pieces)),
-        *map(Divisor.of, (*out_size[::-1], taps[2], taps[1])),
         *(items, work.pixels, ceil_div(in_channels, block), work.taps, ceil_div(work.taps, pieces)),
-        *zip(window.stride, window.dilation, window.before, strict=True),
     )
     weight_map = TensorMap(
         problem.dtype,
         sizes=(in_channels, out_channels, work.taps),
         strides=(work.taps * in_channels, in_channels),
-        box=(block, _tile_channels(tile) // _CLUSTER, 1),
+        box=(block, _tile_channels(tile) // CLUSTER, 1),
     )
-    input_map = volume_map(volume.input, (block, _tile_pixels(tile)), gather=_gather(volume))
+    input_map = gather.input_map(volume.input, block, _tile_pixels(tile))
     epilogue = out_channels, *out_size, problem.activation.slope, 0.0, False
     launch = CudaLaunch(
         tile_source(tile, problem),
-        blocks=_CLUSTER * min(items, device.processors // _CLUSTER),
+        blocks=CLUSTER * min(items, device.processors // CLUSTER),
         threads=THREADS,
         shared_bytes=_stages(tile) * _stage_bytes(tile),
         arguments=_Arguments(input_map, weight_map, epilogue, runs),
@@ -185,7 +173,7 @@ def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
     blocks = ceil_div(work.pixel_bytes, tile.pixel_bytes)
     steps = ceil_div(work.taps, pieces) * blocks
     wgmmas = CONSUMERS * tile.patches * tile.pixel_bytes // 32
-    loaded_rows = _tile_pixels(tile) + _tile_channels(tile) / _CLUSTER
+    loaded_rows = _tile_pixels(tile) + _tile_channels(tile) / CLUSTER
     multiplying = wgmmas * max(tile.columns / 2, 16 + tile.columns / 4) + 0.08 * loaded_rows
     tma = 2 * _tile_pixels(tile) + 1.4 * _tile_channels(tile)
     l2 = loaded_rows * work.pixel_bytes / blocks / 33 * min(items / clusters, 1)
@@ -194,13 +182,9 @@ def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
     return ceil_div(items, clusters) * (steps * max(multiplying, tma, l2) + storing) + adding
 
 
-def _gather(volume: Problem) -> Gather:
-    window, taps = volume.window, volume.weight.shape[2:]
-    axes = zip(window.after, taps, window.dilation, strict=True)
-    upper = [after - (count - 1) * dilation for after, count, dilation in axes]
-    return Gather(
-        tuple(-pad for pad in window.before[::-1]), tuple(upper[::-1]), window.stride[::-1]
-    )
+def _gather(problem: Problem) -> Gather:
+    volume = problem.as_volume()
+    return Gather(volume.window, volume.weight.shape, volume.output().shape)
 
 
 def _tile_pixels(tile: Tile) -> int:

@@ -13,8 +13,8 @@
 // Where the tiles are too few to fill the GPU, the taps are cut into pieces too. The output then
 // holds each piece's fp32 sums, for another kernel to add.
 #include "consumer.cuh"
+#include "gather.cuh"
 
-constexpr int CLUSTER = 2;
 // The consumers share out the pixels. With three patches each, they share out the channels instead.
 constexpr int PIXEL_SHARES = PATCHES == 3 ? 1 : CONSUMERS, CHANNEL_SHARES = CONSUMERS / PIXEL_SHARES;
 constexpr int PATCH_PIXELS = PATCH * PATCH, TILE_PIXELS = PIXEL_SHARES * PATCHES * PATCH_PIXELS;
@@ -24,21 +24,15 @@ static_assert(SIDE == 1 && !NORMALIZED && STAGE_BYTES % 1024 == 0);
 
 using Stages = Ring<HALO_STAGES, STAGE_BYTES>;
 
-struct Slide {
-  int stride, dilation, padding;
-};
-
 struct Share {
   int first_pixel, first_channel, piece, first_tap, end_tap;
 };
 
 // An item is a tile of output channels, a piece of the taps, and a run of pixels for each block.
 struct Runs {
+  Gather gather;
   Divisor channel_tiles, pieces;
-  Divisor width, height, depth;  // of the output
-  Divisor filter_width, filter_height;
   int items, pixels, channel_blocks, taps, piece_taps;
-  Slide deep, down, across;
 
   template <typename Visit>
   DEVICE void for_each_item(Visit visit) const {
@@ -55,19 +49,14 @@ struct Runs {
 DEVICE void load(Stages ring, const TensorMap& input, const TensorMap& weight, const Runs& runs) {
   const int half = blockIdx.x % CLUSTER;
   runs.for_each_item([&](const Share& share) {
-    int image = min(share.first_pixel, runs.pixels - 1);
-    const int column = runs.width.split(image) * runs.across.stride - runs.across.padding;
-    const int row = runs.height.split(image) * runs.down.stride - runs.down.padding;
-    const int plane = runs.depth.split(image) * runs.deep.stride - runs.deep.padding;
+    const Gather::Corner corner = runs.gather.corner(min(share.first_pixel, runs.pixels - 1));
     for (int tap = share.first_tap; tap < share.end_tap; ++tap) {
-      int z = tap;
-      const int x = runs.filter_width.split(z), y = runs.filter_height.split(z);
+      const Gather::Offset offset = runs.gather.offset(tap);
 #pragma unroll 1
       for (int block = 0; block < runs.channel_blocks; ++block, ring.advance()) {
         ring.acquire(STAGE_BYTES);
         if (elect_one()) {
-          tma_gather(ring.stage(), input, ring.filled(), block * IN_CHANNELS, column, row, plane, image,
-                     x * runs.across.dilation, y * runs.down.dilation, z * runs.deep.dilation);
+          Gather::load(ring.stage(), input, ring.filled(), block * IN_CHANNELS, corner, offset);
           tma_load_for_pair(ring.stage() + RUN_BYTES + half * (WEIGHT_BYTES / CLUSTER), weight, ring.filled(),
                             block * IN_CHANNELS, share.first_channel + half * (TILE_CHANNELS / CLUSTER), tap);
         }
@@ -75,13 +64,7 @@ DEVICE void load(Stages ring, const TensorMap& input, const TensorMap& weight, c
       }
     }
   });
-  // Arriving on a block that has ended is a fault, and a cluster barrier can overtake an arrival.
   ring.wait_all_drained();
-}
-
-// Either block's producer writes to the stage.
-DEVICE void release_in_both(u32 barrier) {
-  if (barrier && lane_index() < CLUSTER) barrier_arrive_in_block(barrier, lane_index());
 }
 
 DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
@@ -95,12 +78,12 @@ DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
     Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(sums, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
                                                             matrix_descriptor<PIXEL_BYTES>(weights, 8 * PIXEL_BYTES));
     wgmma_wait<1>();
-    release_in_both(spent);
+    release_in_pair(spent);
     spent = ring.drained();
     ring.advance();
   } while (--steps);
   wgmma_wait<0>();
-  release_in_both(spent);
+  release_in_pair(spent);
   pin(sums);
 }
 

@@ -32,6 +32,18 @@ class Epilogue(ctypes.Structure):
     )
 
 
+@dataclass(frozen=True)
+class WeightArguments:
+    """Those of either weight-gradient kernel."""
+
+    input_map: TensorMap
+    gradient_map: TensorMap
+    work: ctypes.Structure
+
+    def __call__(self, pieces: int, input: int, gradient: int) -> tuple[Any, ...]:
+        return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(pieces), self.work
+
+
 class _Schedule(ctypes.Structure):
     _fields_ = (
         *fields(Divisor, "channel_tiles segments patches_across patches_down"),

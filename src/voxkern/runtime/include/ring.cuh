@@ -33,7 +33,8 @@ struct Ring {
     __syncwarp();
   }
 
-  // The producer's last call, where another block's consumers arrive on these barriers.
+  // The producer's last call, where another block's consumers arrive on these barriers. Arriving on
+  // a block that has ended is a fault, and a cluster barrier can overtake an arrival.
   DEVICE void wait_all_drained() {
     for (int i = 0; i < STAGES; ++i, advance()) barrier_wait(drained(), lap ^ 1);
   }
@@ -52,3 +53,8 @@ struct Ring {
     if (++slot == STAGES) slot = 0, lap ^= 1;
   }
 };
+
+// For a stage that the producers of both blocks of a cluster write to. Zero is no barrier.
+DEVICE void release_in_pair(u32 drained) {
+  if (drained && lane_index() < 2) barrier_arrive_in_block(drained, lane_index());
+}

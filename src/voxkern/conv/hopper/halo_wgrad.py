@@ -2,26 +2,24 @@
 
 import ctypes
 import math
-from ctypes import c_int, c_void_p
-from dataclasses import dataclass
+from ctypes import c_int
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from voxkern.conv.hopper.launch import fields, volume_map
+from voxkern.conv.hopper.launch import WeightArguments, fields, volume_map
 from voxkern.conv.hopper.plan import window_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
 from voxkern.conv.operands import gap_bytes, in_channel_vectors
-from voxkern.conv.pieces import add_piece_sums, most_pieces
-from voxkern.conv.problem import FEW_FLOPS, WeightProblem
+from voxkern.conv.pieces import add_piece_sums, piece_counts
+from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import TensorMap
 from voxkern.runtime.wgmma import wgmma_header
 
 _CHUNK_COLUMNS = 8
@@ -84,16 +82,6 @@ class _Work(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class _Arguments:
-    input_map: TensorMap
-    gradient_map: TensorMap
-    work: _Work
-
-    def __call__(self, pieces: int, input: int, gradient: int) -> tuple[Any, ...]:
-        return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(pieces), self.work
-
-
 def obstacle(problem: WeightProblem) -> str | None:
     depth, *plane = problem.result.as_volume().shape[2:]
     if problem.gradient.dtype == torch.float32:
@@ -108,16 +96,8 @@ def obstacle(problem: WeightProblem) -> str | None:
     return window_obstacle(problem.window)
 
 
-def handicap(problem: WeightProblem, device: Device) -> str | None:
-    """Why cuDNN is faster. Pixels past an image's edge cost as much as real ones."""
-    if min(problem.result.shape[:2]) < 128 or (
-        problem.flops <= FEW_FLOPS and not problem.suits_cudnn
-    ):
-        return None
-    cycles, *_ = _fastest(problem, tiles(problem), device)
-    if problem.flops < 0.5 * 4096 * device.processors * cycles:
-        return "too few pixels, or too small images, would leave half of Hopper's tensor cores idle"
-    return None
+def cycles(problem: WeightProblem, device: Device) -> float:
+    return _fastest(problem, tiles(problem), device)[0]
 
 
 def _fastest(
@@ -162,7 +142,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         blocks=math.prod(weight_tiles) * pieces,
         threads=128 * tile.consumers + 32,
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
-        arguments=_Arguments(*maps, work),
+        arguments=WeightArguments(*maps, work),
     )
     add_piece_sums(pipeline, pipeline.output(problem.result), pieces, launch, input, gradient)
     return pipeline
@@ -192,10 +172,8 @@ def _chunks(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
 
 
 def _piece_counts(volume: WeightProblem, tile: Tile, device: Device) -> set[int]:
-    """Those that fill a whole number of waves. No piece is empty."""
-    blocks = math.prod(_weight_tiles(volume, tile))
-    most = min(math.prod(_chunks(volume, tile)), most_pieces(volume.result))
-    return {min(max(waves * device.processors // blocks, 1), most) for waves in range(1, 6)}
+    blocks, chunks = math.prod(_weight_tiles(volume, tile)), math.prod(_chunks(volume, tile))
+    return piece_counts(volume.result, blocks, chunks, device)
 
 
 def _cycles(volume: WeightProblem, tile: Tile, pieces: int, device: Device) -> float:
