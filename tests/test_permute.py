@@ -56,6 +56,15 @@ def test_every_order(shape):
         check(bits, dims, BF16)
 
 
+@pytest.mark.parametrize("size", [(3, 9, 40), (1, 7, 33), (2, 1, 300)], ids=str)
+def test_a_pixel_shuffle(size):
+    bits, dims = random_bits((3, 2, 2, 2, *size), 2), (0, 4, 1, 5, 2, 6, 3)
+    check(bits, dims, BF16)
+    source = Layout.of(bits.permute(dims))
+    target = Layout.dense(source.shape, source.dtype, channels_last=False)
+    assert copy_launch(target, source).arguments["TILE"].value.rows > 1
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type(dtype):
     bits = random_bits((3, 48, 32), dtype.itemsize)

@@ -1,6 +1,8 @@
 """Plans for a copy from any strides to a tensor that is dense, or has gaps."""
 
+import itertools
 import math
+import operator
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +10,7 @@ import torch
 import triton.language as tl
 
 from voxkern.permute.portable import copy_tiles, fill_zeros
-from voxkern.runtime.axes import Axis, axes_of, memory_order, tile_side, vector_width, walk
+from voxkern.runtime.axes import Axis, axes_of, memory_order, merged, tile_side, vector_width, walk
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
@@ -16,6 +18,7 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TILE_BYTES = 16 * 1024
 _LONG_RUN_BYTES = 64  # DRAM's burst: scattered runs of this length are read at full speed
+_SHUFFLE_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def copy_launch(
     flips = [dim in flipped for dim in range(len(borders))]
     source_axes = list(map(Axis, target.shape, source.strides, borders, flips))
     groups = _group_axes(target, source)
+    if shuffles := not groups[1] and _is_shuffle(source, groups[0]):
+        groups = (*_split_columns(target, groups[0]), groups[2])
     columns, rows, batch = (math.prod(target.shape[dim] for dim in group) for group in groups)
     written = [axes_of(target, group) for group in groups]
     read = [[source_axes[dim] for dim in group] for group in groups]
@@ -64,6 +69,9 @@ def copy_launch(
     tile_columns, tile_rows, warps = _tile_shape(
         columns, rows, target.dtype.itemsize, min(read_width, write_width)
     )
+    if shuffles:
+        elements, tile_columns = tile_columns * tile_rows, tile_side(columns, _SHUFFLE_COLUMNS)
+        tile_rows = min(elements // tile_columns, next_power_of_two(rows))
     tile = Tile(
         tile_columns,
         tile_rows,
@@ -130,6 +138,19 @@ def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], l
         group, dim = min(growth, key=lambda choice: size(choice[0]))
         group.append(dim)
         free.remove(dim)
+
+
+def _is_shuffle(source: Layout, columns: list[int]) -> bool:
+    """Like a pixel shuffle: single elements, each of which would take a division for every axis."""
+    axes = merged(axes_of(source, columns))
+    return len(axes) > 4 and axes[0].stride != 1
+
+
+def _split_columns(target: Layout, dims: list[int]) -> tuple[list[int], list[int]]:
+    """The outer axes become rows, whose offsets all columns share."""
+    sizes = itertools.accumulate((target.shape[dim] for dim in dims), operator.mul)
+    count = 1 + sum(size < 2 * _SHUFFLE_COLUMNS for size in sizes)
+    return dims[:count], dims[count:]
 
 
 def _tile_shape(columns: int, rows: int, itemsize: int, vector: int) -> tuple[int, int, int]:
