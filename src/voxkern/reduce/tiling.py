@@ -15,7 +15,7 @@ _ROUND_STEPS = 4
 _WARPS_PER_PROCESSOR = 32  # with a round each in flight, these hide DRAM's latency
 _SMALL = 2**25  # elements. Up to here, a second pass is a large part of the time.
 _PASS_ROUNDS = 6  # wait for DRAM as long as one more pass takes
-_LEAST_PIECE_LENGTH = 256
+_FEW_PIECES = 32
 _LINE_BYTES = 128
 
 
@@ -61,13 +61,9 @@ def stepping(source: Source, device: Device, most_steps: int, widest: int | None
     if widest or extent(source.kept) * extent(source.reduced) > _SMALL:
         return _stepping(source, device, most_steps, widest)
     tiling = _stepping(source, device, most_steps, None, small=True)
-    while (  # narrower tiles fill the GPU with fewer pieces, or with none
-        tiling.tile.split
-        and not tiling.tile.axis
-        and tiling.piece_length < _LEAST_PIECE_LENGTH
-        and tiling.tile.kept * source.layout.dtype.itemsize > _LINE_BYTES
-    ):
-        tiling = _stepping(source, device, most_steps, tiling.tile.kept // 2, small=True)
+    if tiling.pieces > _FEW_PIECES and not tiling.tile.axis:  # narrow tiles need fewer
+        line = _LINE_BYTES // source.layout.dtype.itemsize
+        return _stepping(source, device, most_steps, line, small=True)
     return tiling
 
 
@@ -92,7 +88,7 @@ def _stepping(
     to_fill = (
         _WARPS_PER_PROCESSOR * device.processors // warps // ceil_div(kept, elements // length)
     )
-    if small and (to_fill <= 2 or steps <= _PASS_ROUNDS * unroll):
+    if small and steps <= _PASS_ROUNDS * unroll:
         to_fill = 1
     pieces = max(to_fill, ceil_div(steps, most_steps))
     rounds = ceil_div(steps, unroll * pieces)
