@@ -197,7 +197,13 @@ def test_random_transposed_call(seed):
 )
 def test_a_wide_transposed_layers_weight_gradient_is_gathered(taps, options):
     operands = integers(2, 72, *[9] * len(taps), dtype=F16), integers(72, 40, *taps, dtype=F16)
-    calls = voxkern.explain(lambda: assert_all_exact("auto", operands, transposed=True, **options))
+    (ours, theirs), found = ops_for(operands[1], transposed=True), []
+    input, weight = operands[0], operands[1].detach().requires_grad_()
+    output = ours(input, weight, **options)
+    gradient = integers(*output.shape, dtype=F16)
+    calls = voxkern.explain(lambda: found.extend(torch.autograd.grad(output, weight, gradient)))
+    truth = pytorch_gradients(theirs, operands, gradient, **options)[2]
+    assert_identical(found[0], truth.round().half())
     assert any(call.kernel.startswith("im2col_wgrad") for call in calls)
 
 

@@ -21,6 +21,7 @@ _MOST_UNROLLED_LOADS = 56  # past this, compiling takes too long
 _MOST_SHARED_PLANES = 4  # each takes a tile of registers
 _BAND = 4  # rows
 _BAND_REGISTERS = 96  # left to itself, ptxas saves registers by waiting for each load
+_SM120_REGISTERS = 128  # left to itself, Triton 3.6's ptxas spills a few there
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipe
     planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
 
     registers = _BAND_REGISTERS if band > 1 and not (taps or indices) else None
+    if sweep.channels_last and device.architecture == "sm_120":
+        registers = _SM120_REGISTERS
     programs, arguments = sweep.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
     launch = TritonLaunch(

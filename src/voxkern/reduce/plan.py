@@ -7,7 +7,7 @@ import torch
 
 from voxkern.reduce import portable
 from voxkern.reduce.problem import Problem
-from voxkern.reduce.tiling import Source, Tiling, single_step, stepping
+from voxkern.reduce.tiling import Source, Tiling, single_step, sparing_passes, stepping
 from voxkern.runtime.axes import Axis, axes_of, extent, memory_order, vector_width, walk
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div
@@ -50,10 +50,13 @@ def add_reduction(
 ) -> str:
     """Add its passes to any pipeline, and return the name of their kernel and tile.
 
-    `widest` limits a tile's kept side, and so the pieces that the first pass leaves.
+    `widest` limits the kept side of a variance's tile, and so the first pass's pieces.
     """
     source, weight = _input_source(problem), 1
-    tiling = stepping(source, device, _most_steps(problem), widest)
+    if problem.op == "var_mean":  # short pieces keep more digits where a lane's pivot is an outlier
+        tiling = stepping(source, device, _most_steps(problem), widest)
+    else:
+        tiling = sparing_passes(source, device, _most_steps(problem))
     name = (
         f"{tiling.tile.kept}x{tiling.tile.reduced}"
         + f" in {tiling.pieces} pieces" * tiling.tile.split

@@ -56,20 +56,20 @@ class Tiling(NamedTuple):
     pieces: int
 
 
-def stepping(source: Source, device: Device, most_steps: int, widest: int | None = None) -> Tiling:
-    """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
-    if widest or extent(source.kept) * extent(source.reduced) > _SMALL:
-        return _stepping(source, device, most_steps, widest)
-    tiling = _stepping(source, device, most_steps, None, small=True)
-    if tiling.pieces > _FEW_PIECES and not tiling.tile.axis:  # narrow tiles need fewer
+def sparing_passes(source: Source, device: Device, most_steps: int) -> Tiling:
+    """For the first pass. A small input is cut into few pieces, or none."""
+    small = extent(source.kept) * extent(source.reduced) <= _SMALL
+    tiling = stepping(source, device, most_steps, small=small)
+    if small and tiling.pieces > _FEW_PIECES and not tiling.tile.axis:  # narrow tiles need fewer
         line = _LINE_BYTES // source.layout.dtype.itemsize
-        return _stepping(source, device, most_steps, line, small=True)
+        return stepping(source, device, most_steps, line, small=True)
     return tiling
 
 
-def _stepping(
-    source: Source, device: Device, most_steps: int, widest: int | None, small: bool = False
+def stepping(
+    source: Source, device: Device, most_steps: int, widest: int | None = None, small: bool = False
 ) -> Tiling:
+    """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
     warps = 8 if axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS else 4
