@@ -1,4 +1,4 @@
-"""From a schedule to the halo kernel's source and arguments."""
+"""The halo kernel's source and arguments, and the parts that other Hopper launches share."""
 
 import ctypes
 from ctypes import c_float, c_int, c_void_p
