@@ -34,6 +34,12 @@ from voxkern.runtime.nonlinearity import SILU
 pytestmark = pytest.mark.gpu
 
 
+def plan_with(planner, tile, problem):
+    device = describe(torch.device("cuda"))
+    choice = tile if planner is portable else planner.schedules(problem, device, [tile])[0]
+    return planner.plan(problem, device, choice)
+
+
 def check_tile(planner, tile, problem, **options):
     input, weight = (
         channels_last(integers(*operand.shape, dtype=problem.dtype)) for operand in problem[:2]
@@ -43,7 +49,7 @@ def check_tile(planner, tile, problem, **options):
         name: layout and channels_last(integers(*layout.shape, dtype=problem.dtype))
         for name, layout in (("earlier", problem.earlier), ("residual", problem.residual))
     }
-    pipeline = planner.plan(problem, describe(input.device), tile)
+    pipeline = plan_with(planner, tile, problem)
     (result,) = pipeline(input, weight, bias, *fused.values())
     assert_fused_exact(result, input, weight, bias, **fused, **options)
 
@@ -124,7 +130,7 @@ def test_im2col_in_every_number_of_pieces(patches, last):
     schedules = im2col.schedules(problem, device, [Tile(128, patches, 128, side=1)])
     assert {schedule.pieces for schedule in schedules} == {1, 2, 3, 4, 5, 6, 7, 9}
     for schedule in schedules:
-        (result,) = im2col.plan_schedule(problem, device, schedule)(input, weight, bias, None, None)
+        (result,) = im2col.plan(problem, device, schedule)(input, weight, bias, None, None)
         assert_fused_exact(result, input, weight, bias, **options)
 
 
@@ -135,7 +141,7 @@ def test_no_block_of_an_im2col_cluster_ends_before_its_partner_is_done_with_it()
     input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
     problem, truth = problem_of(*shapes, bias=False), pytorch_conv(input, weight, None)
     for tile in (tile for tile in im2col.TILES if tile.out_channels == 64):
-        pipeline = im2col.plan(problem, describe(input.device), tile)
+        pipeline = plan_with(im2col, tile, problem)
         for _ in range(1000):
             (result,) = pipeline(input, weight, None, None, None)
         assert torch.equal(result, truth)
@@ -150,7 +156,7 @@ def test_an_rms_norm_in_every_hopper_tile(tile):
         bias, gain = randn(2, channels, dtype=BF16)
         problem = problem_of(*shapes, padding=1)
         problem = problem._replace(activation=SILU, rms_eps=100.0, gain=problem.bias)
-        pipeline = hopper.plan(problem, describe(input.device), tile)
+        pipeline = plan_with(hopper, tile, problem)
         sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
         for factors in (gain, None):
             (result,) = pipeline(input, weight, bias, None, None, factors)

@@ -380,7 +380,7 @@ def test_every_halo_tile(tile, dtype):
     weight = randn(40, 72, 3, 3, 3)
     window = window_of(weight, padding=[(1, 0), 1, 2])
     problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
-    pipeline = halo_wgrad.plan(problem, H100, tile)
+    pipeline = halo_wgrad.plan(problem, halo_wgrad.schedules(problem, H100, [tile])[0])
     truth = exact.gradients(gradient, input, weight, window)[1]
     assert_identical(pipeline(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
@@ -405,7 +405,7 @@ def test_every_im2col_tile(tile, dtype, taps, options):
     problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
     truth = exact.gradients(gradient, input, weight, window)[1]
     for schedule in im2col_wgrad.schedules(problem, H100, [tile]):
-        pipeline = im2col_wgrad.plan_schedule(problem, schedule)
+        pipeline = im2col_wgrad.plan(problem, schedule)
         assert_identical(pipeline(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
     assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))

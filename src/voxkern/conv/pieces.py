@@ -1,6 +1,7 @@
 """Adding up, in a fixed order, sums that a kernel took in pieces so as to fill the GPU."""
 
 import math
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -13,6 +14,16 @@ from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _MOST_BYTES = 96 * 2**20
+
+AnyTile = TypeVar("AnyTile")
+
+
+class InPieces(NamedTuple, Generic[AnyTile]):
+    """A schedule: a kernel's tile, and how many pieces its sums are cut into."""
+
+    cycles: float  # by the kernel's model
+    tile: AnyTile
+    pieces: int
 
 
 def most_pieces(result: Layout) -> int:

@@ -1,6 +1,9 @@
 """Which of Hopper's kernels runs a convolution or its weight's gradient, and when none should."""
 
 import math
+from operator import itemgetter
+from types import ModuleType
+from typing import Any
 
 from voxkern.conv import product
 from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
@@ -17,8 +20,9 @@ from voxkern.runtime.pipeline import Pipeline
 def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
     ordinary = problem.ordinary()
     if problem.rms_eps is not None:
-        reason = halo.obstacle(problem) or halo.handicap(problem, device)
-        return LeftToTorch(reason) if reason else halo.plan(problem, device)
+        if reason := halo.obstacle(problem) or halo.handicap(problem, device):
+            return LeftToTorch(reason)
+        return halo.plan(problem, device, halo.schedules(problem, device)[0])
     special = direct.plan(problem, device, backend)
     if isinstance(special, Pipeline):
         return special
@@ -26,35 +30,38 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     no_halo, no_im2col = halo.obstacle(ordinary), im2col.obstacle(ordinary)
     if no_halo and no_im2col:
         return special or LeftToTorch(no_halo if problem.window.groups > 1 else no_im2col)
-    cycles = {} if no_halo else {halo: halo.cycles(ordinary, device)}
+    offers: list[tuple[float, ModuleType, Any]] = []
+    if not no_halo:
+        patches = halo.schedules(ordinary, device)[0]
+        offers.append((patches.cycles * halo.multiplied_share(ordinary), halo, patches))
     if not no_im2col:
-        cycles[im2col] = 1.05 * im2col.schedules(ordinary, device)[0].cycles  # a tie is the halo's
-    planner = min(cycles, key=cycles.__getitem__)
+        runs = im2col.schedules(ordinary, device)[0]
+        offers.append((1.05 * runs.cycles, im2col, runs))  # a tie is the halo's
+    cycles, planner, schedule = min(offers, key=itemgetter(0))
     if backend == "auto" and (
         reason := _product_handicap(problem, planner is im2col)
         or (im2col.handicap(ordinary) if planner is im2col else halo.handicap(ordinary, device))
-        or _wide_handicap(problem, cycles[planner], device)
+        or _wide_handicap(problem, cycles, device)
     ):
         return LeftToTorch(reason)
-    return after_flipping(problem, planner.plan(ordinary, device))
+    return after_flipping(problem, planner.plan(ordinary, device, schedule))
 
 
 def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Pipeline | None:
     if special := direct.plan_weight(problem, device, backend):
         return special
-    cycles = {}
-    if not halo_wgrad.obstacle(problem):
-        cycles[halo_wgrad] = halo_wgrad.cycles(problem, device)
-    if not (
-        im2col_wgrad.obstacle(problem) or (backend == "auto" and im2col_wgrad.handicap(problem))
-    ):
-        cycles[im2col_wgrad] = im2col_wgrad.cycles(problem, device)
-    if not cycles:
+    if problem.gradient.dtype.itemsize > 2:  # wgmma transposes only 16-bit operands
         return None
-    planner = min(cycles, key=cycles.__getitem__)
-    if backend == "auto" and _cudnn_is_faster(problem, cycles[planner], device):
+    planners = [halo_wgrad] * halo_wgrad.takes(problem)
+    if im2col_wgrad.takes(problem) and (backend != "auto" or im2col_wgrad.pays(problem)):
+        planners.append(im2col_wgrad)
+    if not planners:
         return None
-    chosen: Pipeline = planner.plan(problem, device)
+    offers = [(planner.schedules(problem, device)[0], planner) for planner in planners]
+    schedule, planner = min(offers, key=lambda offer: offer[0].cycles)
+    if backend == "auto" and _cudnn_is_faster(problem, schedule.cycles, device):
+        return None
+    chosen: Pipeline = planner.plan(problem, schedule)
     return chosen
 
 

@@ -5,6 +5,11 @@
 
 constexpr int CLUSTER = 2;  // blocks that share the operand which is not gathered
 
+// For a stage that the producers of the whole cluster write to. Zero is no barrier.
+DEVICE void release_in_cluster(u32 drained) {
+  if (drained && lane_index() < CLUSTER) barrier_arrive_in_block(drained, lane_index());
+}
+
 struct Gather {
   struct Slide {
     int stride, dilation, padding;

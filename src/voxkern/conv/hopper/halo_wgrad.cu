@@ -139,15 +139,7 @@ DEVICE void store(float* pieces, const Sums& sums, int first_shift, const Work& 
 extern "C" __global__ __launch_bounds__((CONSUMER_WARPS + 1) * WARP, 1) void halo_wgrad(
     const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
     float* pieces, const __grid_constant__ Work work) {
-  extern __shared__ __align__(1024) unsigned char shared[];
-  const u32 data = __cvta_generic_to_shared(shared);
-  const Chunks ring{data, data + Chunks::DATA_BYTES};
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(input);
-    tma_prefetch_map(gradient);
-    ring.init(CONSUMER_WARPS);
-    fence_async_proxy();
-  }
+  const auto ring = Chunks::open(CONSUMER_WARPS, input, gradient);
   __syncthreads();
 
   const int warp = warp_index();

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from ctypes import c_int
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from voxkern.conv.hopper.launch import WeightArguments, fields, volume_map
 from voxkern.conv.hopper.plan import window_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
 from voxkern.conv.operands import gap_bytes, in_channel_vectors
-from voxkern.conv.pieces import add_piece_sums, piece_counts
+from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
@@ -82,32 +83,26 @@ class _Work(ctypes.Structure):
     )
 
 
-def obstacle(problem: WeightProblem) -> str | None:
-    depth, *plane = problem.result.as_volume().shape[2:]
-    if problem.gradient.dtype == torch.float32:
-        return "wgmma transposes only 16-bit operands"
-    if depth not in (1, 3) or plane != [3, 3]:
-        return "Hopper's weight gradient takes 3x3 filters, 1 or 3 deep"
-    gaps = (gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
-    if sum(gaps) > _MOST_GAP_BYTES:
-        return "Hopper takes this layer only with channels in multiples of 8"
-    if not tiles(problem) or (problem.window.groups > 1 and problem.result.shape[1] % 8):
-        return "no tile of Hopper's divides the channels of these groups"
-    return window_obstacle(problem.window)
+def takes(problem: WeightProblem) -> bool:
+    _, in_channels, *size = problem.result.as_volume().shape
+    gaps = sum(gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
+    return (
+        size in ([1, 3, 3], [3, 3, 3])
+        and gaps <= _MOST_GAP_BYTES
+        and (problem.window.groups == 1 or in_channels % 8 == 0)
+        and bool(tiles(problem))
+        and not window_obstacle(problem.window)
+    )
 
 
-def cycles(problem: WeightProblem, device: Device) -> float:
-    return _fastest(problem, tiles(problem), device)[0]
-
-
-def _fastest(
-    problem: WeightProblem, offered: list[Tile], device: Device
-) -> tuple[float, Tile, int]:
-    """Its cycles, tile and pieces."""
+def schedules(
+    problem: WeightProblem, device: Device, offered: Sequence[Tile] = ()
+) -> list[InPieces[Tile]]:
+    """The fastest first. The pieces are of the chunks."""
     volume = problem.as_volume()
-    return min(
-        (_cycles(volume, tile, pieces, device), tile, pieces)
-        for tile in offered
+    return sorted(
+        InPieces(_cycles(volume, tile, pieces, device), tile, pieces)
+        for tile in offered or tiles(problem)
         for pieces in _piece_counts(volume, tile, device)
     )
 
@@ -121,10 +116,9 @@ def tiles(problem: WeightProblem) -> list[Tile]:
     ]
 
 
-def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """Plan with the tile that the cycle model rates fastest, or with the one given."""
+def plan(problem: WeightProblem, schedule: InPieces[Tile]) -> Pipeline:
+    _, tile, pieces = schedule
     volume = problem.as_volume()
-    _, tile, pieces = _fastest(problem, [tile] if tile else tiles(problem), device)
     pipeline = Pipeline("hopper", volume.input, volume.gradient)
     pipeline.kernel = f"halo_wgrad {tile} in {pieces} pieces"
     input, gradient = (in_channel_vectors(pipeline, operand) for operand in pipeline.inputs)

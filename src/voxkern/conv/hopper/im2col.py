@@ -12,7 +12,7 @@ from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source
 from voxkern.conv.hopper.plan import type_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
 from voxkern.conv.operands import Operands
-from voxkern.conv.pieces import most_pieces
+from voxkern.conv.pieces import InPieces, most_pieces
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
@@ -44,12 +44,6 @@ TILES = tuple(
 )
 
 _MOST_PIECES = 9
-
-
-class Schedule(NamedTuple):
-    cycles: float  # by the model
-    tile: Tile
-    pieces: int  # of the taps
 
 
 class _Work(NamedTuple):
@@ -114,24 +108,21 @@ def handicap(problem: Problem) -> str | None:
     return None
 
 
-def schedules(problem: Problem, device: Device, tiles: Sequence[Tile] = TILES) -> list[Schedule]:
-    """The fastest first."""
+def schedules(
+    problem: Problem, device: Device, tiles: Sequence[Tile] = TILES
+) -> list[InPieces[Tile]]:
+    """The fastest first. The pieces are of the taps."""
     work, plain = _Work.of(problem), not problem.residual and problem.activation == IDENTITY
     most = min(most_pieces(problem.output()), _MOST_PIECES) if plain else 1
     counts = {ceil_div(work.taps, ceil_div(work.taps, n)) for n in range(1, most + 1)}
     return sorted(
-        Schedule(_cycles(work, tile, pieces, device.processors // CLUSTER), tile, pieces)
+        InPieces(_cycles(work, tile, pieces, device.processors // CLUSTER), tile, pieces)
         for tile in tiles
         for pieces in counts
     )
 
 
-def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    return plan_schedule(problem, device, schedules(problem, device, [tile] if tile else TILES)[0])
-
-
-def plan_schedule(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
+def plan(problem: Problem, device: Device, schedule: InPieces[Tile]) -> Pipeline:
     _, tile, pieces = schedule
     operands, work = Operands("hopper", problem), _Work.of(problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)

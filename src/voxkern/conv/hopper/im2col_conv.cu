@@ -78,12 +78,12 @@ DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
     Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(sums, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
                                                             matrix_descriptor<PIXEL_BYTES>(weights, 8 * PIXEL_BYTES));
     wgmma_wait<1>();
-    release_in_pair(spent);
+    release_in_cluster(spent);
     spent = ring.drained();
     ring.advance();
   } while (--steps);
   wgmma_wait<0>();
-  release_in_pair(spent);
+  release_in_cluster(spent);
   pin(sums);
 }
 
@@ -117,15 +117,7 @@ DEVICE void consume(Stages ring, u32 rank, const Epilogue& epilogue, const Runs&
 extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void im2col_conv(
     const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap weight,
     const __grid_constant__ Epilogue epilogue, const __grid_constant__ Runs runs) {
-  extern __shared__ __align__(1024) unsigned char shared[];
-  const u32 data = __cvta_generic_to_shared(shared);
-  const Stages ring{data, data + Stages::DATA_BYTES};
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(input);
-    tma_prefetch_map(weight);
-    ring.init(CLUSTER * CONSUMER_WARPS);
-    fence_async_proxy();
-  }
+  const auto ring = Stages::open(CLUSTER * CONSUMER_WARPS, input, weight);
   sync_cluster();
 
   const int warp = warp_index();

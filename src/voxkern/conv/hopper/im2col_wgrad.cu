@@ -85,12 +85,12 @@ DEVICE void accumulate(Sums& sums, Runs ring, int own_slice, const Work& work) {
       for (int s = 0; s < OWN_SLICES; ++s) wgmma(sums[s], shifted(input, s * SLICE_BYTES + at), shifted(gradient, at));
     wgmma_commit();
     wgmma_wait<1>();
-    release_in_pair(spent);
+    release_in_cluster(spent);
     spent = ring.drained();
     ring.advance();
   } while ((run += work.pieces) < work.runs);
   wgmma_wait<0>();
-  release_in_pair(spent);
+  release_in_cluster(spent);
   pin(sums);
 }
 
@@ -114,15 +114,7 @@ DEVICE void store(float* pieces, const float (&sums)[OUT_CHANNELS / 2], int slic
 extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void im2col_wgrad(
     const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
     float* pieces, const __grid_constant__ Work work) {
-  extern __shared__ __align__(1024) unsigned char shared[];
-  const u32 data = __cvta_generic_to_shared(shared);
-  const Runs ring{data, data + Runs::DATA_BYTES};
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(input);
-    tma_prefetch_map(gradient);
-    ring.init(CLUSTER * CONSUMER_WARPS);
-    fence_async_proxy();
-  }
+  const auto ring = Runs::open(CLUSTER * CONSUMER_WARPS, input, gradient);
   sync_cluster();
 
   const int warp = warp_index();

@@ -13,7 +13,7 @@ from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
 from voxkern.conv.hopper.launch import THREADS, WeightArguments, fields
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, SHARED_BYTES
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
-from voxkern.conv.pieces import add_piece_sums, piece_counts
+from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem, is_ready
 from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
@@ -49,12 +49,6 @@ class Tile(NamedTuple):
 TILES = (Tile(2, 128), Tile(2, 192), Tile(2, 256), Tile(4, 128), Tile(4, 192))
 
 
-class Schedule(NamedTuple):
-    cycles: float  # by the model
-    tile: Tile
-    pieces: int  # of the runs
-
-
 class _Work(ctypes.Structure):
     _fields_ = (
         ("gather", GatherArgument),
@@ -63,44 +57,30 @@ class _Work(ctypes.Structure):
     )
 
 
-def obstacle(problem: WeightProblem) -> str | None:
-    if problem.gradient.dtype == torch.float32:
-        return "wgmma transposes only 16-bit operands"
-    return _gather(problem).obstacle()
+def takes(problem: WeightProblem) -> bool:
+    return _gather(problem).obstacle() is None
 
 
-def handicap(problem: WeightProblem) -> str | None:
-    """TMA takes longer over the zeros past the last channel than over data."""
+def pays(problem: WeightProblem) -> bool:
+    """TMA takes longer over the zeros past the last channel than over data. 1x1 is cuBLAS's."""
     out_channels, in_channels, *size = problem.result.shape
-    if out_channels <= _SLICE or in_channels <= _SLICE // 2:
-        return "too few channels would leave half of a tile empty"
-    if max(*size, *problem.window.stride) == 1:
-        return "Hopper is no faster on this 1x1 filter"
-    return None
-
-
-def cycles(problem: WeightProblem, device: Device) -> float:
-    return schedules(problem, device)[0].cycles
+    fills_its_tiles = out_channels > _SLICE and in_channels > _SLICE // 2
+    return fills_its_tiles and max(*size, *problem.window.stride) > 1
 
 
 def schedules(
     problem: WeightProblem, device: Device, tiles: Sequence[Tile] = TILES
-) -> list[Schedule]:
-    """The fastest first."""
+) -> list[InPieces[Tile]]:
+    """The fastest first. The pieces are of the runs."""
     runs = _runs(problem)
     return sorted(
-        Schedule(_cycles(problem, tile, pieces, device), tile, pieces)
+        InPieces(_cycles(problem, tile, pieces, device), tile, pieces)
         for tile in tiles
         for pieces in piece_counts(problem.result, _blocks(problem, tile), runs, device)
     )
 
 
-def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """Plan with the tile that the cycle model rates fastest, or with the one given."""
-    return plan_schedule(problem, schedules(problem, device, [tile] if tile else TILES)[0])
-
-
-def plan_schedule(problem: WeightProblem, schedule: Schedule) -> Pipeline:
+def plan(problem: WeightProblem, schedule: InPieces[Tile]) -> Pipeline:
     _, tile, pieces = schedule
     volume, gather, dtype = problem.as_volume(), _gather(problem), problem.gradient.dtype
     pipeline = Pipeline("hopper", volume.input, volume.gradient)

@@ -1,10 +1,12 @@
 """Which convolutions the halo kernel takes, and with which tile."""
 
+from collections.abc import Sequence
+
 import torch
 
 from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import halo_launch
-from voxkern.conv.hopper.schedule import Work, best_schedule
+from voxkern.conv.hopper.schedule import Schedule, Work, best_schedule
 from voxkern.conv.hopper.tile import PATCH, Tile
 from voxkern.conv.operands import Operands, gap_bytes
 from voxkern.conv.problem import Problem
@@ -109,25 +111,29 @@ def handicap(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def cycles(problem: Problem, device: Device) -> float:
-    """Of the best tile, by the model. Planes that are only padding are skipped."""
+def schedules(problem: Problem, device: Device, offered: Sequence[Tile] = ()) -> list[Schedule]:
+    """Each tile's best, the fastest first."""
+    work = Work.of(problem)
+    return sorted(
+        best_schedule(work, tile, device.processors) for tile in offered or tiles(problem)
+    )
+
+
+def multiplied_share(problem: Problem) -> float:
+    """Of a schedule's cycles: planes that are only padding are skipped."""
     work, window = Work.of(problem), problem.window.as_volume()
     skipped = sum(max(pad, 0) for pad in window.padding[0]) / (work.filter_depth * work.out_size[0])
-    best = min(best_schedule(work, tile, device.processors) for tile in tiles(problem))
-    return best.cycles * max(1 - skipped, 1 / 3)
+    return max(1 - skipped, 1 / 3)
 
 
-def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """Plan with the tile that the cycle model rates fastest, or with the one given."""
+def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
     operands = Operands("hopper", problem, VECTOR_BYTES // problem.dtype.itemsize)
     if _needs_border(operands.problem):
         operands.copy_with_border()
     operands.copy_inputs_unless(Layout.has_channel_vectors)
 
-    work, offered = Work.of(problem), [tile] if tile else tiles(problem)
-    schedule = min(best_schedule(work, tile, device.processors) for tile in offered)
     launch = halo_launch(
-        operands.problem, operands.weight.layout, work, schedule, device.processors
+        operands.problem, operands.weight.layout, Work.of(problem), schedule, device.processors
     )
     name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_eps is not None)
     return operands.finish(name, launch)

@@ -25,6 +25,20 @@ struct Ring {
     }
   }
 
+  // A kernel's only ring, which two tensors fill. All threads call this, and then synchronize.
+  static DEVICE Ring open(int consumer_warps, const TensorMap& first, const TensorMap& second) {
+    extern __shared__ __align__(1024) unsigned char shared[];
+    const u32 data = __cvta_generic_to_shared(shared);
+    const Ring ring{data, data + DATA_BYTES};
+    if (threadIdx.x == 0) {
+      tma_prefetch_map(first);
+      tma_prefetch_map(second);
+      ring.init(consumer_warps);
+      fence_async_proxy();
+    }
+    return ring;
+  }
+
   // The whole producer warp calls this before it loads `bytes` into the stage. A fresh barrier
   // counts the phase before its first as complete, so the first lap never waits.
   DEVICE void acquire(u32 bytes) const {
@@ -53,8 +67,3 @@ struct Ring {
     if (++slot == STAGES) slot = 0, lap ^= 1;
   }
 };
-
-// For a stage that the producers of both blocks of a cluster write to. Zero is no barrier.
-DEVICE void release_in_pair(u32 drained) {
-  if (drained && lane_index() < 2) barrier_arrive_in_block(drained, lane_index());
-}

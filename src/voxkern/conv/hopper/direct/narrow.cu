@@ -14,8 +14,8 @@
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP, SIDE = 16, WARP_LINES = SIDE / WARPS;
 constexpr int CELLS_DOWN = SIDE - Height::INPUTS + 1, CELLS_ACROSS = SIDE - Width::INPUTS + 1;
-constexpr int COLUMNS = THIN_CHANNELS * TAPS, CHUNKS = ceil_div(COLUMNS, CHUNK_COLUMNS);
-constexpr int MMAS = ceil_div(COLUMNS, 16), CHUNK_MMAS = CHUNK_COLUMNS / 16, STEPS = 2 * CHANNEL_BLOCKS;
+constexpr int COLUMNS = THIN_CHANNELS * TAPS, STEPS = 2 * CHANNEL_BLOCKS;
+constexpr int CHUNK_COLUMNS = 16, CHUNKS = ceil_div(COLUMNS, CHUNK_COLUMNS);  // a chunk is one mma wide
 constexpr int PRODUCT_PITCH = SIDE * SIDE + 8;  // which gives a warp's stores a bank each
 constexpr int CHUNK_PRODUCTS = CHUNK_COLUMNS * PRODUCT_PITCH;
 constexpr int OPEN_PLANES = Depth::REACH < Depth::SPREAD ? Depth::SPREAD : Depth::REACH + 1;
@@ -33,12 +33,12 @@ struct March {
 
 DEVICE void load_weights(uint4* weights, const Filter& filter, int channels) {
 #pragma unroll 2
-  for (int index = threadIdx.x; index < MMAS * STEPS * WARP; index += THREADS) {
+  for (int index = threadIdx.x; index < CHUNKS * STEPS * WARP; index += THREADS) {
     const int step = index / WARP % STEPS, first_channel = step / 2 * 32 + index % 4 * 8 + step % 2 * 4;
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int column = index / WARP / STEPS * 16 + i / 2 % 2 * 8 + index % WARP / 4;
+      const int column = index / WARP / STEPS * CHUNK_COLUMNS + i / 2 % 2 * 8 + index % WARP / 4;
       const int channel = first_channel + i / 4 * 2 + i % 2;
       values[i] = column < COLUMNS && channel < channels ? filter.at(0, column / TAPS, channel, column % TAPS) : 0;
     }
@@ -68,27 +68,22 @@ DEVICE void load_pixels(Pixels& pixels, const Volume<const Element>& input, Posi
 DEVICE void multiply(float* products, int chunk, const Pixels& pixels, const uint4* weights) {
   const int lane = lane_index();
   products += lane / 4 * PRODUCT_PITCH + warp_index() * WARP_LINES * SIDE + lane % 4 * 2;
+  float sums[WARP_LINES * 2][4] = {};
 #pragma unroll
-  for (int m = 0; m < CHUNK_MMAS; ++m) {
-    const int mma = chunk * CHUNK_MMAS + m;
-    if (mma >= MMAS) break;
-    float sums[WARP_LINES * 2][4] = {};
+  for (int step = 0; step < STEPS; ++step) {
+    const uint4 taps = weights[(chunk * STEPS + step) * WARP + lane];
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      const uint4 taps = weights[(mma * STEPS + step) * WARP + lane];
-#pragma unroll
-      for (int n = 0; n < WARP_LINES * 2; ++n) {
-        const uint4& pixel = pixels[n / 2][step / 2][n % 2];
-        Element::mma(sums[n], {taps.x, taps.y, taps.z, taps.w}, step % 2 ? pixel.z : pixel.x, step % 2 ? pixel.w : pixel.y);
-      }
+    for (int n = 0; n < WARP_LINES * 2; ++n) {
+      const uint4& pixel = pixels[n / 2][step / 2][n % 2];
+      Element::mma(sums[n], {taps.x, taps.y, taps.z, taps.w}, step % 2 ? pixel.z : pixel.x, step % 2 ? pixel.w : pixel.y);
     }
-#pragma unroll
-    for (int n = 0; n < WARP_LINES * 2; ++n)
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        if (mma * 16 + half * 8 < COLUMNS)
-          *reinterpret_cast<float2*>(products + (m * 16 + half * 8) * PRODUCT_PITCH + n * 8) = {sums[n][half * 2], sums[n][half * 2 + 1]};
   }
+#pragma unroll
+  for (int n = 0; n < WARP_LINES * 2; ++n)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      if (chunk * CHUNK_COLUMNS + half * 8 < COLUMNS)
+        *reinterpret_cast<float2*>(products + half * 8 * PRODUCT_PITCH + n * 8) = {sums[n][half * 2], sums[n][half * 2 + 1]};
 }
 
 // The one output of a cell that a tap reaches, and the input that it brings there.
@@ -139,7 +134,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void narrow(
     const __grid_constant__ Tiles tiles, const __grid_constant__ March march) {
   extern __shared__ __align__(1024) unsigned char shared[];
   uint4* const weights = reinterpret_cast<uint4*>(shared);
-  float* const products = reinterpret_cast<float*>(weights + MMAS * STEPS * WARP);
+  float* const products = reinterpret_cast<float*>(weights + CHUNKS * STEPS * WARP);
   load_weights(weights, filter, input.channels);
   float biases[THIN_CHANNELS];
 #pragma unroll

@@ -16,6 +16,7 @@ from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
 
 _SIDE = 16  # of a tile of the input
+_CHUNK_COLUMNS = 16
 _MOST_REGISTERS = 176  # for a tile's pixels and the open sums
 _MOST_MMAS = 256  # as they are unrolled
 
@@ -24,7 +25,6 @@ class Tile(NamedTuple):
     axes: tuple[Axis, ...]  # of a cell
     thin_channels: int
     channel_blocks: int  # of 32 inputs
-    chunk_columns: int = 16
     resident: int = 1  # blocks on a processor
 
     @property
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     def mmas(self) -> int:
         """For eight pixels."""
         columns = terms(self.axes, self.thin_channels)
-        return ceil_div(columns, 16) * self.channel_blocks * 2
+        return ceil_div(columns, _CHUNK_COLUMNS) * self.channel_blocks * 2
 
     @property
     def registers(self) -> int:
@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.mmas * 512 + 2 * self.chunk_columns * (_SIDE**2 + 8) * 4
+        return self.mmas * 512 + 2 * _CHUNK_COLUMNS * (_SIDE**2 + 8) * 4
 
 
 class _March(ctypes.Structure):
@@ -108,7 +108,6 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         problem,
         THIN_CHANNELS=tile.thin_channels,
         CHANNEL_BLOCKS=tile.channel_blocks,
-        CHUNK_COLUMNS=tile.chunk_columns,
         RESIDENT_BLOCKS=tile.resident,
     )
     dealing = tiles_argument(counts, blocks, volume.window)
