@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import voxkern
-from voxkern.bench.vaes import VaeCase
+from voxkern.bench.cases.vaes import VaeCase
 
 # Latents, as frames, rows and columns: from 256x256 to 1080p, and from 1 to 81 frames of video.
 NEW_SIZES = (

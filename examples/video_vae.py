@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import voxkern
-from voxkern.bench.vaes import FAMILIES, VaeCase
+from voxkern.bench.cases.vaes import FAMILIES, VaeCase
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

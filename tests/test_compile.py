@@ -11,7 +11,7 @@ import pytest
 from support import BF16, F16, F32, H100, problem_of
 from triton_builds import ARCHITECTURES
 
-from voxkern.bench.suites import SUITES
+from voxkern.bench.cases.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
 from voxkern.conv.hopper.launch import source

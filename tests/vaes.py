@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from support import DEVICE
 
-from voxkern.bench.vaes import FAMILIES, VaeCase
+from voxkern.bench.cases.vaes import FAMILIES, VaeCase
 
 # Settings of released models that the benchmark's configs lack: the family, and what changes.
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {

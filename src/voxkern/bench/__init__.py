@@ -1,1 +1,5 @@
-"""`voxkern bench`: check each contender's result, then time them side by side."""
+"""A referee for kernels. Its public parts are the `voxkern` command and `record_layers`."""
+
+from voxkern.bench.cases.recording import record_layers
+
+__all__ = ["record_layers"]

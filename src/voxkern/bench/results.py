@@ -1,78 +1,102 @@
-"""What a run found, and its file. docs/benchmark.md describes the format."""
+"""What a run found. docs/result-files.md describes each field."""
 
-import functools
-import json
 import statistics
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal
 
-from voxkern.bench.cases import Case
-from voxkern.bench.limits import Limits
-from voxkern.bench.training import TrainingCase
-from voxkern.bench.vaes import VaeCase
-from voxkern.runtime.files import write_atomically
+from voxkern.bench import uncertainty
+from voxkern.bench.cases.case import Case
+from voxkern.bench.cases.contenders import PEER_NAMES
+from voxkern.bench.cases.rows import AnyCase
+from voxkern.bench.uncertainty import Ratio
 
-FORMAT_VERSION = 1
-
-ModelCase = VaeCase | TrainingCase
-Kind = TypeVar("Kind", Case, ModelCase)
+Status = Literal["right", "wrong", "crashed", "hung", "refused", "unchecked"]
+FAULTS = "wrong", "crashed", "hung"
+SAMPLES_PER_TURN = 3  # of an op. Stored samples are grouped into rounds by this.
 
 
 @dataclass
 class Result:
-    """One contender on one case. Only a right result is timed."""
+    """One contender on one case. Of our own runs, only a right result has times."""
 
     contender: str
-    status: str  # "right", "wrong" or "refused"
+    status: Status
     backend: str = ""  # that ran; "torch" also where `auto` left the case to PyTorch
     kernel: str = ""
-    reason: str = ""  # for refusing, or for leaving the case to PyTorch
+    reason: str = ""  # for the status, or for leaving the case to PyTorch
     rms_error: float | None = None
     samples_ms: list[float] = field(default_factory=list)
     host_us: float | None = None
     peak_bytes: int | None = None
+    scratch_bytes: int | None = None
+    first_call_s: float | None = None
+    waits: bool = False  # for the GPU, so that its samples hold host time
 
     @property
-    def is_ours(self) -> bool:
-        return self.contender.startswith("voxkern")
+    def is_peer(self) -> bool:
+        return self.contender in PEER_NAMES
+
+    @property
+    def is_left_to_pytorch(self) -> bool:
+        return self.backend == "torch" and not self.is_peer
 
     @property
     def median_ms(self) -> float:
         return statistics.median(self.samples_ms)
 
-    @property
-    def spread(self) -> float:
-        """The interquartile range over the median."""
-        if len(self.samples_ms) < 2:
-            return 0.0
-        low, median, high = statistics.quantiles(self.samples_ms, method="inclusive")
-        return (high - low) / median
-
-
-@dataclass
-class ModelResult(Result):
-    """Its samples are wall times."""
-
-    first_call_s: float | None = None
+    def disqualify(self, status: Status, reason: str) -> None:
+        self.status, self.reason, self.samples_ms = status, reason, []
+        self.host_us = self.peak_bytes = self.scratch_bytes = self.first_call_s = None
 
 
 @dataclass(frozen=True)
-class Measurement(Generic[Kind]):
+class Measurement:
     suite: str
-    case: Kind
+    case: AnyCase
     results: list[Result]
+    baseline: str | None = None  # a contender's name, or None for PyTorch's best
+    throttled: list[str] = field(default_factory=list)  # why the GPU lowered its clocks
 
     @property
-    def baseline(self) -> Result | None:
-        """PyTorch in its faster mode, compiled ones included."""
-        timed = [result for result in self.results if result.samples_ms and not result.is_ours]
-        return min(timed, key=lambda result: result.median_ms, default=None)
+    def rivals(self) -> list[Result]:
+        """The timed results of which the fastest is the baseline."""
+        return [
+            result
+            for result in self.results
+            if result.samples_ms
+            and (result.contender == self.baseline if self.baseline else result.is_peer)
+        ]
 
-    @functools.cached_property
-    def stored(self) -> dict[str, Any]:
-        """Kept, as a run is saved again after each case."""
-        return {"suite": self.suite, **asdict(self.case), "results": [*map(asdict, self.results)]}
+    @property
+    def best(self) -> Result | None:
+        return min(self.rivals, key=lambda result: result.median_ms, default=None)
+
+    def rounds(self, result: Result) -> list[float]:
+        """Its median in each."""
+        turn, samples = SAMPLES_PER_TURN if isinstance(self.case, Case) else 1, result.samples_ms
+        return [statistics.median(samples[at : at + turn]) for at in range(0, len(samples), turn)]
+
+    def ratio(self, result: Result) -> Ratio | None:
+        best = self.best
+        if best is None or result is best or not result.samples_ms:
+            return None
+        rivals = [self.rounds(rival) for rival in self.rivals if rival is not result]
+        return uncertainty.paired(best.median_ms / result.median_ms, self.rounds(result), rivals)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The hardware's ceilings, as measured."""
+
+    copy_bytes_per_s: float  # read plus written
+    matmul_flops_per_s: float  # bfloat16
+
+    def flops_per_s(self, case: Case) -> float:
+        """Tensor cores multiply TF32 at half the rate."""
+        return self.matmul_flops_per_s / (2 if case.dtype == "float32" else 1)
+
+    def floor_ms(self, case: Case) -> float:
+        return 1e3 * max(case.bytes / self.copy_bytes_per_s, case.flops / self.flops_per_s(case))
 
 
 @dataclass(frozen=True)
@@ -81,11 +105,27 @@ class Run:
     gpu: str | None
     versions: dict[str, str]
     limits: Limits | None
-    measurements: list[Measurement[Any]] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    method: Literal["voxkern", "ggml"] = "voxkern"
+    notes: list[str] = field(default_factory=list)  # on what was left out, or could not be known
 
-    def save(self, path: Path) -> None:
-        header = asdict(replace(self, measurements=[]))
-        del header["measurements"]
-        cases = [found.stored for found in self.measurements]
-        document = {"format": "voxkern-bench", "version": FORMAT_VERSION, **header, "cases": cases}
-        write_atomically(path, (json.dumps(document, allow_nan=False) + "\n").encode())
+    @property
+    def suites(self) -> dict[str, list[Measurement]]:
+        suites: dict[str, list[Measurement]] = {}
+        for found in self.measurements:
+            suites.setdefault(found.suite, []).append(found)
+        return suites
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.notes)
+        if throttled := [found.throttled for found in self.measurements if found.throttled]:
+            causes = ", ".join(sorted({cause for causes in throttled for cause in causes}))
+            warnings.append(
+                f"the GPU's clocks were throttled during {len(throttled)} of "
+                f"{len(self.measurements)} cases, by {causes}"
+            )
+        results = (result for found in self.measurements for result in found.results)
+        for name in dict.fromkeys(result.contender for result in results if result.waits):
+            warnings.append(f"{name} waits for the GPU, so its device time holds some host time")
+        return warnings

@@ -147,6 +147,11 @@ def _replays_on(device: torch.device) -> "Replays | None":
     return replays
 
 
+def forget_replays(device: torch.device) -> None:
+    if replays := _replays_on(device):
+        replays.forget()
+
+
 _HAS_CUDA = torch.backends.cuda.is_built()  # a device's type is slow to ask
 _empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 

@@ -47,6 +47,13 @@ class Replays:
                 checked(driver.cuGraphLaunch(graph, stream))
         return graph is not None
 
+    def forget(self) -> None:
+        """Start as a new process would."""
+        with self._lock:
+            self._destroy_graphs()
+            self._sightings.clear()
+            self._patience = 1
+
     def _is_due(self, key: Hashable) -> bool:
         if len(self._sightings) >= _MOST_SIGHTINGS:
             self._sightings.clear()
@@ -59,9 +66,12 @@ class Replays:
         """A full table starts over, more slowly, so that wandering addresses build few graphs."""
         if len(self._graphs) >= _MOST_GRAPHS:
             self._patience *= 4
-            while self._graphs:
-                if (graph := self._graphs.popitem()[1]) is not None:
-                    checked(driver.cuGraphExecDestroy(graph))  # a running one is freed as it ends
+            self._destroy_graphs()
+
+    def _destroy_graphs(self) -> None:
+        while self._graphs:
+            if (graph := self._graphs.popitem()[1]) is not None:
+                checked(driver.cuGraphExecDestroy(graph))  # a running one is freed as it ends
 
 
 def _build(calls: Sequence[KernelCall | None]) -> Any:

@@ -1,21 +1,24 @@
 """Sharing one GPU among processes that spend minutes compiling."""
 
-import multiprocessing
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import filelock
 import torch
 
 
 class Turns:
-    """A lock that its holder gives up while PyTorch compiles. Hand it to workers as they start.
+    """A lock that its holder gives up while PyTorch compiles. It is a file, so a crash frees it.
 
-    So they compile side by side, and each still tunes its kernels on a GPU that is its own.
+    So processes compile side by side, and each still tunes its kernels on a GPU that is its own.
     """
 
-    def __init__(self) -> None:
-        self._lock = multiprocessing.get_context("spawn").Lock()
+    def __init__(self, path: Path) -> None:
+        self._lock = filelock.FileLock(
+            path, thread_local=False
+        )  # a backward pass has its own thread
         self.waited_s = 0.0  # by this process, to go on after compiling
 
     @contextmanager

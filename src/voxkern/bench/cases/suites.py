@@ -1,10 +1,15 @@
 """The named suites. The layers come from real networks."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from voxkern.bench.cases import Case, Normalization, Permutation, Pooling, Reduction
-from voxkern.bench.convolutions import Convolution, ConvolutionGradients, PatchEmbedding
-from voxkern.bench.workloads import GGML_3D
+from voxkern.bench.cases.case import Case, MemoryFormat
+from voxkern.bench.cases.convolutions import Convolution, ConvolutionGradients, PatchEmbedding
+from voxkern.bench.cases.memory_ops import Normalization, Permutation, Pooling, Reduction
+from voxkern.bench.cases.rows import AnyCase
+from voxkern.bench.cases.training import TRAINING_SUITES
+from voxkern.bench.cases.vaes import VAE_SUITES
+from voxkern.bench.cases.workloads import GGML_3D, WORKLOADS
 
 
 def _layer(
@@ -125,6 +130,7 @@ _UNET_REST = (
     _layer("hunyuan", (1, 256, 19, 128, 128), 256, causal=True),
 )
 
+_LAYOUTS: dict[str, MemoryFormat] = {"NCDHW": "contiguous", "NDHWC": "channels_last"}
 _POOLS = tuple(
     Pooling(
         f"k{size} s{stride} {order}",
@@ -140,17 +146,17 @@ _POOLS = tuple(
         ((8, 64, 32, 112, 112), 3, 2, 1),
         ((8, 256, 32, 28, 28), 3, 1, 1),
     )
-    for order, layout in (("NCDHW", "contiguous"), ("NDHWC", "channels_last"))
+    for order, layout in _LAYOUTS.items()
 )
 
 _NORMS = tuple(
-    Normalization(f"{model} {op}", op, input, activation, groups, layout="channels_last")
-    for model, op, input, activation, groups in (
-        ("hunyuan", "group_norm", (1, 128, 13, 256, 256), "silu", 32),
-        ("sdvae", "group_norm", (1, 512, 128, 128), "silu", 32),
-        ("wan", "rms_norm", (1, 96, 4, 480, 832), "silu", 1),
-        ("nnunet", "instance_norm", (2, 32, 128, 128, 128), "leaky_relu", 1),
-        ("r3d", "batch_norm", (8, 64, 16, 56, 56), "relu", 1),
+    replace(case, name=f"{case.name} {case.op}", layout="channels_last")
+    for case in (
+        Normalization("hunyuan", "group_norm", (1, 128, 13, 256, 256), "silu", 32),
+        Normalization("sdvae", "group_norm", (1, 512, 128, 128), "silu", 32),
+        Normalization("wan", "rms_norm", (1, 96, 4, 480, 832), "silu"),
+        Normalization("nnunet", "instance_norm", (2, 32, 128, 128, 128), "leaky_relu"),
+        Normalization("r3d", "batch_norm", (8, 64, 16, 56, 56), "relu"),
     )
 )
 
@@ -190,7 +196,7 @@ def _reductions(*ops: str) -> tuple[Case, ...]:
     return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
 
 
-SUITES: dict[str, tuple[Case, ...]] = {
+SUITES: dict[str, Sequence[AnyCase]] = {
     "conv-dense": _DENSE,
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
     "conv-ends": _ENDS,
@@ -211,4 +217,7 @@ SUITES: dict[str, tuple[Case, ...]] = {
         for name, shape in _ORDERS.items()
         for dtype in ("bfloat16", "float32")
     ),
+    **WORKLOADS,
+    **VAE_SUITES,
+    **TRAINING_SUITES,
 }

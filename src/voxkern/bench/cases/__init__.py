@@ -1,0 +1,1 @@
+"""What is measured: calls and whole models, described without data."""

@@ -1,0 +1,143 @@
+"""One call of an op, described without data. Fields follow PyTorch's conventions."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+import voxkern
+from voxkern.bench.cases.contenders import COMPILED, PYTORCH, Contender
+from voxkern.runtime.layout import Layout
+
+Sizes = tuple[int, ...]
+Function = Callable[..., Any]
+Call = Callable[[], Sequence[Tensor]]
+Dtype = Literal["bfloat16", "float16", "float32"]
+MemoryFormat = Literal["contiguous", "channels_last"]
+
+_MOST_AXES = 16
+_MOST_BYTES = 2**44
+
+
+class Operand(NamedTuple):
+    name: str
+    shape: Sizes
+    needs_gradient: bool = False
+    deviation: float = 1
+    dtype: str | None = None  # if it is not the case's
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    name: str
+    op: str
+    input: Sizes
+    dtype: Dtype = field(default="bfloat16", kw_only=True)
+    layout: MemoryFormat = field(default="contiguous", kw_only=True)
+    count: int = field(default=1, kw_only=True)  # of such calls in a workload
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def peers(self) -> tuple[Contender, ...]:
+        return PYTORCH, COMPILED
+
+    @property
+    def rounds_off(self) -> bool:
+        """Otherwise a result must equal the truth."""
+        return False
+
+    @property
+    def flops(self) -> int:
+        """On tensor cores."""
+        return 0
+
+    @property
+    @abstractmethod
+    def bytes(self) -> int:
+        """With each operand read once, and each result written once."""
+
+    @property
+    def shapes(self) -> str:
+        """For people."""
+        return f"{self.op} {by(self.input)}"
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("input", self.input)]
+
+    def validate(self) -> None:
+        """Raise a ValueError or a RuntimeError, unless PyTorch would take the call."""
+        if len(self.input) > _MOST_AXES or min(self.input, default=1) < 1:
+            raise ValueError(f"input must have up to {_MOST_AXES} sizes of 1 or more")
+        if self.count < 1:
+            raise ValueError(f"count must be 1 or more, not {self.count}")
+        self._validate_own()
+        if self.bytes > _MOST_BYTES:
+            raise ValueError(f"its tensors would take over {_MOST_BYTES // 2**40} TiB")
+
+    @abstractmethod
+    def _validate_own(self) -> None: ...
+
+    @abstractmethod
+    def call(self, op: Function, /, *tensors: Any) -> Any:
+        """Call anything that has the op's signature. PyTorch's arguments go by position."""
+
+    @abstractmethod
+    def pytorch(self, *tensors: Any) -> Any: ...
+
+    def ours(self, *tensors: Any) -> Any:
+        return self.call(getattr(voxkern, self.op), *tensors)
+
+    def function(self, contender: Contender) -> Function:
+        """Of the operands, for any contender but a guest."""
+        if contender.compiled:
+            torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
+            return torch.compile(self.pytorch, dynamic=False, fullgraph=True)
+        return self.ours if contender.backend else self.pytorch
+
+    def shrunk(self) -> Self:
+        """The same kind of call, at a size that Triton's interpreter finishes in a moment."""
+        if math.prod(self.input) <= 4000:
+            return self
+        most = round(4000 ** (1 / len(self.input)))
+        return replace(self, input=tuple(min(size, most) for size in self.input))
+
+    def tensors(self, device: torch.device, seed: int) -> list[Tensor]:
+        tensors = []
+        for operand in self.operands:
+            last = self.layout == "channels_last" and len(operand.shape) > 1
+            dtype = getattr(torch, operand.dtype or self.dtype)
+            tensor = Layout.dense(operand.shape, dtype, channels_last=last).empty(device)
+            tensors.append(tensor.requires_grad_(operand.needs_gradient))
+        self.draw(tensors, seed)
+        return tensors
+
+    def draw(self, tensors: Sequence[Tensor], seed: int) -> None:
+        """The same random data in every process. It changes no address, and no version counter."""
+        generator = torch.Generator(tensors[0].device).manual_seed(seed)
+        for tensor, operand in zip(tensors, self.operands, strict=True):
+            tensor.data.normal_(0, operand.deviation, generator=generator)
+
+    def run(self, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = function(*tensors)
+        return results if isinstance(results, tuple | list) else [results]
+
+    def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
+        """The call that is timed. It may be made once."""
+        return functools.partial(self.run, function, tensors)
+
+    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.run(self.pytorch, [tensor.double() for tensor in tensors])
+
+
+def by(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))

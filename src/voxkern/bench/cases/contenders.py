@@ -1,0 +1,39 @@
+"""Who is compared."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One of our backends, a user's kernel, or else a peer: one of PyTorch's ways."""
+
+    name: str
+    backend: str | None = None
+    guest: bool = False  # then the name is module:function
+    cudnn_benchmark: bool = False
+    compiled: bool = False
+    contiguous: bool = False  # it gets its operands so, whatever the case's layout
+
+    @classmethod
+    def ours(cls, backend: str) -> "Contender":
+        return cls(f"voxkern {backend}", backend)
+
+
+PYTORCH = Contender("pytorch default")
+PYTORCH_BENCHMARK = Contender("pytorch benchmark", cudnn_benchmark=True)
+PYTORCH_CONTIGUOUS = Contender("pytorch contiguous", cudnn_benchmark=True, contiguous=True)
+MATMUL = Contender("torch.matmul", contiguous=True)
+COMPILED = Contender("torch.compile", compiled=True)
+COMPILED_BENCHMARK = Contender(COMPILED.name, cudnn_benchmark=True, compiled=True)
+PEERS = PYTORCH, PYTORCH_BENCHMARK, PYTORCH_CONTIGUOUS, MATMUL, COMPILED
+
+# For whole models. Their weights are made channels-last, unless `contiguous`.
+SHIPPED = Contender("shipped", contiguous=True)
+MODEL_PEERS = (
+    SHIPPED,
+    Contender("tuned", cudnn_benchmark=True),
+    Contender("compiled", cudnn_benchmark=True, compiled=True),
+    Contender("compiled-plain", cudnn_benchmark=True, compiled=True, contiguous=True),
+)
+
+PEER_NAMES = frozenset(peer.name for peer in PEERS + MODEL_PEERS)

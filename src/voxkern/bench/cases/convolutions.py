@@ -1,0 +1,181 @@
+"""The cases that are convolutions, ordinary or transposed."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import voxkern
+from voxkern.bench.cases.case import Call, Case, Dtype, Function, Operand, Sizes, by
+from voxkern.bench.cases.contenders import (
+    MATMUL,
+    PYTORCH,
+    PYTORCH_BENCHMARK,
+    PYTORCH_CONTIGUOUS,
+    Contender,
+)
+from voxkern.conv import arguments as conv_arguments
+from voxkern.conv import exact
+
+
+@dataclass(frozen=True)
+class Convolution(Case):
+    weight: Sizes
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
+    groups: int = 1
+    bias: bool = False
+    output_padding: Sizes | None = None  # of a transposed one
+    weight_dtype: Dtype | None = None  # if it is not the input's. The cast is then timed too.
+
+    @property
+    def peers(self) -> tuple[Contender, ...]:
+        """PyTorch has kernels for few channels that take only contiguous tensors."""
+        peers = [PYTORCH, PYTORCH_BENCHMARK]
+        if self.layout == "channels_last" and (self.groups > 1 or min(self.weight[:2]) <= 4):
+            peers.append(PYTORCH_CONTIGUOUS)
+        return tuple(peers)
+
+    @property
+    def rounds_off(self) -> bool:
+        return True
+
+    @property
+    def flops(self) -> int:
+        met = math.prod(self.input if self._transposed else self.output)
+        return 2 * met * math.prod(self.weight[1:])
+
+    @property
+    def bytes(self) -> int:
+        read = self.input
+        if not self._transposed:  # a stride may skip pixels
+            axes = zip(self.input[2:], self.output[2:], self.weight[2:], strict=True)
+            read = (*read[:2], *(min(extent, outputs * taps) for extent, outputs, taps in axes))
+        elements = sum(map(math.prod, (read, self.weight, self.output)))
+        return elements * self.torch_dtype.itemsize
+
+    @property
+    def shapes(self) -> str:
+        options = ("/", self.stride, 1), ("pad", self.padding, 0), ("dilation", self.dilation, 1)
+        unusual = [f"{word} {by(sizes)}" for word, sizes, usual in options if max(sizes) > usual]
+        return " ".join([super().shapes, "*", by(self.weight), *unusual])
+
+    @property
+    def operands(self) -> list[Operand]:
+        deviation = math.prod(self.weight[1:]) ** -0.5
+        weight = Operand("weight", self.weight, False, deviation, self.weight_dtype)
+        return [*super().operands, weight, *[Operand("bias", self.output[1:2])] * self.bias]
+
+    @functools.cached_property
+    def output(self) -> Sizes:
+        return conv_arguments.output_shape(self.input, self.weight, None, self._window)
+
+    def _validate_own(self) -> None:
+        rank = 3 if self.op.endswith("3d") else 2
+        lengths = dict.fromkeys(("input", "weight"), rank + 2)
+        lengths |= dict.fromkeys(("stride", "padding", "dilation"), rank)
+        for name, length in lengths.items():
+            if len(sizes := getattr(self, name)) != length:
+                raise ValueError(f"{name} must have {length} sizes, not {list(sizes)}")
+        if min(self.weight) < 1:
+            raise ValueError(f"weight must have sizes of 1 or more, not {list(self.weight)}")
+        if self._transposed != ("transpose" in self.op):
+            raise ValueError("a transposed convolution has output_padding, and no other does")
+
+    def call(self, op: Function, /, *tensors: Any) -> Any:
+        return op(tensors[0], tensors[1], tensors[2] if tensors[2:] else None, *self._geometry)
+
+    def ours(self, *tensors: Any) -> Any:
+        op = getattr(voxkern, self.op)
+        casts = self.weight_dtype is not None
+        return self.call(functools.partial(op, cast_weight=True) if casts else op, *tensors)
+
+    def pytorch(self, *tensors: Any) -> Any:
+        input, weight, *bias = tensors
+        return self.call(getattr(F, self.op), input, weight.to(input.dtype), *bias)
+
+    def shrunk(self) -> Self:
+        if self.flops <= 2e7 and self.bytes <= 2**17:
+            return self
+        groups = min(self.groups, 2)
+        in_channels, out_channels = min(self.weight[1], 32), min(self.weight[0] // self.groups, 32)
+        axes = zip(self.input[2:], self.weight[2:], self.stride, self.dilation, strict=True)
+        size = [min(extent, step * (taps - 1) + 3 * stride) for extent, taps, stride, step in axes]
+        weight = (groups * out_channels, in_channels, *self.weight[2:])
+        channels = weight[0] if self._transposed else groups * weight[1]
+        input = (min(self.input[0], 2), channels, *size)
+        return replace(self, input=input, weight=weight, groups=groups)
+
+    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        bias = tensors[2] if self.bias else None
+        return [exact.convolve(tensors[0], tensors[1], bias, self._window)]
+
+    @property
+    def _transposed(self) -> bool:
+        return self.output_padding is not None
+
+    @property
+    def _geometry(self) -> tuple[Any, ...]:
+        """In PyTorch's order, which differs between the two kinds."""
+        if self._transposed:
+            return self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return self.stride, self.padding, self.dilation, self.groups
+
+    @property
+    def _window(self) -> conv_arguments.Window:
+        names = "stride", "padding", "dilation", "groups", *["output_padding"] * self._transposed
+        geometry = {name: getattr(self, name) for name in names}
+        if self._transposed:
+            return conv_arguments.parse_transposed_window(self.weight[2:], **geometry)
+        return conv_arguments.parse_window(self.weight[2:], **geometry, padding_mode="zeros")
+
+
+@dataclass(frozen=True)
+class ConvolutionGradients(Convolution):
+    """Those of the input and the weight. The forward pass is not timed."""
+
+    backward: bool = field(default=True, init=False)
+
+    @property
+    def flops(self) -> int:
+        return 2 * super().flops
+
+    @property
+    def bytes(self) -> int:
+        written = math.prod(self.input) + math.prod(self.weight)
+        return super().bytes + written * self.torch_dtype.itemsize
+
+    @property
+    def operands(self) -> list[Operand]:
+        wanted = [operand._replace(needs_gradient=True) for operand in super().operands[:2]]
+        return [*wanted, Operand("gradient", self.output)]
+
+    def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
+        *operands, gradient = tensors
+        output = function(*operands)
+        return lambda: torch.autograd.grad(output, operands, gradient)
+
+    def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        input, weight, gradient = (tensor.detach() for tensor in tensors)
+        return exact.gradients(gradient, input, weight, self._window)
+
+
+@dataclass(frozen=True)
+class PatchEmbedding(Convolution):
+    """Each image is one patch, so the equal matrix product is a peer too."""
+
+    @property
+    def peers(self) -> tuple[Contender, ...]:
+        return *super().peers, MATMUL
+
+    def function(self, contender: Contender) -> Function:
+        if contender != MATMUL:
+            return super().function(contender)
+        size = (-1, self.weight[0], *[1] * len(self.stride))
+        return lambda input, weight: (input.flatten(1) @ weight.flatten(1).T).view(size)

@@ -1,0 +1,162 @@
+"""Pairing the equal cases of several runs. The first run is the baseline."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from voxkern.bench import uncertainty
+from voxkern.bench.cases.case import Case
+from voxkern.bench.cases.rows import AnyCase, count_of, identity
+from voxkern.bench.decoding import BadInput
+from voxkern.bench.results import FAULTS, Measurement, Result, Run
+from voxkern.bench.totals import Pair
+
+METHODS = {
+    "voxkern": "the median device time, with a cold L2",
+    "ggml": "the mean wall time of repeats on warm caches, unchecked",
+}
+
+
+class Source(NamedTuple):
+    file: str
+    run: Run
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One contender's results in one file."""
+
+    file: str
+    contender: str
+    entries: dict[str, list[tuple[Measurement, Result]]]  # by the case's identity
+
+    def __str__(self) -> str:
+        return f"{self.contender} ({self.file})"
+
+
+class Unpaired(NamedTuple):
+    series: Series
+    case: AnyCase
+    result: Result
+    reason: str
+
+
+class Duel(NamedTuple):
+    baseline: Series
+    candidate: Series
+    pairs: list[Pair]
+    unpaired: list[Unpaired]
+
+    def __str__(self) -> str:
+        return f"{self.candidate} against {self.baseline}"
+
+
+class Comparison(NamedTuple):
+    sources: Sequence[Source]
+    duels: list[Duel]
+    warnings: list[str]
+
+    def failures(self, least_ratio: float) -> Iterator[str]:
+        """A candidate cannot pass by being wrong, or by having nothing to compare."""
+        for duel in self.duels:
+            if not duel.pairs:
+                yield f"{duel}: no case is timed in both"
+            for pair in duel.pairs:
+                if pair.ratio.value < least_ratio:
+                    yield f"{duel}: {pair.case.name} is at {pair.ratio.value:.3f}x"
+            for series, case, result, _ in duel.unpaired:
+                if series is duel.candidate and result.status in FAULTS:
+                    yield f"{duel}: {case.name} is {result.status}"
+
+
+def compare(sources: Sequence[Source], contenders: Collection[str] = ()) -> Comparison:
+    """A contender meets its namesake in the first file or, with none, each contender there."""
+    present = dict.fromkeys(name for source in sources for name in _contenders(source.run))
+    for name in contenders:
+        if name not in present:
+            raise BadInput(f"no contender is named {name!r}; there are {', '.join(present)}")
+    baselines, *others = (_series(source, contenders) for source in sources)
+    duels = []
+    for candidates in others:
+        met = []
+        for candidate in candidates:
+            namesakes = [series for series in baselines if series.contender == candidate.contender]
+            met += [_duel(baseline, candidate) for baseline in namesakes or baselines]
+        for baseline in baselines:  # so that none of its cases goes unlisted
+            if all(duel.baseline is not baseline for duel in met):
+                met.append(_duel(baseline, candidates[0]))
+        duels += met
+    return Comparison(sources, duels, list(dict.fromkeys(_warnings(sources))))
+
+
+def _contenders(run: Run) -> dict[str, Result]:
+    return {result.contender: result for found in run.measurements for result in found.results}
+
+
+def _series(source: Source, chosen: Collection[str]) -> list[Series]:
+    """Those that are chosen or, in a file with none of them, all but PyTorch's."""
+    every = _contenders(source.run)
+    if not every:
+        raise BadInput(f"{source.file}: it has no cases")
+    names = [name for name in every if name in chosen]
+    names = names or [name for name, result in every.items() if not result.is_peer] or list(every)
+    series = {name: Series(source.file, name, {}) for name in names}
+    for found in source.run.measurements:
+        key = identity(found.case)
+        for result in found.results:
+            if result.contender in series:
+                series[result.contender].entries.setdefault(key, []).append((found, result))
+    return list(series.values())
+
+
+def _duel(baseline: Series, candidate: Series) -> Duel:
+    duel = Duel(baseline, candidate, [], [])
+    for key in baseline.entries | candidate.entries:
+        timed = [
+            [entry for entry in series.entries.get(key, []) if entry[1].samples_ms]
+            for series in (baseline, candidate)
+        ]
+        # Repeats of a case pair off in order. The shorter list starts again.
+        rounds = zip(*map(itertools.cycle, timed), strict=False)
+        duel.pairs.extend(_pair(*both) for both in itertools.islice(rounds, max(map(len, timed))))
+        for series, other in ((baseline, candidate), (candidate, baseline)):
+            for found, result in series.entries.get(key, []):
+                if not result.samples_ms:
+                    reason = ": ".join(filter(None, [result.status, result.reason]))
+                    reason = "not timed" if result.status == "right" else reason
+                elif not all(timed):
+                    reason = f"{'not timed in' if key in other.entries else 'not in'} {other.file}"
+                else:
+                    continue
+                duel.unpaired.append(Unpaired(series, found.case, result, reason))
+    return duel
+
+
+def _pair(theirs: tuple[Measurement, Result], ours: tuple[Measurement, Result]) -> Pair:
+    (before, baseline), (after, candidate) = theirs, ours
+    value = baseline.median_ms / candidate.median_ms
+    ratio = uncertainty.unpaired(value, after.rounds(candidate), before.rounds(baseline))
+    case = before.case
+    if isinstance(case, Case) and case.count == 1:  # ggml's files have no counts
+        case = replace(case, count=count_of(after.case))
+    return Pair(case, baseline, candidate, ratio)
+
+
+def _warnings(sources: Sequence[Source]) -> Iterator[str]:
+    first_file, first = sources[0]
+    for file, run in sources:
+        yield from (f"{file}: {warning}" for warning in run.warnings)
+        if run.gpu is None:
+            yield f"{file} names no GPU, so the hardware may differ"
+        elif first.gpu not in (None, run.gpu):
+            yield f"the GPUs differ: {first.gpu} in {first_file}, and {run.gpu} in {file}"
+        if run.method != first.method:
+            yield (
+                f"the methods differ: {first_file} has {METHODS[first.method]}, "
+                f"and {file} has {METHODS[run.method]}"
+            )
+        for name in ("torch", "cuda", "cudnn", "triton"):
+            old, new = first.versions.get(name), run.versions.get(name)
+            if old and new and old != new:
+                yield f"{name} differs: {old} in {first_file}, and {new} in {file}"

@@ -1,0 +1,1 @@
+"""Result files and case files, ours and ggml's."""

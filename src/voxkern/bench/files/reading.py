@@ -1,0 +1,103 @@
+"""Opening a user's file, as results or as cases, whichever format it has."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from voxkern.bench.cases.case import Case
+from voxkern.bench.cases.rows import OPS, Row, identity, written_cases
+from voxkern.bench.decoding import BadInput, decode, within
+from voxkern.bench.files import ggml, result_file
+from voxkern.bench.files.text import parse_json, read_text
+from voxkern.bench.results import Run
+
+# A log's line may begin with a bracket too.
+_JSON = re.compile(r'\s*(\{|\[\s*[\[{"\]])')
+
+
+class Cases(NamedTuple):
+    suites: dict[str, list[Case]]
+    notes: list[str]  # on what was left out
+
+
+def read_run(path: Path) -> Run:
+    with within(str(path)):
+        text = read_text(path)
+        return result_file.run_of(parse_json(text)) if _JSON.match(text) else ggml.run_of(text)
+
+
+def holds_results(path: Path) -> bool:
+    try:
+        read_run(path)
+    except BadInput:
+        return False
+    return True
+
+
+def read_cases(path: Path, choices: Mapping[str, Sequence[Any]]) -> Cases:
+    """A row that leaves out a key of `choices` is taken with each of its values."""
+    with within(str(path)):
+        text = read_text(path)
+        if not _JSON.match(text):
+            cases = _cases_of_run(ggml.run_of(text), path.stem)
+        elif result_file.is_result_file(document := parse_json(text)):
+            cases = _cases_of_run(result_file.run_of(document))
+        else:
+            cases = _written(document, path.stem, choices)
+        if not any(cases.suites.values()):
+            raise BadInput("; ".join(["it has no case that can be measured", *cases.notes]))
+    return cases._replace(notes=[f"{path}: {note}" for note in cases.notes])
+
+
+def _cases_of_run(run: Run, suite: str | None = None) -> Cases:
+    suites = {}
+    for name, measurements in run.suites.items():
+        cases = [found.case for found in measurements if isinstance(found.case, Case)]
+        if run.method == "ggml":  # it has a row for each backend
+            cases = list({identity(case): case for case in cases}.values())
+        suites[suite or name] = cases
+    models = sum(not isinstance(found.case, Case) for found in run.measurements)
+    return Cases(
+        suites, run.notes if suite else [f"whole models left out: {models}"] * bool(models)
+    )
+
+
+def _written(document: Any, name: str, choices: Mapping[str, Sequence[Any]]) -> Cases:
+    skipped = collections.Counter[str]()
+    suites: dict[str, list[Case]] = {}
+    for suite, rows, trains in _networks(document, name):
+        cases = suites[suite] = []
+        for number, row in enumerate(rows, 1):
+            with within(f"case {number}" if suite == name else f"{suite}, case {number}"):
+                op = decode(str, row.get("op"), "op")
+                row = row | {"op": "sum"} if op == "reduce" else row
+                if row["op"] not in OPS:
+                    skipped[f"of {op}, which is no op of voxkern's"] += 1
+                elif 0 in decode(list[int], row.get("input", []), "input"):
+                    skipped["with an empty input"] += 1
+                else:
+                    cases += [
+                        c for each in _chosen(row, choices) for c in written_cases(each, trains)
+                    ]
+    return Cases(suites, [f"cases left out, {cause}: {count}" for cause, count in skipped.items()])
+
+
+def _networks(document: Any, name: str) -> Iterator[tuple[str, list[Row], bool]]:
+    """A list of rows; or {"cases": rows, "train": bool}; or several of these, by name."""
+    several = isinstance(document, dict) and not document.keys() & {"cases", "op"}
+    for suite, network in document.items() if several else [(name, document)]:
+        if not (isinstance(network, dict) and "cases" in network):
+            network = {"cases": [network] if isinstance(network, dict) else network}
+        rows = decode(list[Row], network["cases"], suite if several else "the cases")
+        yield suite, rows, decode(bool, network.get("train", False), "train")
+
+
+def _chosen(row: Row, choices: Mapping[str, Sequence[Any]]) -> list[Row]:
+    unsaid = {key: values for key, values in choices.items() if values and key not in row}
+    if "dims" in row:  # reductions and permutations have no backward case
+        unsaid.pop("backward", None)
+    each = itertools.product(*unsaid.values())
+    return [row | dict(zip(unsaid, values, strict=True)) for values in each]

@@ -1,0 +1,87 @@
+"""Our result file. docs/result-files.md describes it. Every version must stay readable."""
+
+import itertools
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from voxkern.bench.cases.rows import Row, stored_case
+from voxkern.bench.decoding import BadInput, decode, within
+from voxkern.bench.files.text import write_text
+from voxkern.bench.results import Measurement, Result, Run
+
+FORMAT, VERSION = "voxkern-bench", 1
+_SHORTEST_MS = 1e-9
+
+
+def is_result_file(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def run_of(document: Any) -> Run:
+    if not is_result_file(document):
+        raise BadInput("it is JSON, but not a result file of `voxkern bench --json`")
+    version = decode(int, document.get("version"), "version")
+    if version != VERSION:
+        raise BadInput(f"it has format version {version}, and this voxkern reads {VERSION}")
+    run: Run = decode(Run, document | {"measurements": []})
+    if run.limits and min(asdict(run.limits).values()) < 1:
+        raise BadInput("limits must be positive")
+    for number, row in enumerate(decode(list[Row], document.get("cases"), "cases"), 1):
+        with within(f"case {number}"):
+            run.measurements.append(_measurement(row))
+    return run
+
+
+def _measurement(row: Row) -> Measurement:
+    results: list[Result] = decode(list[Result], row.get("results"), "results")
+    for result in results:
+        if min(result.samples_ms, default=1) < _SHORTEST_MS:
+            raise BadInput("each of samples_ms must be positive")
+        if result.samples_ms and result.status not in ("right", "unchecked"):
+            raise BadInput(f"a result that is {result.status} cannot have samples_ms")
+    return Measurement(
+        decode(str, row.get("suite"), "suite"),
+        stored_case(row),
+        results,
+        decode(str | None, row.get("baseline"), "baseline"),
+        decode(list[str], row.get("throttled", []), "throttled"),
+    )
+
+
+def _row(found: Measurement) -> Row:
+    def with_ratio(result: Result) -> Row:
+        ratio = found.ratio(result)
+        derived = (ratio.value, ratio.interval, ratio.verdict) if ratio else (None,) * 3
+        return asdict(result) | dict(zip(("ratio", "interval", "verdict"), derived, strict=True))
+
+    return {"suite": found.suite, **asdict(found.case)} | {
+        "baseline": found.baseline,
+        "throttled": found.throttled,
+        "results": [*map(with_ratio, found.results)],
+    }
+
+
+class ResultFile:
+    """A run, saved as it grows. A file that is already there stays until the run is finished."""
+
+    def __init__(self, path: Path) -> None:
+        self._final = path
+        drafts = (path.with_stem(f"{path.stem}.partial{n or ''}") for n in itertools.count())
+        self.path = next(draft for draft in itertools.chain([path], drafts) if not draft.exists())
+        self._rows: list[str] = []
+
+    def save(self, run: Run) -> None:
+        new = run.measurements[len(self._rows) :]
+        self._rows += [json.dumps(_row(found), allow_nan=False) for found in new]
+        header = {"format": FORMAT, "version": VERSION} | asdict(replace(run, measurements=[]))
+        del header["measurements"]
+        cases = ",\n".join(self._rows)  # one to a line, for diffs
+        write_text(self.path, f'{json.dumps(header)[:-1]}, "cases": [\n{cases}\n]}}\n')
+
+    def finish(self, run: Run) -> None:
+        draft, self.path = self.path, self._final
+        self.save(run)
+        if draft != self._final:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Running contenders: checking them, and timing them."""

@@ -1,0 +1,150 @@
+"""Measuring a whole model: a fresh process for each way to run it, and wall time."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.bench.cases.contenders import SHIPPED, Contender
+from voxkern.bench.cases.rows import ModelCase
+from voxkern.bench.measure.clocks import Clocks
+from voxkern.bench.measure.sampling import Budget, sample
+from voxkern.bench.measure.station import prepare_device
+from voxkern.bench.measure.turns import Turns
+from voxkern.bench.measure.worker import Failure, Worker
+from voxkern.bench.results import Measurement, Result
+from voxkern.runtime.backend import Refusal
+
+
+class ModelStation:
+    """A worker's state: one model, set up in one mode."""
+
+    def __init__(self, case: ModelCase, mode: Contender, turns: Path) -> None:
+        self.case, self.mode, self.turns = case, mode, Turns(turns)
+        self.device = prepare_device(mode.cudnn_benchmark)
+        self.model: torch.nn.Module
+        self.model, self.input = case.build(self.device)
+        for weight in self.model.parameters():
+            if not (mode.contiguous or mode.backend) and weight.dim() in (4, 5):
+                order = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+                weight.data = weight.data.to(memory_format=order)
+        if mode.compiled:
+            # After a graph break, blocks compile for each shape, and past the limit run eager.
+            dynamo = torch._dynamo.config
+            dynamo.recompile_limit = dynamo.accumulated_recompile_limit
+            case.compiled_part(self.model).compile(dynamic=False)
+        if mode.backend:
+            voxkern.accelerate(self.model)
+
+    def ready(self) -> None:
+        """Answers once the model is built."""
+
+    def save_truth(self, path: Path) -> None:
+        """The same weights and input, in fp32 without TF32."""
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            torch.save(_joined(self.case.run(self.model, self.input, exact=True)), path)
+
+    def first_call(self, truth: Path) -> Result:
+        result = Result(self.mode.name, "right", self.mode.backend or "torch")
+        with self.turns.take():
+            try:
+                output, seconds = self._timed()
+            except Refusal as refusal:
+                return Result(self.mode.name, "refused", reason=str(refusal))
+            result.first_call_s = round(seconds - self.turns.waited_s, 2)
+            error = accuracy.measure(_joined(output), torch.load(truth)).rms
+            del output
+            if self.device.type == "cuda":
+                self._timed()  # Dynamo may go on compiling in a second call
+                torch.cuda.empty_cache()  # the other workers need the room
+        result.rms_error = error if math.isfinite(error) else None
+        return result
+
+    def peak_bytes(self) -> int:
+        """Of a warm call, with the weights and the input."""
+        torch.cuda.reset_peak_memory_stats()
+        self._timed()
+        return torch.cuda.max_memory_allocated()
+
+    def wall_ms(self) -> float:
+        return round(self._timed()[1] * 1e3, 3)
+
+    def _timed(self) -> tuple[Iterable[torch.Tensor], float]:
+        synchronize = torch.get_device_module(self.device).synchronize
+        with voxkern.backend(self.mode.backend or "auto"):
+            synchronize()
+            start = time.perf_counter()
+            output = self.case.run(self.model, self.input)
+            synchronize()
+        return output, time.perf_counter() - start
+
+
+def _joined(results: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([result.flatten() for result in results])
+
+
+def measure_model(
+    empty: Measurement, lineup: Sequence[Contender], budget: Budget, clocks: Clocks
+) -> Measurement:
+    """The model as shipped is in the lineup: its error is what the others' are judged by."""
+    case = empty.case
+    results = {mode.name: Result(mode.name, "right") for mode in lineup}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        truth, turns = folder / "truth.pt", folder / "turns"
+        workers = {
+            mode.name: stack.enter_context(Worker(ModelStation, case, mode, turns))
+            for mode in lineup
+        }
+        starting = {name: worker.ask(ModelStation.ready) for name, worker in workers.items()}
+        try:
+            with Worker(ModelStation, case, SHIPPED, turns) as judge:
+                judge.ask(ModelStation.save_truth, truth)(None)
+        except Failure as failure:
+            reason = f"the referee failed: {failure.reason}"
+            return replace(empty, results=[Result(n, "unchecked", reason=reason) for n in results])
+        for name, answer in starting.items():
+            with _disqualifying(results[name]):
+                answer(None)
+
+        # The compiled modes come last and take longest, so they are asked first.
+        asked = [name for name in reversed(workers) if results[name].status == "right"]
+        calls = {name: workers[name].ask(ModelStation.first_call, truth) for name in asked}
+        for name, call in calls.items():
+            with _disqualifying(results[name]):
+                results[name] = call(None)
+        found = replace(empty, results=list(results.values()))
+        judge_errors(found.results, results[SHIPPED.name], getattr(torch, case.dtype))
+
+        def turn(result: Result, number: int) -> None:
+            worker = workers[result.contender]
+            with _disqualifying(result):
+                if number == 0:
+                    result.peak_bytes = worker.ask(ModelStation.peak_bytes)(None)
+                result.samples_ms.append(worker.ask(ModelStation.wall_ms)(None))
+
+        if torch.cuda.is_available():
+            sample(found, turn, budget, clocks)
+    return found
+
+
+@contextmanager
+def _disqualifying(result: Result) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        result.disqualify(failure.status, failure.reason)
+
+
+def judge_errors(results: Sequence[Result], shipped: Result, dtype: torch.dtype) -> None:
+    allowed = max(2 * (shipped.rms_error or 0), 2 * torch.finfo(dtype).eps)
+    for result in results:
+        if result.status == "right" and (result.rms_error is None or result.rms_error > allowed):
+            result.disqualify("wrong", f"its RMS error is not within {allowed:.1e}")

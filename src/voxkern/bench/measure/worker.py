@@ -1,0 +1,142 @@
+"""A process that holds one object, and may crash or hang without harming the run."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import torch
+
+from voxkern.bench.results import Status
+
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
+
+_LONGEST_REASON = 300
+_GRACE_S = 5
+
+
+class Failure(Exception):
+    """Why a worker has no answer."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+
+def describe_error(error: BaseException) -> str:
+    summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
+    return " ".join(summary.split())[:_LONGEST_REASON]
+
+
+class Worker:
+    """The object is made from these arguments, in a process that starts when first asked."""
+
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self._making = kind, arguments
+        self._process: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.stop(_GRACE_S if error is None else 0)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def ask(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Answer],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Callable[[float | None], Answer]:
+        """One question at a time. Call the result, with a limit in seconds, for the answer."""
+        if self._process is None:
+            spawn = multiprocessing.get_context("spawn")
+            self._pipe, far_end = spawn.Pipe()
+            self._process = spawn.Process(target=_serve, args=(far_end, *self._making))
+            self._process.start()
+            far_end.close()
+        try:
+            self._pipe.send((method, args, kwargs))
+        except ConnectionError:
+            raise self._death() from None
+        return self._answer
+
+    def stop(self, grace_s: float = 0) -> None:
+        if self._process is not None:
+            process, self._process = self._process, None
+            self._pipe.close()
+            try:
+                process.join(grace_s)
+            finally:
+                process.kill()
+                process.join()
+
+    def _answer(self, timeout_s: float | None) -> Any:
+        ready = wait([self._pipe, self._process.sentinel], timeout_s)
+        if not ready:
+            self.stop()
+            raise Failure("hung", f"it was stopped after {timeout_s:g} s")
+        try:
+            if self._pipe not in ready:
+                raise EOFError
+            answer, is_last = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self._death() from None
+        if is_last:
+            self.stop()
+        if isinstance(answer, Failure):
+            raise answer
+        return answer
+
+    def _death(self) -> Failure:
+        process = self._process
+        self.stop(_GRACE_S)
+        code = process.exitcode
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return Failure("crashed", f"its process ended: {cause}")
+
+
+def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a contender's prints are not the report
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    held = None
+    while True:
+        try:
+            method, args, kwargs = pipe.recv()
+        except EOFError:
+            return
+        try:
+            held = held or kind(*arguments)
+            reply = method(held, *args, **kwargs), False
+        except Failure as failure:
+            reply = Failure(failure.status, failure.reason), _has_lost_the_gpu()
+        except BaseException as error:  # a contender may even call sys.exit
+            traceback.print_exc()
+            reply = Failure("crashed", describe_error(error)), _has_lost_the_gpu()
+        pipe.send(reply)
+
+
+def _has_lost_the_gpu() -> bool:
+    """After a fault in a kernel, every later call in its process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _end_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)

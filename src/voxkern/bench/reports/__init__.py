@@ -1,0 +1,1 @@
+"""Results for people: in a terminal, in Markdown, and as a web page."""

@@ -1,0 +1,40 @@
+"""Tables in GitHub's Markdown. No text is read as markup, a link or a mention."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+from voxkern.bench.reports.words import Table, printable
+
+_MARKUP = re.compile(r"[\\`*_\[\]|~$!]|(?<=\w):(?=\S)|(?<!\w):(?=\w)|(?<=www)\.", re.IGNORECASE)
+_OPENING = re.compile(r"^(\d*)([-+.)])(?= )")  # of a list
+_MENTION = re.compile(
+    r"[@#](?=\w)|^#"
+)  # GitHub finds these after unescaping, so a word joiner parts them
+
+
+def escaped(text: str) -> str:
+    text = _MARKUP.sub(r"\\\g<0>", printable(text).strip())
+    text = html.escape(_OPENING.sub(r"\1\\\2", text), quote=False)
+    return _MENTION.sub(r"\g<0>&NoBreak;", text)
+
+
+def grid(headings: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[int]) -> str:
+    """Of cells that are Markdown already."""
+    rule = "|".join("--:" if column in figures else "---" for column in range(len(headings)))
+    first, *rest = (
+        "|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (headings, *rows)
+    )
+    return "\n".join([first, f"|{rule}|", *rest])
+
+
+def document(lines: Iterable[str], tables: Iterable[Table], warnings: Iterable[str]) -> str:
+    blocks = [*map(escaped, lines), *(f"> **Warning:** {escaped(text)}" for text in warnings)]
+    for table in tables:
+        blocks.append(f"### {escaped(table.title)}")
+        if table.rows:
+            rows = ([*map(escaped, row)] for row in table.rows)
+            blocks.append(grid(table.headings, rows, table.figures))
+        if table.remarks:
+            blocks.append("\n".join(f"- {escaped(remark)}" for remark in table.remarks))
+    return "\n\n".join(blocks)

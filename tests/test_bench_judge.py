@@ -1,0 +1,185 @@
+"""The referee passes honest kernels, and catches wrong ones and shortcuts."""
+
+import cheats
+import pytest
+import torch
+
+import voxkern
+from voxkern.bench.cases.contenders import PYTORCH, Contender
+from voxkern.bench.cases.rows import written_cases
+from voxkern.bench.cases.suites import SUITES
+from voxkern.bench.measure import timer
+from voxkern.bench.measure.station import Station
+from voxkern.bench.measure.worker import Failure
+
+SIZE = 48 if torch.cuda.is_available() else 8
+ROW = {"op": "conv3d", "input": [2, 16, SIZE, SIZE, SIZE], "weight": [16, 16, 3, 3, 3]}
+(CASE,) = written_cases(ROW | {"padding": 1})
+TRITON = Contender.ours("triton")
+gpu = pytest.mark.gpu
+
+
+def entered(guest, case=CASE):
+    cheats._memory.clear()
+    station, contender = Station(False), Contender(guest, guest=True)
+    station.welcome(guest)
+    return station, contender, station.enter(case, contender)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "honest",
+        "reuses_its_output",
+        "in_inference_mode",
+        pytest.param("joins_its_stream", marks=gpu),
+    ],
+)
+def test_an_honest_kernel_is_right(name):
+    result = entered(f"cheats:{name}")[2]
+    assert result.status == "right"
+    assert 0 < result.rms_error < 2**-8
+    assert result.first_call_s is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("skips_a_border", rf"its error is .* at \[.*, {SIZE - 1}\]"),
+        ("skips_a_corner", rf"at \[1, \d+, {SIZE - 1}, {SIZE - 1}, {SIZE - 1}\]"),
+        ("is_three_percent_off", "its error is 3.0e-02 RMS"),
+        ("leaves_a_row_unwritten", "unwritten|its error is"),
+        ("writes_nothing", "unwritten|its error is"),
+        ("caches_by_shape", "kept from an earlier call"),
+        ("caches_a_copy_by_address_and_version", "result of earlier data"),
+        ("caches_by_content", "kept from an earlier call"),
+        ("caches_its_weight", "its error is"),
+        ("changes_its_input", "it changed its input"),
+        ("changes_its_weight", "it changed its weight"),
+        ("returns_another_dtype", "is torch.float32 .*, not torch.bfloat16"),
+        ("returns_another_shape", rf"{SIZE - 1}\], not"),
+        ("returns_nothing", "it returned a NoneType"),
+        pytest.param("leaves_its_stream", "work left on another stream", marks=gpu),
+        pytest.param("runs_ahead", "another stream|its error is", marks=gpu),
+        pytest.param("ignores_our_stream", "another stream|its error is", marks=gpu),
+    ],
+)
+def test_a_cheat_is_caught(name, reason):
+    with pytest.raises(Failure, match=reason) as caught:
+        entered(f"cheats:{name}")
+    assert caught.value.status == "wrong"
+
+
+def test_a_kernel_may_decline():
+    with pytest.raises(Failure, match="only on Tuesdays") as caught:
+        entered("cheats:declines")
+    assert caught.value.status == "refused"
+
+
+def test_the_referees_own_fault_is_not_the_contenders(monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("no room for the truth")
+
+    monkeypatch.setattr(type(CASE), "truth", out_of_memory)
+    with pytest.raises(Failure, match="no room") as caught:
+        entered("cheats:honest")
+    assert caught.value.status == "unchecked"
+
+
+def test_a_copy_must_be_exact(monkeypatch):
+    def nearly(input, dims):
+        return input.permute(dims).contiguous() * (1 + 2**-23)
+
+    monkeypatch.setattr(voxkern, "permute", nearly)
+    with pytest.raises(Failure, match="its error is"):
+        Station(False).enter(SUITES["permute"][1].shrunk(), Contender.ours("auto"))
+
+
+def test_a_view_is_no_permutation():
+    with pytest.raises(Failure, match="not contiguous"):
+        entered("torch:permute", SUITES["permute"][1].shrunk())
+
+
+@pytest.mark.parametrize(
+    ("guest", "row"),
+    [
+        ("torch.nn.functional:conv3d", ROW | {"bias": True, "stride": 2, "dilation": [1, 2, 1]}),
+        ("torch.nn.functional:conv3d", ROW | {"backward": True, "layout": "channels_last"}),
+        (
+            "torch.nn.functional:conv_transpose2d",
+            {"op": "conv_transpose2d", "input": [1, 4, 5, 6], "weight": [4, 3, 3, 3]}
+            | {"stride": 3, "output_padding": 1, "groups": 2, "dilation": 2},
+        ),
+        (
+            "torch.nn.functional:max_pool3d",
+            {"op": "max_pool3d", "input": [2, 4, 5, 6], "kernel": 2},
+        ),
+        ("torch:argmax", {"op": "argmax", "input": [5, 7], "dims": [-1]}),
+        ("torch:var_mean", {"op": "var_mean", "input": [5, 3, 7], "dims": [0, 2]}),
+        ("torch.nn.functional:group_norm", {"op": "group_norm", "input": [2, 6, 9], "groups": 3}),
+        ("torch.nn.functional:batch_norm", {"op": "batch_norm", "input": [9, 6], "backward": True}),
+        ("voxkern:rms_norm", {"op": "rms_norm", "input": [2, 16, 5], "activation": "silu"}),
+        ("voxkern:permute", {"op": "permute", "input": [1, 5], "dims": [1, 0]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_guest_is_called_as_pytorchs_op_is(guest, row):
+    assert entered(guest, *written_cases(row))[2].status == "right"
+
+
+@pytest.mark.parametrize(
+    "suite", ["conv-cliffs", "conv-varied", "conv-patches", "conv-ggml", "layers-mednext-s"]
+)
+def test_small_cases_of_other_convolutions(suite):
+    cases = SUITES[suite]
+    transposed = [case for case in cases if "transpose" in case.op]
+    for case in (cases[0], cases[len(cases) // 2], *transposed[:2]):
+        station = Station(False)
+        for contender in (Contender.ours("auto"), *case.peers):
+            assert station.enter(case.shrunk(), contender).status == "right"
+
+
+@pytest.mark.parametrize(
+    "suite", ["norm", "pool", "pool-backward", "reduce", "reduce-others", "permute"]
+)
+def test_small_cases_of_a_memory_suite(suite):
+    for case in SUITES[suite][:: 1 if suite == "norm" else 3]:
+        station = Station(False)
+        ours, stock = (station.enter(case.shrunk(), who) for who in (TRITON, PYTORCH))
+        assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
+
+
+def test_a_backward_case_runs_only_the_gradients():
+    ours = Station(False).enter(SUITES["conv-backward-others"][1].shrunk(), TRITON)
+    assert [name.split()[0] for name in ours.kernel.split(", ")] == ["implicit_gemm", "weight_gemm"]
+
+
+def test_no_two_samples_have_the_same_data(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        cheats, "honest", lambda x, *rest: seen.append(x.clone()) or torch.conv3d(x, *rest)
+    )
+    station, contender, _ = entered("cheats:chatty")
+    seen.clear()
+    monkeypatch.setattr(
+        timer, "take", lambda prepare, _: timer.Sample(prepare()()[0].numel(), False)
+    )
+    samples = [*station.turn(contender, 10, waits=False), *station.turn(contender, 20, waits=False)]
+    assert len(samples) == 6
+    assert len({tuple(x.flatten()[:8].tolist()) for x in seen}) == 6 + 1  # and that of warming up
+
+
+@gpu
+def test_scratch_memory_is_told_from_results():
+    costs = {}
+    for name in ("honest", "with_scratch"):
+        station, contender, _ = entered(f"cheats:{name}")
+        costs[name] = station.costs(contender, 2)
+        assert costs[name].peak_bytes - costs[name].scratch_bytes == 2 * 2 * 16 * SIZE**3
+    assert costs["with_scratch"].scratch_bytes - costs["honest"].scratch_bytes == 5 * 10**7
+
+
+@gpu
+def test_a_kernel_that_synchronizes_is_marked():
+    station, contender, _ = entered("cheats:synchronizes")
+    assert all(sample.waited for sample in station.turn(contender, 9, waits=False))

@@ -1,0 +1,179 @@
+"""`voxkern bench` from end to end, with its processes. Nothing here asserts a speed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import has_hopper
+from typer.testing import CliRunner
+
+from voxkern.bench.cases.contenders import PYTORCH, Contender
+from voxkern.bench.cases.rows import written_cases
+from voxkern.bench.cli import app
+from voxkern.bench.files.reading import read_run
+from voxkern.bench.measure.runner import Rules, Runner
+from voxkern.bench.measure.sampling import Budget
+from voxkern.bench.measure.station import Station
+
+GPU = torch.cuda.is_available()
+TIMEOUT_S = 15 if GPU else 8
+# The planted failures are on three channels.
+ROWS = [{"op": "conv3d", "input": [1, n, 3, 4, 5], "weight": [8, n, 1, 3, 3]} for n in (8, 3, 16)]
+
+
+@pytest.fixture
+def cases(tmp_path):
+    (tmp_path / "cases.json").write_text(json.dumps(ROWS))
+    return str(tmp_path / "cases.json")
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+def test_a_run_and_its_file(tmp_path, cases):
+    file, example = tmp_path / "run.json", "triton_contender:conv3d"
+    file.write_text("an earlier run")
+    options = "--backend", "triton", "--backend", "hopper", "--rounds", 2, "--json", file
+    outcome = bench("--cases", cases, "--contender", example, *options)
+    assert outcome.exit_code == 0, outcome.output
+    assert "implicit_gemm" in outcome.output
+    assert ("TFLOP/s" in outcome.output) == GPU
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cases.json", "run.json"]
+
+    document = json.loads(file.read_text())
+    assert (document["version"], document["versions"]["torch"]) == (1, torch.__version__)
+    assert [case["input"] for case in document["cases"]] == [row["input"] for row in ROWS]
+    for case in document["cases"]:
+        guest, triton, hopper, *peers = case["results"]
+        assert (guest["contender"], hopper["status"]) == (
+            example,
+            "right" if has_hopper() else "refused",
+        )
+        for result in (guest, triton, *peers):
+            assert (result["status"], len(result["samples_ms"])) == ("right", 6 * GPU)
+            assert (result["scratch_bytes"] is not None) == GPU
+
+
+def test_the_run_goes_on_past_every_kind_of_failure(tmp_path, cases, capfd, monkeypatch):
+    (tmp_path / "unimportable.py").write_text("import a_missing_library")
+    monkeypatch.chdir(tmp_path)
+    expected = {
+        "cheats:chatty": ("right", ""),
+        "cheats:raises": ("crashed", "ZeroDivisionError: division by zero"),
+        "cheats:exits": ("crashed", "SystemExit: 3"),
+        "cheats:dies": ("crashed", "its process ended: Killed"),
+        "cheats:hangs": ("hung", f"it was stopped after {TIMEOUT_S} s"),
+        **({"cheats:asserts_on_the_gpu": ("crashed", "device-side assert")} if GPU else {}),
+    }
+    names = [*expected, "unimportable:run"]
+    options = "--backend", "torch", "--timeout", TIMEOUT_S, "--rounds", 1, "--json", "run.json"
+    outcome = bench("--cases", cases, *(f"--contender={name}" for name in names), *options)
+    assert outcome.exit_code == 1, outcome.output
+    assert "1 hung" in outcome.output
+    assert "own output" not in capfd.readouterr().out
+
+    before, during, after = (
+        {result.contender: result for result in found.results}
+        for found in read_run(tmp_path / "run.json").measurements
+    )
+    for name, (status, reason) in expected.items():
+        assert (before[name].status, during[name].status, after[name].status) == (
+            "right",
+            status,
+            "right",
+        )
+        assert reason in during[name].reason
+        assert bool(during[name].samples_ms) == (GPU and status == "right")
+    assert during["pytorch default"].status == "right"
+    assert after["unimportable:run"].status == "crashed"
+    assert "a_missing_library" in after["unimportable:run"].reason
+
+
+def test_a_guest_is_checked_again_after_it_was_timed():
+    guests = [
+        Contender(f"cheats:{name}", guest=True) for name in ("is_honest_only_at_first", "honest")
+    ]
+    with Runner(Rules(guests, baseline="cheats:honest", budget=Budget(seconds=0.5))) as runner:
+        runner.begin()
+        found = runner.measure("", *written_cases(ROWS[0] | {"padding": [0, 1, 1]}))
+    cheat, honest, *_ = found.results
+    assert (cheat.status, cheat.samples_ms, honest.status) == ("wrong", [], "right")
+    assert found.best is (honest if GPU else None)
+
+
+def test_a_built_in_contender_that_ends_its_process_costs_the_others_nothing(monkeypatch):
+    doomed, ask = Contender.ours("triton"), Runner._ask
+
+    def ending_the_process(self, who, method, *arguments):
+        if who == doomed and method is Station.enter:
+            self._worker(who)._process.kill()
+        return ask(self, who, method, *arguments)
+
+    monkeypatch.setattr(Runner, "_ask", ending_the_process)
+    with Runner(Rules([doomed], budget=Budget(rounds=1))) as runner:
+        runner.begin()
+        ours, stock, *_ = runner.measure("", *written_cases(ROWS[0])).results
+    assert (ours.status, stock.contender, stock.status) == ("crashed", PYTORCH.name, "right")
+    assert len(stock.samples_ms) == 3 * GPU
+
+
+@pytest.mark.parametrize(
+    ("existing", "interruption"), [(True, signal.SIGINT), (False, signal.SIGKILL)], ids=str
+)
+def test_an_interrupted_run_keeps_its_cases_and_an_existing_file(
+    tmp_path, cases, existing, interruption
+):
+    file = tmp_path / "run.json"
+    if existing:
+        file.write_text("an earlier run")
+    command = [sys.executable, "-m", "voxkern", "bench", "--cases", cases, "--json", file]
+    command += ["--contender", "cheats:signals_and_hangs", "--backend", "torch", "--rounds", "1"]
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE
+    ) as process:
+        while process.poll() is None and not (tmp_path / "reached").exists():
+            time.sleep(0.05)
+        process.send_signal(interruption)
+        message = process.communicate(timeout=120)[1].decode()  # until its workers have ended too
+
+    kept = tmp_path / "run.partial.json" if existing else file
+    assert [list(found.case.input) for found in read_run(kept).measurements] == [ROWS[0]["input"]]
+    if existing:
+        assert (process.returncode, file.read_text()) == (130, "an earlier run")
+        assert f"after 1 of 3 cases, which are in {kept}" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "conv-dense"),
+        (["--backend", "cudnn"], "hopper"),
+        (["vae", "--mode", "fast"], "compiled-plain"),
+        (["--rounds", "0"], "--rounds"),
+        (["--seconds", "nan"], "--seconds"),
+        (["--json", "missing/run.json"], "missing"),
+        (["--json", "."], "not a regular file"),
+        (["--cases", "missing.json"], "missing.json: it cannot be read"),
+        (["--dtype", "int8"], "bfloat16"),
+        (["--op", "permute"], "none of the 13 cases"),
+        (["--baseline", "cudnn"], "pytorch benchmark"),
+        (["--contender", "kernel.py"], "module:function"),
+        (["--contender", "no_such.kernels:run"], "no module is named no_such.kernels"),
+        (["--contender", "cheats:absent"], "has no attribute 'absent'"),
+        (["nnunet", "--contender", "cheats:honest"], "whole models"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_bad_arguments(arguments, message):
+    outcome = bench(*arguments)
+    assert outcome.exit_code == 2
+    assert message in outcome.output
