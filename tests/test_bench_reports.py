@@ -1,0 +1,190 @@
+"""A run's tables, `voxkern compare`, and the manual's generated parts."""
+
+import html
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+from runs import CASE, GGML, HOSTILE, ROOT, hostile_file, layer, run_of, saved, timed, voxkern
+
+from voxkern.bench.cases.suites import SUITES
+from voxkern.bench.reports import terminal
+from voxkern.bench.reports.run_tables import run_tables
+from voxkern.bench.reports.words import printable
+from voxkern.bench.results import Measurement, Result
+
+
+def shown(capsys, *measurements):
+    terminal.show([], run_tables(run_of(*measurements)), [])
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.fixture
+def files(tmp_path):
+    before = layer("a", 1, 2.0, count=3), layer("b", 2, 1.0), layer("c", 3, 1.0), layer("d", 4, 1.0)
+    after = layer("renamed", 2, 1.25), layer("a", 1, 1.0), layer("c", 3, 1.0), layer("e", 5, 1.0)
+    return saved(tmp_path / "before.json", *before), saved(tmp_path / "after.json", *after)
+
+
+def test_a_row_shows_each_cost_apart(capsys):
+    ours = replace(
+        timed("voxkern auto", 0.5), host_us=20, first_call_s=1.5, scratch_bytes=3 * 10**6
+    )
+    results = [ours, timed("pytorch default", 9.0), timed("pytorch benchmark", 4.0)]
+    text = shown(capsys, Measurement("suite", CASE, results))
+    assert "voxkern auto 0.500 8.00x 7.921 to 8.080 faster 464 58% 20 1.50 3.0" in text
+    assert "pytorch benchmark 4.000 baseline" in text
+
+
+def test_totals_weigh_layers_and_count_fallbacks_apart(capsys):
+    wrong = layer("wrong", 2, 1.0)
+    wrong.results[0].disqualify("wrong", "its error is large")
+    text = shown(
+        capsys,
+        layer("frequent", 2, 0.5, 2.0, count=6),
+        layer("left", 2, 0.96, 0.9, backend="torch"),
+        layer("too short to judge", 2, 0.04, 0.01),
+        wrong,
+    )
+    assert "1.00x in geometric mean over 2 cases, and 0.25x at worst (1 faster, 1 slower)" in text
+    assert "3.23x by time, with each layer counted as often as it runs" in text
+    assert "24% of its time is wholly or partly PyTorch's" in text
+    assert "the worst layer over 50 µs is left, at 0.94x; 1 left to PyTorch; 1 wrong" in text
+
+
+def test_the_table_of_a_model(capsys):
+    results = [
+        Result(name, "right", rms_error=0.02, samples_ms=[ms] * 11, first_call_s=8, peak_bytes=3e9)
+        for name, ms in (("voxkern auto", 200.0), ("shipped", 800.0), ("compiled", 400.0))
+    ]
+    text = shown(capsys, Measurement("vae", SUITES["vae"][0], results))
+    assert "voxkern auto 200.000 2.00x 1.980 to 2.020 faster 8.00 3.00 2.0e-02" in text
+
+
+def test_a_narrow_terminal_cuts_no_figure(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_PIPE_WIDTH", 80)
+    found = layer("a long name of a layer", 2, 0.5)
+    found.results[0].host_us, found.results[0].scratch_bytes = 12345, 987654321
+    text = shown(capsys, found)
+    assert all(figure in text for figure in ("0.500", "1.980 to 2.020", "12345", "987.7"))
+    assert "…" not in text
+
+
+def test_equal_cases_pair_whatever_their_names(files, tmp_path):
+    outcome = voxkern("compare", *files, "--json", tmp_path / "c.json")
+    assert outcome.exit_code == 0
+    assert "1.52x by time" in outcome.output
+    document = json.loads((tmp_path / "c.json").read_text())
+    assert [(p["name"], p["ratio"], p["verdict"]) for p in document["pairs"]] == [
+        ("a", 2, "faster"),
+        ("b", 0.8, "slower"),
+        ("c", 1, "no difference"),
+    ]
+    assert [(row["name"], row["reason"]) for row in document["unpaired"]] == [
+        ("d", f"not in {files[1]}"),
+        ("e", f"not in {files[0]}"),
+    ]
+    (totals,) = document["totals"]
+    assert totals["weighted_ratio"] == pytest.approx(8 / 5.25)
+    assert totals["geometric_mean"] == pytest.approx(1.6 ** (1 / 3))
+    assert document["warnings"] == []
+
+
+def test_ggml_beside_ours_and_a_third_file(tmp_path):
+    theirs = GGML / "ggml_conv3d_cpu.txt"
+    case = replace(SUITES["conv-ggml"][0], weight_dtype=None, count=4)
+    results = [timed("voxkern auto", 0.5), timed("pytorch default", 1.0)]
+    ours = saved(tmp_path / "ours.json", Measurement("", case, results), layer("bf16", 1, 1.0))
+    files = theirs, ours, theirs.with_suffix(".sql")
+    outcome = voxkern(
+        "compare", *files, "--contender=pytorch default", "--json", tmp_path / "c.json"
+    )
+    first, second = json.loads((tmp_path / "c.json").read_text())["pairs"]
+    assert (first["ratio"], first["interval"], first["count"]) == (22885.626, None, 4)
+    assert second["ratio"] == pytest.approx(22885626 / 21289603)
+    for warning in ("the GPUs differ", "the methods differ", "sql names no GPU"):
+        assert warning in outcome.output
+
+
+def test_a_repeated_case_loses_no_time(tmp_path):
+    twice = saved(tmp_path / "a.json", layer("a", 1, 1.0), layer("a", 1, 3.0))
+    voxkern(
+        "compare", twice, saved(tmp_path / "b.json", layer("a", 1, 2.0)), "--json", tmp_path / "c"
+    )
+    assert [pair["ratio"] for pair in json.loads((tmp_path / "c").read_text())["pairs"]] == [
+        0.5,
+        1.5,
+    ]
+
+
+def test_fail_below(files, tmp_path):
+    assert [voxkern("compare", *files, "--fail-below", r).exit_code for r in (0.8, 0.81)] == [0, 1]
+    wrong = layer("b", 2, 0.1)
+    wrong.results[0].disqualify("wrong", "")
+    for cause, measurements in (
+        ("b is wrong", [layer("a", 1, 1.0), wrong]),
+        ("no case", [layer("z", 9, 1.0)]),
+    ):
+        outcome = voxkern(
+            "compare", files[0], saved(tmp_path / "c.json", *measurements), "--fail-below", 0.1
+        )
+        assert (outcome.exit_code, cause in outcome.stderr) == (1, True)
+
+
+def test_names_stay_text_in_markdown_and_in_a_terminal(tmp_path):
+    path = hostile_file(tmp_path / "- *x*.json")
+    text = voxkern("compare", path, path, "--markdown").stdout
+    page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text)
+    tags = {
+        "p",
+        "blockquote",
+        "strong",
+        "h3",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+        "ul",
+        "li",
+    }
+    assert set(re.findall(r"<(\w+)", page)) == tags
+    cell = html.unescape(re.search(r"<td>(.*?)</td>", page)[1])
+    assert cell.replace("\N{WORD JOINER}", "").startswith(printable(HOSTILE))
+    assert not re.search(r"@\w|http:/|(?<!\\)\$", text)
+
+    plain = voxkern("compare", path, path).stdout
+    assert "\x1b" not in plain
+    assert printable(HOSTILE) in plain
+
+
+def test_no_output_overwrites_measurements(files):
+    before = files[1].read_bytes()
+    for arguments in (
+        ["compare", *files, "--json", files[1]],
+        ["compare", "--json", files[1], files[0], files[0]],
+        ["report", files[0], "-o", files[1]],
+        ["bench", "--cases", files[1], "--json", files[1]],
+    ):
+        outcome = voxkern(*arguments)
+        assert (outcome.exit_code, "would be overwritten" in outcome.output) == (2, True)
+    assert files[1].read_bytes() == before
+
+
+def test_bad_arguments(files):
+    assert "two or more" in voxkern("compare", files[0]).output
+    assert "there are voxkern auto" in voxkern("compare", *files, "--contender", "x").output
+    assert "positive" in voxkern("compare", *files, "--fail-below", "nan").output
+
+
+def test_the_manuals_tables_and_chart_are_those_of_the_stored_results():
+    check = "import publish as p; print([f for f, t in p.generated() if f.read_text('utf-8') != t])"
+    stale = subprocess.check_output(
+        [sys.executable, "-c", check], cwd=ROOT / "benchmarks", text=True
+    )
+    assert stale == "[]\n", "run python benchmarks/publish.py"
