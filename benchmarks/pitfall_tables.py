@@ -64,7 +64,7 @@ def noise() -> Rows:
 
 def weights() -> Rows:
     yield ["Workload", "The best layer's ratio", "Geometric mean of our layers", "By time"]
-    for workload in ("mednext-s", "wan2.2-decode", "resnet50"):
+    for workload in ("mednext-s", "wan2.2-decode"):
         totals = workloads()[workload]
         figures = (
             max(p.ratio.value for p in totals.pairs),

@@ -14,6 +14,7 @@ import typer
 
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import PYTORCH, Contender
+from voxkern.bench.cases.data import Data
 from voxkern.bench.cases.rows import written_cases
 from voxkern.bench.files.result_file import ResultFile
 from voxkern.bench.measure import timer
@@ -44,7 +45,7 @@ MIDDLING = layer([2, 64, 64, 64, 64], 64, [3, 3, 3])
 
 
 def call_of(case: Case, zeros: bool = False) -> Call:
-    tensors = case.tensors(torch.device("cuda"), 0)
+    tensors = case.tensors(torch.device("cuda"), Data(0))
     call = case.prepare(case.pytorch, [tensor * (not zeros) for tensor in tensors])
     torch.cuda.synchronize()
     return call

@@ -1,11 +1,12 @@
 """A test of `voxkern bench` itself: how often it tells a kernel from itself, and from a slower one.
 
-Needs a GPU. Each contender has a process of its own, as any guest does.
+Needs a GPU. Each contender has a process of its own, as any guest does. The exit status is 1 if
+over 5% of the verdicts on either are mistaken.
 """
 
+import math
 import random
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,7 @@ from voxkern.bench.files.result_file import ResultFile
 from voxkern.bench.measure import timer
 from voxkern.bench.measure.runner import Rules, Runner
 from voxkern.bench.results import Limits
+from voxkern.bench.totals import pairs_of
 
 KERNEL, TWIN, SLOWED = "referee:kernel", "referee:twin", "referee:slowed"
 SLOWDOWN = 1.05
@@ -87,19 +89,24 @@ def random_cases(least_ms: float, most_ms: float) -> Iterator[Case]:
 
 def main(json_file: Path, long: int = 100, short: int = 50) -> None:
     guests = [Contender(name, guest=True) for name in (KERNEL, TWIN, SLOWED)]
-    file = ResultFile(json_file)
+    file, passed = ResultFile(json_file), True
     with Runner(GuestsOnly(guests, baseline=KERNEL)) as runner:
         run = runner.begin()
         for suite, count in (("long", long), ("short", short)):
-            verdicts = Counter[tuple[str, str | None]]()
             for case in islice(random_cases(*SUITES[suite]), count):
-                run.measurements.append(found := runner.measure(suite, case))
+                run.measurements.append(runner.measure(suite, case))
                 file.save(run)
-                for result in found.results[1:]:
-                    ratio = found.ratio(result)
-                    verdicts[result.contender, ratio.verdict if ratio else result.status] += 1
-            print(suite, dict(verdicts), flush=True)
+            for name, truth in {TWIN: "no difference", SLOWED: "slower"}.items():
+                if count and (name == TWIN or suite == "long"):
+                    ratios = [pair.ratio for pair in pairs_of(run.suites[suite], name)]
+                    right = sum(ratio.verdict == truth for ratio in ratios)
+                    middle = statistics.median([1 / ratio.value for ratio in ratios] or [math.nan])
+                    print(
+                        f"{suite}, {name}: {truth} in {right} of {count}, at {middle:.3f}x the time"
+                    )
+                    passed &= right >= 0.95 * count
         file.finish(run)
+    raise typer.Exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,46 @@ def is_honest_only_at_first(*arguments):
     return honest(*arguments) if next(_calls) < 3 else writes_nothing(*arguments)
 
 
+def freezes_once_warm(input, *arguments):
+    """It keeps the result of its second call on an address."""
+    seen = _memory.setdefault(input.data_ptr(), [])
+    if len(seen) < 2:
+        seen.append(honest(input, *arguments))
+    return seen[-1].clone()
+
+
+def lags_a_call(*arguments):
+    last, _memory["last"] = _memory.get("last"), honest(*arguments)
+    return _memory["last"].clone() if last is None else last
+
+
+def drops_the_last_pixel_of_its_weight_gradient(input, weight, *arguments):
+    last = torch.zeros_like(input[:, :1], dtype=torch.bool)
+    last[-1, :, -1, -1, -1] = True
+    return torch.where(
+        last, honest(input, weight.detach(), *arguments), honest(input, weight, *arguments)
+    )
+
+
+def sums_all_but_the_last(input, dim):
+    return input.narrow(dim, 0, input.size(dim) - 1).sum(dim)
+
+
+def measures_no_statistics(input, groups, weight, bias):
+    return input * weight[:, None] + bias[:, None]
+
+
+def holds_its_statistics_constant(input, groups, weight, bias):
+    grouped = input.float().unflatten(1, (groups, -1))
+    variance, mean = torch.var_mean(grouped.detach(), (2, 3), correction=0, keepdim=True)
+    normal = ((grouped - mean) * (variance + 1e-5).rsqrt()).flatten(1, 2)
+    return (normal * weight[:, None] + bias[:, None]).to(input.dtype)
+
+
+def guesses_the_variance(input, dim):
+    return torch.ones_like(mean := input.mean(dim)), mean
+
+
 def changes_its_input(input, *arguments):
     result = honest(input, *arguments)
     input.data[0, 0, 0, 0, 0] += 1

@@ -100,6 +100,7 @@ SAVINGS = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "quoted": lambda text: "```\n> " + text.replace("\n", "\n> ") + "\n```",
     "in a log": lambda text: "[12:00:01] " + text.replace("\n", "\n[12:00:02] "),
+    "with remarks": lambda text: text.replace("\n", " -- noted\n"),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
 }
 
@@ -166,6 +167,8 @@ DAMAGED = {
     "line 20: this INSERT is damaged": SQL[: SQL.index("47934")],
     "line 20: this INSERT has 15 values for 16": SQL.replace("'perf', ", ""),
     "incomplete JSON": STORED[-1].read_text()[:500],
+    "incomplete JSON: Expecting value: line 1": "// mine\n" + STORED[-1].read_text(),
+    "line 1: it holds several rows": CONSOLE.replace("\n", " "),
     "nested too deeply": "[" * 10**5,
     "not a result file": [CONV],
     "format version 2": spoiled(lambda file, case, result: file.update(version=2)),
@@ -214,7 +217,7 @@ def test_no_value_in_a_result_file_gets_a_traceback(file, tmp_path):
 def test_written_cases_have_pytorchs_defaults(file):
     rows = [
         CONV | {"input": [4, 9, 9], "padding": 1, "source": "mine"},
-        {"op": "max_pool3d", "input": [1, 2, 4, 4, 4], "kernel": 2},
+        {"op": "max_pool3d", "input": [1, 2.0, 4, 4, 4], "kernel": 2},
         {"op": "reduce", "input": [3, 4], "dims": [-1]},
         {"op": "layer_norm", "input": [3, 4]},
         CONV | {"input": [0, 4, 9, 9]},
@@ -240,6 +243,7 @@ def test_written_cases_have_pytorchs_defaults(file):
         ([CONV | {"input": [10**6, 4, 10**4, 10**4]}], "over 16 TiB"),
         ([{"op": "max_pool3d", "input": [1, 1, 4, 4, 4]}], "kernel is missing"),
         ([{"op": "permute", "input": [2, 3], "dims": [0, 0]}], "each axis of the input once"),
+        ([{"op": "sum", "input": [2], "dims": [0], "backward": True}], "no backward case"),
         ([{"op": "conv1d", "input": [1, 2, 3]}], "no case that can be measured.*conv1d"),
         ({"net": {"cases": [{"op": "sum"}]}}, "net, case 1: input is missing"),
     ],

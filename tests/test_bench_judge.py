@@ -8,7 +8,8 @@ import voxkern
 from voxkern.bench.cases.contenders import PYTORCH, Contender
 from voxkern.bench.cases.rows import written_cases
 from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.measure import timer
+from voxkern.bench.measure import judge, timer
+from voxkern.bench.measure import station as station_module
 from voxkern.bench.measure.station import Station
 from voxkern.bench.measure.worker import Failure
 
@@ -68,6 +69,60 @@ def test_a_cheat_is_caught(name, reason):
     with pytest.raises(Failure, match=reason) as caught:
         entered(f"cheats:{name}")
     assert caught.value.status == "wrong"
+
+
+NORM = {"op": "group_norm", "input": [1, 4, 2**17], "groups": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "peer", "row"),
+    [
+        ("freezes_once_warm", "torch:conv3d", ROW),
+        ("measures_no_statistics", "torch.nn.functional:group_norm", NORM),
+        (
+            "holds_its_statistics_constant",
+            "torch.nn.functional:group_norm",
+            NORM | {"backward": True},
+        ),
+        (
+            "guesses_the_variance",
+            "torch:var_mean",
+            {"op": "var_mean", "input": [3, 2**17], "dims": [1]},
+        ),
+        ("sums_all_but_the_last", "torch:sum", {"op": "sum", "input": [16, 2**17], "dims": [1]}),
+        (
+            "drops_the_last_pixel_of_its_weight_gradient",
+            "torch:conv3d",
+            {
+                "op": "conv3d",
+                "input": [2, 2, 32, 32, 32],
+                "weight": [4, 2, 1, 1, 1],
+                "backward": True,
+            },
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_shortcut_that_plain_noise_would_hide_is_caught(name, peer, row):
+    def audit(guest):
+        station, contender, _ = entered(guest, *written_cases(row))
+        station.audit(contender)
+
+    audit(peer)
+    with pytest.raises(Failure, match="its error is"):
+        audit(f"cheats:{name}")
+
+
+def test_a_retaken_check_does_not_help_a_kernel_that_lags(monkeypatch):
+    monkeypatch.setattr(timer, "take", lambda prepare, _: timer.Sample(prepare()(), waited=True))
+    monkeypatch.setattr(judge, "check_kinds", lambda *_: None)
+    watch = station_module._watch
+    monkeypatch.setattr(
+        station_module, "_watch", lambda *given: watch(*given[:2], torch.device("cuda"))
+    )
+    assert entered("cheats:honest")[2].status == "right"
+    with pytest.raises(Failure, match="result of earlier data"):
+        entered("cheats:lags_a_call")
 
 
 def test_a_kernel_may_decline():

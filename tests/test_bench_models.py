@@ -35,6 +35,8 @@ def test_a_model_is_judged_by_the_shipped_ones_error():
     results = [Result("", "right", rms_error=error) for error in (0.02, 0.039, 0.041, None)]
     judge_errors(results, results[0], torch.bfloat16)
     assert [result.status for result in results] == ["right", "right", "wrong", "wrong"]
+    judge_errors(results, Result("shipped", "crashed"), torch.bfloat16)
+    assert results[0].status == "unchecked"
 
 
 @torch._dynamo.config.patch(recompile_limit=8)

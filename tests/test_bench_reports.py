@@ -110,15 +110,37 @@ def test_ggml_beside_ours_and_a_third_file(tmp_path):
         assert warning in outcome.output
 
 
-def test_a_repeated_case_loses_no_time(tmp_path):
-    twice = saved(tmp_path / "a.json", layer("a", 1, 1.0), layer("a", 1, 3.0))
+def test_a_repeated_case_pairs_once_and_within_its_suite_first(tmp_path):
+    twice = saved(
+        tmp_path / "a.json", replace(layer("a", 1, 1.0), suite="other"), layer("a", 1, 3.0)
+    )
     voxkern(
         "compare", twice, saved(tmp_path / "b.json", layer("a", 1, 2.0)), "--json", tmp_path / "c"
     )
-    assert [pair["ratio"] for pair in json.loads((tmp_path / "c").read_text())["pairs"]] == [
-        0.5,
-        1.5,
-    ]
+    document = json.loads((tmp_path / "c").read_text())
+    assert [pair["ratio"] for pair in document["pairs"]] == [1.5]
+    assert [row["time_us"] for row in document["unpaired"]] == [1000]
+
+
+def test_fail_below_judges_ggmls_namesakes_and_lost_cases(tmp_path):
+    header, row = (
+        "Backend 1/2: CUDA0\n",
+        (GGML / "ggml_conv2d_cpu.txt").read_text().splitlines(True)[6],
+    )
+    slow, other = row.replace("64756", "964756"), row.replace(",128]", ",64]")
+    both = row + other + slow.replace("CONV_2D", "CONV_2D_IMPLICIT")
+    (tmp_path / "a").write_text(header + both)
+    for status, text in (
+        (0, both),
+        (0, f"{header}{both}Backend 2/2: CPU\n{slow}"),
+        (1, both.replace(row, slow)),
+        (1, both.replace(other, other.split("):")[0] + "): not supported\n")),
+    ):
+        (tmp_path / "b").write_text(text)
+        assert (
+            voxkern("compare", tmp_path / "a", tmp_path / "b", "--fail-below", 1).exit_code
+            == status
+        )
 
 
 def test_fail_below(files, tmp_path):
@@ -163,13 +185,15 @@ def test_names_stay_text_in_markdown_and_in_a_terminal(tmp_path):
     assert printable(HOSTILE) in plain
 
 
-def test_no_output_overwrites_measurements(files):
+@pytest.mark.parametrize("kept", [None, 999], ids=["whole", "cut short"])
+def test_no_output_overwrites_measurements(files, kept):
+    files[1].write_bytes(files[1].read_bytes()[:kept])
     before = files[1].read_bytes()
     for arguments in (
         ["compare", *files, "--json", files[1]],
         ["compare", "--json", files[1], files[0], files[0]],
         ["report", files[0], "-o", files[1]],
-        ["bench", "--cases", files[1], "--json", files[1]],
+        ["bench", "--cases", files[0], "--json", files[0]],
     ):
         outcome = voxkern(*arguments)
         assert (outcome.exit_code, "would be overwritten" in outcome.output) == (2, True)

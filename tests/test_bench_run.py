@@ -20,6 +20,7 @@ from voxkern.bench.files.reading import read_run
 from voxkern.bench.measure.runner import Rules, Runner
 from voxkern.bench.measure.sampling import Budget
 from voxkern.bench.measure.station import Station
+from voxkern.bench.measure.worker import Worker, off_the_clock
 
 GPU = torch.cuda.is_available()
 TIMEOUT_S = 15 if GPU else 8
@@ -94,6 +95,19 @@ def test_the_run_goes_on_past_every_kind_of_failure(tmp_path, cases, capfd, monk
     assert during["pytorch default"].status == "right"
     assert after["unimportable:run"].status == "crashed"
     assert "a_missing_library" in after["unimportable:run"].reason
+
+
+class Dawdler:
+    def dawdle(self, seconds):
+        with off_the_clock():
+            time.sleep(seconds)
+        return "done"
+
+
+def test_the_referees_own_time_is_not_the_contenders():
+    with Worker(Dawdler) as worker:
+        worker.ask(Dawdler.dawdle, 0)(None)
+        assert worker.ask(Dawdler.dawdle, 2)(1.5) == "done"
 
 
 def test_a_guest_is_checked_again_after_it_was_timed():

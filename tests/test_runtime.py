@@ -151,6 +151,8 @@ def test_wandering_addresses_keep_few_graphs(replays):
             convolve_new_data(input, weight)
     assert len(replays._graphs) <= 2
     assert replays._patience > 1
+    replays.forget()
+    assert (replays._graphs, replays._patience) == ({}, 1)
 
 
 @pytest.mark.hopper

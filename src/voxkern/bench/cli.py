@@ -195,8 +195,8 @@ def compare(
         float | None,
         typer.Option(
             metavar="RATIO",
-            help="Exit with status 1 if a case's ratio is lower, a candidate is wrong, "
-            "or nothing pairs.",
+            help="Exit with status 1 if a case's ratio is lower, a candidate is wrong "
+            "or loses a case, or nothing pairs.",
         ),
     ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the comparison.")] = None,

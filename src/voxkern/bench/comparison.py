@@ -1,6 +1,6 @@
 """Pairing the equal cases of several runs. The first run is the baseline."""
 
-import itertools
+import collections
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from voxkern.bench import uncertainty
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import AnyCase, count_of, identity
 from voxkern.bench.decoding import BadInput
+from voxkern.bench.files import ggml
 from voxkern.bench.results import FAULTS, Measurement, Result, Run
 from voxkern.bench.totals import Pair
 
@@ -16,6 +17,9 @@ METHODS = {
     "voxkern": "the median device time, with a cold L2",
     "ggml": "the mean wall time of repeats on warm caches, unchecked",
 }
+
+
+Entry = tuple[Measurement, Result]
 
 
 class Source(NamedTuple):
@@ -29,10 +33,17 @@ class Series:
 
     file: str
     contender: str
-    entries: dict[str, list[tuple[Measurement, Result]]]  # by the case's identity
+    entries: dict[str, list[Entry]]  # by the case's identity
 
     def __str__(self) -> str:
         return f"{self.contender} ({self.file})"
+
+    def timed(self, key: str) -> list[Entry]:
+        return [entry for entry in self.entries.get(key, []) if entry[1].samples_ms]
+
+    def is_namesake_of(self, other: "Series") -> bool:
+        names = self.contender, other.contender
+        return names[0] == names[1] or ggml.may_be_the_same(*names)
 
 
 class Unpaired(NamedTuple):
@@ -47,6 +58,7 @@ class Duel(NamedTuple):
     candidate: Series
     pairs: list[Pair]
     unpaired: list[Unpaired]
+    is_judged: bool  # by `Comparison.failures`
 
     def __str__(self) -> str:
         return f"{self.candidate} against {self.baseline}"
@@ -58,16 +70,18 @@ class Comparison(NamedTuple):
     warnings: list[str]
 
     def failures(self, least_ratio: float) -> Iterator[str]:
-        """A candidate cannot pass by being wrong, or by having nothing to compare."""
-        for duel in self.duels:
+        """A candidate also fails if it is wrong, declines a case, or has nothing to compare."""
+        for duel in (duel for duel in self.duels if duel.is_judged):
             if not duel.pairs:
                 yield f"{duel}: no case is timed in both"
             for pair in duel.pairs:
                 if pair.ratio.value < least_ratio:
                     yield f"{duel}: {pair.case.name} is at {pair.ratio.value:.3f}x"
             for series, case, result, _ in duel.unpaired:
-                if series is duel.candidate and result.status in FAULTS:
-                    yield f"{duel}: {case.name} is {result.status}"
+                if series is duel.candidate and not result.samples_ms:
+                    was_timed = bool(duel.baseline.timed(identity(case)))
+                    if result.status in FAULTS or was_timed:
+                        yield f"{duel}: {case.name} is {result.status}, and has no time"
 
 
 def compare(sources: Sequence[Source], contenders: Collection[str] = ()) -> Comparison:
@@ -77,16 +91,7 @@ def compare(sources: Sequence[Source], contenders: Collection[str] = ()) -> Comp
         if name not in present:
             raise BadInput(f"no contender is named {name!r}; there are {', '.join(present)}")
     baselines, *others = (_series(source, contenders) for source in sources)
-    duels = []
-    for candidates in others:
-        met = []
-        for candidate in candidates:
-            namesakes = [series for series in baselines if series.contender == candidate.contender]
-            met += [_duel(baseline, candidate) for baseline in namesakes or baselines]
-        for baseline in baselines:  # so that none of its cases goes unlisted
-            if all(duel.baseline is not baseline for duel in met):
-                met.append(_duel(baseline, candidates[0]))
-        duels += met
+    duels = [duel for candidates in others for duel in _duels(baselines, candidates)]
     return Comparison(sources, duels, list(dict.fromkeys(_warnings(sources))))
 
 
@@ -110,30 +115,57 @@ def _series(source: Source, chosen: Collection[str]) -> list[Series]:
     return list(series.values())
 
 
-def _duel(baseline: Series, candidate: Series) -> Duel:
-    duel = Duel(baseline, candidate, [], [])
+def _duels(baselines: list[Series], candidates: list[Series]) -> list[Duel]:
+    """Where two files have namesakes, the other meetings are only for information."""
+    met = []
+    for candidate in candidates:
+        namesakes = [series for series in baselines if series.is_namesake_of(candidate)]
+        met += [(baseline, candidate) for baseline in namesakes or baselines]
+    idle = [series for series in baselines if all(series is not baseline for baseline, _ in met)]
+    met += [(baseline, candidates[0]) for baseline in idle]  # so that no case goes unlisted
+    alike = [baseline.is_namesake_of(candidate) for baseline, candidate in met]
+    return [_duel(*both, same or not any(alike)) for both, same in zip(met, alike, strict=True)]
+
+
+def _duel(baseline: Series, candidate: Series, is_judged: bool) -> Duel:
+    duel = Duel(baseline, candidate, [], [], is_judged)
     for key in baseline.entries | candidate.entries:
-        timed = [
-            [entry for entry in series.entries.get(key, []) if entry[1].samples_ms]
-            for series in (baseline, candidate)
-        ]
-        # Repeats of a case pair off in order. The shorter list starts again.
-        rounds = zip(*map(itertools.cycle, timed), strict=False)
-        duel.pairs.extend(_pair(*both) for both in itertools.islice(rounds, max(map(len, timed))))
+        matches = _matched(baseline.timed(key), candidate.timed(key))
+        duel.pairs.extend(_pair(*both) for both in matches)
+        paired = {id(result) for both in matches for _, result in both}
         for series, other in ((baseline, candidate), (candidate, baseline)):
             for found, result in series.entries.get(key, []):
-                if not result.samples_ms:
-                    reason = ": ".join(filter(None, [result.status, result.reason]))
-                    reason = "not timed" if result.status == "right" else reason
-                elif not all(timed):
-                    reason = f"{'not timed in' if key in other.entries else 'not in'} {other.file}"
-                else:
-                    continue
-                duel.unpaired.append(Unpaired(series, found.case, result, reason))
+                if id(result) not in paired:
+                    reason = _why_unpaired(result, key, other)
+                    duel.unpaired.append(Unpaired(series, found.case, result, reason))
     return duel
 
 
-def _pair(theirs: tuple[Measurement, Result], ours: tuple[Measurement, Result]) -> Pair:
+def _matched(theirs: list[Entry], ours: list[Entry]) -> list[tuple[Entry, Entry]]:
+    """Repeats of a case pair off in order, and first within suites of one name."""
+    waiting = collections.defaultdict[str, collections.deque[Entry]](collections.deque)
+    for entry in theirs:
+        waiting[entry[0].suite].append(entry)
+    matches, strangers = [], []
+    for entry in ours:
+        if queue := waiting[entry[0].suite]:
+            matches.append((queue.popleft(), entry))
+        else:
+            strangers.append(entry)
+    rest = (entry for queue in waiting.values() for entry in queue)
+    return matches + list(zip(rest, strangers, strict=False))
+
+
+def _why_unpaired(result: Result, key: str, other: Series) -> str:
+    if not result.samples_ms:
+        status = "not timed" if result.status == "right" else result.status
+        return f"{status}: {result.reason}" if result.reason and status != "not timed" else status
+    if other.timed(key):
+        return f"repeated more often than in {other.file}"
+    return f"{'not timed in' if key in other.entries else 'not in'} {other.file}"
+
+
+def _pair(theirs: Entry, ours: Entry) -> Pair:
     (before, baseline), (after, candidate) = theirs, ours
     value = baseline.median_ms / candidate.median_ms
     ratio = uncertainty.unpaired(value, after.rounds(candidate), before.rounds(baseline))

@@ -52,6 +52,8 @@ def decode(kind: Any, value: Any, name: str = "it") -> Any:
         return {key: decode(parts[1], item, f"each of {name}") for key, item in items}
     if kind not in _WORDS:
         return _record(kind, decode(dict, value, name))
+    if kind is int and type(value) is float and value.is_integer():  # as a data frame saves it
+        value = int(value)
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise BadInput(f"{name} must be {_WORDS[kind]}, not {reprlib.repr(value)}")
     if kind in (int, float) and not abs(value) < _LARGEST:  # NaN too

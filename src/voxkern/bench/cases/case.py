@@ -12,6 +12,7 @@ from torch import Tensor
 
 import voxkern
 from voxkern.bench.cases.contenders import COMPILED, PYTORCH, Contender
+from voxkern.bench.cases.data import Data, emphasize_edges
 from voxkern.runtime.layout import Layout
 
 Sizes = tuple[int, ...]
@@ -30,6 +31,7 @@ class Operand(NamedTuple):
     needs_gradient: bool = False
     deviation: float = 1
     dtype: str | None = None  # if it is not the case's
+    summed: Sizes = ()  # its axes along which a result adds up many terms
 
 
 @dataclass(frozen=True)
@@ -111,21 +113,28 @@ class Case(ABC):
         most = round(4000 ** (1 / len(self.input)))
         return replace(self, input=tuple(min(size, most) for size in self.input))
 
-    def tensors(self, device: torch.device, seed: int) -> list[Tensor]:
+    def tensors(self, device: torch.device, data: Data) -> list[Tensor]:
         tensors = []
         for operand in self.operands:
             last = self.layout == "channels_last" and len(operand.shape) > 1
             dtype = getattr(torch, operand.dtype or self.dtype)
             tensor = Layout.dense(operand.shape, dtype, channels_last=last).empty(device)
             tensors.append(tensor.requires_grad_(operand.needs_gradient))
-        self.draw(tensors, seed)
+        self.draw(tensors, data)
         return tensors
 
-    def draw(self, tensors: Sequence[Tensor], seed: int) -> None:
-        """The same random data in every process. It changes no address, and no version counter."""
-        generator = torch.Generator(tensors[0].device).manual_seed(seed)
-        for tensor, operand in zip(tensors, self.operands, strict=True):
-            tensor.data.normal_(0, operand.deviation, generator=generator)
+    def draw(self, tensors: Sequence[Tensor], data: Data) -> None:
+        """It changes no address and no version counter, so it is invisible to a cache's key."""
+        generator = torch.Generator(tensors[0].device).manual_seed(data.seed)
+        values = [tensor.data for tensor in tensors]
+        for tensor, operand in zip(values, self.operands, strict=True):
+            tensor.normal_(0, operand.deviation, generator=generator)
+        self._shape_noise(values, generator)
+        for tensor, operand in zip(values, self.operands, strict=True):
+            emphasize_edges(tensor, operand.summed * data.edges)
+
+    def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:  # noqa: B027
+        """For an op that plain noise would not test."""
 
     def run(self, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         results = function(*tensors)

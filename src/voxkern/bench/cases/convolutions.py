@@ -154,11 +154,14 @@ class ConvolutionGradients(Convolution):
     @property
     def operands(self) -> list[Operand]:
         wanted = [operand._replace(needs_gradient=True) for operand in super().operands[:2]]
-        return [*wanted, Operand("gradient", self.output)]
+        pixels = 0, *range(2, len(self.input))
+        return [*wanted, Operand("gradient", self.output, summed=pixels)]
 
     def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
         *operands, gradient = tensors
         output = function(*operands)
+        if not getattr(output, "requires_grad", False):
+            raise TypeError("its result is not a tensor that can be differentiated")
         return lambda: torch.autograd.grad(output, operands, gradient)
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.bench.cases.case import Case, Function, Operand, Sizes, by
+from voxkern.bench.cases.data import vary_statistics
 from voxkern.pool import problem as pool_problem
 from voxkern.reduce import reference as reduce_reference
 
@@ -88,6 +89,14 @@ class Reduction(Case):
     def shapes(self) -> str:
         return f"{super().shapes} over {by(self.dims)}"
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("input", self.input, summed=self.dims * self.rounds_off)]
+
+    def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:
+        if self.op == "var_mean":
+            vary_statistics(tensors[0], set(range(len(self.input))) - set(self.dims), generator)
+
     def _validate_own(self) -> None:
         if not 0 < len(self.dims) == len(set(self.dims) & set(range(len(self.input)))):
             raise ValueError(f"dims must be distinct axes of the input, not {list(self.dims)}")
@@ -122,8 +131,14 @@ class Normalization(Case):
     @property
     def operands(self) -> list[Operand]:
         shapes = {"input": self.input, "weight": self.input[1:2], "bias": self.input[1:2]}
-        gradient = [Operand("gradient", self.input)] * self.backward
-        return [*(Operand(*named, self.backward) for named in shapes.items()), *gradient]
+        gradient = Operand("gradient", self.input, summed=(0, *range(2, len(self.input))))
+        operands = [Operand(*named, self.backward) for named in shapes.items()]
+        return operands + [gradient] * self.backward
+
+    def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:
+        vary_statistics(tensors[0], (0, 1), generator)
+        if self.backward:  # or its terms through the statistics would average to nothing
+            tensors[3].add_(tensors[0], alpha=0.25)
 
     def _validate_own(self) -> None:
         if len(self.input) < 2 or self.groups < 1 or self.input[1] % self.groups:

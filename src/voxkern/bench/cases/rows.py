@@ -51,6 +51,8 @@ def written_cases(row: Row, trains: bool = False) -> list[Case]:
     known = {field.name for field in fields(kind)} | _REMARKS | {"backward"}
     if unknown := sorted(row.keys() - known):
         raise BadInput(f"{row['op']} has no argument {reprlib.repr(unknown[0])}")
+    if row.get("backward") and kind in (Reduction, Permutation):
+        raise BadInput(f"{row['op']} has no backward case")
     passes = [row.get("backward", trains)]
     if trains and kind is Convolution and "backward" not in row:
         passes = [False, True]

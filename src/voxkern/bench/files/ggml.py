@@ -21,8 +21,9 @@ _DEVICE = re.compile(r"Device description: *(.*\S)")
 _CONSOLE_ROW = re.compile(r"\b([A-Z][A-Z0-9_]+)\((\w+=.*)")
 _TIME = re.compile(r"\s*\d+\s+runs\s+-\s+(\S+)\s+us/run")
 _INSERT = re.compile(r"INSERT INTO test_backend_ops\b(.*)")
-_VALUES = re.compile(r" *\(([^()]*)\) *VALUES *\('(.*)'\);?\s*")
+_VALUES = re.compile(r" *\(([^()]*)\) *VALUES *\('(.*)'\)")
 _PARAMETER = re.compile(r"(\w+)=(\[[^\]]*\]|[^,]*)")
+_CONTENDER = re.compile(r"ggml( (?!CONV_)\S+)?( CONV_\w+)?")
 _CONVOLUTION = re.compile(r"CONV_([23])D(?!_DW)(_\w+)?")  # pull requests add a suffix
 
 
@@ -61,11 +62,19 @@ def run_of(text: str) -> Run:
     return Run(lines[0].started, devices or None, versions, None, measurements, "ggml", notes)
 
 
+def may_be_the_same(first: str, second: str) -> bool:
+    """Of two contenders. A pasted fragment does not name its backend."""
+    one, other = _CONTENDER.fullmatch(first), _CONTENDER.fullmatch(second)
+    return bool(one and other and one[2] == other[2] and not (one[1] and other[1]))
+
+
 def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
     backend = device = ""
     for number, whole in enumerate(text.splitlines(), 1):
         line = _COLOUR.sub("", whole[:_LONGEST_LINE]).replace("\xa0", " ")
         with within(f"line {number}"):
+            if max(line.count("us/run"), line.count("INSERT INTO")) > 1:
+                raise BadInput("it holds several rows, whose line breaks were lost")
             if insert := _INSERT.search(line):
                 row = _sql_line(number, insert[1])
             elif console := _CONSOLE_ROW.search(line):
@@ -98,7 +107,7 @@ def _console_line(number: int, op: str, rest: str, backend: str) -> _Line | None
 
 def _sql_line(number: int, rest: str) -> _Line | None:
     """Never executed. ggml quotes every value, and escapes none."""
-    if not (parts := _VALUES.fullmatch(rest)):
+    if not (parts := _VALUES.match(rest)):
         raise BadInput("this INSERT is damaged or cut short")
     names, values = re.findall(r"\w+", parts[1]), re.split(r"', *'", parts[2])
     if len(names) != len(values):

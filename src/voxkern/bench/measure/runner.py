@@ -30,7 +30,7 @@ from voxkern.bench.results import Measurement, Result, Run
 
 TIMEOUT_S = 300.0
 _HOST_CALLS = 50  # few enough that the launch queue never fills
-_AUDIT_SEED, _SEEDS_PER_ROUND = 2, 2**16
+_SEEDS_PER_ROUND = 2**16
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,8 @@ class Runner:
                 calls = min(math.ceil(LONG_MS / result.median_ms), _HOST_CALLS)
                 if costs := ask(who, Station.costs, who, calls):
                     result.host_us, result.peak_bytes, result.scratch_bytes = costs
-            if who.guest and result.status == "right":  # it may have been right only at first
-                ask(who, Station.enter, case, who, _AUDIT_SEED)
+            if who.guest and result.status == "right":
+                ask(who, Station.audit, who)
                 self._tidy(Station.make_room, self._worker(who))
         return found
 

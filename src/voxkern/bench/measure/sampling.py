@@ -38,7 +38,7 @@ def sample(
         if budget.rounds:
             if rounds == budget.rounds:
                 return
-        elif time.monotonic() > deadline or _is_settled(found, rounds):
+        elif time.monotonic() > deadline or _is_settled(found, order, rounds):
             return
 
 
@@ -50,6 +50,8 @@ def _is_hopeless(result: Result, found: Measurement) -> bool:
     return result.median_ms > max(LONG_MS, 2 * best.median_ms)
 
 
-def _is_settled(found: Measurement, rounds: int) -> bool:
-    ratios = (found.ratio(result) for result in found.results if not result.is_peer)
-    return rounds >= 10 and all(ratio.is_tight for ratio in ratios if ratio)
+def _is_settled(found: Measurement, running: list[Result], rounds: int) -> bool:
+    """PyTorch's modes hold it up only where nobody else has a ratio."""
+    ratios = [(result.is_peer, ratio) for result in running if (ratio := found.ratio(result))]
+    watched = [ratio for is_peer, ratio in ratios if not is_peer] or [ratio for _, ratio in ratios]
+    return rounds >= 10 and all(ratio.is_tight for ratio in watched)

@@ -18,17 +18,22 @@ from torch import Tensor
 import voxkern
 from voxkern.bench.cases.case import Call, Case, Function
 from voxkern.bench.cases.contenders import Contender
+from voxkern.bench.cases.data import Data
 from voxkern.bench.measure import judge, timer
 from voxkern.bench.measure.limits import measure_limits
-from voxkern.bench.measure.worker import Failure, describe_error
+from voxkern.bench.measure.worker import Failure, describe_error, off_the_clock
 from voxkern.bench.results import SAMPLES_PER_TURN, Limits, Result
 from voxkern.runtime import trace
 from voxkern.runtime.backend import Refusal
 from voxkern.runtime.pipeline import forget_replays
 
-_FIRST_SEED = 0
+_FIRST, _CHECKED, _AUDITED = Data(0), Data(1), Data(2, edges=True)
 _LEAST_CHECK_SPINS = 4
-_MOST_SHIFT_BYTES = 2**26
+_WARMING_CALLS = 2  # the first in another process, or on new addresses, are slow
+_MOST_SHIFT_BYTES = (
+    2**20,
+    2**26,
+)  # PyTorch's allocator has a pool for small tensors, and one for large
 
 
 def prepare_device(cudnn_benchmark: bool) -> torch.device:
@@ -53,13 +58,13 @@ class _Bout(NamedTuple):
     drawn: list[Tensor]  # in the case's layout
     tensors: list[Tensor]  # the same values, as the contender takes them
 
-    def prepare(self, seed: int | None = None) -> Call:
-        if seed is not None:
-            self.draw(seed)
+    def prepare(self, data: Data | None = None) -> Call:
+        if data is not None:
+            self.draw(data)
         return self.case.prepare(self.function, self.tensors)
 
-    def draw(self, seed: int) -> None:
-        self.case.draw(self.drawn, seed)
+    def draw(self, data: Data) -> None:
+        self.case.draw(self.drawn, data)
         if self.tensors is not self.drawn:
             for tensor, values in zip(self.tensors, self.drawn, strict=True):
                 tensor.data.copy_(values.data)
@@ -73,7 +78,7 @@ class Station:
         self._synchronize = torch.get_device_module(self._device).synchronize
         self._guests: dict[str, Function] = {}
         self._functions: dict[Contender, Function] = {}  # for the case in hand
-        self._expected: dict[int, list[judge.Expected]] = {}  # by seed
+        self._expected: dict[Data, list[judge.Expected]] = {}
 
     def gpu(self) -> tuple[str, str] | tuple[None, None]:
         """Its name and its UUID."""
@@ -114,7 +119,7 @@ class Station:
             raise Failure("refused", f"it is a {type(function).__name__}, which cannot be called")
         self._guests[guest] = function
 
-    def enter(self, case: Case, contender: Contender, seed: int = 1) -> Result:
+    def enter(self, case: Case, contender: Contender) -> Result:
         """Make a contender's first call on a case, and judge two more, or raise a `Failure`.
 
         Those are made as timed ones are, on new data at the same addresses.
@@ -141,8 +146,16 @@ class Station:
         first_sums = judge.checksums(outputs)
         judge.poison(outputs)
         del call, outputs
-        result.rms_error = max(self._check(contender, bout, seed, first_sums) for _ in range(2))
+        result.rms_error = max(self._check(contender, bout, _CHECKED, first_sums) for _ in range(2))
         return result
+
+    def audit(self, contender: Contender) -> None:
+        """Judge the call after a turn's last. A kernel may be right only while it is new."""
+        bout = self._bout(contender)
+        with _as(contender):
+            for seed in range(_WARMING_CALLS + SAMPLES_PER_TURN):
+                judge.poison(bout.prepare(Data(_AUDITED.seed + 1 + seed))())
+        self._check(contender, bout, _AUDITED, [])
 
     def make_room(self) -> None:
         """For the other workers."""
@@ -158,9 +171,10 @@ class Station:
 
     def turn(self, contender: Contender, first_seed: int, waits: bool) -> list[timer.Sample]:
         """Where buffers lie can move a time by a few percent, so each turn has them elsewhere."""
-        shift = torch.empty(
-            random.randrange(_MOST_SHIFT_BYTES), dtype=torch.uint8, device=self._device
-        )
+        shift = [
+            torch.empty(random.randrange(most), dtype=torch.uint8, device=self._device)
+            for most in _MOST_SHIFT_BYTES
+        ]
         with _as(contender):
             samples = _samples(self._bout(contender), first_seed, waits)
         del shift
@@ -175,30 +189,30 @@ class Station:
 
     def _bout(self, contender: Contender) -> _Bout:
         with _as_referee():
-            tensors = drawn = self._case.tensors(self._device, _FIRST_SEED)
+            tensors = drawn = self._case.tensors(self._device, _FIRST)
             if contender.contiguous:
                 tensors = [t.detach().contiguous().requires_grad_(t.requires_grad) for t in drawn]
         return _Bout(self._case, self._functions[contender], drawn, tensors)
 
     def _check(
-        self, contender: Contender, bout: _Bout, seed: int, first_sums: list[float]
+        self, contender: Contender, bout: _Bout, data: Data, first_sums: list[float]
     ) -> float:
         """The truth comes after the call, which so finds no right values lying in memory."""
         with _as(contender):
-            results, settled = _watch(bout, seed, self._device)
+            results, settled = _watch(bout, data, self._device)
         with _as_referee():
-            pristine = bout.case.tensors(self._device, seed)
+            pristine = bout.case.tensors(self._device, data)
             judge.check_operands(bout.case, bout.tensors, pristine)
-            if seed not in self._expected:
-                self._expected = {seed: judge.expectations(bout.case, pristine)}
+            if data not in self._expected:
+                self._expected = {data: judge.expectations(bout.case, pristine)}
             del pristine
             try:
-                return judge.check_values(results, self._expected[seed], settled, first_sums)
+                return judge.check_values(results, self._expected[data], settled, first_sums)
             finally:
                 judge.poison([*results, *settled])
 
 
-def _watch(bout: _Bout, seed: int, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+def _watch(bout: _Bout, data: Data, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """A call's results as the current stream sees them when it returns, and as they settle.
 
     The data is drawn behind the timer's spin, so a stream that does not wait reads the old.
@@ -207,12 +221,12 @@ def _watch(bout: _Bout, seed: int, device: torch.device) -> tuple[list[Tensor], 
     results: list[Tensor] = []
 
     def prepare() -> Callable[[], None]:
-        call = bout.prepare(seed)
+        call = bout.prepare(data)
 
         def watched() -> None:
             results[:] = call()
             judge.check_kinds(bout.case, results, device)
-            copies[:] = [result.detach().clone() for result in results]
+            copies[:] = _copied(results)
 
         return watched
 
@@ -220,21 +234,32 @@ def _watch(bout: _Bout, seed: int, device: torch.device) -> tuple[list[Tensor], 
         prepare()()
         return copies, results
     for spins in (spins for spins in timer.SPINS if spins >= _LEAST_CHECK_SPINS):
-        judge.poison([*copies, *results])
-        del copies[:], results[:]
-        bout.draw(_FIRST_SEED)
+        if results:  # of an attempt whose spin was too short. It must not help this one.
+            judge.poison([*copies, *results])
+            del copies[:], results[:]
+            judge.poison(bout.prepare(_FIRST)())
+        bout.draw(_FIRST)
         if not timer.take(prepare, spins).waited:
             break
     return copies, results
+
+
+def _copied(results: Sequence[Tensor]) -> list[Tensor]:
+    """The smallest first, before unfinished work has had time to end."""
+    try:
+        copies = {id(r): r.detach().clone() for r in sorted(results, key=Tensor.numel)}
+    except torch.OutOfMemoryError:
+        raise Failure("unchecked", "the referee has no memory for a copy of the result") from None
+    return [copies[id(result)] for result in results]
 
 
 def _samples(bout: _Bout, first_seed: int, waits: bool) -> list[timer.Sample]:
     """Each has data of its own, so a cache of results never hits."""
     seeds = itertools.count(first_seed)
     sample: Callable[[timer.Prepare], timer.Sample] = timer.take if waits else timer.device_time
-    for _ in range(2):  # the first calls in another process, or on new addresses, are slow
+    for _ in range(_WARMING_CALLS):
         bout.prepare()()
-    return [sample(lambda: bout.prepare(next(seeds))) for _ in range(SAMPLES_PER_TURN)]
+    return [sample(lambda: bout.prepare(Data(next(seeds)))) for _ in range(SAMPLES_PER_TURN)]
 
 
 def _costs(bout: _Bout, calls: int) -> Costs:
@@ -269,6 +294,7 @@ def _as(contender: Contender) -> Iterator[None]:
 def _as_referee() -> Iterator[None]:
     """A fault here is not the contender's."""
     try:
-        yield
+        with off_the_clock():
+            yield
     except (RuntimeError, ValueError) as error:
         raise Failure("unchecked", f"the referee failed: {describe_error(error)}") from None

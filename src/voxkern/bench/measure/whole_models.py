@@ -145,6 +145,10 @@ def _disqualifying(result: Result) -> Iterator[None]:
 
 def judge_errors(results: Sequence[Result], shipped: Result, dtype: torch.dtype) -> None:
     allowed = max(2 * (shipped.rms_error or 0), 2 * torch.finfo(dtype).eps)
-    for result in results:
-        if result.status == "right" and (result.rms_error is None or result.rms_error > allowed):
+    for result in (result for result in results if result.status == "right"):
+        if result.rms_error is not None and result.rms_error <= allowed:
+            continue
+        if result.rms_error is not None and shipped.rms_error is None:
+            result.disqualify("unchecked", "the shipped model gave no error to judge by")
+        else:
             result.disqualify("wrong", f"its RMS error is not within {allowed:.1e}")

@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -19,6 +20,10 @@ Answer = TypeVar("Answer")
 
 _LONGEST_REASON = 300
 _GRACE_S = 5
+_PAUSE, _RESUME = "pause", "resume"
+_LONGEST_PAUSE_S = 3600
+
+_to_parent: Connection | None = None  # in a worker only
 
 
 class Failure(Exception):
@@ -32,6 +37,18 @@ class Failure(Exception):
 def describe_error(error: BaseException) -> str:
     summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
     return " ".join(summary.split())[:_LONGEST_REASON]
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """In a worker: this part of an answer does not count towards the limit on its time."""
+    if _to_parent:
+        _to_parent.send(_PAUSE)
+    try:
+        yield
+    finally:
+        if _to_parent:
+            _to_parent.send(_RESUME)
 
 
 class Worker:
@@ -81,21 +98,25 @@ class Worker:
                 process.join()
 
     def _answer(self, timeout_s: float | None) -> Any:
-        ready = wait([self._pipe, self._process.sentinel], timeout_s)
-        if not ready:
-            self.stop()
-            raise Failure("hung", f"it was stopped after {timeout_s:g} s")
-        try:
-            if self._pipe not in ready:
-                raise EOFError
-            answer, is_last = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            raise self._death() from None
+        message: Any = _RESUME
+        while message in (_PAUSE, _RESUME):
+            message = self._receive(_LONGEST_PAUSE_S if message == _PAUSE else timeout_s)
+        answer, is_last = message
         if is_last:
             self.stop()
         if isinstance(answer, Failure):
             raise answer
         return answer
+
+    def _receive(self, timeout_s: float | None) -> Any:
+        ready = wait([self._pipe, self._process.sentinel], timeout_s)
+        if not ready:
+            self.stop()
+            raise Failure("hung", f"it was stopped after {timeout_s:g} s")
+        with suppress(EOFError, ConnectionError):
+            if self._pipe in ready:
+                return self._pipe.recv()
+        raise self._death()
 
     def _death(self) -> Failure:
         process = self._process
@@ -106,6 +127,8 @@ class Worker:
 
 
 def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
+    global _to_parent
+    _to_parent = pipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a contender's prints are not the report
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -38,7 +38,7 @@ def title(case: AnyCase) -> str:
         tags.append(f"{_SHORT_DTYPES[weight_dtype]} weights")
     if isinstance(case, Case):
         tags += ["channels-last"] * (case.layout == "channels_last")
-        tags += ["bias"] * getattr(case, "bias", False) + ["backward"] * is_backward(case)
+        tags += ["backward"] if is_backward(case) else ["bias"] * getattr(case, "bias", False)
     return f"{name} ({', '.join(tags)})"
 
 
