@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 
@@ -41,3 +42,9 @@ def strict_numbers(monkeypatch):
     yield
     if torch.cuda.memory_reserved() > 2**30:  # other test processes share the GPU
         torch.cuda.empty_cache()
+
+
+def pytest_collection_finish():
+    """The interpreter makes many small objects, and each collection would walk every library's."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -1,5 +1,6 @@
 """`voxkern bench` from end to end, with its processes. Nothing here asserts a speed."""
 
+import functools
 import json
 import os
 import signal
@@ -151,8 +152,10 @@ def test_an_interrupted_run_keeps_its_cases_and_an_existing_file(
     command += ["--contender", "cheats:signals_and_hangs", "--backend", "torch", "--rounds", "1"]
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    # A background job inherits an ignored SIGINT.
+    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, preexec_fn=interruptible
     ) as process:
         while process.poll() is None and not (tmp_path / "reached").exists():
             time.sleep(0.05)

@@ -34,8 +34,9 @@ VARIANTS = {
 
 
 DIRECT_LAYERS = [
-    case
-    for case in SUITES["conv-cliffs"] + SUITES["conv-varied"]
+    pytest.param(case, marks=marks, id=case.name)
+    for suite, marks in (("conv-cliffs", ()), ("conv-varied", pytest.mark.gpu))  # for CI's time
+    for case in SUITES[suite]
     if min(case.weight[:2]) <= 4 and "backward" not in case.name
 ]
 
@@ -67,7 +68,7 @@ def test_im2col_tile(tile):
     assert_builds_cleanly(im2col.tile_source(tile, PLAIN._replace(activation=SILU)))
 
 
-@pytest.mark.parametrize("case", DIRECT_LAYERS, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", DIRECT_LAYERS)
 def test_the_direct_kernels_of_a_layer(case):
     geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
     problem = problem_of(case.input, case.weight, **geometry)

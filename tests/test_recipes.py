@@ -107,7 +107,7 @@ def cut_in_two(model, family, op, input):
     return randn(*input.shape[:2], input.shape[2] if GPU else 1, unit, 5 * unit)
 
 
-@pytest.mark.parametrize("op", ["encode", "decode"])
+@pytest.mark.parametrize("op", [pytest.param("encode", marks=pytest.mark.gpu), "decode"])
 @pytest.mark.parametrize("family", ["wan2.1", "cogvideox", "sd", *SLOW_TO_INTERPRET])
 @torch.no_grad()
 def test_tiles(family, op):

@@ -1,6 +1,7 @@
 """Builds Triton kernels for one GPU and prints what they use. The interpreter must be off."""
 
 import ctypes
+import gc
 import itertools
 import json
 import re
@@ -148,4 +149,5 @@ def build_all(architecture):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection would walk all of PyTorch's objects
     print(json.dumps(list(build_all(sys.argv[1]))))
