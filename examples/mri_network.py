@@ -23,7 +23,7 @@ class Job:
     steps: int
 
 
-JOB = Job(1, (32, 64, 128), (128, 80, 128), 300) if GPU else Job(2, (8, 16), (64, 40, 64), 200)
+JOB = Job(1, (32, 64, 128), (128, 80, 128), 300) if GPU else Job(3, (8, 16), (44, 28, 44), 200)
 
 
 def load_halves() -> list[tuple[Tensor, Tensor]]:

@@ -29,12 +29,11 @@ def test_the_demo_with_a_users_scan(tmp_path):
     scan.to_filename(tmp_path / "own scan.nii.gz")
     command = [sys.executable, DEMO, tmp_path / "own scan.nii.gz", "--output", tmp_path]
     gpu = torch.cuda.is_available()
-    command += [] if gpu else ["--steps", "100"]  # all 200 would take a fifth of CI's time
     text = subprocess.check_output(command, text=True)
     scores = [float(score) for score in re.findall(r"matter (\d\.\d+)", text)]
     agreements = [float(share) for share in re.findall(r"([\d.]+)% of", text)]
     assert len(scores) == (6 if gpu else 4)
-    assert min(scores) > (0.9 if gpu else 0.8)
+    assert min(scores) > (0.9 if gpu else 0.85)
     assert min(agreements) >= 99.9
     assert ("halo_conv" if has_hopper() else "implicit_gemm") in text
     assert "skull-stripped T1" in text
