@@ -1,13 +1,15 @@
 """Importing this spares Triton's interpreter work that it repeats. No result changes."""
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 # Otherwise it works out each integer operation's overflow, and then ignores the answer.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
-patched_modules, block_types, numpy_types = set(), {}, {}
-build_block_type, find_numpy_type = tl.block_type.__init__, interpreter._get_np_dtype
+patched_modules, block_types, tensor_fields, numpy_types = set(), {}, {}, {}
+build_block_type, build_tensor = tl.block_type.__init__, tl.tensor.__init__
+broadcast, find_numpy_type = TritonSemantic.broadcast_impl_value, interpreter._get_np_dtype
 
 
 def call_device_function(function, *arguments, **keywords):
@@ -26,6 +28,18 @@ def share_block_type(block, element, shape):
     block.__dict__ = block_types[key]
 
 
+def share_shape(tensor, handle, type):
+    if type.name not in tensor_fields:
+        build_tensor(tensor, handle, type)
+        tensor_fields[type.name] = tensor.shape, tensor.numel
+    tensor.shape, tensor.numel = tensor_fields[type.name]
+    tensor.handle, tensor.type, tensor.dtype = handle, type, type.scalar
+
+
+def broadcast_unless_alike(semantic, left, right):
+    return (left, right) if left.shape is right.shape else broadcast(semantic, left, right)
+
+
 def numpy_type(dtype):
     if dtype.name not in numpy_types:
         numpy_types[dtype.name] = find_numpy_type(dtype)
@@ -35,3 +49,5 @@ def numpy_type(dtype):
 interpreter.InterpretedFunction.__call__ = call_device_function
 interpreter._get_np_dtype = numpy_type
 tl.block_type.__init__ = share_block_type
+tl.tensor.__init__ = share_shape
+TritonSemantic.broadcast_impl_value = broadcast_unless_alike
