@@ -37,6 +37,7 @@ TILES = tuple(
         (128, 2, 128),
         (128, 3, 128),
         (160, 1, 128),
+        (160, 2, 128),
         (192, 1, 128),
         (192, 2, 128),
         (256, 1, 128),
@@ -169,7 +170,7 @@ def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
     tma = 2 * _tile_pixels(tile) + 1.4 * _tile_channels(tile)
     l2 = loaded_rows * work.pixel_bytes / blocks / 33 * min(items / clusters, 1)
     storing = (19 if pieces == 1 else 30) * tile.patches * tile.out_channels + 300
-    adding = 5000 + pieces * work.pixels * work.out_channels / 400 if pieces > 1 else 0
+    adding = 4000 + pieces * work.pixels * work.out_channels / 600 if pieces > 1 else 0
     return ceil_div(items, clusters) * (steps * max(multiplying, tma, l2) + storing) + adding
 
 
