@@ -2,6 +2,7 @@ import gc
 import math
 import os
 
+import filelock
 import pytest
 import torch
 
@@ -12,6 +13,32 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and spare threads spin while they wait for one.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that tests start
+
+
+GUARD_BYTES, GUARD_VALUE = 4096, 0xA5
+HUGE_BYTES = 60 * 2**30
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=1, help="so many times the usual random calls")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        (count,) = marker.args
+        if not torch.cuda.is_available():  # the interpreter is slow
+            count = marker.kwargs.get("cpu", count)
+        metafunc.parametrize("seed", range(count * metafunc.config.getoption("seeds")))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("huge"):
+            item.add_marker("gpu")
+        for marker, fixture in (("seeds", "guard_bands"), ("huge", "whole_gpu")):
+            if item.get_closest_marker(marker) and fixture not in item.fixturenames:
+                item.fixturenames.append(fixture)
 
 
 def pytest_runtest_setup(item):
@@ -34,13 +61,45 @@ def strict_numbers(monkeypatch):
 
     def poisoned(layout, device):
         buffer = allocate(layout, device)
-        return buffer.fill_(
-            math.nan if buffer.is_floating_point() else -1
-        )  # all bits: NaN in any type
+        # With all bits set, an integer is NaN in any type.
+        return buffer.fill_(math.nan if buffer.is_floating_point() else -1)
 
     monkeypatch.setattr(pipeline, "allocate", poisoned)
     yield
     if torch.cuda.memory_reserved() > 2**30:  # other test processes share the GPU
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def guard_bands(strict_numbers, monkeypatch):
+    """Each buffer of ours lies between two that no kernel may change."""
+    from voxkern.runtime import pipeline
+
+    bands = []
+
+    def guarded(layout, device):
+        itemsize = layout.dtype.itemsize
+        room = torch.empty(
+            layout.span * itemsize + 2 * GUARD_BYTES, dtype=torch.uint8, device=device
+        )
+        room.fill_(0xFF)  # NaN in any type
+        bands.extend(band.fill_(GUARD_VALUE) for band in (room[:GUARD_BYTES], room[-GUARD_BYTES:]))
+        buffer = torch.empty(0, dtype=layout.dtype, device=device)
+        return buffer.set_(room.untyped_storage(), GUARD_BYTES // itemsize, *layout[:2])
+
+    monkeypatch.setattr(pipeline, "allocate", guarded)
+    yield
+    assert not bands or (torch.cat(bands) == GUARD_VALUE).all(), "a kernel wrote out of bounds"
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """One huge test at a time, among all of a run's processes."""
+    if torch.cuda.get_device_properties().total_memory < HUGE_BYTES:
+        pytest.skip(f"needs a GPU with {HUGE_BYTES >> 30} GiB")
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "voxkern-huge.lock"):
+        yield
+        gc.collect()
         torch.cuda.empty_cache()
 
 

@@ -1,5 +1,6 @@
 """Data and checks that the test files share."""
 
+import ast
 import json
 import math
 from itertools import product
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import exact, reference
+from voxkern.bench.cases import exact
+from voxkern.conv import reference
 from voxkern.conv.arguments import parse_window
 from voxkern.conv.portable import plan as portable
 from voxkern.conv.problem import Problem
@@ -19,6 +21,7 @@ from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Pipeline
 
+PACKAGE = Path(voxkern.__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 OUR_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
@@ -30,6 +33,7 @@ OTHER_GPUS = [
     Device("cuda", "sm_100", 148, 227 * 1024),  # B200
     Device("cuda", "sm_120", 170, 99 * 1024),  # RTX 5090
     Device("hip", "gfx942", 304, 64 * 1024),  # MI300X
+    Device("xpu", "xpu", 20, 64 * 1024),  # Arc B580
 ]
 
 
@@ -38,14 +42,23 @@ def has_hopper():
 
 
 def hopper_takes(problem):
-    from voxkern.conv.hopper import choice
+    from voxkern.conv.hopper import plan as hopper
 
-    return isinstance(choice.plan(problem, H100, "hopper"), Pipeline)
+    return isinstance(hopper.plan(problem, H100, "hopper"), Pipeline)
 
 
-def cpu_sample(count, sample):
-    """Seeds. The interpreter is slow, so with no GPU only the first few run."""
-    return [pytest.param(i, marks=() if i < sample else pytest.mark.gpu) for i in range(count)]
+def triton_kernels():
+    """The names of the package's Triton functions that no other calls."""
+    modules = (ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py"))
+    functions = [
+        node
+        for module in modules
+        for node in module.body
+        if "triton.jit" in map(ast.unparse, getattr(node, "decorator_list", ()))
+    ]
+    nodes = (node for function in functions for node in ast.walk(function))
+    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return {function.name for function in functions} - called
 
 
 def shapes(family):
@@ -155,14 +168,6 @@ def scattered(tensor, draw):
 
 def assert_identical(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def needs_memory(gibibytes):
-    enough = (
-        torch.cuda.is_available()
-        and torch.cuda.get_device_properties().total_memory >= gibibytes * 2**30
-    )
-    return pytest.mark.skipif(not enough, reason=f"needs a GPU with {gibibytes} GiB")
 
 
 def assert_exact(result, input, weight, bias=None, **options):

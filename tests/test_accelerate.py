@@ -412,8 +412,25 @@ def test_scripting_leaves_the_model_as_it_is(part):
 
 @pytest.mark.hopper
 @torch.no_grad()
-def test_norm_layers_do_not_stop_the_hopper_backend():
-    models = pair(nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)).half())
+def test_other_layers_do_not_stop_the_hopper_backend():
+    models = pair(nn.Sequential(nn.Conv3d(8, 8, 3), nn.GroupNorm(2, 8), nn.MaxPool3d(2)).half())
     with voxkern.backend("hopper"):
-        input = randn(1, 8, 6, 6, dtype=F16)
+        input = randn(1, 8, 4, 6, 6, dtype=F16)
         assert_same(*models, input, backends=["hopper", "triton"], tolerance=1e-2)
+
+
+def test_a_custom_function_gets_the_stock_layout_in_both_passes():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, input: input * 2)
+        backward = staticmethod(lambda _, gradient: (gradient.view(-1) * 2).view_as(gradient))
+
+    def first_gradient(model):
+        model[1](Doubled.apply(model[0](input))).sum().backward()
+        return model[0].weight.grad
+
+    models, input = pair(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3))), randn(2, 3, 6, 6)
+    torch.testing.assert_close(*map(first_gradient, models))
+
+
+def test_an_image_is_pooled_as_an_unbatched_volume():
+    assert_same(*pair(Then(lambda first, _: F.max_pool3d(first, 2))), randn(2, 3, 6, 6))

@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32, H100, problem_of
+from support import BF16, F16, F32, H100, problem_of, triton_kernels
 from triton_builds import ARCHITECTURES
 
 from voxkern.bench.cases.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
+from voxkern.conv.hopper.halo import TILES
 from voxkern.conv.hopper.launch import source
-from voxkern.conv.hopper.plan import TILES
 from voxkern.conv.plan import plan
-from voxkern.runtime import nvrtc
+from voxkern.runtime.hopper import nvrtc
 from voxkern.runtime.nonlinearity import SILU
 
 WEIGHT = (64, 64, 3, 3, 3)
@@ -102,9 +102,5 @@ def test_triton_kernels(architecture):
         subprocess.check_output([sys.executable, script, architecture], env=environment)
     )
     assert [build for build in builds if build["spilled"] or not build["fits"]] == []
-    assert {
-        "name": "wide implicit_gemm",
-        "spilled": 0,
-        "fits": True,
-        "tensor_cores": True,
-    } in builds
+    assert {build["kernel"] for build in builds} == triton_kernels()
+    assert "wide implicit_gemm" in [build["name"] for build in builds if build["tensor_cores"]]

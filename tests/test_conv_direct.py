@@ -13,7 +13,6 @@ from support import (
     assert_identical,
     channels_last,
     integers,
-    needs_memory,
     op_for,
     problem_of,
     pytorch_conv,
@@ -118,7 +117,7 @@ def random_layer(draw, family):
     return (draw.randint(1, 3), groups * inputs, *size), (groups * outputs, inputs, *taps), options
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.seeds(20)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_layer(family, seed):
     draw = random.Random(f"{family} {seed}")
@@ -170,6 +169,7 @@ def every_tile():
 
 
 @pytest.mark.parametrize(("planner", "tile", "problem", "forward"), list(every_tile()))
+@pytest.mark.usefixtures("guard_bands")
 def test_every_tile(planner, tile, problem, forward):
     input, weight, gradient = (
         channels_last(integers(*layout.shape, dtype=BF16))
@@ -184,7 +184,7 @@ def test_every_tile(planner, tile, problem, forward):
         assert_identical(pipeline(input, gradient)[0], of_weight.round().to(BF16))
 
 
-@needs_memory(40)
+@pytest.mark.huge
 @pytest.mark.parametrize(("channels", "weight"), [(32, (32, 1)), (1, (32, 1)), (32, (1, 32))])
 def test_offsets_past_two_to_the_31(channels, weight):
     """Only the far corner is not zero, so a crop of it gives the truth."""

@@ -72,7 +72,7 @@ def random_call(draw, backend):
 
 
 @pytest.mark.parametrize("backend", [*OUR_BACKENDS, "torch"])
-@pytest.mark.parametrize("seed", range(24 if DEVICE == "cpu" else 48))
+@pytest.mark.seeds(48, cpu=24)
 def test_random_calls(seed, backend):
     operands, options = random_call(random.Random(seed), backend)
     if backend == "torch":  # which rounds after each op
@@ -168,3 +168,17 @@ def test_autocast_casts_every_operand():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         voxkern.conv3d(torch.zeros(1, 4, 5, 5, 5), torch.zeros(2, 4, 3, 3, 3), **options)
+
+
+def test_the_compiler_takes_the_input_as_the_residual():
+    def block(convolve):
+        return lambda input: convolve(input, weight, padding=1, residual=input)
+
+    torch.compiler.reset()
+    input, weight = integers(1, 4, 5, 5).requires_grad_(), integers(4, 4, 3, 3)
+    compiled = torch.compile(block(voxkern.conv2d), backend="aot_eager", fullgraph=True)
+    with voxkern.backend("triton"):
+        ours, truth = (
+            torch.autograd.grad(op(input).sum(), input) for op in (compiled, block(pytorch_conv))
+        )
+    torch.testing.assert_close(ours, truth)

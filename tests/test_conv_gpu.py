@@ -1,6 +1,6 @@
-"""What only a GPU can show: every shipped tile, TF32, huge tensors, streams, graphs and threads."""
+"""What only a GPU can show: every shipped tile, TF32 and huge tensors."""
 
-from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -8,13 +8,14 @@ from support import (
     BF16,
     F16,
     F32,
+    H100,
     OUR_BACKENDS,
     assert_accurate,
     assert_exact,
     assert_fused_exact,
+    assert_identical,
     channels_last,
     integers,
-    needs_memory,
     problem_of,
     pytorch_conv,
     randn,
@@ -24,10 +25,14 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv.hopper import im2col
-from voxkern.conv.hopper import plan as hopper
+from voxkern.bench.cases import exact
+from voxkern.conv.backward_plan import Backward
+from voxkern.conv.hopper import halo, im2col
 from voxkern.conv.hopper.tile import Tile
+from voxkern.conv.operands import after_flipping
 from voxkern.conv.portable import plan as portable
+from voxkern.conv.portable import transposed, weight_gradient
+from voxkern.conv.problem import Problem, WeightProblem
 from voxkern.runtime.device import describe
 from voxkern.runtime.nonlinearity import SILU
 
@@ -70,7 +75,8 @@ def with_fused_operands(problem):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tile", hopper.TILES, ids=str)
+@pytest.mark.parametrize("tile", halo.TILES, ids=str)
+@pytest.mark.usefixtures("guard_bands")
 def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
     block, side = tile.pixel_bytes // dtype.itemsize, 3 if tile.side == 2 else tile.side
@@ -91,12 +97,13 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
             input = (input[0], input[1] - 5, *input[2:])
         weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
-        check_tile(hopper, tile, with_fused_operands(problem) if fused else problem, **options)
+        check_tile(halo, tile, with_fused_operands(problem) if fused else problem, **options)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "bias"), [(BF16, True), (F32, False)], ids=str)
 @pytest.mark.parametrize("tile", im2col.TILES, ids=str)
+@pytest.mark.usefixtures("guard_bands")
 def test_every_im2col_tile(tile, dtype, bias):
     """From a few pixels, which leave a cluster's second block idle, to several waves."""
     channels = tile.pixel_bytes // dtype.itemsize + 8
@@ -122,6 +129,7 @@ def test_every_im2col_tile(tile, dtype, bias):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("patches", "last"), [(2, True), (2, False), (3, True)])
+@pytest.mark.usefixtures("guard_bands")
 def test_im2col_in_every_number_of_pieces(patches, last):
     shapes, options = ((3, 72, 5, 21, 19), (136, 72, 3, 3, 3)), {"stride": 2, "padding": 1}
     input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
@@ -148,7 +156,8 @@ def test_no_block_of_an_im2col_cluster_ends_before_its_partner_is_done_with_it()
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tile", [tile for tile in hopper.TILES if tile.side == 3], ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in halo.TILES if tile.side == 3], ids=str)
+@pytest.mark.usefixtures("guard_bands")
 def test_an_rms_norm_in_every_hopper_tile(tile):
     for channels in (tile.out_channels, tile.out_channels - 8):
         shapes = (2, 24, 3, 21, 19), (channels, 24, 3, 3, 3)
@@ -156,7 +165,7 @@ def test_an_rms_norm_in_every_hopper_tile(tile):
         bias, gain = randn(2, channels, dtype=BF16)
         problem = problem_of(*shapes, padding=1)
         problem = problem._replace(activation=SILU, rms_eps=100.0, gain=problem.bias)
-        pipeline = plan_with(hopper, tile, problem)
+        pipeline = plan_with(halo, tile, problem)
         sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
         for factors in (gain, None):
             (result,) = pipeline(input, weight, bias, None, None, factors)
@@ -166,6 +175,7 @@ def test_an_rms_norm_in_every_hopper_tile(tile):
 
 
 @pytest.mark.parametrize(("tile", "problem"), triton_tiles())
+@pytest.mark.usefixtures("guard_bands")
 def test_every_triton_tile(tile, problem):
     if not tile.fits(problem.dtype, describe(torch.device("cuda", 0))):
         pytest.skip("this GPU never gets the tile")
@@ -174,6 +184,47 @@ def test_every_triton_tile(tile, problem):
         options = {"padding": 1, "padding_mode": ["replicate", "zeros", "zeros"], "upsample": 2}
         problem = problem_of(problem.input.shape, problem.weight.shape, **options)
         check_tile(portable, tile, with_fused_operands(problem), **options)
+
+
+def gradient_tiles():
+    """Each that the rules can choose, with a ragged layer that it is offered for."""
+    found, kinds = {}, [(BF16, False), (F32, True), (F32, False)]
+    for (dtype, tf32), inputs, outputs, taps in product(
+        kinds, (3, 8, 24, 56, 128), (3, 16, 24, 64, 136), (1, 2, 3)
+    ):
+        shapes = (2, inputs, 6, 18, 22), (outputs, inputs, taps, taps, taps)
+        layer = problem_of(*shapes, dtype, bias=False, tf32=tf32, stride=2)
+        backward = Backward(layer.output(), *layer[:2], layer.window, (dtype, dtype, None), tf32)
+        adjoint = Problem(backward.gradient, layer.weight, None, backward.adjoint, dtype, tf32)
+        summing = WeightProblem(layer.input, layer.output(), layer.weight, layer.window, tf32)
+        offers = [(transposed, tile) for tile in transposed.tiles(adjoint.ordinary())]
+        for planner, tile in (
+            *offers,
+            (weight_gradient, weight_gradient.choose_tile(summing, H100)),
+        ):
+            kernel = planner.__name__.split(".")[-1] + "-scattered" * (
+                planner is transposed and taps == 2
+            )
+            name = f"{kernel}-{'tf32' if tf32 else dtype}-{'-'.join(map(str, tile))}"
+            problem = adjoint if planner is transposed else summing
+            found.setdefault(name, pytest.param(tile, problem, layer, id=name))
+    return list(found.values())
+
+
+@pytest.mark.usefixtures("guard_bands")
+@pytest.mark.parametrize(("tile", "problem", "layer"), gradient_tiles())
+def test_every_triton_tile_of_a_gradient(tile, problem, layer):
+    input, weight, gradient = (
+        channels_last(integers(*layout.shape, dtype=layer.dtype))
+        for layout in (*layer[:2], layer.output())
+    )
+    device, truths = describe(input.device), exact.gradients(gradient, input, weight, layer.window)
+    if isinstance(problem, WeightProblem):
+        found, truth = weight_gradient.plan(problem, device, tile)(input, gradient), truths[1]
+    else:
+        pipeline = after_flipping(problem, transposed.plan(problem.ordinary(), device, tile))
+        found, truth = pipeline(gradient, weight, None, None, None), truths[0]
+    assert_identical(found, [truth.to(layer.dtype)])
 
 
 @pytest.mark.hopper
@@ -200,7 +251,7 @@ def test_tf32_follows_cudnns_setting():
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
 @pytest.mark.parametrize("last", [False, True])
-@needs_memory(40)
+@pytest.mark.huge
 def test_offsets_past_two_to_the_31(last, backend):
     shape = (1, 16, 130, 1024, 1024)
     layout = torch.channels_last_3d if last else torch.contiguous_format
@@ -213,42 +264,14 @@ def test_offsets_past_two_to_the_31(last, backend):
     assert_exact(result[..., -3:, -19:, -19:], corner, weight, padding=[(0, 1)] * 3)
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
-def test_a_batch_past_65535(backend):
-    input, weight = integers(70_000, 8, 3, 4, dtype=F16), integers(8, 8, 3, 3, dtype=F16)
-    assert_exact(run_on(backend, input, weight, padding=1), input, weight, padding=1)
-
-
-@pytest.fixture
-def layer():
-    return randn(2, 32, 9, 40, 40, dtype=BF16), randn(32, 32, 3, 3, 3, dtype=BF16)
-
-
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
-def test_repeats_give_the_same_bits(layer, backend):
-    first = run_on(backend, *layer)
-    assert all(torch.equal(run_on(backend, *layer), first) for _ in range(20))
-
-
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
-def test_a_graph_replays_on_new_data(layer, backend):
-    """Capture also shows that every launch goes to the current stream."""
-    run_on(backend, *layer)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = run_on(backend, *layer)
-    for operand in layer:
-        operand.normal_()
-    graph.replay()
-    assert_accurate(result, *layer)
-
-
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
-def test_new_threads(layer, backend):
-    def work(_):
-        with voxkern.backend(backend):
-            return voxkern.conv3d(*layer, padding=2)
-
-    with ThreadPoolExecutor(4) as threads:
-        for result in list(threads.map(work, range(8))):
-            assert_accurate(result, *layer, padding=2)
+def test_an_untiled_720p_hunyuan_layer(backend):
+    shape, options = (1, 128, 33, 720, 1280), {"padding_mode": "replicate"}
+    input = torch.empty(shape, dtype=BF16, device="cuda", memory_format=torch.channels_last_3d)
+    input.random_(-2, 3)
+    weight = integers(128, 128, 3, 3, 3, dtype=BF16)
+    result = run_on(backend, input, weight, padding=[(2, 0), 1, 1], **options)
+    assert not result.sum(dtype=F32).isnan()
+    corner, padding = input[..., -5:, -20:, -20:], [0, (0, 1), (0, 1)]
+    assert_exact(result[..., -3:, -19:, -19:], corner, weight, padding=padding, **options)

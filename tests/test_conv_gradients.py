@@ -18,11 +18,9 @@ from support import (
     UPSTREAM,
     assert_identical,
     channels_last,
-    cpu_sample,
     gradients_on,
     hopper_takes,
     integers,
-    needs_memory,
     op_for,
     options_of,
     problem_of,
@@ -34,7 +32,7 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import exact
+from voxkern.bench.cases import exact
 from voxkern.conv.hopper import halo_wgrad, im2col_wgrad
 from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.layout import Layout
@@ -117,21 +115,21 @@ def check_random_call(backend, draw, call, dtype):
     assert_all_exact(backend, operands, make, **options)
 
 
-@pytest.mark.parametrize("seed", cpu_sample(60, 12))
+@pytest.mark.seeds(60, cpu=12)
 def test_random_call_in_triton(seed):
     draw = random.Random(f"gradients {seed}")
     check_random_call("triton", draw, random_call(draw), draw.choice([F32, F16, BF16]))
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.seeds(60)
 def test_random_call_on_hopper(seed):
     draw = random.Random(f"gradients {seed}")
     check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.seeds(12)
 def test_random_large_filter_on_hopper(seed):
     draw = random.Random(f"large {seed}")
     input, weight, options = random_halo_call(
@@ -142,7 +140,7 @@ def test_random_large_filter_on_hopper(seed):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.seeds(30)
 def test_random_dense_filter_on_hopper(seed):
     draw = random.Random(f"dense {seed}")
     input, weight, options = random_call(draw)
@@ -154,7 +152,7 @@ def test_random_dense_filter_on_hopper(seed):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.seeds(12)
 def test_random_wide_groups_on_hopper(seed):
     draw = random.Random(f"groups {seed}")
     input, weight, options = random_halo_call(draw)
@@ -166,7 +164,7 @@ def test_random_wide_groups_on_hopper(seed):
     check_random_call("hopper", draw, (*shapes, options | {"groups": groups}), BF16)
 
 
-@pytest.mark.parametrize("seed", cpu_sample(60, 12))
+@pytest.mark.seeds(60, cpu=12)
 def test_random_transposed_call(seed):
     draw = random.Random(f"transposed {seed}")
     rank, groups, dtype = draw.choice([2, 3]), draw.choice([1, 1, 2]), draw.choice([F32, F16, BF16])
@@ -373,6 +371,7 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("tile", halo_wgrad.TILES, ids=str)
+@pytest.mark.usefixtures("guard_bands")
 def test_every_halo_tile(tile, dtype):
     """Long enough to reuse its stages, ragged on every axis, and the same bits each time."""
     input = channels_last(integers(3, 72, 11, 77, 83, dtype=dtype))
@@ -396,6 +395,7 @@ def test_every_halo_tile(tile, dtype):
     ],
 )
 @pytest.mark.parametrize("tile", im2col_wgrad.TILES, ids=str)
+@pytest.mark.usefixtures("guard_bands")
 def test_every_im2col_tile(tile, dtype, taps, options):
     """In every number of pieces that a plan may choose, with ragged channels and a ragged run."""
     input = channels_last(integers(3, 136, 7, 37, 43, dtype=dtype))
@@ -411,8 +411,7 @@ def test_every_im2col_tile(tile, dtype, taps, options):
     assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
 
 
-@pytest.mark.gpu
-@needs_memory(40)
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("backend", "stride"), [("triton", 2), pytest.param("hopper", 1, marks=pytest.mark.hopper)]
 )

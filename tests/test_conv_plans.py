@@ -1,17 +1,19 @@
 """Plans, for GPUs that need not be here."""
 
 import random
+from contextlib import suppress
 
 import pytest
 from support import BF16, F16, F32, H100, OTHER_GPUS, UPSTREAM, options_of, problem_of
 
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.hopper.plan import TILES
+from voxkern.conv.hopper.halo import TILES
 from voxkern.conv.hopper.schedule import Work, best_schedule
 from voxkern.conv.hopper.tile import CONSUMERS
 from voxkern.conv.plan import plan
 from voxkern.conv.portable.plan import choose_tile
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import LeftToTorch, Refusal
+from voxkern.runtime.device import Device
 
 
 @pytest.mark.parametrize("device", [H100, *OTHER_GPUS], ids=lambda device: device.architecture)
@@ -87,6 +89,31 @@ def test_gradients_get_legal_plans_within_the_promised_scratch(device):
         assert pipeline.scratch_bytes <= copies + 256 * 2**20
 
 
+@pytest.mark.parametrize("backend", ["auto", "hopper", "triton"])
+def test_scratch_memory_of_huge_random_layers(backend):
+    draw = random.Random(0)
+    for _ in range(150):
+        groups, taps, side = (draw.choice(n) for n in ([1, 1, 8, 32], [1, 3, 5], [2, 4, 64, 512]))
+        inputs, outputs = (groups * n for n in draw.choices([1, 3, 4, 8, 20, 33, 64], k=2))
+        images = max(2**30 // (max(inputs, outputs) * side**2), 1)
+        forward = problem_of(
+            (images, inputs, side, side),
+            (outputs, inputs // groups, taps, taps),
+            last=draw.random() < 0.5,
+            stride=draw.choice([1, 1, 2]),
+            padding=taps // 2,
+            groups=groups,
+        )
+        replicating = forward._replace(window=forward.window._replace(replicate=(True, True)))
+        copies = [2 * layout.numel for layout in (forward.output(), *forward[:2])]
+        backward = plan_backward(backward_of(forward), H100, backend).pipeline
+        assert backward.scratch_bytes <= sum(copies + copies[1:]) + 256 * 2**20
+        for problem in (forward, replicating):
+            with suppress(Refusal):
+                chosen = plan(problem, H100, backend)
+                assert getattr(chosen, "scratch_bytes", 0) <= sum(copies) + 256 * 2**20
+
+
 @pytest.mark.parametrize(
     ("input", "weight", "options", "outcomes"),
     [
@@ -117,11 +144,21 @@ def test_what_auto_picks_for_gradients(input, weight, options, outcomes):
 
 
 @pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: device.architecture)
-def test_unmeasured_gpus_keep_pytorch(device):
-    problem = problem_of((2, 32, 64, 64), (32, 32, 3, 3))
-    assert device.architecture in plan(problem, device, "auto").reason
+def test_other_gpus_take_triton_for_thin_layers_and_pytorch_for_wide_ones(device):
+    thin, wide = (problem_of((2, n, 64, 64), (n, n, 3, 3), bias=False) for n in (32, 256))
+    assert plan(thin, device, "auto").backend == "triton"
+    assert isinstance(plan(wide, device, "auto"), LeftToTorch)
     with pytest.raises(RuntimeError, match="H100"):
-        plan(problem, device, "hopper")
+        plan(thin, device, "hopper")
+
+
+def test_auto_leaves_older_gpus_to_pytorch():
+    problem, turing = (
+        problem_of((2, 32, 64, 64), (32, 32, 3, 3)),
+        Device("cuda", "sm_75", 40, 2**16),
+    )
+    assert "sm_75" in plan(problem, turing, "auto").reason
+    assert not turing.has_tf32
 
 
 def test_a_missing_compiler_is_the_reason():

@@ -28,7 +28,7 @@ from support import (
 )
 
 import voxkern
-from voxkern.conv import exact
+from voxkern.bench.cases import exact
 
 
 def upstream_cases():
@@ -80,14 +80,14 @@ def check_random_call(backend, draw, call, dtype):
     assert_exact(run_on(backend, input, weight, bias, **options), input, weight, bias, **options)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.seeds(60)
 def test_random_call_in_triton(seed):
     draw = random.Random(seed)
     check_random_call("triton", draw, random_call(draw), draw.choice([F32, F16, BF16]))
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.seeds(100)
 def test_random_call_on_hopper(seed):
     draw = random.Random(seed)
     check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))

@@ -13,9 +13,7 @@ from support import (
     F32,
     activated,
     channels_last,
-    cpu_sample,
     gradients_on,
-    needs_memory,
     pytorch_gradients,
     ran_on,
     randn,
@@ -77,7 +75,7 @@ NAMES = ["group_norm", "instance_norm", "batch_norm", "rms_norm"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.seeds(16)
 def test_random_calls(seed, name):
     draw = random.Random(f"{name} {seed}")
     dtype, groups = draw.choice([F32, F16, BF16]), draw.choice([1, 2, 3, 8])
@@ -173,7 +171,7 @@ def assert_gradients_accurate(name, operands, gradient, **options):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", cpu_sample(24, 6))
+@pytest.mark.seeds(24, cpu=6)
 def test_gradients_of_random_calls(seed, name):
     draw = random.Random(f"{name} gradients {seed}")
     dtype, groups = draw.choice([F32, F16, BF16]), draw.choice([1, 2, 3, 8])
@@ -296,6 +294,8 @@ X, C = torch.zeros(2, 4, 3), torch.ones(4)
         ("batch_norm", (X, C, C.to("meta")), RuntimeError, "running_var is on meta"),
         ("batch_norm", (X[:1, :, :1], C, C, None, None, True), ValueError, "more than one"),
         ("instance_norm", (X[:, :, :1],), ValueError, "more than one"),
+        ("instance_norm", (X[0],), ValueError, "at least 3 axes"),
+        ("batch_norm", (X, C, C, C, C, True, "0.1"), TypeError, "momentum"),
         ("instance_norm", (X, C), ValueError, "together"),
         ("rms_norm", ([1.0],), TypeError, "input must be a Tensor"),
         ("rms_norm", (C,), IndexError, "dim"),
@@ -306,8 +306,7 @@ def test_bad_arguments(name, arguments, error, message):
         getattr(voxkern, name)(*arguments)
 
 
-@pytest.mark.gpu
-@needs_memory(40)
+@pytest.mark.huge
 @pytest.mark.parametrize("name", ["group_norm", "rms_norm"])
 def test_offsets_past_two_to_the_31(name):
     plane = channels_last(randn(1, 16, 1, 1024, 1024, dtype=F16))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, DEVICE, F16, F32, needs_memory, ran_on, randn, scattered, shapes
+from support import BF16, DEVICE, F16, F32, ran_on, randn, scattered, shapes
 
 import voxkern
 from voxkern.permute.plan import copy_launch
@@ -71,7 +71,7 @@ def test_every_type(dtype):
     check(bits & 1 if dtype == torch.bool else bits, (0, 2, 1), dtype)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.seeds(80)
 def test_random_call(seed):
     draw = random.Random(seed)
     shape = []
@@ -82,7 +82,12 @@ def test_random_call(seed):
     bits = scattered(random_bits(shape, dtype.itemsize), draw)
     if shape and draw.random() < 0.2:
         bits = bits.narrow(draw.randrange(len(shape)), 0, 1).expand(shape)
-    check(bits, draw.sample(range(len(shape)), len(shape)), dtype)
+    dims = draw.sample(range(len(shape)), len(shape))
+    check(bits, dims, dtype)
+    if dtype.is_floating_point:
+        input, gradient = bits.view(dtype).detach().requires_grad_(), bits.permute(dims).view(dtype)
+        result = ran_on("triton", voxkern.permute, input, dims)
+        assert torch.equal(torch.autograd.grad(result, input, gradient)[0].view(bits.dtype), bits)
 
 
 def test_unit_axes_negative_dims_and_empty_tensors():
@@ -113,11 +118,15 @@ def test_a_target_with_gaps_still_gets_whole_tiles(channels, pitch):
     assert copy_launch(target._replace(shape=source.shape), source).programs <= source.numel // 2048
 
 
-@pytest.mark.gpu
-@needs_memory(16)
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("shape", "dims"),
-    [((2**16 + 8, 2**15), (1, 0)), ((1030, 2**14, 128), (1, 0, 2)), ((2**31 + 24,), (0,))],
+    [
+        ((2**16 + 8, 2**15), (1, 0)),
+        ((1030, 2**14, 128), (1, 0, 2)),
+        ((2**31 + 24,), (0,)),
+        ((2**31 - 16,), (0,)),
+    ],
 )
 def test_past_two_to_the_31(shape, dims):
     check(random_bits(shape, 1), dims, torch.uint8)

@@ -12,7 +12,6 @@ from support import (
     assert_identical,
     channels_last,
     integers,
-    needs_memory,
     ran_on,
     randn,
     scattered,
@@ -64,7 +63,7 @@ def test_upstream_case(case, index):
         assert_identical(voxkern.max_pool3d(input, *window), F.max_pool3d(input, *window))
 
 
-@pytest.mark.parametrize("seed", range(20 if DEVICE == "cpu" else 60))
+@pytest.mark.seeds(60, cpu=20)
 def test_random_call(seed):
     draw = random.Random(seed)
     size = [draw.choice([1, 2, 2, 3, 3, 4, 5]) for _ in range(3)]
@@ -190,8 +189,7 @@ def test_a_volume_of_many_tiles(window, arrange):
     check(arrange(randn(2, 72, 21, 46, 48, dtype=BF16)), *window)
 
 
-@pytest.mark.gpu
-@needs_memory(40)
+@pytest.mark.huge
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
 def test_past_two_to_the_31(layout):
     input = torch.empty(1, 16, 130, 1024, 1024, dtype=F16, device="cuda", memory_format=layout)
@@ -205,3 +203,9 @@ def test_past_two_to_the_31(layout):
     assert_identical(
         gradient[..., -4:, -20:, -20:], *torch.autograd.grad(expected, corner, expected.detach())
     )
+
+
+def test_an_unbatched_volume_keeps_its_format():
+    input = randn(4, 4, 4, 3).movedim(-1, 0)
+    result = ran_on("triton", voxkern.max_pool3d, input, 2)
+    torch.testing.assert_close(result, F.max_pool3d(input, 2), check_stride=True)

@@ -1,6 +1,7 @@
 import math
 import random
 
+import numpy
 import pytest
 import torch
 from support import (
@@ -12,7 +13,6 @@ from support import (
     assert_identical,
     integers,
     misaligned,
-    needs_memory,
     ran_on,
     randn,
     scattered,
@@ -114,7 +114,7 @@ def test_upstream_case(case):
             check_result_or_error(op, input, case["dims"])
 
 
-@pytest.mark.parametrize("seed", range(105))
+@pytest.mark.seeds(105)
 def test_random_call(seed):
     draw, shape = random.Random(seed), []
     for _ in range(draw.randint(1, 6)):
@@ -232,8 +232,7 @@ def test_the_torch_backend_and_autocast(op):
             torch.testing.assert_close(result, expected)
 
 
-@pytest.mark.gpu
-@needs_memory(40)
+@pytest.mark.huge
 @pytest.mark.parametrize("dim", [0, 1, None])
 def test_past_two_to_the_31(dim):
     input = torch.empty(2**16 + 8, 2**15, dtype=BF16, device="cuda").random_(0, 3)
@@ -247,3 +246,31 @@ def test_past_two_to_the_31(dim):
     if dim is None:
         ran_on("triton", voxkern.amax, input.requires_grad_()).backward()
         assert input.grad.sum() == input.grad[-1, -5] == 1
+
+
+def test_the_compiler_takes_a_symbolic_axis_and_an_unused_variance():
+    def mean_of(input, dim):
+        return voxkern.var_mean(input, dim, correction=1)[1]
+
+    torch.compiler.reset()
+    compiled = torch.compile(mean_of, backend="aot_eager", fullgraph=True, dynamic=True)
+    input = randn(2, 4, 1).requires_grad_()
+    with voxkern.backend("triton"):
+        (gradient,) = torch.autograd.grad(compiled(input, 2).sum(), input)
+    assert_identical(gradient, torch.ones_like(input))
+
+
+def test_a_means_gradient_is_dense_and_numpy_numbers_are_numbers():
+    input = randn(3, 4).requires_grad_()
+    (gradient,) = torch.autograd.grad(ran_on("triton", voxkern.mean, input, 1).sum(), input)
+    assert gradient.stride() == (4, 1)
+    check("var_mean", input, numpy.int64(1), correction=numpy.int64(0))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("dim", [0, 1])
+def test_counts_just_below_two_to_the_31(dim):
+    input = torch.ones(2**31 - 16, 1, dtype=BF16, device="cuda")
+    input[-1] = 2
+    assert ran_on("triton", voxkern.amax, input, dim)[-1] == 2
+    assert ran_on("triton", voxkern.rms_norm, input, dim=1)[-1] == 1

@@ -10,18 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import F16, assert_exact, integers
+from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 import voxkern
 from voxkern.runtime import cache
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
+from voxkern.runtime.triton_cache import checked_cache
 
 BUILD = """
 import hashlib
 from support import problem_of
-from voxkern.conv.hopper import launch, plan
-from voxkern.runtime import nvrtc
-source = launch.source(plan.TILES[0], problem_of((1, 64, 4, 8, 8), (16, 64, 3, 3, 3)))
+from voxkern.conv.hopper import halo, launch
+from voxkern.runtime.hopper import nvrtc
+source = launch.source(halo.TILES[0], problem_of((1, 64, 4, 8, 8), (16, 64, 3, 3, 3)))
 print(hashlib.sha256(nvrtc.cubin(source)).hexdigest())
 """
 
@@ -60,6 +62,52 @@ def test_an_unusable_folder_costs_only_a_build(folder):
     assert cache.cached("key", lambda: b"built") == b"built"
 
 
+@pytest.mark.parametrize("damaged", ["a.cubin", "a.cubin.sha256", "a.json", "a.json.members"])
+def test_a_damaged_file_of_tritons_is_a_miss(tmp_path, monkeypatch, damaged):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with checked_cache():
+        files = get_cache_manager("00")
+    group = {name: files.put(b"content", name) for name in ("a.cubin", "a.json")}
+    files.put_group("a.json", group)
+    assert files.get_group("a.json") == group
+    os.truncate(next(tmp_path.rglob(damaged)), 3)
+    assert files.get_group("a.json") is None
+    assert type(get_cache_manager("00")) is FileCacheManager
+
+
+def test_triton_builds_elsewhere_if_its_folder_is_unusable(folder, monkeypatch):
+    folder.touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+    with checked_cache():
+        path = get_cache_manager("00").put(b"built", "a.so")
+        assert get_cache_manager("00").get_file("a.so") == path
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("sabotage", "backend", "cause"),
+    [
+        ("sys.modules['cuda.bindings.nvrtc'] = None", "triton", "NVRTC could not be loaded"),
+        ("os.environ['CC'] = 'no-such-compiler'", "torch", "Triton could not start"),
+    ],
+)
+def test_auto_says_once_what_a_missing_compiler_costs(sabotage, backend, cause, tmp_path):
+    code = f"""
+import os, sys, warnings
+{sabotage}
+import voxkern
+from support import BF16, assert_exact, integers
+input, weight = integers(2, 32, 9, 9, dtype=BF16), integers(32, 32, 3, 3, dtype=BF16)
+with warnings.catch_warnings(record=True, action="always") as said:
+    for padding in (0, 1):
+        assert_exact(voxkern.conv2d(input, weight, padding=padding), input, weight, padding=padding)
+print(voxkern.explain(voxkern.conv2d, input, weight)[0].backend, *(w.message for w in said))
+"""
+    output = python(code, TRITON_CACHE_DIR=str(tmp_path))
+    assert output.startswith(f"{backend} voxkern: {cause}")
+    assert output.count("voxkern:") == 1
+
+
 def test_racing_processes_leave_one_whole_kernel(folder):
     with ThreadPoolExecutor(3) as threads:
         assert len(set(threads.map(python, [BUILD] * 3))) == 1
@@ -68,7 +116,7 @@ def test_racing_processes_leave_one_whole_kernel(folder):
 
 
 def test_a_kernel_compiles_once_while_its_caller_goes_on(monkeypatch):
-    from voxkern.runtime import nvrtc
+    from voxkern.runtime.hopper import nvrtc
 
     gone_on, source = threading.Event(), object()
     monkeypatch.setattr(nvrtc, "cubin", lambda _: gone_on.wait(60) and b"built")
@@ -115,7 +163,8 @@ def test_the_format_rule_is_pytorchs():
 
 @pytest.fixture
 def replays(monkeypatch):
-    from voxkern.runtime import pipeline, replay
+    from voxkern.runtime import pipeline
+    from voxkern.runtime.hopper import replay
 
     fresh = replay.Replays()
     monkeypatch.setattr(pipeline, "_replays_on", lambda device: fresh)

@@ -224,6 +224,17 @@ def test_an_accelerated_network_compiles_whole():
 
 
 @pytest.mark.gpu
+def test_inductor_compiles_an_accelerated_network_once_for_every_size():
+    torch.compiler.reset()
+    stock, fast = pair(unets.plain)
+    fast.compile(fullgraph=True, dynamic=True)
+    for stance, size in (("default", (12, 20, 28)), ("fail_on_recompile", (20, 36, 44))):
+        input = randn(2, 1, *size)
+        with voxkern.backend("triton"), torch.compiler.set_stance(stance):
+            assert accuracy.measure(step(fast, input), step(stock, input)).rms < 1e-2
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", [unets.plain, unets.residual, unets.basic])
 def test_every_step_gives_the_same_bits(family):
     (_, fast), input = pair(family), randn(2, 1, 32, 48, 65 if family is unets.basic else 64)

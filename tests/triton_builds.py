@@ -29,6 +29,7 @@ from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import SILU
+from voxkern.runtime.pipeline import Pipeline
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120", "gfx942")
 CAUSAL = problem_of((1, 128, 4, 64, 64), (128, 128, 3, 3, 3), padding=[(0, 0), 1, 1])
@@ -79,6 +80,9 @@ def pipelines(device):
         ((99, 64, 64), (64, 6336, 1)),
     ):
         yield "permute", permute.plan(Layout(shape, strides, BF16))
+    zeros = Pipeline("triton")
+    zeros.add(permute.zeros_launch(Layout((320,), (1,), F32)))
+    yield "zeros", zeros
     matrix = Layout.dense((2**16, 4096), BF16, channels_last=False)
     for dims in ((0,), (1,)):
         for op, dtype in (("amax", BF16), ("argmin", torch.int64), ("var_mean", BF16)):
@@ -140,6 +144,7 @@ def build_all(architecture):
             assert device.kind == "hip" or takes_our_arguments(kernel, launch), kernel.name
             yield {
                 "name": f"{name} {kernel.name}",
+                "kernel": kernel.name,
                 "spilled": spilled(kernel),
                 "fits": kernel.metadata.shared <= device.shared_bytes,
                 "tensor_cores": bool(

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from voxkern.bench import comparison
+from voxkern.bench import comparison, doctor
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import MODEL_PEERS, Contender
 from voxkern.bench.cases.suites import SUITES
@@ -233,6 +233,20 @@ def report(
         _check_output(output, files)
         write_text(output, page.render(_sources(files)))
     typer.echo(f"Wrote {output}")
+
+
+@app.command("doctor")
+def examine() -> None:
+    """Show the versions, the device and the backends, and check one small case of each op.
+
+    With no GPU, the kernels run in Triton's interpreter. The exit status is 1 unless all are right.
+    """
+    device = doctor.choose_device()
+    terminal.show(doctor.facts(device), [], [])
+    checks = list(doctor.checks(device))
+    terminal.show([], [doctor.table(checks)], [])
+    if any(check.status != "right" for check in checks):
+        raise typer.Exit(_FAILED)
 
 
 def _sources(files: Sequence[Path]) -> list[comparison.Source]:

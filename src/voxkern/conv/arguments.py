@@ -18,6 +18,7 @@ from voxkern.runtime.arguments import (
     is_plain,
     per_axis,
 )
+from voxkern.runtime.device import describe
 
 Padding = int | str | Sequence[int | Sequence[int]]
 PaddingMode = str | Sequence[str]
@@ -266,10 +267,14 @@ def working_dtype(
     return dtype
 
 
-def uses_tf32(dtype: torch.dtype, on_cuda: bool) -> bool:
+def allows_tf32(dtype: torch.dtype) -> bool:
     # `allow_tf32` raises once a program has used the newer setting, but this one reflects both.
     cudnn: Any = torch.backends.cudnn
-    return dtype == torch.float32 and on_cuda and cudnn.conv.fp32_precision == "tf32"
+    return dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"
+
+
+def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
+    return allows_tf32(dtype) and describe(device).has_tf32
 
 
 def _after_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:

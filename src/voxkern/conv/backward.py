@@ -76,7 +76,7 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
     # Compiled code does not say which operands need a gradient.
     wanted = (needed[0] or needed[3], *needed[1:3]) if any(needed) else (True, True, False)
     dtypes = tuple(forward.dtype if wish else None for wish in wanted)
-    window, tf32 = reference.plain(forward.window), uses_tf32(forward.dtype, device.type == "cuda")
+    window, tf32 = reference.plain(forward.window), uses_tf32(forward.dtype, device)
     problem = Backward(forward.output(), source, forward.weight, window, dtypes, tf32)
     parts = plan_backward(problem, describe(device), backend).parts
     parts = [part for part in parts[:2] if part] or parts[2:]
@@ -109,8 +109,8 @@ def _fake(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> list[T
 )
 def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> list[Tensor]:
     operands = fingerprint(gradient), fingerprint(input), fingerprint(weight)
-    tf32 = uses_tf32(input.dtype, input.is_cuda)
-    pipeline, parts = _cached_plan(operands, call, tf32, input.device)
+    device = input.device
+    pipeline, parts = _cached_plan(operands, call, uses_tf32(input.dtype, device), device)
     if trace.recording.calls is not None:
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:

@@ -98,7 +98,7 @@ def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | 
 def _is_worth_one_copy(problem: Backward) -> bool:
     """Otherwise both kernels would make their own, of a gradient that they cannot read."""
     gradient = problem.gradient
-    whole_vectors = gradient.shape[1] // problem.window.groups % gradient.vector == 0
+    whole_vectors = gradient.shape[1] % gradient.vector == 0
     return all(problem.dtypes[:2]) and whole_vectors and not gradient.has_channel_vectors()
 
 
@@ -136,9 +136,9 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
     if backend == "auto" and is_contiguous_head(problem.result, problem.input, problem.window):
         return CONTIGUOUS_HEAD
     if backend != "triton" and not device.no_hopper:
-        from voxkern.conv.hopper import choice
+        from voxkern.conv.hopper import plan as hopper
 
-        if chosen := choice.plan_weight(problem, device, backend):
+        if chosen := hopper.plan_weight(problem, device, backend):
             return chosen
     if backend == "auto" and not _suits_triton(problem):
         return LeftToTorch("cuDNN's weight gradient is likely to be faster on this layer")

@@ -14,6 +14,10 @@ from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 from voxkern.runtime.pipeline import Buffer, Pipeline
 
+# Scratch memory may pass a copy of each operand by 256 MiB. A copy's gaps and border take this
+# much at most, and less beside the sums of pieces.py.
+MOST_GAP_BYTES, MOST_GAP_BYTES_BESIDE_PIECES = 192 * 2**20, 128 * 2**20
+
 
 def channels_last_copy(
     pipeline: Pipeline,

@@ -223,9 +223,8 @@ def _packed(per_channel: Tensor | None) -> Tensor | None:
 
 
 def _plan_for(operands: Sequence[Any], request: _Request) -> Plan:
-    input = operands[0]
-    tf32 = uses_tf32(request.dtype, input.is_cuda)
-    return _cached_plan(fingerprints(operands), request, tf32, input.device)
+    device = operands[0].device
+    return _cached_plan(fingerprints(operands), request, uses_tf32(request.dtype, device), device)
 
 
 @functools.lru_cache(maxsize=4096)

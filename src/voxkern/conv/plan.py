@@ -50,9 +50,9 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
 def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:
     if device.no_hopper:
         return LeftToTorch(device.no_hopper)
-    from voxkern.conv.hopper import choice
+    from voxkern.conv.hopper import plan as hopper
 
-    return choice.plan(problem, device, backend)
+    return hopper.plan(problem, device, backend)
 
 
 def is_contiguous_head(weight: Layout, features: Layout, window: Window) -> bool:

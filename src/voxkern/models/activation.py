@@ -59,13 +59,13 @@ class Activation(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         operands = tensors_in([*args, *kwargs.values()])
-        if not (_is_blind(func, args, kwargs) and all(map(_can_travel_along, operands))):
-            settle(operands)
-            return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            joins = func is torch.cat and _is_a_long_join(operands, args[1:], kwargs)
-            result = join_channels(operands) if joins else func(*args, **kwargs)
-            return result if id(result) in map(id, operands) else mark(result)
+            if _is_blind(func, args, kwargs) and all(map(_can_travel_along, operands)):
+                joins = func is torch.cat and _is_a_long_join(operands, args[1:], kwargs)
+                result = join_channels(operands) if joins else func(*args, **kwargs)
+                return result if id(result) in map(id, operands) else mark(result)
+        settle(operands)
+        return func(*args, **kwargs)
 
 
 routing.PLAIN_TYPES.add(Activation)
@@ -136,6 +136,8 @@ def _is_blind(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return not (kwargs["training"] and kwargs["p"])
     if func is Tensor.to:  # a copy between devices may still be in flight when it is settled
         return all(isinstance(value, torch.dtype) for value in (*args[1:], *kwargs.values()))
+    if func is F.max_pool3d and args and args[0].dim() < 5:  # it takes the channels for planes
+        return False
     return func in _BLIND and "out" not in kwargs and "memory_format" not in kwargs
 
 
@@ -153,7 +155,8 @@ def _is_a_long_join(parts: list[Tensor], args: tuple[Any, ...], kwargs: dict[str
 def _can_travel_along(operand: Tensor) -> bool:
     """Marked tensors and per-channel values. PyTorch is slow on two full tensors of two layouts."""
     if type(operand) is Activation:
-        return True
+        # Otherwise it is in an `autograd.Function`, whose backward expects the stock layout.
+        return torch.is_grad_enabled() or not operand.requires_grad
     if type(operand) not in routing.PLAIN_TYPES or operand.layout != torch.strided:
         return False
     return operand.is_contiguous() and (operand.dim() <= 1 or operand.shape[-1] == 1)

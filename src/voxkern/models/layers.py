@@ -1,6 +1,5 @@
 """The layer level: a module keeps its class and parameters, and only its inner op changes."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from voxkern.models.stand_in import LayerStandIn, suits
 from voxkern.pool.ops import max_pool3d
 from voxkern.runtime import routing
 from voxkern.runtime.arguments import Sizes
-from voxkern.runtime.backend import backend, current_backend
+from voxkern.runtime.backend import beside_hopper
 
 
 class ConvForward(LayerStandIn):
@@ -74,11 +73,6 @@ def transposed_window(layer: Any, weight: Tensor, output_padding: Sizes) -> Wind
     return parse_transposed_window(weight.shape[2:], *geometry)
 
 
-def beside_hopper() -> AbstractContextManager[None]:
-    """In a model, `hopper` leaves transposed layers, like norms, to Triton."""
-    return backend("triton") if current_backend() == "hopper" else nullcontext()
-
-
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
     rank = len(window.stride)
     if not torch.compiler.is_compiling():  # the compiler chooses layouts itself
@@ -106,8 +100,9 @@ class PoolForward(LayerStandIn):
         window = module.kernel_size, module.stride, module.padding, module.dilation
         options = module.ceil_mode, module.return_indices
         if torch.compiler.is_compiling() or type(input) is not Activation:
-            return max_pool3d(input, *window, *options)
-        with torch._C.DisableTorchFunctionSubclass():
+            with beside_hopper():
+                return max_pool3d(input, *window, *options)
+        with torch._C.DisableTorchFunctionSubclass(), beside_hopper():
             result = max_pool3d(input, *window, *options)
             return tuple(map(mark, result)) if module.return_indices else mark(result)
 

@@ -13,7 +13,7 @@ from voxkern.norm.ops import normalize
 from voxkern.norm.problem import Norm
 from voxkern.norm.reference import Running
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import LeftToTorch, beside_hopper
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
 
@@ -46,7 +46,8 @@ class NormForward(LayerStandIn):
         groups = module.num_groups if self.op == "group_norm" else 1
         norm, running = Norm(self.op, float(module.eps), activation, groups), self.running(input)
         operands = input, module.weight, module.bias
-        return normalize(norm, *operands, running, residual, beside_hopper=True)
+        with beside_hopper():
+            return normalize(norm, *operands, running, residual)
 
     def running(self, input: Tensor) -> Running:
         """Asked once for each call, which it may count."""

@@ -16,6 +16,7 @@ import triton.language as tl
 
 from voxkern.norm.portable import load, locate, per_channel, store
 from voxkern.runtime.activate import pass_back
+from voxkern.runtime.indexing import tiles_over
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def sum_slopes(
     ACTIVATION: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    program, channel_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[1], TILE.channels)
+    program, channel_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[1], TILE.channels)
     channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
     row = program // channel_tiles
     image, piece = row // pieces, row % pieces
@@ -50,7 +51,7 @@ def sum_slopes(
 
     of_bias = tl.full(TILE.shape, 0, tl.float32)
     of_weight = tl.full(TILE.shape, 0, tl.float32)
-    for step in tl.range(piece, tl.cdiv(space[0], TILE.pixels), pieces, num_stages=STAGES):
+    for step in tl.range(piece, tiles_over(space[0], TILE.pixels), pieces, num_stages=STAGES):
         at = (step * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
         x = load(input, at, space, axes, 0, TILE)
         if factors is None:
@@ -166,7 +167,7 @@ def rms_normalize_back(
     """No mean is subtracted, and the other spans one pixel. Later readings come from the caches."""
     pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
     lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
-    steps = tl.cdiv(space[1], TILE.channels) if TILE.loops else 1
+    steps = tiles_over(space[1], TILE.channels) if TILE.loops else 1
     squares = tl.zeros(pixel.shape, tl.float32)
     for step in range(steps):
         values = load(input, (pixel, step * TILE.channels + lane, image), space, axes, 0, TILE)

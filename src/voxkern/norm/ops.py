@@ -53,7 +53,9 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then the activation. Channels-last stays so."""
     norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
-    running = Running(running_mean, running_var, float(momentum) if use_input_stats else None)
+    running = Running(
+        running_mean, running_var, real("momentum", momentum) if use_input_stats else None
+    )
     return normalize(norm, input, weight, bias, running)
 
 
@@ -71,7 +73,7 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then the activation. Channels-last stays so."""
     norm = Norm("batch_norm", real("eps", eps), parse_activation(activation))
-    running = Running(running_mean, running_var, float(momentum) if training else None)
+    running = Running(running_mean, running_var, real("momentum", momentum) if training else None)
     return normalize(norm, input, weight, bias, running)
 
 
@@ -114,8 +116,6 @@ def normalize(
     bias: Tensor | None,
     running: Running = _UNTRACKED,
     residual: Tensor | None = None,
-    *,
-    beside_hopper: bool = False,
 ) -> Tensor:
     """A `residual` is added before the activation, which must then be a ReLU or a leaky one."""
     mean, variance, momentum = running
@@ -124,7 +124,7 @@ def normalize(
     _check_statistics(norm, input, running)
     operands = input, weight, bias, residual
     needs_gradient = routing.needs_gradient(*operands)
-    if left := routing.route(*operands, mean, variance, beside_hopper=beside_hopper):
+    if left := routing.route(*operands, mean, variance):
         trace.note(norm.op, left, input)
         if needs_gradient and routing.may_be_recomputing(*operands, mean, variance):
             return _DifferentiableInTorch.apply(*operands, norm, running)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from voxkern.runtime.activate import activate
-from voxkern.runtime.indexing import offsets
+from voxkern.runtime.indexing import offsets, tiles_over
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def rms_normalize(
     """Where a pixel's channels take several steps, the second reading comes from the caches."""
     pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
     lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
-    steps = tl.cdiv(space[1], TILE.channels) if TILE.loops else 1
+    steps = tiles_over(space[1], TILE.channels) if TILE.loops else 1
     values = load(input, (pixel, lane, image), space, axes, 1, TILE)
     squares = values * values
     if TILE.loops:
@@ -131,7 +131,10 @@ def _finish(
 @triton.jit
 def locate(program, space, TILE: tl.constexpr):
     """Its tile's pixels, channels and image."""
-    pixel_tiles, channel_tiles = tl.cdiv(space[0], TILE.pixels), tl.cdiv(space[1], TILE.channels)
+    pixel_tiles, channel_tiles = (
+        tiles_over(space[0], TILE.pixels),
+        tiles_over(space[1], TILE.channels),
+    )
     if TILE.along_channels[0]:  # programs that run together cover whole lines of the output
         channel_tile, pixel_tile = program % channel_tiles, program // channel_tiles % pixel_tiles
     else:

@@ -85,7 +85,7 @@ def statistics_layout(op: str, shape: Sequence[int]) -> Layout:
 def check(norm: Norm, input: Tensor, **per_channel: Tensor | None) -> None:
     least_rank = {"rms_norm": 1, "instance_norm": 3}.get(norm.op, 2)
     if input.dim() < least_rank:
-        raise RuntimeError(
+        raise (ValueError if norm.op == "instance_norm" else RuntimeError)(
             f"input must have at least {least_rank} axes, but has shape {tuple(input.shape)}"
         )
     channels = input.shape[norm.dim]

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import check_tensor, distinct_dims
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import opaque
+from voxkern.runtime.library import applier, opaque
 from voxkern.runtime.pipeline import Pipeline
 
 
@@ -25,8 +25,8 @@ def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     if left := routing.route(input, any_dtype=True):
         trace.note("permute", left, input)
         return _reference(input, order)
-    if torch.is_grad_enabled() and input.requires_grad:
-        return _Differentiable.apply(input, order)  # type: ignore[no-any-return]
+    if routing.needs_gradient(input):
+        return _differentiable(input, order)  # type: ignore[no-any-return]
     return _permute(input, order, False)
 
 
@@ -64,6 +64,9 @@ class _Differentiable(torch.autograd.Function):
         if routing.backward_needs_torch(gradient, any_dtype=True):
             return _reference(gradient, context.inverse), None
         return _permute(gradient, context.inverse, False), None
+
+
+_differentiable = applier(_Differentiable)
 
 
 def contiguous(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ Triton turns it back in shared memory. The other axes are the batch.
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import offsets
+from voxkern.runtime.indexing import offsets, tiles_over
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def copy_tiles(
     ROUND_TO_TF32: tl.constexpr,
 ):
     program = tl.program_id(0).to(TILE.index)
-    column_tiles, row_tiles = tl.cdiv(columns, TILE.columns), tl.cdiv(rows, TILE.rows)
+    column_tiles, row_tiles = tiles_over(columns, TILE.columns), tiles_over(rows, TILE.rows)
     batch = program // (column_tiles * row_tiles)
     if TILE.rows_first:
         column_tile, row_tile = program // row_tiles % column_tiles, program % row_tiles

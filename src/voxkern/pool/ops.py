@@ -13,7 +13,7 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import opaque
+from voxkern.runtime.library import applier, opaque
 from voxkern.runtime.pipeline import Pipeline
 
 _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
@@ -32,23 +32,31 @@ def max_pool3d(
     check_tensor("input", input)
     window = parse_window(kernel_size, stride, padding, dilation, ceil_mode)
     output_shape(input.shape, window)
-    results = _pool(input if input.dim() == 5 else input[None], window, bool(return_indices))
+    results = _pool(input if input.dim() == 5 else _batched(input), window, bool(return_indices))
     if input.dim() == 4:
         results = [result.squeeze(0) for result in results]
     return (results[0], results[1]) if return_indices else results[0]
+
+
+def _batched(volume: Tensor) -> Tensor:
+    """The new axis's stride decides whether it looks channels-last."""
+    pixels = volume.movedim(0, -1)
+    if pixels.is_contiguous() and not volume.is_contiguous():
+        return pixels[None].movedim(-1, 1)
+    return volume[None]
 
 
 def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     left = routing.route(input)
     if input.is_cpu and input.dtype in routing.DTYPES and autocast_dtype(input):
         input = input.float()  # as the CPU's autocast has it
-    needs_gradient = torch.is_grad_enabled() and input.requires_grad
+    needs_gradient = routing.needs_gradient(input)
     if left:
         trace.note("max_pool3d", left, input)
         if not (needs_gradient and routing.may_be_recomputing(input)):
             return reference.max_pool(input, window, indices)
     if needs_gradient:
-        return _Differentiable.apply(input, window, indices, left is None)
+        return _differentiable(input, window, indices, left is None)
     return _forward(input, False, indices, *window)
 
 
@@ -74,6 +82,9 @@ class _Differentiable(torch.autograd.Function):
         if ours and not routing.backward_needs_torch(gradient):
             return _backward(gradient, taps, tuple(shape), channels_last, *window), None, None, None
         return reference.gradient(gradient, taps, shape[2:], window), None, None, None
+
+
+_differentiable = applier(_Differentiable)
 
 
 def _fake(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:

@@ -11,7 +11,7 @@ load. Both clamp its position instead: a maximum does not mind meeting an elemen
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import offsets, split
+from voxkern.runtime.indexing import offsets, split, tiles_over
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def max_pool_gradient(
 @triton.jit
 def _place(space, columns_and_rows, TILE: tl.constexpr):
     """Pixels and channels past the end repeat earlier ones, and are not `wanted`."""
-    program, channel_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[1], TILE.channels)
+    program, channel_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[1], TILE.channels)
     channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
     segment = program // channel_tiles % space[2]
     pixel = program // channel_tiles // space[2] * TILE.pixels + tl.arange(0, TILE.pixels)

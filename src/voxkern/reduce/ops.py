@@ -11,10 +11,10 @@ from torch import Tensor
 from voxkern.reduce import reference
 from voxkern.reduce.problem import Problem
 from voxkern.runtime import routing, trace
-from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims
+from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import opaque
+from voxkern.runtime.library import applier, opaque
 from voxkern.runtime.pipeline import Pipeline
 
 Dims = tuple[int, ...]
@@ -54,11 +54,11 @@ def var_mean(
     input: Tensor, dim: Sizes | None = None, *, correction: float | None = 1, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     """`torch.var_mean`. The variance keeps its accuracy beside a large mean."""
-    if not isinstance(correction, (int, float, type(None))):
-        raise TypeError(f"correction must be a number, but got {correction!r}")
-    variance, mean = _reduce(
-        "var_mean", input, dim, keepdim, 1.0 if correction is None else float(correction)
-    )
+    correction = 1.0 if correction is None else real("correction", correction)
+    variance, mean = _reduce("var_mean", input, dim, keepdim, correction)
+    if torch.compiler.is_compiling() and routing.needs_gradient(input):
+        # The compiler gives an unused variance a gradient of zero, which would spread its NaN.
+        (mean,) = _reduce("mean", input, dim, keepdim)
     return variance, mean
 
 
@@ -76,8 +76,8 @@ def _reduce(
     dtype = torch.int64 if op.startswith("arg") else input.dtype
     if op == "sum" and not input.is_cpu and autocast_dtype(input):
         dtype = torch.float32  # as a GPU's autocast has it
-    if torch.is_grad_enabled() and input.requires_grad and dtype.is_floating_point:
-        return _Differentiable.apply(input, op, dims, keepdim, dtype, correction)  # type: ignore[no-any-return]
+    if routing.needs_gradient(input) and dtype.is_floating_point:
+        return _differentiable(input, op, dims, keepdim, dtype, correction)  # type: ignore[no-any-return]
     return _forward(input, op, dims, keepdim, dtype, correction, False)
 
 
@@ -119,9 +119,10 @@ class _Differentiable(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         op, shape, dtype, dims, correction = context.call
         elements = math.prod([shape[dim] for dim in dims])
-        if op in ("sum", "mean"):  # a view: nothing is written
+        if op in ("sum", "mean"):  # as in PyTorch, only a sum's is a view
             share = gradients[0] / elements if op == "mean" else gradients[0]
             result = reference.with_unit_axes(share.to(dtype), shape, dims).expand(shape)
+            result = result.contiguous() if op == "mean" else result
         elif op == "var_mean":
             ours = elements > correction and not routing.backward_needs_torch(*gradients)
             function = _moments_gradient if ours else reference.moments_gradient
@@ -135,6 +136,9 @@ class _Differentiable(torch.autograd.Function):
                 gradients[0], input, peaks, dims
             )
         return result, None, None, None, None, None
+
+
+_differentiable = applier(_Differentiable)
 
 
 def _fake(

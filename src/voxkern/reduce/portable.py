@@ -12,7 +12,7 @@ A result goes to its kept offset in `out_axes`, plus its piece times `piece_stri
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import offsets
+from voxkern.runtime.indexing import offsets, tiles_over
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def spread(
 @triton.jit
 def _place(space, TILE: tl.constexpr):
     """This program's kept indices, and its piece. Neighbours in memory run together."""
-    program, kept_tiles = tl.program_id(0).to(TILE.index), tl.cdiv(space[0], TILE.kept)
+    program, kept_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[0], TILE.kept)
     if not TILE.split:
         kept_tile, piece = program, tl.cast(0, TILE.index)
     elif TILE.axis == 1:

@@ -62,7 +62,7 @@ def distinct_dims(name: str, values: Sequence[Any], rank: int) -> tuple[int, ...
     """Axis numbers, with negative ones counted from the end."""
     dims: list[int] = []
     for value in values:
-        dim = integer(name, value)
+        dim = operator.index(integer(name, value))  # Dynamo may have made it symbolic
         if not -rank <= dim < rank:
             raise IndexError(f"{name} must be from {-rank} to {rank - 1}, but got {dim}")
         if dim % rank in dims:

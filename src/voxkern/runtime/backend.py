@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 BACKENDS = ("auto", "hopper", "triton", "torch")
@@ -33,6 +33,11 @@ def backend(name: str) -> Iterator[None]:
         yield
     finally:
         _choice.name = previous
+
+
+def beside_hopper() -> AbstractContextManager[None]:
+    """In a model, `hopper` leaves all but ordinary convolutions to Triton, and refuses none."""
+    return backend("triton") if _choice.name == "hopper" else nullcontext()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
+def tiles_over(count, size):
+    """Of a count of 1 or more. `tl.cdiv` would overflow just below 2**31."""
+    return (count - 1) // size + 1
+
+
+@triton.jit
 def split(index, divisor):
     """index // value and index % value, by a multiply and a shift where the index has 32 bits."""
     if index.dtype == tl.int64:

@@ -1,6 +1,6 @@
 """The private ops through which `torch.compile` sees our kernels. Autograd sits above them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -35,9 +35,21 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def apply(*arguments: Any) -> Any:
-        return function.apply(*arguments) if torch.compiler.is_compiling() else bare(*arguments)
+        if torch.compiler.is_compiling():
+            return function.apply(*_without_repeats(arguments))
+        return bare(*arguments)
 
     return apply
+
+
+def _without_repeats(arguments: Sequence[Any]) -> list[Any]:
+    """Dynamo refuses a function that gets one tensor twice, as its input and its residual."""
+    distinct: list[Any] = []
+    for value in arguments:
+        tensors = [other for other in distinct if isinstance(other, torch.Tensor)]
+        repeats = isinstance(value, torch.Tensor) and any(value is other for other in tensors)
+        distinct.append(value.view_as(value) if repeats else value)
+    return distinct
 
 
 def _with_tuples(function: Callable[..., Any]) -> Callable[..., Any]:

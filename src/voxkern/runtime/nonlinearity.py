@@ -1,5 +1,6 @@
 """The `activation` argument. Kernels compute it in activate.py and include/activate.cuh."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ def parse_activation(activation: Any) -> Nonlinearity:
         return Nonlinearity(activation, 0.01 if activation == "leaky_relu" else 0.0)
     if isinstance(activation, tuple) and len(activation) == 2:
         name, slope = activation
-        if name == "leaky_relu" and isinstance(slope, (int, float)):
+        if name == "leaky_relu" and isinstance(slope, (int, float, numbers.Real)):
             return Nonlinearity(name, float(slope))
     raise ValueError(
         f"activation must be None, one of {NAMES} or ('leaky_relu', slope), but got {activation!r}"

@@ -12,7 +12,7 @@ from voxkern.runtime.launch import KernelCall, Launch
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 
 if TYPE_CHECKING:
-    from voxkern.runtime.replay import Replays
+    from voxkern.runtime.hopper.replay import Replays
 
 _LEAST_REPLAYED_STEPS = 2
 _SCRATCH_ALIGNMENT = 512  # as PyTorch aligns a tensor of its own
@@ -42,6 +42,7 @@ class Pipeline:
         ]
         self.steps: list[tuple[Launch, tuple[Buffer | None, ...]]] = []
         self.scratch_bytes = 0
+        self._held_bytes = 0  # of those, what is not lent to included pipelines
         self._outputs: list[Layout] = []
 
     def output(self, layout: Layout) -> Buffer:
@@ -50,19 +51,24 @@ class Pipeline:
 
     def scratch(self, layout: Layout) -> Buffer:
         """A part of the call's one scratch allocation. Each more would cost half a launch."""
-        buffer = Buffer(layout, "scratch", 0, self.scratch_bytes)
+        buffer = Buffer(layout, "scratch", 0, self._held_bytes)
         size = layout.span * layout.dtype.itemsize
-        self.scratch_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._held_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.scratch_bytes = max(self.scratch_bytes, self._held_bytes)
         return buffer
 
     def add(self, launch: Launch, *buffers: Buffer | None) -> None:
         self.steps.append((launch, buffers))
 
     def include(self, other: "Pipeline", *inputs: Buffer | None) -> list[Buffer]:
-        """Run another pipeline on these buffers. Its outputs become outputs of this one."""
+        """Run another pipeline on these buffers. Its outputs become outputs of this one.
+
+        Its scratch memory is free again once its steps have run.
+        """
         outputs = list(map(self.output, other._outputs))
         homes: dict[str, Any] = {"input": inputs, "output": outputs}
-        homes["scratch"] = [self.scratch(other._scratch)]
+        homes["scratch"] = [Buffer(other._scratch, "scratch", 0, self._held_bytes)]
+        self.scratch_bytes = max(self.scratch_bytes, self._held_bytes + other.scratch_bytes)
 
         def moved(buffer: Buffer) -> Buffer:
             home = homes[buffer.role][buffer.position]
@@ -142,7 +148,7 @@ def _replays_on(device: torch.device) -> "Replays | None":
     """Only where they are measured to pay, and cuda-bindings is known to load."""
     if describe(device).no_hopper:
         return None
-    from voxkern.runtime.replay import replays
+    from voxkern.runtime.hopper.replay import replays
 
     return replays
 
@@ -152,12 +158,17 @@ def forget_replays(device: torch.device) -> None:
         replays.forget()
 
 
-_HAS_CUDA = torch.backends.cuda.is_built()  # a device's type is slow to ask
+@functools.cache
+def _is_cuda(device: torch.device) -> bool:
+    """Or ROCm. A device's type is slow to ask."""
+    return device.type == "cuda"
+
+
 _empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def allocate(layout: Layout, device: torch.device) -> Tensor:
     """On CUDA as Inductor does, on the current device: the dispatcher would triple the time."""
-    if device.index is not None and _HAS_CUDA:
+    if _is_cuda(device):
         return _empty_on_cuda(layout.shape, layout.strides, layout.dtype)  # type: ignore[no-any-return]
     return layout.empty(device)

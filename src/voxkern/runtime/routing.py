@@ -42,10 +42,9 @@ def device_obstacle(device: Device, backend: str) -> str | None:
     """Why this backend runs none of our kernels on this device."""
     if backend == "torch":
         return "the torch backend was chosen"
-    if backend == "auto" and device.architecture != "sm_90":
-        return f"auto uses our kernels on sm_90 only, and this is {device.architecture}"
-    # Hopper's layout changes are Triton kernels too.
-    return (backend == "hopper" and device.no_hopper) or device.no_triton
+    if backend == "hopper":
+        return device.no_hopper
+    return (backend == "auto" and device.no_auto) or device.no_triton
 
 
 def obstacle_on(device: torch.device, backend: str) -> str | None:
@@ -56,16 +55,11 @@ def obstacle_on(device: torch.device, backend: str) -> str | None:
 obstacle_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def route(
-    input: Tensor, *others: Tensor | None, any_dtype: bool = False, beside_hopper: bool = False
-) -> LeftToTorch | None:
-    """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape.
-
-    An accelerated model's other layers run `beside_hopper`, where a direct call would be refused.
-    """
+def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> LeftToTorch | None:
+    """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape."""
     backend = current_backend()
     reason = obstacle(input, *others, any_dtype=any_dtype) or obstacle_on(input.device, backend)
-    if reason or (backend == "hopper" and not beside_hopper):
+    if reason or backend == "hopper":
         return decline(backend, reason or "only convolutions have a Hopper kernel")
     return LeftToTorch("the input is empty, so no kernel runs") if input.numel() == 0 else None
 

@@ -20,6 +20,7 @@ from triton.runtime import driver
 
 from voxkern.runtime.launch import KernelCall
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
+from voxkern.runtime.triton_cache import checked_cache
 
 _Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {
@@ -175,14 +176,16 @@ class Variant:
             "enable_fp_fusion": True,
             "maxnreg": self.registers,
         }
-        return triton.compile(source, target=target, options=options)
+        with checked_cache():
+            return triton.compile(source, target=target, options=options)
 
 
 @functools.cache
 def _loaded(variant: Variant, device_index: int) -> Any:
     """Threads that race here each load their own. Triton would show one a half-loaded kernel."""
-    compiled = variant.compile()
-    _ = compiled.run  # loads it on the current device
+    with checked_cache():
+        compiled = variant.compile()
+        _ = compiled.run  # builds its launcher, and loads it on the current device
     return compiled
 
 

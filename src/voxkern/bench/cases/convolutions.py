@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import voxkern
+from voxkern.bench.cases import exact
 from voxkern.bench.cases.case import Call, Case, Dtype, Function, Operand, Sizes, by
 from voxkern.bench.cases.contenders import (
     MATMUL,
@@ -20,7 +21,6 @@ from voxkern.bench.cases.contenders import (
     Contender,
 )
 from voxkern.conv import arguments as conv_arguments
-from voxkern.conv import exact
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.bench import accuracy
 from voxkern.bench.cases.case import Case
 from voxkern.bench.measure.worker import Failure
-from voxkern.conv.arguments import uses_tf32
+from voxkern.conv.arguments import allows_tf32
 
 
 class Expected(NamedTuple):
@@ -22,7 +22,7 @@ class Expected(NamedTuple):
 
 
 def expectations(case: Case, tensors: Sequence[Tensor]) -> list[Expected]:
-    tf32 = case.flops > 0 and uses_tf32(case.torch_dtype, on_cuda=True)  # one verdict everywhere
+    tf32 = case.flops > 0 and allows_tf32(case.torch_dtype)  # one verdict everywhere
     pytorchs = case.prepare(case.pytorch, tensors)()
     expected = []
     for result, truth in zip(pytorchs, case.truth(tensors), strict=True):

@@ -44,6 +44,18 @@ def prepare_device(cudnn_benchmark: bool) -> torch.device:
     return torch.device("cpu")
 
 
+def versions() -> dict[str, str]:
+    triton = next((found.version for found in metadata.distributions(name="triton")), None)
+    found = {
+        "voxkern": voxkern.__version__,
+        "torch": torch.__version__,
+        "triton": triton,
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+    }
+    return {name: str(version) for name, version in found.items() if version}
+
+
 class Costs(NamedTuple):
     host_us: float
     peak_bytes: int  # that a warm call allocates
@@ -88,15 +100,7 @@ class Station:
         return torch.cuda.get_device_name(), str(torch.cuda.get_device_properties().uuid)
 
     def versions(self) -> dict[str, str]:
-        triton = next((found.version for found in metadata.distributions(name="triton")), None)
-        versions = {
-            "voxkern": voxkern.__version__,
-            "torch": torch.__version__,
-            "triton": triton,
-            "cuda": torch.version.cuda,
-            "cudnn": torch.backends.cudnn.version(),
-        }
-        return {name: str(version) for name, version in versions.items() if version}
+        return versions()
 
     def limits(self) -> Limits:
         return measure_limits()

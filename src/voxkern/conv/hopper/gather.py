@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import fields, volume_map
-from voxkern.runtime import tensor_map
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper import tensor_map
 from voxkern.runtime.layout import Layout
 
 CLUSTER = 2  # blocks that share the operand which is not gathered

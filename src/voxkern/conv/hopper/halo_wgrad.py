@@ -9,22 +9,21 @@ from typing import NamedTuple
 
 import torch
 
+from voxkern.conv.hopper.halo import window_obstacle
 from voxkern.conv.hopper.launch import WeightArguments, fields, volume_map
-from voxkern.conv.hopper.plan import window_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
-from voxkern.conv.operands import gap_bytes, in_channel_vectors
+from voxkern.conv.operands import MOST_GAP_BYTES_BESIDE_PIECES, gap_bytes, in_channel_vectors
 from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.nvrtc import Source
+from voxkern.runtime.hopper.wgmma import wgmma_header
 from voxkern.runtime.layout import ceil_div
-from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.wgmma import wgmma_header
 
 _CHUNK_COLUMNS = 8
-_MOST_GAP_BYTES = 128 * 2**20  # in copies whose pixels TMA needs aligned
 
 
 class Tile(NamedTuple):
@@ -88,7 +87,7 @@ def takes(problem: WeightProblem) -> bool:
     gaps = sum(gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
     return (
         size in ([1, 3, 3], [3, 3, 3])
-        and gaps <= _MOST_GAP_BYTES
+        and gaps <= MOST_GAP_BYTES_BESIDE_PIECES
         and (problem.window.groups == 1 or in_channels % 8 == 0)
         and bool(tiles(problem))
         and not window_obstacle(problem.window)

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
+from voxkern.conv.hopper.halo import type_obstacle
 from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source
-from voxkern.conv.hopper.plan import type_obstacle
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.pieces import InPieces, most_pieces
 from voxkern.conv.problem import Problem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.nvrtc import Source
+from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.nonlinearity import IDENTITY
-from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import TensorMap
 
 TILES = tuple(
     Tile(*sizes, side=1)

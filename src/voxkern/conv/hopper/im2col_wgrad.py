@@ -15,14 +15,14 @@ from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, SHARED_BYTES
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
 from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem, is_ready
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.nvrtc import Source
+from voxkern.runtime.hopper.tensor_map import TensorMap
+from voxkern.runtime.hopper.wgmma import wgmma_header
 from voxkern.runtime.layout import ceil_div
-from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import TensorMap
-from voxkern.runtime.wgmma import wgmma_header
 
 _SLICE = 64  # channels of one tap
 _RUN = 64  # pixels

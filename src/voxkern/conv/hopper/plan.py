@@ -1,169 +1,108 @@
-"""Which convolutions the halo kernel takes, and with which tile."""
+"""Which of Hopper's kernels runs a convolution or its weight's gradient, and when none should."""
 
-from collections.abc import Sequence
+import math
+from operator import itemgetter
+from types import ModuleType
+from typing import Any
 
-import torch
-
-from voxkern.conv.arguments import Window
-from voxkern.conv.hopper.launch import halo_launch
-from voxkern.conv.hopper.schedule import Schedule, Work, best_schedule
-from voxkern.conv.hopper.tile import PATCH, Tile
-from voxkern.conv.operands import Operands, gap_bytes
-from voxkern.conv.problem import Problem
+from voxkern.conv import product
+from voxkern.conv.hopper import halo, halo_wgrad, im2col, im2col_wgrad
+from voxkern.conv.hopper.direct import plan as direct
+from voxkern.conv.operands import after_flipping
+from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
+from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import VECTOR_BYTES, Layout
+from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.pipeline import Pipeline
 
-# Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
-_DENSE_TILES = (
-    Tile(16, 1, 128),
-    Tile(16, 4, 32),
-    Tile(16, 4, 32, marching=True),
-    Tile(16, 4, 64, marching=True),
-    Tile(32, 1, 128),
-    Tile(32, 4, 64),
-    Tile(32, 4, 64, marching=True),
-    Tile(48, 2, 64),
-    Tile(48, 4, 32),
-    Tile(64, 1, 128),
-    Tile(64, 2, 64),
-    Tile(64, 3, 64),
-    Tile(80, 2, 32),
-    Tile(80, 2, 64),
-    Tile(96, 3, 64),
-    Tile(128, 1, 128),
-    Tile(128, 3, 32),
-    Tile(128, 3, 128),
-    Tile(160, 2, 64),
-    Tile(192, 2, 128),
-)
-# Folded and pointwise filters are a small share of a model's time, and get fewer.
-_OTHER_TILES = (Tile(32, 4, 64), Tile(96, 3, 64), Tile(128, 1, 128), Tile(128, 3, 128))
-# Larger filters gain from a halo where they are thin. The im2col kernel suits the wide ones.
-_LARGE_FILTER_TILES = (Tile(16, 4, 32), Tile(32, 4, 64), Tile(64, 3, 64))
-TILES = (
-    *_DENSE_TILES,
-    *(tile._replace(side=side) for side in (2, 1) for tile in _OTHER_TILES),
-    *(tile._replace(side=side) for side in (5, 7) for tile in _LARGE_FILTER_TILES),
-)
 
-_MOST_GAP_BYTES = 192 * 2**20  # most of the scratch memory that is promised beyond the copies
+def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
+    ordinary = problem.ordinary()
+    if problem.rms_eps is not None:
+        if reason := halo.obstacle(problem) or halo.handicap(problem, device):
+            return LeftToTorch(reason)
+        return halo.plan(problem, device, halo.schedules(problem, device)[0])
+    special = direct.plan(problem, device, backend)
+    if isinstance(special, Pipeline):
+        return special
 
-
-def obstacle(problem: Problem) -> str | None:
-    """Why the halo kernel cannot take this problem."""
-    window, volume = problem.window, problem.as_volume()
-    _, in_channels, depth, *plane = volume.weight.shape
-    vector = VECTOR_BYTES // problem.dtype.itemsize
-    if reason := type_obstacle(problem):
-        return reason
-    if plane not in ([1, 1], [3, 3], [5, 5], [7, 7]) or (depth > 3 and window.phases > 1):
-        size = "x".join(map(str, problem.weight.shape[2:]))
-        return f"Hopper's halos do not suit this {size} filter"
-    if reason := window_obstacle(window):
-        return reason
-    gaps = gap_bytes(problem.joined_shape, problem.dtype)
-    if in_channels % vector and (window.phases > 1 or gaps > _MOST_GAP_BYTES):
-        return f"Hopper takes this layer only with input channels in multiples of {vector}"
-    if window.upsample[-2:] != (1, 1) and (
-        window.upsample[-2:] != (2, 2) or plane != [3, 3] or _needs_border(volume)
+    no_halo, no_im2col = halo.obstacle(ordinary), im2col.obstacle(ordinary)
+    if no_halo and no_im2col:
+        return special or LeftToTorch(no_halo if problem.window.groups > 1 else no_im2col)
+    offers: list[tuple[float, ModuleType, Any]] = []
+    if not no_halo:
+        patches = halo.schedules(ordinary, device)[0]
+        offers.append((patches.cycles * halo.multiplied_share(ordinary), halo, patches))
+    if not no_im2col:
+        runs = im2col.schedules(ordinary, device)[0]
+        offers.append((1.05 * runs.cycles, im2col, runs))  # a tie is the halo's
+    cycles, planner, schedule = min(offers, key=itemgetter(0))
+    if backend == "auto" and (
+        reason := _product_handicap(problem, planner is im2col)
+        or (im2col.handicap(ordinary) if planner is im2col else halo.handicap(ordinary, device))
+        or _wide_handicap(problem, cycles, device)
     ):
-        return "Hopper upsamples rows and columns only together, under a 3x3 filter padded alike"
-    if window.groups > 1 and not tiles(problem):
-        return "no tile of Hopper's divides the channels of these groups"
-    if not tiles(problem):
-        return "no tile of Hopper's holds all of a pixel's channels"
-    return None
+        return LeftToTorch(reason)
+    return after_flipping(problem, planner.plan(ordinary, device, schedule))
 
 
-def type_obstacle(problem: Problem) -> str | None:
-    if problem.dtype == torch.float32 and not problem.tf32:
-        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
-    return None
+def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Pipeline | None:
+    if special := direct.plan_weight(problem, device, backend):
+        return special
+    if problem.gradient.dtype.itemsize > 2:  # wgmma transposes only 16-bit operands
+        return None
+    planners = [halo_wgrad] * halo_wgrad.takes(problem)
+    if im2col_wgrad.takes(problem) and (backend != "auto" or im2col_wgrad.pays(problem)):
+        planners.append(im2col_wgrad)
+    if not planners:
+        return None
+    offers = [(planner.schedules(problem, device)[0], planner) for planner in planners]
+    schedule, planner = min(offers, key=lambda offer: offer[0].cycles)
+    if backend == "auto" and _cudnn_is_faster(problem, schedule.cycles, device):
+        return None
+    chosen: Pipeline = planner.plan(problem, schedule)
+    return chosen
 
 
-def window_obstacle(window: Window) -> str | None:
-    for name, values in (
-        ("stride", window.stride),
-        ("stride", window.spread),
-        ("dilation", window.dilation),
-    ):
-        if max(values) > 1:
-            return f"Hopper takes {name} 1, not {values}"
-    return None
+def _cudnn_is_faster(problem: WeightProblem, cycles: float, device: Device) -> bool:
+    """On a wide layer with few pixels, as ours writes its sums in fp32 and then reads them again.
 
-
-def handicap(problem: Problem, device: Device) -> str | None:
-    """Why cuDNN is faster on a problem that the halo kernel could take.
-
-    Pixels past an image's edge cost as much as real ones. That decides it once the layer is wide
-    enough for cuDNN to be efficient, and large enough to keep every processor busy.
+    At its best it keeps the tensor cores 80% busy, on tiles of 128 channels. Its default choice is
+    often worse, so a near tie is ours.
     """
-    work = Work.of(problem)
-    depth, height, width = work.out_size
-    filled = work.images * height * width / (work.pillars * PATCH**2)
-    wide = min(problem.weight.shape[:2]) >= 128
-    large = work.pillars * depth * work.out_channels > 256 * device.processors
-    if work.pixel_bytes % VECTOR_BYTES and not problem.is_fused:
-        return f"Hopper would copy {problem.weight.shape[1]} input channels into whole vectors"
-    if filled < 0.6 and (work.filter_side == 1 or (work.filter_side >= 3 and wide and large)):
-        return f"{height}x{width} images fill only {filled:.0%} of Hopper's 8x8 patches"
+    saves_launches = problem.flops <= FEW_FLOPS and not problem.suits_cudnn
+    channels = problem.result.shape[:2]
+    if min(channels) < 128 or saves_launches:
+        return False
+    padding = math.prod(ceil_div(count, 128) * 128 / count for count in channels)
+    multiplying = problem.flops * min(padding, 1.2) / (0.8 * 4096 * device.processors)
+    return cycles > 1.25 * max(multiplying, im2col_wgrad.reading_cycles(problem)) + 4000
+
+
+def _wide_handicap(problem: Problem, cycles: float, device: Device) -> str | None:
+    """With many wide tiles and no other pass, cuDNN keeps the tensor cores about 80% busy."""
+    out_channels, in_channels, *size = problem.ordinary().weight.shape
+    wide = min(out_channels, in_channels) >= 128 and problem.output().numel >= 2**23
+    plain = problem.suits_cudnn and not problem.bias and max(problem.window.dilation) == 1
+    busy = problem.flops * problem.dtype.itemsize / (8192 * device.processors * cycles)
+    if wide and plain and max(size[-2:]) > 1 and busy < 0.82:
+        return f"Hopper's tiles would keep its tensor cores only {busy:.0%} busy"
     return None
 
 
-def schedules(problem: Problem, device: Device, offered: Sequence[Tile] = ()) -> list[Schedule]:
-    """Each tile's best, the fastest first."""
-    work = Work.of(problem)
-    return sorted(
-        best_schedule(work, tile, device.processors) for tile in offered or tiles(problem)
-    )
-
-
-def multiplied_share(problem: Problem) -> float:
-    """Of a schedule's cycles: planes that are only padding are skipped."""
-    work, window = Work.of(problem), problem.window.as_volume()
-    skipped = sum(max(pad, 0) for pad in window.padding[0]) / (work.filter_depth * work.out_size[0])
-    return max(1 - skipped, 1 / 3)
-
-
-def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
-    operands = Operands("hopper", problem, VECTOR_BYTES // problem.dtype.itemsize)
-    if _needs_border(operands.problem):
-        operands.copy_with_border()
-    operands.copy_inputs_unless(Layout.has_channel_vectors)
-
-    launch = halo_launch(
-        operands.problem, operands.weight.layout, Work.of(problem), schedule, device.processors
-    )
-    name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_eps is not None)
-    return operands.finish(name, launch)
-
-
-def tiles(problem: Problem) -> list[Tile]:
-    work = Work.of(problem)
-    least_channels = 0 if problem.rms_eps is None else work.out_channels
-    return [
-        tile
-        for tile in TILES
-        if tile.side == work.filter_side
-        and tile.out_channels >= least_channels
-        and (work.filter_depth == 3 or not tile.marching)
-        and (problem.window.groups == 1 or _divides_groups(tile, problem))
-    ]
-
-
-def _divides_groups(tile: Tile, problem: Problem) -> bool:
-    """Zero weights would not shut out another group's channels: an infinite one gives NaN."""
-    out_channels, in_channels = problem.weight.shape[:2]
-    whole_blocks = in_channels * problem.dtype.itemsize % tile.pixel_bytes == 0
-    return whole_blocks and out_channels // problem.window.groups % tile.out_channels == 0
-
-
-def _needs_border(volume: Problem) -> bool:
-    """The kernel replicates rows and columns alike, and only from an edge within a 3x3 halo."""
-    padding, replicate = volume.window.padding[1:], volume.window.replicate[1:]
-    side = volume.weight.shape[3]
-    return any(replicate) and any(
-        side > 3 or max(sides) >= (side if replicated else 1)
-        for sides, replicated in zip(padding, replicate, strict=True)
-    )
+def _product_handicap(problem: Problem, gathers: bool) -> str | None:
+    """A 1x1 filter is cuBLAS's own ground. Ours pays where PyTorch would add passes or launches."""
+    ordinary = problem.ordinary()
+    out_channels, in_channels, *size = ordinary.weight.shape
+    if max(*size[-2:], *problem.window.stride) > 1 or problem.is_fused:
+        return None
+    if gathers and math.prod(size) > 1:
+        return None
+    head = is_head(out_channels, in_channels) and problem.dtype.itemsize == 2
+    wide = problem.suits_cudnn and product.suits(problem) and min(in_channels, out_channels) >= 256
+    saves_a_pass = bool(problem.bias) and not wide
+    saves_launches = problem.weight.dtype != problem.dtype and problem.flops <= FEW_FLOPS
+    channels_last = problem.output().is_dense(channels_last=True)
+    if (saves_a_pass or saves_launches) and channels_last and out_channels > 4 and not head:
+        return None
+    return "Hopper is no faster on this 1x1 filter"

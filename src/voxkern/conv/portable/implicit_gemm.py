@@ -16,6 +16,7 @@ import triton.language as tl
 
 from voxkern.conv.portable.gemm import is_below, multiply_add
 from voxkern.runtime.activate import activate
+from voxkern.runtime.indexing import tiles_over
 
 
 @triton.jit
@@ -129,7 +130,7 @@ def _locate(pixel, phase, out_size, UPSAMPLE: tl.constexpr):
     """The image of a phase's pixel, and its position in the output."""
     position = ()
     for axis in tl.static_range(2, -1, -1):
-        size = tl.cdiv(out_size[axis], UPSAMPLE[axis])
+        size = tiles_over(out_size[axis], UPSAMPLE[axis])
         position += (pixel % size * UPSAMPLE[axis] + _phase_on(axis, phase, UPSAMPLE),)
         pixel //= size
     return pixel, (position[2], position[1], position[0])

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from voxkern.conv.portable.gemm import is_below, multiply_add
+from voxkern.runtime.indexing import tiles_over
 
 
 @triton.jit
@@ -151,7 +152,7 @@ def _locate(pixel, out_size, STRIDE: tl.constexpr):
     """The image of a phase's pixel, and its position within the phase."""
     position = ()
     for axis in tl.static_range(2, -1, -1):
-        size = tl.cdiv(out_size[axis], STRIDE[axis])
+        size = tiles_over(out_size[axis], STRIDE[axis])
         position += (pixel % size,)
         pixel //= size
     return pixel, (position[2], position[1], position[0])

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from voxkern.conv.portable.gemm import is_below, multiply_add
-from voxkern.runtime.indexing import offsets, split
+from voxkern.runtime.indexing import offsets, split, tiles_over
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def weight_gemm(
 
     sums = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
     lost = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
-    for step in range(piece, tl.cdiv(pixels, TILE_PIXELS), count):
+    for step in range(piece, tiles_over(pixels, TILE_PIXELS), count):
         pixel = step * TILE_PIXELS + tl.arange(0, TILE_PIXELS).to(INDEX)
 
         input_pixel = _by_pixel(pixel, VECTORS[0])

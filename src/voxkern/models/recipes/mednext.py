@@ -13,6 +13,7 @@ from voxkern.models.recipes.forward import recipe
 from voxkern.models.recipes.unet_steps import CONV, GELU
 from voxkern.norm.ops import normalize
 from voxkern.norm.problem import Norm
+from voxkern.runtime.backend import beside_hopper
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
 _GELU = Nonlinearity("gelu")
@@ -64,9 +65,8 @@ def _body(block: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         hidden = conv_norm_at_once(conv, norm, IDENTITY, input)
     if hidden is None:
         operands = _conv(conv, input, bias_cancels=True), norm.weight, norm.bias
-        hidden = normalize(
-            Norm("instance_norm", float(norm.eps), IDENTITY), *operands, beside_hopper=True
-        )
+        with beside_hopper():
+            hidden = normalize(Norm("instance_norm", float(norm.eps), IDENTITY), *operands)
     return steps.conv(
         block.conv3, steps.conv(block.conv2, hidden, activation=_GELU), residual=residual
     )

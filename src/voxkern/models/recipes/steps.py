@@ -9,11 +9,12 @@ from torch import Tensor
 
 from voxkern.conv.arguments import Window, check_tensors, parse_window
 from voxkern.conv.ops import convolve, convolve_and_normalize
-from voxkern.models.layers import beside_hopper, transposed_window
+from voxkern.models.layers import transposed_window
 from voxkern.norm.ops import normalize_modulated
 from voxkern.norm.problem import Norm
 from voxkern.permute.ops import contiguous
 from voxkern.runtime.arguments import autocast_dtype
+from voxkern.runtime.backend import beside_hopper
 from voxkern.runtime.nonlinearity import IDENTITY, SILU, Nonlinearity
 
 Pairs = tuple[tuple[int, int], ...]

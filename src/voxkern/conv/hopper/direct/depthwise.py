@@ -9,18 +9,22 @@ from voxkern.conv.hopper.direct import geometry
 from voxkern.conv.hopper.direct.depthwise_tile import Layer, Tile, best_tile, tiles
 from voxkern.conv.hopper.direct.geometry import WARP, ForwardArguments, tiles_argument
 from voxkern.conv.hopper.launch import volume_map
-from voxkern.conv.operands import Operands, gap_bytes, in_channel_vectors
+from voxkern.conv.operands import (
+    MOST_GAP_BYTES_BESIDE_PIECES,
+    Operands,
+    gap_bytes,
+    in_channel_vectors,
+)
 from voxkern.conv.pieces import add_piece_sums, most_pieces
 from voxkern.conv.problem import Problem, WeightProblem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
+from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.nvrtc import Source
+from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
-from voxkern.runtime.nvrtc import Source
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import TensorMap
 
 _GROUP_SIZES = 1, 2, 4, 8
-_MOST_GAP_BYTES = 128 * 2**20
 
 
 def obstacle(problem: Problem | WeightProblem) -> str | None:
@@ -31,7 +35,10 @@ def obstacle(problem: Problem | WeightProblem) -> str | None:
         return f"Hopper takes no groups of {layer.group_in} inputs and {layer.group_out} outputs"
     read = problem[:2] if isinstance(problem, WeightProblem) else [problem.input]
     gaps = sum(gap_bytes(operand.shape, layer.dtype) for operand in read)
-    if gaps > _MOST_GAP_BYTES or layer.tile_in_channels * layer.dtype.itemsize % VECTOR_BYTES:
+    if (
+        gaps > MOST_GAP_BYTES_BESIDE_PIECES
+        or layer.tile_in_channels * layer.dtype.itemsize % VECTOR_BYTES
+    ):
         return "Hopper takes this grouped layer only with channels in whole vectors"
     if not any(tiles(layer)):
         return "this grouped layer's filter, stride or dilation is too large for Hopper's tiles"

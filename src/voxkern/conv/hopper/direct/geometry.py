@@ -14,9 +14,9 @@ from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import fields
 from voxkern.conv.problem import Problem
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper.nvrtc import Source
+from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import Layout
-from voxkern.runtime.nvrtc import Source
-from voxkern.runtime.tensor_map import TensorMap
 
 WARP = 32
 

@@ -10,8 +10,8 @@ from voxkern.conv.hopper.direct.halo import THREADS, terms
 from voxkern.conv.hopper.launch import fields
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
+from voxkern.runtime.hopper.launch import CudaLaunch
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
 

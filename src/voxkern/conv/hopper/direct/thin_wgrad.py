@@ -14,11 +14,11 @@ from voxkern.conv.hopper.tile import BARRIER_BYTES
 from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.pieces import add_piece_sums, most_pieces
 from voxkern.conv.problem import WeightProblem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
+from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.tensor_map import TensorMap
 
 _SHARES = (1, 2), (2, 2), (2, 1), (4, 1), (8, 1)  # warps along the terms, and resident blocks
 _MOST_STAGES = 4

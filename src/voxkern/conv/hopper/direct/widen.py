@@ -9,8 +9,8 @@ from voxkern.conv.hopper.direct import geometry, halo
 from voxkern.conv.hopper.direct.geometry import Axis, ForwardArguments, tiles_argument
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
-from voxkern.runtime.cuda_launch import CudaLaunch
 from voxkern.runtime.device import Device
+from voxkern.runtime.hopper.launch import CudaLaunch
 from voxkern.runtime.layout import ceil_div
 from voxkern.runtime.pipeline import Pipeline
 

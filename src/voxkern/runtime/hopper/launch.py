@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from voxkern.runtime.hopper.nvrtc import Source, checked, coming_cubin
 from voxkern.runtime.launch import KernelCall
-from voxkern.runtime.nvrtc import Source, checked, coming_cubin
 
 
 class _Thread(threading.local):

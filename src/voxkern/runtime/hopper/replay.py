@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from voxkern.runtime.cuda_launch import argument_table, bind_context
+from voxkern.runtime.hopper.launch import argument_table, bind_context
+from voxkern.runtime.hopper.nvrtc import checked
 from voxkern.runtime.launch import KernelCall
-from voxkern.runtime.nvrtc import checked
 
 _MOST_GRAPHS = 1024
 _MOST_SIGHTINGS = 16 * _MOST_GRAPHS

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
+from voxkern.runtime.hopper.nvrtc import checked
 from voxkern.runtime.layout import VECTOR_BYTES
-from voxkern.runtime.nvrtc import checked
 
 _Encoded = ctypes.c_byte * 128
 _DATA_TYPES = {

@@ -1,0 +1,100 @@
+"""Whether this installation works: what it has, and one small case of each op on each backend."""
+
+import os
+import platform
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+import voxkern
+from voxkern.bench.cases.case import Case
+from voxkern.bench.cases.data import Data
+from voxkern.bench.cases.rows import OPS, Row, written_cases
+from voxkern.bench.measure import judge
+from voxkern.bench.measure.station import versions
+from voxkern.bench.measure.worker import Failure, describe_error
+from voxkern.bench.reports.words import Table
+from voxkern.runtime import cache
+from voxkern.runtime.backend import BACKENDS
+from voxkern.runtime.device import describe
+from voxkern.runtime.routing import obstacle_on
+
+_VOLUME = [1, 16, 2, 3, 5]
+_ARGUMENTS: dict[str, Row] = {
+    "conv2d": {"input": [1, 16, 7, 9], "weight": [16, 16, 2, 2], "stride": 2},
+    "conv3d": {"weight": [16, 16, 1, 3, 3], "padding": [0, 1, 1]},
+    "conv_transpose2d": {"input": [1, 2, 4, 5], "weight": [2, 1, 3, 3], "groups": 2},
+    "conv_transpose3d": {"weight": [16, 3, 2, 2, 2], "stride": 2},
+    "max_pool3d": {"kernel": 2},
+    "group_norm": {"groups": 4, "activation": "silu"},
+    "permute": {"dims": [4, 0, 2, 1, 3]},
+    **{op: {"dims": [3]} for op in ("sum", "mean", "amax", "amin", "argmax", "argmin", "var_mean")},
+}
+
+
+class Check(NamedTuple):
+    op: str
+    backend: str
+    status: str
+    detail: str
+
+
+def choose_device() -> torch.device:
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        return torch.empty(0, device=accelerator).device
+    os.environ["TRITON_INTERPRET"] = "1"
+    return torch.device("cpu")
+
+
+def facts(device: torch.device) -> Iterator[str]:
+    found = {"python": platform.python_version()} | versions()
+    yield ", ".join(f"{name} {version}" for name, version in found.items())
+    if device.type in ("cuda", "xpu"):
+        name = torch.get_device_module(device).get_device_name(device)
+        yield f"Device: {name} ({describe(device).architecture})"
+    else:
+        yield f"Device: {device.type}"
+    yield f"Kernel cache: {cache.directory()}"
+    for backend in BACKENDS:
+        obstacle = None if backend == "torch" else obstacle_on(device, backend)
+        if obstacle:
+            state = f"{'PyTorch only' if backend == 'auto' else 'not available'}, as {obstacle}"
+        else:
+            interpreted = backend == "triton" and device.type == "cpu"
+            state = "available" + ", through the interpreter" * interpreted
+        yield f"Backend {backend}: {state}"
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    """On each backend that has kernels of its own here, or else on PyTorch."""
+    ours = [backend for backend in ("hopper", "triton") if not obstacle_on(device, backend)]
+    for op in OPS:
+        row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
+        cases = written_cases(row, trains=True)
+        for backend in ours or ["torch"]:
+            if backend != "hopper" or op.startswith("conv"):
+                yield Check(op, backend, *_verdict(cases, backend, device))
+
+
+def table(found: list[Check]) -> Table:
+    return Table("One small case of each op", ["op", "backend", "result", "detail"], found)
+
+
+def _verdict(cases: list[Case], backend: str, device: torch.device) -> tuple[str, str]:
+    try:
+        error = max(_error(case, backend, device) for case in cases)
+    except Failure as failure:
+        return failure.status, failure.reason
+    except Exception as fault:  # the other ops are still worth checking
+        return "crashed", describe_error(fault)
+    return "right", f"RMS error {error:.1e}"
+
+
+def _error(case: Case, backend: str, device: torch.device) -> float:
+    """The truth is computed on the CPU, as not every GPU has float64."""
+    tensors = case.tensors(torch.device("cpu"), Data(0))
+    moved = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in tensors]
+    with voxkern.backend(backend):
+        results = [result.cpu() for result in case.prepare(case.ours, moved)()]
+    return judge.check_values(results, judge.expectations(case, tensors), results, [])

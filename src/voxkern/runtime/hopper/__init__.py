@@ -1,0 +1,1 @@
+"""What only the `hopper` backend needs: NVRTC, the driver API, and the shared CUDA headers."""

@@ -1,0 +1,131 @@
+"""Small calls that together launch every kernel.
+
+As a program it runs them all, or else those named, each on eight threads at once.
+"""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+import unets
+from support import BF16, DEVICE, channels_last, randn
+
+import voxkern
+from voxkern.bench import accuracy
+
+THREADS = 8
+
+
+class Sample(NamedTuple):
+    op: Callable  # of a batch of volumes, and of the parameters
+    channels: int = 16
+    parameters: tuple = ()  # their shapes
+    backend: str = "triton"
+    last: bool = True
+
+    def operands(self, seed=0, images=2, size=(4, 6, 10)):
+        generator = torch.Generator().manual_seed(seed)
+        input, *parameters = (
+            torch.randn(shape, generator=generator).to(DEVICE, BF16)
+            for shape in ((images, self.channels, *size), *self.parameters)
+        )
+        return [channels_last(input) if self.last else input, *parameters]
+
+    def run(self, operands, op=None, backend=None):
+        """The result, and then the gradients of its square."""
+        leaves = [operand.detach().requires_grad_() for operand in operands]
+        with voxkern.backend(backend or self.backend):
+            result = (op or self.op)(*leaves)
+        if not result.requires_grad:
+            return [result]
+        return [result.detach(), *torch.autograd.grad(result, leaves, result.detach())]
+
+    def check(self, results, operands):
+        truths = self.run([operand.double() for operand in operands], backend="torch")
+        for result, truth in zip(results, truths, strict=True):
+            assert accuracy.measure(result, truth).is_within(accuracy.Error(2**-6, 2**-5))
+
+
+def conv(backend, channels, outputs, taps=3, groups=1, last=True, **options):
+    op = partial(voxkern.conv3d, padding=taps // 2, groups=groups, **options)
+    weight = (outputs, channels // groups, taps, taps, taps)
+    return Sample(op, channels, (weight, (outputs,)), backend, last)
+
+
+def fused(input, weight):
+    options = {"padding": [(1, 0), 1, 1], "padding_mode": "replicate", "activation": "silu"}
+    return voxkern.conv3d(input, weight, earlier=input[:, :, :1], residual=input, **options)
+
+
+def norm(op, *arguments, last=True, **options):
+    def call(input, weight, bias):
+        return op(input, *arguments, weight=weight, bias=bias, activation="silu", **options)
+
+    return Sample(call, parameters=((16,), (16,)), last=last)
+
+
+SAMPLES = {
+    **{
+        f"{name} on {backend}": sample
+        for backend in ("hopper", "triton")
+        for name, sample in {
+            "dense": conv(backend, 16, 16),
+            "contiguous": conv(backend, 16, 16, last=False),
+            "strided": conv(backend, 64, 128, stride=2),
+            "upsampling": conv(backend, 16, 16, upsample=(1, 2, 2)),
+            "fused": Sample(fused, 16, ((16, 16, 3, 3, 3),), backend),
+            "depthwise": conv(backend, 16, 16, groups=16),
+            "stem": conv(backend, 2, 16),
+        }.items()
+    },
+    "transposed": Sample(partial(voxkern.conv_transpose3d, stride=2), 16, ((16, 8, 2, 2, 2),)),
+    "group_norm": norm(voxkern.group_norm, 4),
+    "instance_norm": norm(voxkern.instance_norm, last=False),
+    "batch_norm": norm(voxkern.batch_norm, None, None, training=True),
+    "rms_norm": norm(voxkern.rms_norm),
+    "max_pool3d": Sample(partial(voxkern.max_pool3d, kernel_size=3, stride=2, padding=1)),
+    "max_pool3d, contiguous": Sample(partial(voxkern.max_pool3d, kernel_size=2), last=False),
+    "sum": Sample(partial(voxkern.sum, dim=(2, 3))),
+    "amax": Sample(partial(voxkern.amax, dim=(1, 4)), last=False),
+    "argmin": Sample(partial(voxkern.argmin, dim=3)),
+    "var_mean": Sample(lambda input: voxkern.var_mean(input, (2, 3, 4))[0]),
+    "permute": Sample(partial(voxkern.permute, dims=(0, 4, 1, 3, 2))),
+}
+EVERY_SAMPLE = [
+    pytest.param(sample, id=name, marks=[pytest.mark.hopper] * (sample.backend == "hopper"))
+    for name, sample in SAMPLES.items()
+]
+
+
+def unet_step():
+    """It has the kernels that only recipes launch."""
+    torch.manual_seed(0)
+    network = voxkern.accelerate(unets.build(unets.plain))
+    with torch.autocast(DEVICE, BF16):
+        loss = unets.loss_of(network(randn(2, 1, 8, 16, 16)))
+    return torch.autograd.grad(loss, [*network.parameters()])
+
+
+def digest(results):
+    values = torch.cat([result.flatten().float() for result in results])
+    return hashlib.sha256(values.cpu().numpy().tobytes()).hexdigest()
+
+
+def main(names):
+    def run(name):
+        return digest(SAMPLES[name].run(SAMPLES[name].operands()))
+
+    if names:
+        with ThreadPoolExecutor(THREADS) as threads:
+            print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
+    else:
+        print(*map(run, SAMPLES), digest(unet_step()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
