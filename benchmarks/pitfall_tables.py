@@ -1,11 +1,14 @@
-"""The tables of docs/how-to-benchmark.md, from the same stored results as the other pages'."""
+"""The manual's tables about benchmarking itself, from the stored results."""
 
+import re
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 from tables import DEFAULT, Rows, case, model, ms, name, result, sizes, suite, workloads
 
 from voxkern.bench.results import Measurement
+from voxkern.bench.totals import pairs_of
 
 _PEERS = {
     "Default mode": DEFAULT,
@@ -74,6 +77,35 @@ def weights() -> Rows:
         yield [workload, *(f"{figure:.2f}" for figure in figures)]
 
 
+def one_voxel() -> Rows:
+    (found,) = suite("check")
+    errors = re.findall(r"\d\.\de[-+]\d+", result(found).reason)
+    rms, peak, *allowed = (f"{float(error):g}" for error in errors)
+    yield [f"One voxel left at zero, of {sizes(found.case.input[1:])}", "Its error", "Allowed"]
+    yield ["RMS", rms, allowed[0]]
+    yield ["Largest", peak, allowed[1]]
+
+
+def ways_of_timing(pitfall: str) -> Rows:
+    (found,) = suite(pitfall)
+    yield [name(found).partition(" pad")[0], "µs"]
+    yield from ([each.contender, f"{each.median_ms * 1e3:.1f}"] for each in found.results)
+
+
+def referee() -> Rows:
+    yield ["A kernel against", "Its time, µs", "The right verdict", "Given", "Median time ratio"]
+    for label, cases, contender, truth in (
+        ("Itself", "long", "referee:twin", "no difference"),
+        ("Itself", "short", "referee:twin", "no difference"),
+        ("Itself, 5% slower", "long", "referee:slowed", "slower"),
+    ):
+        ratios = [pair.ratio for pair in pairs_of(suite(cases), contender)]
+        times = [result(found).median_ms * 1e3 for found in suite(cases)]
+        given = f"{sum(ratio.verdict == truth for ratio in ratios)} of {len(suite(cases))}"
+        middle = f"{median(1 / ratio.value for ratio in ratios):.3f}"
+        yield [label, f"{min(times):.0f}–{max(times):.0f}", f"`{truth}`", given, middle]  # noqa: RUF001
+
+
 PITFALL_TABLES: dict[str, Callable[[], Rows]] = {
     "host-clock": host_clock,
     "launch-bound": launch_bound,
@@ -81,4 +113,10 @@ PITFALL_TABLES: dict[str, Callable[[], Rows]] = {
     "baselines": baselines,
     "noise": noise,
     "weights": weights,
+    "one-voxel": one_voxel,
+    "referee": referee,
+    **{
+        f"pitfall-{each}": partial(ways_of_timing, each)
+        for each in ("mode", "precision", "cache", "power")
+    },
 }

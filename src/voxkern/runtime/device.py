@@ -29,7 +29,7 @@ class Device(NamedTuple):
     def no_auto(self) -> str | None:
         """Why `auto` runs none of our kernels here, though a forced backend may."""
         if self.kind == "cpu":
-            return "auto leaves CPU tensors to PyTorch"
+            return "the tensors are on the CPU"
         if self._predates_ampere:
             return f"Triton supports sm_80 and later, and this is {self.architecture}"
         return None

@@ -1,6 +1,6 @@
 """The named suites. The layers come from real networks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from voxkern.bench.cases.case import Case, MemoryFormat
@@ -196,6 +196,28 @@ def _reductions(*ops: str) -> tuple[Case, ...]:
     return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
 
 
+def _at_ten_times_too(*cases: Case) -> Iterator[Case]:
+    for case in cases:
+        yield case
+        yield replace(case, input=(10 * case.input[0], *case.input[1:]))
+
+
+_GROWN = 2, 64, 64, 64, 64
+_SCALING = _at_ten_times_too(
+    *_both_passes(
+        _layer("dense", _GROWN, 64),
+        _layer("stride 2", _GROWN, 128, stride=(2, 2, 2)),
+        _layer("depthwise", _GROWN, 64, groups=64),
+        _layer("stem", (2, 1, 64, 64, 64), 64),
+    ),
+    Normalization(
+        "instance_norm backward", "instance_norm", _GROWN, backward=True, layout="channels_last"
+    ),
+    replace(_POOLS[3], name="max_pool3d backward", input=_GROWN, backward=True),
+    Reduction("var_mean", "var_mean", _GROWN, (0, 2, 3, 4)),
+    Permutation("permute", "permute", _GROWN, (0, 2, 3, 4, 1)),
+)
+
 SUITES: dict[str, Sequence[AnyCase]] = {
     "conv-dense": _DENSE,
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
@@ -217,6 +239,7 @@ SUITES: dict[str, Sequence[AnyCase]] = {
         for name, shape in _ORDERS.items()
         for dtype in ("bfloat16", "float32")
     ),
+    "scaling": tuple(_SCALING),
     **WORKLOADS,
     **VAE_SUITES,
     **TRAINING_SUITES,

@@ -1,0 +1,102 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import typer
+import unets
+import vaes
+from support import DEVICE, randn
+
+import voxkern
+from voxkern.bench.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+
+
+def run(page, **names):
+    """A page's examples build on each other. `names` are what it leaves to the reader."""
+    for block in blocks(page, "python"):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_page_with_examples_has_a_test():
+    pages = {page for page in PAGES if blocks(page, "python")}
+    assert pages == {"README.md", "api.md", "models.md", "training.md", "benchmark.md"}
+
+
+def test_the_quick_start(capsys):
+    assert run("README.md")["y"].shape == (1, 32, 8, 32, 32)
+    assert "conv3d" in capsys.readouterr().out
+
+
+def test_the_api_has_an_example_of_each_name():
+    run("api.md")
+    assert set(re.findall(r"voxkern\.(\w+)\(", "".join(blocks("api.md", "python")))) == set(
+        voxkern.__all__
+    )
+
+
+def test_the_vae_example():
+    model, latents = vaes.tiny("wan2.1", "decode")
+    model.save_pretrained("tiny/vae")
+    latents = latents.bfloat16()
+    assert run("models.md", name="tiny", device=DEVICE, latents=latents)["video"].shape[1] == 3
+
+
+def test_the_training_examples(monkeypatch):
+    class Trainer:
+        def initialize(self):
+            self.network = unets.plain()
+
+    upstream = "nnunetv2.training.nnUNetTrainer.nnUNetTrainer"
+    monkeypatch.setitem(sys.modules, upstream, SimpleNamespace(nnUNetTrainer=Trainer))
+    names = run(
+        "training.md",
+        network=unets.plain(deep_supervision=False),
+        device=DEVICE,
+        images=randn(2, 1, 4, 4, 6),
+        labels=randn(2, 3, 4, 4, 6).argmax(1),
+        criterion=torch.nn.CrossEntropyLoss(),
+    )
+    assert next(names["network"].parameters()).grad is not None
+    (trainer := names["nnUNetTrainerVoxkern"]()).initialize()
+    calls = voxkern.explain(trainer.network, torch.randn(2, 1, 4, 4, 6))
+    assert not any("not accelerated" in call.reason for call in calls)
+
+
+def test_the_benchmark_examples():
+    names = run("benchmark.md", my_extension=torch)
+    assert names["conv3d"](*[torch.ones(1, 1, 2, 2, 2)] * 2, None, 1, 0, 1, 1).item() == 8
+    assert [layer["count"] for layer in names["layers"]] == [3]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_links(page):
+    text, commands = PAGES[page].read_text("utf-8"), typer.main.get_command(app).commands
+    lines = "".join(blocks(page, "sh")).splitlines() + re.findall(r"^`(voxkern .*)`$", text, re.M)
+    for program, *words in (shlex.split(line, comments=True) for line in lines):
+        if program == "voxkern":
+            commands[words[0]].make_context(words[0], words[1:])
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
