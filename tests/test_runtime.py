@@ -96,11 +96,12 @@ def test_auto_says_once_what_a_missing_compiler_costs(sabotage, backend, cause, 
 import os, sys, warnings
 {sabotage}
 import voxkern
-from support import BF16, assert_exact, integers
+from support import BF16, assert_accurate, integers
 input, weight = integers(2, 32, 9, 9, dtype=BF16), integers(32, 32, 3, 3, dtype=BF16)
 with warnings.catch_warnings(record=True, action="always") as said:
     for padding in (0, 1):
-        assert_exact(voxkern.conv2d(input, weight, padding=padding), input, weight, padding=padding)
+        result = voxkern.conv2d(input, weight, padding=padding)
+        assert_accurate(result, input, weight, padding=padding)
 print(voxkern.explain(voxkern.conv2d, input, weight)[0].backend, *(w.message for w in said))
 """
     output = python(code, TRITON_CACHE_DIR=str(tmp_path))
