@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import F16, assert_exact, integers
+from support import F16, PACKAGE, assert_exact, integers
 from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 import voxkern
@@ -137,6 +138,13 @@ model = voxkern.accelerate(torch.nn.Conv3d(1, 1, 3))
 print(tuple(model(torch.ones(1, 1, 3, 3, 4)).shape), torch.cuda.is_initialized())
 """
     assert python(code) == "(1, 1, 1, 1, 2) False\n"
+
+
+def test_imports_point_one_way():
+    order = ["runtime", "permute", "reduce", "pool", "norm", "conv", "models", "bench"]
+    for level, part in enumerate(order):
+        code = "".join(path.read_text("utf-8") for path in (PACKAGE / part).rglob("*.py"))
+        assert set(re.findall(r"from voxkern\.(\w+)", code)) <= set(order[: level + 1])
 
 
 def test_division_by_multiplying():

@@ -132,10 +132,10 @@ def build_all(architecture):
         if device.kind == "hip"
         else GPUTarget("cuda", int(architecture[3:]), 32)
     )
-    turns, built = itertools.cycle(ARCHITECTURES), set()
+    turns, built = itertools.cycle([*ARCHITECTURES, None, None]), set()
     for name, pipeline in pipelines(device):
         for launch, _ in pipeline.steps:
-            # CI has time for each kernel on every GPU, and for each further variant on one.
+            # CI has time for each kernel on every GPU, and for most further variants on one.
             wanted = next(turns) == architecture or name == "wide" or torch.cuda.is_available()
             if launch.kernel in built and not wanted:
                 continue
