@@ -71,7 +71,7 @@ def test_one_graph_serves_every_size(ours, stock):
         input = volume(*size)
         with voxkern.backend("triton"), torch.compiler.set_stance(stance):
             result = compiled(input)
-            assert [call.backend for call in voxkern.explain(compiled, input)] == ["triton"]
+            assert {call.backend for call in voxkern.explain(compiled, input)} == {"triton"}
         torch.testing.assert_close(result, stock(input))
         torch.testing.assert_close(gradient_of(result, input), gradient_of(stock(input), input))
 

@@ -297,6 +297,8 @@ X, C = torch.zeros(2, 4, 3), torch.ones(4)
         ("instance_norm", (X[0],), ValueError, "at least 3 axes"),
         ("batch_norm", (X, C, C, C, C, True, "0.1"), TypeError, "momentum"),
         ("instance_norm", (X, C), ValueError, "together"),
+        ("batch_norm", (X, C.clone().requires_grad_(), C), RuntimeError, "not differentiable"),
+        ("instance_norm", (X, C, C.clone().requires_grad_()), RuntimeError, "not differentiable"),
         ("rms_norm", ([1.0],), TypeError, "input must be a Tensor"),
         ("rms_norm", (C,), IndexError, "dim"),
     ],

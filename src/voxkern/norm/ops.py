@@ -149,6 +149,8 @@ def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
         raise RuntimeError("running_mean and running_var must be given, or the input's be used")
     if (mean is None) != (variance is None):
         raise ValueError("running_mean and running_var must be given together")
+    if routing.needs_gradient(mean, variance):
+        raise RuntimeError(f"{norm.op} is not differentiable in running_mean or running_var")
     measures = momentum is not None and norm.op in ("batch_norm", "instance_norm")
     if norm.op == "batch_norm" and (norm.eps < 0 or (measures and norm.eps == 0)):
         raise ValueError(f"eps must be positive, or 0 outside training, but got {norm.eps}")

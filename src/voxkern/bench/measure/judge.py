@@ -83,7 +83,9 @@ def check_values(
                     "its result changed after it returned: work left on another stream or thread"
                 )
             elif any(sums := checksums(results)) and sums == earlier_sums:
-                reason = "it gave the result of earlier data: cached, or read on another stream"
+                reason = (
+                    "it gave the result of earlier data: cached, unwritten or from another stream"
+                )
             else:
                 reason = _mismatch(result, truth, error, allowed)
             raise Failure("wrong", reason)
