@@ -14,6 +14,7 @@ from voxkern.bench.measure.station import Station
 from voxkern.bench.measure.worker import Failure
 
 SIZE = 48 if torch.cuda.is_available() else 8
+RACE = "another stream|its error is|are NaN"  # what a race leaves depends on the GPU's other work
 ROW = {"op": "conv3d", "input": [2, 16, SIZE, SIZE, SIZE], "weight": [16, 16, 3, 3, 3]}
 (CASE,) = written_cases(ROW | {"padding": 1})
 TRITON = Contender.ours("triton")
@@ -61,8 +62,8 @@ def test_an_honest_kernel_is_right(name):
         ("returns_another_shape", rf"{SIZE - 1}\], not"),
         ("returns_nothing", "it returned a NoneType"),
         pytest.param("leaves_its_stream", "work left on another stream", marks=gpu),
-        pytest.param("runs_ahead", "another stream|its error is", marks=gpu),
-        pytest.param("ignores_our_stream", "another stream|its error is", marks=gpu),
+        pytest.param("runs_ahead", RACE, marks=gpu),
+        pytest.param("ignores_our_stream", RACE, marks=gpu),
     ],
 )
 def test_a_cheat_is_caught(name, reason):
