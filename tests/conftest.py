@@ -6,6 +6,8 @@ import filelock
 import pytest
 import torch
 
+# With AVX512-FP16, PyTorch's own fp16 convolution crashes on some strided, widely padded cases.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
     import quick_interpreter  # noqa: F401
