@@ -140,12 +140,14 @@ def gradients_on(backend, op, operands, gradient, **options):
 
 
 def pytorch_gradients(op, operands, gradient, dtype=torch.float64, **options):
-    leaves = [operand.detach().to(dtype).requires_grad_() for operand in operands]
+    # Copies are aligned: cuDNN's channels-last batch norm faults on a weight that is not.
+    leaves = [operand.detach().to(dtype, copy=True).requires_grad_() for operand in operands]
+    gradient = gradient.to(dtype, copy=True)
     # Some of cuDNN's algorithms are inexact, but PyTorch's own would unfold a large input.
     cudnn = dtype != torch.float64 or leaves[0].numel() > 2**22
     with torch.backends.cudnn.flags(enabled=cudnn, allow_tf32=torch.backends.cudnn.allow_tf32):
         result = op(*leaves, **options)
-        return [result.detach(), *torch.autograd.grad(result, leaves, gradient.to(dtype))]
+        return [result.detach(), *torch.autograd.grad(result, leaves, gradient)]
 
 
 def scattered(tensor, draw):

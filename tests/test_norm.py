@@ -162,9 +162,7 @@ def assert_gradients_accurate(name, operands, gradient, **options):
     )
     stock = partial(call, partial(pytorch, name))
     truths = pytorch_gradients(stock, operands, gradient)
-    # cuDNN's channels-last batch norm faults on a weight that starts one element into its storage.
-    aligned = [operand.clone() for operand in operands]
-    theirs = pytorch_gradients(stock, aligned, gradient.clone(), gradient.dtype)
+    theirs = pytorch_gradients(stock, operands, gradient, gradient.dtype)
     for result, truth, peer in zip(found, truths, theirs, strict=True):
         allowed = accuracy.allowance(accuracy.measure(peer, truth), result.dtype)
         # A sum over a few channels has too few elements to judge by PyTorch's luck on them.
