@@ -272,6 +272,20 @@ def other_reductions() -> Rows:
     yield from ([axes, *row.values()] for axes, row in cells.items())
 
 
+def scaling() -> Rows:
+    yield ["Case", "ms", "At 10×", "Growth", "MB", "At 10×", "Ratio", "At 10×"]
+    cases = suite("scaling")
+    for pair in zip(cases[::2], cases[1::2], strict=True):
+        usual, grown = ours = [result(found) for found in pair]
+        yield [
+            name(pair[0]),
+            *map(ms(), pair),
+            f"{grown.median_ms / usual.median_ms:.1f}",
+            *(f"{(each.peak_bytes or 0) / 1e6:.1f}" for each in ours),
+            *map(ratio_cell, pair),
+        ]
+
+
 def modes(*names: str) -> Rows:
     yield ["Model", "Mode", "ms", "Over voxkern", "Peak memory, GB", "Error, %"]
     for found in map(model, names):
@@ -331,6 +345,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "layers": layers,
     "memory": memory_summary,
     "reduce-others": other_reductions,
+    "scaling": scaling,
     "vaes-compiled": partial(modes, "wan2.1-decode", "hunyuan-decode"),
     "vaes-shipped": other_vaes,
     "unets": partial(modes, "nnunet", "basicunet", "nnunet-anisotropic"),
