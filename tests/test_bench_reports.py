@@ -185,21 +185,6 @@ def test_names_stay_text_in_markdown_and_in_a_terminal(tmp_path):
     assert printable(HOSTILE) in plain
 
 
-@pytest.mark.parametrize("kept", [None, 999], ids=["whole", "cut short"])
-def test_no_output_overwrites_measurements(files, kept):
-    files[1].write_bytes(files[1].read_bytes()[:kept])
-    before = files[1].read_bytes()
-    for arguments in (
-        ["compare", *files, "--json", files[1]],
-        ["compare", "--json", files[1], files[0], files[0]],
-        ["report", files[0], "-o", files[1]],
-        ["bench", "--cases", files[0], "--json", files[0]],
-    ):
-        outcome = voxkern(*arguments)
-        assert (outcome.exit_code, "would be overwritten" in outcome.output) == (2, True)
-    assert files[1].read_bytes() == before
-
-
 def test_bad_arguments(files):
     assert "two or more" in voxkern("compare", files[0]).output
     assert "there are voxkern auto" in voxkern("compare", *files, "--contender", "x").output

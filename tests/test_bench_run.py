@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from runs import layer, saved
 from support import has_hopper
 from typer.testing import CliRunner
 
@@ -41,7 +42,7 @@ def bench(*arguments):
 
 def test_a_run_and_its_file(tmp_path, cases):
     file, example = tmp_path / "run.json", "triton_contender:conv3d"
-    file.write_text("an earlier run")
+    saved(file, layer("of an earlier run", 1, 1.0))
     options = "--backend", "triton", "--backend", "hopper", "--rounds", 2, "--json", file
     outcome = bench("--cases", cases, "--contender", example, *options)
     assert outcome.exit_code == 0, outcome.output
@@ -146,8 +147,7 @@ def test_an_interrupted_run_keeps_its_cases_and_an_existing_file(
     tmp_path, cases, existing, interruption
 ):
     file = tmp_path / "run.json"
-    if existing:
-        file.write_text("an earlier run")
+    earlier = saved(file, layer("of an earlier run", 1, 1.0)).read_text() if existing else None
     command = [sys.executable, "-m", "voxkern", "bench", "--cases", cases, "--json", file]
     command += ["--contender", "cheats:signals_and_hangs", "--backend", "torch", "--rounds", "1"]
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -165,7 +165,7 @@ def test_an_interrupted_run_keeps_its_cases_and_an_existing_file(
     kept = tmp_path / "run.partial.json" if existing else file
     assert [list(found.case.input) for found in read_run(kept).measurements] == [ROWS[0]["input"]]
     if existing:
-        assert (process.returncode, file.read_text()) == (130, "an earlier run")
+        assert (process.returncode, file.read_text()) == (130, earlier)
         assert f"after 1 of 3 cases, which are in {kept}" in message
 
 

@@ -17,13 +17,17 @@ from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import MODEL_PEERS, Contender
 from voxkern.bench.cases.suites import SUITES
 from voxkern.bench.decoding import BadInput
-from voxkern.bench.files.reading import holds_results, read_run
+from voxkern.bench.files.reading import read_run
 from voxkern.bench.files.result_file import ResultFile
-from voxkern.bench.files.text import check_target, write_text
+from voxkern.bench.files.writing import check_output, write_output
 from voxkern.bench.measure.runner import TIMEOUT_S, Rules, Runner
 from voxkern.bench.measure.sampling import MODEL_SECONDS, OP_SECONDS, Budget
 from voxkern.bench.reports import markdown, page, terminal, words
-from voxkern.bench.reports.comparison_tables import comparison_document, comparison_tables
+from voxkern.bench.reports.comparison_tables import (
+    COMPARISON,
+    comparison_document,
+    comparison_tables,
+)
 from voxkern.bench.reports.run_tables import run_tables
 from voxkern.bench.results import FAULTS, Run
 from voxkern.bench.selection import (
@@ -138,9 +142,8 @@ def bench(
         choices("contender", [baseline] if baseline else [], present)
         if contenders and not any(isinstance(case, Case) for _, case in selection.cases):
             raise BadInput("--contender takes the place of an op, and these cases are whole models")
-        if json_file:
-            check_target(json_file, case_files or [])
-        run = _run(selection, rules, ResultFile(json_file) if json_file else None)
+        file = ResultFile(json_file, case_files or []) if json_file else None
+        run = _run(selection, rules, file)
     if any(result.status in FAULTS for found in run.measurements for result in found.results):
         raise typer.Exit(_FAILED)
 
@@ -207,10 +210,10 @@ def compare(
         if len(files) < 2:
             raise BadInput("compare takes two or more files")
         if json_file:
-            _check_output(json_file, files)
+            check_output(json_file, COMPARISON, files)
         compared = comparison.compare(_sources(files), contenders or ())
         if json_file:
-            write_text(json_file, json.dumps(comparison_document(compared), indent=1) + "\n")
+            write_output(json_file, json.dumps(comparison_document(compared), indent=1) + "\n")
 
     lines = [f"{file}: {words.hardware(run)}" for file, run in compared.sources]
     if as_markdown:
@@ -230,8 +233,8 @@ def report(
 ) -> None:
     """Write one self-contained web page: a roofline, ratios with error bars, and a table."""
     with _explaining_bad_input():
-        _check_output(output, files)
-        write_text(output, page.render(_sources(files)))
+        check_output(output, page.PAGE, files)
+        write_output(output, page.render(_sources(files)))
     typer.echo(f"Wrote {output}")
 
 
@@ -251,12 +254,6 @@ def examine() -> None:
 
 def _sources(files: Sequence[Path]) -> list[comparison.Source]:
     return [comparison.Source(str(path), read_run(path)) for path in files]
-
-
-def _check_output(path: Path, inputs: Sequence[Path]) -> None:
-    check_target(path, inputs)
-    if holds_results(path):
-        raise BadInput(f"{path} holds measurements, and would be overwritten")
 
 
 def _check_positive(**options: float | None) -> None:

@@ -11,12 +11,11 @@ from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import OPS, Row, identity, written_cases
 from voxkern.bench.decoding import BadInput, decode, within
 from voxkern.bench.files import ggml, result_file
-from voxkern.bench.files.text import MOST_BYTES, parse_json, read_text
+from voxkern.bench.files.text import parse_json, read_text
 from voxkern.bench.results import Run
 
 # By its start, though a log's line may open a bracket too; or by a key, if its start is damaged.
 _JSON = re.compile(r'\A\s*(\{|\[\s*[\[{"\]])|"op":')
-_MEASUREMENTS = re.compile(rf'"{result_file.FORMAT}"|us/run|INSERT INTO test_backend_ops')
 
 
 class Cases(NamedTuple):
@@ -28,16 +27,6 @@ def read_run(path: Path) -> Run:
     with within(str(path)):
         text = read_text(path)
         return result_file.run_of(parse_json(text)) if _JSON.search(text) else ggml.run_of(text)
-
-
-def holds_results(path: Path) -> bool:
-    """Even damaged ones, or those of a later release."""
-    if not path.exists():
-        return False
-    try:
-        return bool(_MEASUREMENTS.search(read_text(path)))
-    except BadInput:
-        return path.stat().st_size > MOST_BYTES
 
 
 def read_cases(path: Path, choices: Mapping[str, Sequence[Any]]) -> Cases:

@@ -2,16 +2,21 @@
 
 import itertools
 import json
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from voxkern.bench.cases.rows import Row, stored_case
 from voxkern.bench.decoding import BadInput, decode, within
-from voxkern.bench.files.text import write_text
+from voxkern.bench.files.writing import check_output, destination, json_kind, write_output
 from voxkern.bench.results import Measurement, Result, Run
 
 FORMAT, VERSION = "voxkern-bench", 1
+_KIND = json_kind("a result file of `voxkern bench`", FORMAT)
 _SHORTEST_MS = 1e-9
 
 
@@ -64,24 +69,54 @@ def _row(found: Measurement) -> Row:
 
 
 class ResultFile:
-    """A run, saved as it grows. A file that is already there stays until the run is finished."""
+    """A run, saved as it grows. A file that is already there stays until the run is finished.
 
-    def __init__(self, path: Path) -> None:
-        self._final = path
-        drafts = (path.with_stem(f"{path.stem}.partial{n or ''}") for n in itertools.count())
-        self.path = next(draft for draft in itertools.chain([path], drafts) if not draft.exists())
+    Make it before measuring: it refuses a path that the run could not be saved to.
+    """
+
+    def __init__(self, path: Path, inputs: Sequence[Path] = ()) -> None:
+        check_output(path, _KIND, inputs)
+        self.path = self._final = path
+        if destination(path).exists():
+            drafts = (path.with_stem(f"{path.stem}.partial{n or ''}") for n in itertools.count())
+            self.path = next(draft for draft in drafts if not os.path.lexists(draft))
+            check_output(self.path, _KIND)
         self._rows: list[str] = []
+        self._saved = 0  # how many of them are in `self.path`
 
     def save(self, run: Run) -> None:
+        self._write(self.path, run)
+
+    def finish(self, run: Run) -> None:
+        draft = self.path
+        self._write(self._final, run)
+        if draft != self._final:
+            with suppress(OSError):  # the run is safe, so a draft that stays does no harm
+                draft.unlink()
+
+    def _write(self, path: Path, run: Run) -> None:
         new = run.measurements[len(self._rows) :]
         self._rows += [json.dumps(_row(found), allow_nan=False) for found in new]
         header = {"format": FORMAT, "version": VERSION} | asdict(replace(run, measurements=[]))
         del header["measurements"]
         cases = ",\n".join(self._rows)  # one to a line, for diffs
-        write_text(self.path, f'{json.dumps(header)[:-1]}, "cases": [\n{cases}\n]}}\n')
+        text = f'{json.dumps(header)[:-1]}, "cases": [\n{cases}\n]}}\n'
+        try:
+            if path != self.path or not self._saved:  # it may have been taken since the run began
+                check_output(path, _KIND)
+            write_output(path, text)
+        except BadInput as error:
+            raise BadInput(f"{error}. {self._rescue(text)}") from None
+        self.path, self._saved = path, len(self._rows)
 
-    def finish(self, run: Run) -> None:
-        draft, self.path = self.path, self._final
-        self.save(run)
-        if draft != self._final:
-            draft.unlink(missing_ok=True)
+    def _rescue(self, text: str) -> str:
+        """Keep what was measured somewhere else, and say where."""
+        total = len(self._rows)
+        if self._saved < total or not os.path.isfile(self.path):
+            with suppress(OSError, BadInput):
+                spare = Path(tempfile.mkdtemp(prefix="voxkern-"), "run.json")
+                write_output(spare, text)
+                self.path, self._saved = spare, total
+        if not (self._saved and os.path.isfile(self.path)):
+            return "No other place could be written either"
+        return f"{self._saved} of {total} finished cases are in {self.path}"

@@ -1,13 +1,10 @@
-"""Users' files as text, and ours written without harm to theirs."""
+"""Users' files as text, and as JSON."""
 
 import json
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from voxkern.bench.decoding import BadInput
-from voxkern.runtime.files import write_atomically
 
 MOST_BYTES = 64 * 2**20
 
@@ -33,21 +30,3 @@ def parse_json(text: str) -> Any:
         raise BadInput(f"it is damaged or incomplete JSON: {error}") from None
     except RecursionError:
         raise BadInput("it is damaged: its JSON is nested too deeply") from None
-
-
-def check_target(path: Path, inputs: Sequence[Path] = ()) -> None:
-    """Before any work is done."""
-    folder = path.resolve().parent
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise BadInput(f"{path.parent} is not a writable folder")
-    if path.exists() and not path.is_file():
-        raise BadInput(f"{path} is not a regular file")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise BadInput(f"{path} is an input, and would be overwritten")
-
-
-def write_text(path: Path, text: str) -> None:
-    try:
-        write_atomically(path.resolve(), text.encode(errors="replace"))
-    except OSError as error:
-        raise BadInput(f"{path} cannot be written: {error.strerror}") from None

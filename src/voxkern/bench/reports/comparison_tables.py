@@ -7,11 +7,14 @@ from typing import Any
 from voxkern.bench.cases.convolutions import Convolution
 from voxkern.bench.cases.rows import AnyCase, Row, count_of, is_backward
 from voxkern.bench.comparison import Comparison, Duel, Series
+from voxkern.bench.files.writing import json_kind
 from voxkern.bench.reports import words
 from voxkern.bench.reports.words import Table
 from voxkern.bench.results import Result
 from voxkern.bench.totals import Pair, Totals
 
+_FORMAT = "voxkern-compare"
+COMPARISON = json_kind("a comparison of `voxkern compare`", _FORMAT)
 _NOT_GEOMETRY = "name", "dtype", "weight_dtype", "layout", "bias", "backward", "count"
 
 
@@ -50,7 +53,7 @@ def _time_cell(result: Result) -> str:
 def comparison_document(comparison: Comparison) -> dict[str, Any]:
     duels = comparison.duels
     return {
-        "format": "voxkern-compare",
+        "format": _FORMAT,
         "version": 1,
         "files": [
             {"file": file, "method": run.method, "gpu": run.gpu, "versions": run.versions}

@@ -1,5 +1,6 @@
 """Result files as one web page that loads nothing else. The templates escape all text."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,18 @@ import jinja2
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import count_of
 from voxkern.bench.comparison import METHODS, Duel, Source, compare
+from voxkern.bench.files.writing import Kind
 from voxkern.bench.reports import charts, words
 from voxkern.bench.reports.charts import LogScale
 from voxkern.bench.results import Measurement, Result, Run
 from voxkern.bench.totals import Totals
 from voxkern.bench.uncertainty import Ratio
+
+# How the template begins. Pages of earlier releases must match too, to be replaced.
+_HEAD = re.compile(
+    r'\s*<!doctype html>\s*<html lang="en">\s*<head>\s*(<meta [^>]*>\s*)+<title>Kernel benchmark: '
+)
+PAGE = Kind("a page of `voxkern report`", lambda text: bool(_HEAD.match(text)))
 
 
 class Figure(NamedTuple):
