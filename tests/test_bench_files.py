@@ -88,6 +88,107 @@ def test_ggmls_axes_run_from_the_width(file):
     assert (image.stride, image.padding, image.dilation) == ((2, 1), (5, 4), (2, 3))
 
 
+def console_row(op, parameters, time):
+    return f"  {op}({parameters}):  90 runs - {time} us/run - 48 kB/run - 1.20 GB/s\n"
+
+
+def sql_row(op, parameters, time, backend="CUDA0"):
+    return (
+        "INSERT INTO test_backend_ops (backend_name, op_name, op_params, test_mode, supported, "
+        f"time_us) VALUES ('{backend}', '{op}', '{parameters}', 'perf', '1', '{time}');\n"
+    )
+
+
+each_format = pytest.mark.parametrize("row", [console_row, sql_row])
+DEPTHWISE = "ne_input=[21,17,6,2],ne_kernel=[5,3,1,6],{}stride=2,padding=3,dilation=4,cwhn={}"
+TRANSPOSED = "{}ne_input=[4,2,6,1],ne_kernel=[5,3,7,6],stride=2"
+
+
+@each_format
+def test_ggmls_depthwise_rows(row, file):
+    new, old = DEPTHWISE.format("type_kernel=f16,", 1), DEPTHWISE.format("", 0)
+    (case, times), (older, _) = rows_of(
+        file(row("CONV_2D_DW", new, 2.5) + row("CONV_2D_DW", old, 3))
+    )
+    assert (case.op, case.input, case.weight) == ("conv2d", (2, 6, 17, 21), (6, 1, 3, 5))
+    assert (case.stride, case.padding, case.dilation, case.groups) == ((2, 2), (3, 3), (4, 4), 6)
+    assert (case.output, times) == ((2, 6, 8, 6), [0.0025])
+    assert (case.dtype, case.weight_dtype, case.layout) == ("float32", "float16", "channels_last")
+    assert (older.weight_dtype, older.layout) == (None, "contiguous")
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("named", "dtype"),
+    [("kernel_type=f32,", None), ("kernel_type=f16,", "float16"), ("", "float16")],
+)
+def test_ggmls_transposed_rows(row, named, dtype, file):
+    ((case, times),) = rows_of(file(row("CONV_TRANSPOSE_2D", TRANSPOSED.format(named), 2.5)))
+    assert (case.op, case.input, case.weight) == ("conv_transpose2d", (1, 6, 2, 4), (6, 7, 3, 5))
+    assert (case.stride, case.padding, case.output) == ((2, 2), (0, 0), (1, 7, 5, 11))
+    assert (case.dtype, case.weight_dtype, times) == ("float32", dtype, [0.0025])
+
+
+def test_only_a_suffix_after_the_whole_op_makes_another_contender(file):
+    rows = {"CONV_2D_DW": DEPTHWISE.format("", 0), "CONV_TRANSPOSE_2D": TRANSPOSED.format("")}
+    text = "".join(sql_row(op + suffix, rows[op], 1) for op in rows for suffix in ("", "_NEW"))
+    assert [found.results[0].contender for found in read_run(file(text)).measurements] == [
+        "ggml CUDA0",
+        "ggml CUDA0 CONV_2D_DW_NEW",
+        "ggml CUDA0",
+        "ggml CUDA0 CONV_TRANSPOSE_2D_NEW",
+    ]
+
+
+FAST, SLOW = (console_row("CONV_2D_DW", DEPTHWISE.format("", 0), time) for time in (100, 400))
+FAST_SQL, SLOW_SQL = (sql_row("CONV_2D_DW", DEPTHWISE.format("", 0), time) for time in (100, 400))
+TWO_RUNS = {
+    "fragments": f"old:\n{FAST}new:\n{SLOW}",
+    "the slower first": f"old:\n{SLOW}new:\n{FAST}",
+    "whole": f"Backend 1/2: CUDA0\n{FAST}Backend 1/2: CUDA0\n{SLOW}",
+    "of two builds": f"Backend 1/2: CUDA0\n{FAST}Backend 2/3: CUDA0\n{SLOW}",
+    "SQL": f"\n{FAST_SQL}\n{SLOW_SQL}",
+    "console and SQL": f"Backend 1/2: CUDA0\n{FAST}\n{SLOW_SQL}",
+    "of two releases": f"\n{FAST}\n{SLOW.replace('stride', 'type_kernel=f32,stride')}",
+    "spaced otherwise": f"\n{FAST}\n{SLOW.replace(',', ', ')}",
+    "no longer supported": f"\n{FAST}\n{SLOW.partition('):')[0]}): not supported",
+}
+
+
+@pytest.mark.parametrize("paste", TWO_RUNS)
+def test_two_runs_in_one_paste_are_ambiguous_except_as_cases(paste, file, tmp_path):
+    one, two = tmp_path / "one.txt", file(TWO_RUNS[paste])
+    one.write_text(FAST)
+    for command in (
+        ["compare", one, two, "--fail-below", 0.97],
+        ["compare", two, one],
+        ["report", two, "-o", tmp_path / "r.html"],
+    ):
+        outcome = voxkern(*command)
+        assert outcome.exit_code == 2
+        assert "mine.txt: line 4: the file is ambiguous: line 2 has" in outcome.stderr
+    assert len(read_cases(two, {}).suites["mine"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "contenders"),
+    [
+        (f"Backend 1/3: CUDA0\n{FAST}Backend 2/3: CUDA1\n{SLOW}", ["ggml CUDA0", "ggml CUDA1"]),
+        (FAST_SQL + SLOW_SQL.replace("CUDA0", "CPU"), ["ggml CUDA0", "ggml CPU"]),
+        (f"Backend 1/3: CL\n{FAST}Backend 2/3: CL\n{SLOW}", ["ggml CL", "ggml CL#2"]),
+        (f"{FAST}Backend 2/3: CUDA1\n{SLOW}", ["ggml", "ggml CUDA1"]),
+        (FAST.replace("cwhn", "new=0,cwhn") + SLOW.replace("cwhn", "new=1,cwhn"), ["ggml"] * 2),
+        (f"{FAST}> {FAST}", ["ggml"]),
+    ],
+    ids=["backends", "in SQL", "of one name", "cut short", "an unknown parameter", "a copy"],
+)
+def test_what_is_no_second_run_is_read_and_judged(text, contenders, file, tmp_path):
+    assert [found.results[0].contender for found in read_run(file(text)).measurements] == contenders
+    (tmp_path / "fast.txt").write_text(FAST)
+    outcome = voxkern("compare", tmp_path / "fast.txt", file(text), "--fail-below", 0.97)
+    assert outcome.exit_code == (1 if "400" in text else 0)
+
+
 SAVINGS = {
     "fragment": lambda text: "".join(
         line for line in text.splitlines(True) if "CONV" in line
@@ -122,7 +223,8 @@ def test_ggmls_backends_and_variants_are_contenders_and_other_rows_are_counted(f
         "Backend 2/2: CUDA0",
         "  Device description: NVIDIA H100",
         row.replace("CONV_2D", "CONV_2D_IMPLICIT"),
-        row.replace("CONV_2D", "CONV_2D_DW"),
+        row.replace("CONV_2D", "CONV_TRANSPOSE_1D"),
+        row.replace("ne_input", "type=f32,op_params=[0:1],sources=f32[3,3,1,8],ne"),
         row.replace("f32", "q8_0"),
         row.replace("dilation0=1", "dilation0=7"),
         row[40:],
@@ -132,8 +234,9 @@ def test_ggmls_backends_and_variants_are_contenders_and_other_rows_are_counted(f
     names = [found.results[0].contender for found in run.measurements]
     assert names == ["ggml CPU"] * 12 + ["ggml CUDA0 CONV_2D_IMPLICIT"]
     assert run.gpu.endswith("GHz, NVIDIA H100")
-    assert [note.split(", ")[1] for note in run.notes] == [
+    assert [note.split(", ", 1)[1] for note in run.notes] == [
         "of other ops: 2",
+        "of `--test-file`, which name no convolution's arguments: 1",
         "with q8_0 weights: 1",
         "whose filter is larger than the padded input: 1",
         "which lack their beginning: 1",
@@ -169,6 +272,8 @@ DAMAGED = {
     "incomplete JSON": STORED[-1].read_text()[:500],
     "incomplete JSON: Expecting value: line 1": "// mine\n" + STORED[-1].read_text(),
     "line 1: it holds several rows": CONSOLE.replace("\n", " "),
+    "ambiguous: more follows the end of its JSON, on line 2": f"{spoiled(lambda *_: None)}\n" * 2,
+    "ambiguous: one object has the key 'cases' twice": '{"cases": [1], "cases": []}',
     "nested too deeply": "[" * 10**5,
     "not a result file": [CONV],
     "format version 2": spoiled(lambda file, case, result: file.update(version=2)),
@@ -245,6 +350,7 @@ def test_written_cases_have_pytorchs_defaults(file):
         ([{"op": "permute", "input": [2, 3], "dims": [0, 0]}], "each axis of the input once"),
         ([{"op": "sum", "input": [2], "dims": [0], "backward": True}], "no backward case"),
         ([{"op": "conv1d", "input": [1, 2, 3]}], "no case that can be measured.*conv1d"),
+        ('{"net": [], "net": []}', "ambiguous: one object has the key 'net' twice"),
         ({"net": {"cases": [{"op": "sum"}]}}, "net, case 1: input is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -195,6 +195,15 @@ def test_small_cases_of_other_convolutions(suite):
             assert station.enter(case.shrunk(), contender).status == "right"
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("op", ["conv2d", "conv_transpose2d"])
+def test_ours_takes_a_weight_of_another_type(op, backward):
+    row = {"op": op, "input": [1, 4, 5, 6], "weight": [4, 4, 3, 3], "backward": backward}
+    (case,) = written_cases(row | {"dtype": "float32", "weight_dtype": "float16"})
+    ours = Station(False).enter(case, TRITON)
+    assert (ours.backend, ours.status) == ("triton", "right")
+
+
 @pytest.mark.parametrize(
     "suite", ["norm", "pool", "pool-backward", "reduce", "reduce-others", "permute"]
 )

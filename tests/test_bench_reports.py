@@ -122,6 +122,21 @@ def test_a_repeated_case_pairs_once_and_within_its_suite_first(tmp_path):
     assert [row["time_us"] for row in document["unpaired"]] == [1000]
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [([1], [1, 4], 1), ([4, 1], [4], 1), ([1], [1, 1.01], 0), ([1, 2], [1, 2, 2], 0)],
+    ids=str,
+)
+def test_fail_below_judges_a_repeat_that_has_no_partner(before, after, status, tmp_path):
+    files = (
+        saved(tmp_path / name, *(layer("a", 1, ms) for ms in times))
+        for name, times in (("before", before), ("after", after))
+    )
+    outcome = voxkern("compare", *files, "--fail-below", 0.97)
+    assert outcome.exit_code == status
+    assert ("a repeat of a is at 0.250x" in outcome.stderr) == bool(status)
+
+
 def test_fail_below_judges_ggmls_namesakes_and_lost_cases(tmp_path):
     header, row = (
         "Backend 1/2: CUDA0\n",

@@ -63,6 +63,15 @@ class Duel(NamedTuple):
     def __str__(self) -> str:
         return f"{self.candidate} against {self.baseline}"
 
+    def spare_ratios(self) -> Iterator[tuple[AnyCase, float]]:
+        """Of the repeats that found no partner, each at its best against the other file's times."""
+        for series, case, result, _ in self.unpaired:
+            other = self.baseline if series is self.candidate else self.candidate
+            times = [theirs.median_ms for _, theirs in other.timed(identity(case))]
+            if result.samples_ms and times:
+                ms = result.median_ms
+                yield case, max(times) / ms if series is self.candidate else ms / min(times)
+
 
 class Comparison(NamedTuple):
     sources: Sequence[Source]
@@ -77,6 +86,9 @@ class Comparison(NamedTuple):
             for pair in duel.pairs:
                 if pair.ratio.value < least_ratio:
                     yield f"{duel}: {pair.case.name} is at {pair.ratio.value:.3f}x"
+            for case, ratio in duel.spare_ratios():
+                if ratio < least_ratio:
+                    yield f"{duel}: a repeat of {case.name} is at {ratio:.3f}x"
             for series, case, result, _ in duel.unpaired:
                 if series is duel.candidate and not result.samples_ms:
                     was_timed = bool(duel.baseline.timed(identity(case)))

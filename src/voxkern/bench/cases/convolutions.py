@@ -93,8 +93,12 @@ class Convolution(Case):
 
     def ours(self, *tensors: Any) -> Any:
         op = getattr(voxkern, self.op)
-        casts = self.weight_dtype is not None
-        return self.call(functools.partial(op, cast_weight=True) if casts else op, *tensors)
+        if self.weight_dtype is None:
+            return self.call(op, *tensors)
+        if self._transposed:  # these ops have no `cast_weight`
+            input, weight, *bias = tensors
+            return self.call(op, input, weight.to(input.dtype), *bias)
+        return self.call(functools.partial(op, cast_weight=True), *tensors)
 
     def pytorch(self, *tensors: Any) -> Any:
         input, weight, *bias = tensors

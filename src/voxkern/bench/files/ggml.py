@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from voxkern.bench.cases.rows import Row, written_cases
+from voxkern.bench.cases.rows import Row, identity, written_cases
 from voxkern.bench.decoding import BadInput, within
 from voxkern.bench.results import Measurement, Result, Run
 
@@ -16,7 +16,7 @@ _GEOMETRY = "stride", "padding", "dilation"
 _LONGEST_LINE = 4096  # of a row. Longer ones are not searched.
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|␛)?\[[0-9;]{1,12}m")  # a paste may lose or spell the escape
-_BACKEND = re.compile(r"Backend \d+/\d+: *(\S+)")
+_BACKEND = re.compile(r"Backend (\d{1,9})/(\d+): *(\S+)")
 _DEVICE = re.compile(r"Device description: *(.*\S)")
 _CONSOLE_ROW = re.compile(r"\b([A-Z][A-Z0-9_]+)\((\w+=.*)")
 _TIME = re.compile(r"\s*\d+\s+runs\s+-\s+(\S+)\s+us/run")
@@ -24,13 +24,14 @@ _INSERT = re.compile(r"INSERT INTO test_backend_ops\b(.*)")
 _VALUES = re.compile(r" *\(([^()]*)\) *VALUES *\('(.*)'\)")
 _PARAMETER = re.compile(r"(\w+)=(\[[^\]]*\]|[^,]*)")
 _CONTENDER = re.compile(r"ggml( (?!CONV_)\S+)?( CONV_\w+)?")
-_CONVOLUTION = re.compile(r"CONV_([23])D(?!_DW)(_\w+)?")  # pull requests add a suffix
+# Pull requests add a suffix to the op's name.
+_CONVOLUTION = re.compile(r"(CONV_2D_DW|CONV_TRANSPOSE_2D|CONV_2D|CONV_3D(?!_DW))(_\w+)?")
 
 
 class _Line(NamedTuple):
     number: int
     op: str
-    parameters: str
+    parameters: dict[str, str]
     backend: str
     time_us: str | None
     reason: str = ""  # for having no time
@@ -39,16 +40,32 @@ class _Line(NamedTuple):
     started: str = ""
 
 
-def run_of(text: str) -> Run:
+class _Heading(NamedTuple):
+    """Of a backend's rows, as "Backend 1/2: CUDA0"."""
+
+    place: int
+    total: str
+    name: str
+
+
+def run_of(text: str, *, several_runs: bool = False) -> Run:
+    """`several_runs` admits more than one time for a case, for a reader that uses no times."""
     if re.search(r'^"?backend_name"?[,;\t]', text, re.MULTILINE):
         raise BadInput(f"it is ggml's CSV output, which has no times: {_RUN_INSTEAD}")
     skipped = collections.Counter[str]()
     lines, measurements = [], []
+    earlier = collections.defaultdict[tuple[str, str, str], list[_Line]](list)
     for line in _lines(text, skipped):
         with within(f"line {line.number}"):
-            if found := _measurement(line, skipped):
-                lines.append(line)
-                measurements.append(found)
+            if not (found := _measurement(line, skipped)):
+                continue
+            alike = earlier[line.backend, line.op, identity(found.case)]
+            if not several_runs and _is_copy(line, alike):
+                skipped["which are copies of another"] += 1
+                continue
+        alike.append(line)
+        lines.append(line)
+        measurements.append(found)
     notes = [f"rows left out, {cause}: {count}" for cause, count in skipped.items()]
     if not lines and skipped:
         raise BadInput(f"it has no timed convolution ({'; '.join(notes)}): {_RUN_INSTEAD}")
@@ -68,8 +85,23 @@ def may_be_the_same(first: str, second: str) -> bool:
     return bool(one and other and one[2] == other[2] and not (one[1] and other[1]))
 
 
+def _is_copy(line: _Line, alike: list[_Line]) -> bool:
+    """A run lists each case once for a backend, so a second time comes from a second run."""
+    for other in alike:
+        # A parameter that we do not read may still tell two of ggml's cases apart.
+        if all(other.parameters.get(key, value) == value for key, value in line.parameters.items()):
+            if other.time_us != line.time_us:
+                raise BadInput(
+                    f"the file is ambiguous: line {other.number} has another result for this case "
+                    "on this backend. Put each run in a file of its own"
+                )
+            return True
+    return False
+
+
 def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
     backend = device = ""
+    headings: list[_Heading] = []
     for number, whole in enumerate(text.splitlines(), 1):
         line = _COLOUR.sub("", whole[:_LONGEST_LINE]).replace("\xa0", " ")
         with within(f"line {number}"):
@@ -82,7 +114,8 @@ def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
                 row = row and row._replace(device=device)
             else:
                 if found := _BACKEND.search(line):
-                    backend, device = found[1], ""
+                    headings = _within_run(headings, _Heading(int(found[1]), found[2], found[3]))
+                    backend, device = _backend(headings), ""
                 elif found := _DEVICE.search(line):
                     device = found[1]
                 elif "us/run" in line:
@@ -94,8 +127,29 @@ def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
             yield row
 
 
+def _within_run(earlier: list[_Heading], heading: _Heading) -> list[_Heading]:
+    """The headings of the run that this one is in. A run counts its backends upward."""
+    goes_on = earlier and earlier[-1].total == heading.total and earlier[-1].place < heading.place
+    return [*earlier, heading] if goes_on else [heading]
+
+
+def _backend(headings: list[_Heading]) -> str:
+    """The last one's name, with a number if it is taken: OpenCL gives each GPU the same."""
+    name = headings[-1].name
+    count = sum(heading.name == name for heading in headings)
+    return name if count == 1 else f"{name}#{count}"
+
+
+def _parameters(text: str) -> dict[str, str]:
+    return {
+        key: value.replace(" ", "") if value.startswith("[") else value.strip()
+        for key, value in _PARAMETER.findall(text)
+    }
+
+
 def _console_line(number: int, op: str, rest: str, backend: str) -> _Line | None:
-    parameters, _, outcome = rest.partition("):")
+    listed, _, outcome = rest.partition("):")
+    parameters = _parameters(listed)
     if time := _TIME.match(outcome):
         return _Line(number, op, parameters, backend, time[1])
     if re.search(r"\b(OK|FAIL|SUPPORTED)\b", outcome):
@@ -122,7 +176,7 @@ def _sql_line(number: int, rest: str) -> _Line | None:
     return _Line(
         number,
         row["op_name"],
-        row["op_params"],
+        _parameters(row["op_params"]),
         row["backend_name"],
         row["time_us"] if timed else None,
         row.get("error_message") or "not supported",
@@ -134,14 +188,18 @@ def _measurement(line: _Line, skipped: collections.Counter[str]) -> Measurement 
     if not (op := _CONVOLUTION.fullmatch(line.op)):
         skipped["of other ops"] += 1
         return None
-    parameters = dict(_PARAMETER.findall(line.parameters))
-    weight_type = parameters.get("type_kernel", "f32").strip()
+    parameters = line.parameters
+    if "sources" in parameters:
+        skipped["of `--test-file`, which name no convolution's arguments"] += 1
+        return None
+    weight_type = parameters.get("type_kernel", "f32")
+    if transposed := op[1] == "CONV_TRANSPOSE_2D":  # its weights were fp16 before it named a type
+        weight_type = parameters.get("kernel_type", "f16")
     if weight_type not in _DTYPES:
         skipped[f"with {weight_type} weights"] += 1
         return None
-    row = _conv2d(parameters) if op[1] == "2" else _conv3d(parameters)
-    axes = zip(row["input"][2:], row["weight"][2:], row["padding"], row["dilation"], strict=True)
-    if any(gap * (taps - 1) >= size + 2 * pad for size, taps, pad, gap in axes):
+    row = _READERS[op[1]](parameters)
+    if not transposed and _overhangs(row):
         skipped["whose filter is larger than the padded input"] += 1
         return None
     layout = "channels_last" if parameters.get("cwhn") == "1" else "contiguous"
@@ -157,11 +215,25 @@ def _measurement(line: _Line, skipped: collections.Counter[str]) -> Measurement 
     return Measurement("ggml", case, [result])
 
 
+def _overhangs(row: Row) -> bool:
+    axes = zip(row["input"][2:], row["weight"][2:], row["padding"], row["dilation"], strict=True)
+    return any(gap * (taps - 1) >= size + 2 * pad for size, taps, pad, gap in axes)
+
+
 def _conv2d(parameters: dict[str, str]) -> Row:
     row = {name: _sizes(parameters, f"{name}1", f"{name}0") for name in _GEOMETRY}
-    for name, key in (("input", "ne_input"), ("weight", "ne_kernel")):
-        row[name] = _numbers(parameters, key, 4)[::-1]
-    return {"op": "conv2d", **row}
+    return {"op": "conv2d", **row, **_shapes(parameters)}
+
+
+def _depthwise(parameters: dict[str, str]) -> Row:
+    row = {name: _sizes(parameters, name, name) for name in _GEOMETRY} | _shapes(parameters)
+    return {"op": "conv2d", **row, "groups": row["input"][1]}
+
+
+def _transposed(parameters: dict[str, str]) -> Row:
+    """It has no padding. Its weight, reversed, is PyTorch's: the input's channels come first."""
+    stride = _sizes(parameters, "stride", "stride")
+    return {"op": "conv_transpose2d", "stride": stride, **_shapes(parameters)}
 
 
 def _conv3d(parameters: dict[str, str]) -> Row:
@@ -169,6 +241,19 @@ def _conv3d(parameters: dict[str, str]) -> Row:
     row["input"] = _sizes(parameters, "N", "IC", "ID", "IH", "IW")
     row["weight"] = _sizes(parameters, "OC", "IC", "KD", "KH", "KW")
     return {"op": "conv3d", **row}
+
+
+_READERS = {
+    "CONV_2D": _conv2d,
+    "CONV_2D_DW": _depthwise,
+    "CONV_TRANSPOSE_2D": _transposed,
+    "CONV_3D": _conv3d,
+}
+
+
+def _shapes(parameters: dict[str, str]) -> dict[str, list[int]]:
+    keys = {"input": "ne_input", "weight": "ne_kernel"}
+    return {name: _numbers(parameters, key, 4)[::-1] for name, key in keys.items()}
 
 
 def _sizes(parameters: dict[str, str], *keys: str) -> list[int]:
@@ -179,7 +264,7 @@ def _numbers(parameters: dict[str, str], key: str, count: int) -> list[int]:
     if key not in parameters:
         raise BadInput(f"this row has no {key}")
     parts = parameters[key].strip("[]").split(",")
-    if len(parts) != count or not all(re.fullmatch(r" *\d{1,15} *", part) for part in parts):
+    if len(parts) != count or not all(re.fullmatch(r"\d{1,15}", part) for part in parts):
         wanted = "a whole number" if count == 1 else f"{count} whole numbers"
         raise BadInput(f"{key} must be {wanted}, not {reprlib.repr(parameters[key])}")
     return list(map(int, parts))

@@ -34,7 +34,7 @@ def read_cases(path: Path, choices: Mapping[str, Sequence[Any]]) -> Cases:
     with within(str(path)):
         text = read_text(path)
         if not _JSON.search(text):
-            cases = _cases_of_run(ggml.run_of(text), path.stem)
+            cases = _cases_of_run(ggml.run_of(text, several_runs=True), path.stem)
         elif result_file.is_result_file(document := parse_json(text)):
             cases = _cases_of_run(result_file.run_of(document))
         else:

@@ -1,6 +1,8 @@
 """Users' files as text, and as JSON."""
 
+import collections
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +27,23 @@ def read_text(path: Path) -> str:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
+    except BadInput:
+        raise
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+            raise BadInput(
+                f"the file is ambiguous: more follows the end of its JSON, on line {error.lineno}. "
+                "Put each part in a file of its own"
+            ) from None
         raise BadInput(f"it is damaged or incomplete JSON: {error}") from None
     except RecursionError:
         raise BadInput("it is damaged: its JSON is nested too deeply") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep a repeated key's last value, and drop the others without a word."""
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise BadInput(f"the file is ambiguous: one object has the key {reprlib.repr(key)} twice")
+    return found
