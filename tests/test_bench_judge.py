@@ -1,8 +1,11 @@
 """The referee passes honest kernels, and catches wrong ones and shortcuts."""
 
+from dataclasses import replace
+
 import cheats
 import pytest
 import torch
+import torch.nn.functional as F
 
 import voxkern
 from voxkern.bench.cases.contenders import PYTORCH, Contender
@@ -13,12 +16,41 @@ from voxkern.bench.measure import station as station_module
 from voxkern.bench.measure.station import Station
 from voxkern.bench.measure.worker import Failure
 
-SIZE = 48 if torch.cuda.is_available() else 8
+GPU = torch.cuda.is_available()
+SIZE = 48 if GPU else 8
 RACE = "another stream|its error is|are NaN"  # what a race leaves depends on the GPU's other work
 ROW = {"op": "conv3d", "input": [2, 16, SIZE, SIZE, SIZE], "weight": [16, 16, 3, 3, 3]}
 (CASE,) = written_cases(ROW | {"padding": 1})
 TRITON = Contender.ours("triton")
 gpu = pytest.mark.gpu
+
+
+def rounding_once(op):
+    def widened(value):
+        return value.float() if isinstance(value, torch.Tensor) else value
+
+    def call(input, *arguments, **options):
+        if input.dtype.itemsize > 2:
+            return op(input, *arguments, **options)
+        options = {name: widened(value) for name, value in options.items()}
+        return op(input.float(), *map(widened, arguments), **options).to(input.dtype)
+
+    return call
+
+
+@pytest.fixture(autouse=True)
+def an_honest_pytorch(monkeypatch):
+    """On a CPU, PyTorch's 16-bit layers compute in fp32 here, so that no verdict depends on it.
+
+    Where oneDNN has no bf16 kernels for the CPU, PyTorch's own add up an input's gradient in bf16,
+    tap by tap. With 7x7x7 taps it is 5% off, which the referee rightly calls wrong.
+    """
+    if not GPU:
+        convolutions = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
+        for name in (*convolutions, "group_norm", "instance_norm", "batch_norm"):
+            monkeypatch.setattr(F, name, rounding_once(getattr(F, name)))
+        monkeypatch.setattr(torch, "conv3d", F.conv3d)
+        monkeypatch.setattr(cheats, "honest", F.conv3d)
 
 
 def entered(guest, case=CASE):
@@ -190,9 +222,16 @@ def test_small_cases_of_other_convolutions(suite):
     cases = SUITES[suite]
     transposed = [case for case in cases if "transpose" in case.op]
     for case in (cases[0], cases[len(cases) // 2], *transposed[:2]):
+        small = case.shrunk()
+        if not GPU:
+            # `auto` leaves a CPU to PyTorch, so our kernels are asked for by name. The others,
+            # with their matrix products, then run in fp32, which every CPU computes well.
+            ours = Station(False).enter(small, TRITON)
+            assert (ours.backend, ours.status) == ("triton", "right")
+            small = replace(small, dtype="float32")
         station = Station(False)
         for contender in (Contender.ours("auto"), *case.peers):
-            assert station.enter(case.shrunk(), contender).status == "right"
+            assert station.enter(small, contender).status == "right"
 
 
 @pytest.mark.parametrize("backward", [False, True])

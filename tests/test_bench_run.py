@@ -26,8 +26,13 @@ from voxkern.bench.measure.worker import Worker, off_the_clock
 
 GPU = torch.cuda.is_available()
 TIMEOUT_S = 15 if GPU else 8
+# How accurate PyTorch's bf16 convolutions are on a CPU depends on the CPU.
+DTYPE = "bfloat16" if GPU else "float32"
 # The planted failures are on three channels.
-ROWS = [{"op": "conv3d", "input": [1, n, 3, 4, 5], "weight": [8, n, 1, 3, 3]} for n in (8, 3, 16)]
+ROWS = [
+    {"op": "conv3d", "input": [1, n, 3, 4, 5], "weight": [8, n, 1, 3, 3], "dtype": DTYPE}
+    for n in (8, 3, 16)
+]
 
 
 @pytest.fixture
