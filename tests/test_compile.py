@@ -29,6 +29,7 @@ VARIANTS = {
     )._replace(activation=SILU, bias=PLAIN.bias._replace(dtype=F32)),
     "tf32": problem_of((1, 64, 4, 8, 8), WEIGHT, F32, tf32=True),
     "normalized": PLAIN._replace(activation=SILU, rms_eps=1e-6),
+    "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }
 

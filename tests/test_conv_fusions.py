@@ -96,6 +96,13 @@ def test_real_numbers_are_as_accurate_as_pytorchs(activation, backend):
     assert poisoned.sum() == 8 * 4 * 3 * 3
 
 
+@pytest.mark.parametrize("taps", [(33, 1), (3, 33), (9, 7)], ids=str)
+def test_upsampling_under_a_large_filter(taps):
+    operands = integers(1, 3, 2, 3, dtype=F16), integers(2, 3, *taps, dtype=F16)
+    options = {"padding": [n // 2 for n in taps], "upsample": 2}
+    assert_fused_exact(run_on("triton", *operands, **options), *operands, **options)
+
+
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
 def test_a_clip_in_chunks_is_the_whole_clip(backend):
     clip, weight = integers(8, 5, 4, 6, dtype=F16), integers(8, 8, 3, 3, 3, dtype=F16)

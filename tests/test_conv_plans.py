@@ -183,7 +183,7 @@ def test_fusions_copy_nothing(backend):
     assert plan(problem, H100, backend).scratch_bytes == 0
 
     upsampling = problem_of((2, 32, 4, 9, 9), (32, 32, 3, 3, 3), upsample=2, **options)
-    assert plan(upsampling, H100, backend).scratch_bytes == 8 * 8 * 32 * 32 * 2  # the filters
+    assert plan(upsampling, H100, backend).scratch_bytes == 8 * 8 * 32 * 32 * 2 + 512  # folded
 
 
 def test_new_sizes_need_no_new_triton_kernel():

@@ -1,6 +1,7 @@
 """Convolutions that `auto` hands to cuBLAS as matrix products."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from support import (
 )
 
 import voxkern
-from voxkern.conv import backward, ops
+from voxkern.conv import backward, ops, product
 
 
 @pytest.fixture(autouse=True)
@@ -71,3 +72,20 @@ def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
         result = voxkern.conv2d(*operands)
     assert "cuBLAS" in call.reason
     assert_identical(result, pytorch_conv(*operands).to(BF16))
+
+
+def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
+    def both_passes():
+        operands = [integers(*s, dtype=F16) for s in ((2, 3, 32, 48), (136, 3, 16, 16))]
+        voxkern.conv2d(*(t.requires_grad_() for t in operands), stride=16).sum().backward()
+
+    products = mock.Mock(wraps=product._filters)
+    monkeypatch.setattr(product, "_filters", products)
+    both_passes()
+    assert products.call_count == 2
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        both_passes()
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert products.call_count == 2

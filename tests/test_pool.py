@@ -17,6 +17,7 @@ from support import (
     scattered,
     shapes,
 )
+from wide_calls import MOST_DILATION, MOST_FILTER, MOST_STRIDE
 
 import voxkern
 
@@ -79,6 +80,23 @@ def test_random_call(seed):
     for special in (NAN, -INF):
         input[torch.rand(shape) < draw.choice([0, 0, 0.05, 0.9])] = special
     input = draw.choice([torch.clone, channels_last, lambda tensor: scattered(tensor, draw)])(input)
+    check(input, size, stride, padding, dilation, draw.random() < 0.5)
+
+
+@pytest.mark.seeds(8, cpu=4)
+def test_random_wide_window(seed):
+    """One axis goes as far as the random convolutions do."""
+    draw = random.Random(f"wide {seed}")
+    size, stride, dilation = ([draw.randint(1, 2) for _ in range(3)] for _ in range(3))
+    axis = draw.randrange(3)
+    size[axis], stride[axis] = draw.randint(1, MOST_FILTER), draw.randint(1, MOST_STRIDE)
+    dilation[axis] = draw.choice([1, draw.randint(1, MOST_DILATION)])
+    padding = [draw.randint(0, taps // 2) for taps in size]
+    extent = [
+        step * (taps - 1) + draw.randint(1, 3) for taps, step in zip(size, dilation, strict=True)
+    ]
+    extent[axis] += draw.randint(0, 2 * stride[axis])
+    input = draw.choice([torch.clone, channels_last])(integers(1, 3, *extent, dtype=F16))
     check(input, size, stride, padding, dilation, draw.random() < 0.5)
 
 

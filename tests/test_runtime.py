@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from support import F16, PACKAGE, assert_exact, integers
 from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 import voxkern
-from voxkern.runtime import cache
+from voxkern.runtime import cache, triton_launch
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.triton_cache import checked_cache
@@ -129,6 +131,66 @@ def test_a_kernel_compiles_once_while_its_caller_goes_on(monkeypatch):
     assert coming.result() == b"built"
 
 
+@pytest.mark.parametrize(
+    "when", ["threading.Thread(target=serve).start()", "atexit.register(serve)"]
+)
+def test_kernels_build_and_run_after_the_main_thread_has_ended(when, folder):
+    code = f"""
+import atexit, threading, voxkern
+from support import F16, assert_exact, has_hopper, integers, problem_of, run_on
+def serve():
+    if threading.current_thread() is not threading.main_thread():
+        threading.main_thread().join()
+    from voxkern.conv.hopper import halo, launch
+    from voxkern.runtime.hopper import nvrtc
+    source = launch.source(halo.TILES[0], problem_of((1, 64, 8, 8), (16, 64, 3, 3)))
+    input, weight = integers(1, 16, 5, 5, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
+    assert_exact(run_on("hopper" if has_hopper() else "triton", input, weight), input, weight)
+    print(nvrtc.coming_cubin(source).result()[1:4].decode())
+{when}
+"""
+    assert python(code) == "ELF\n"
+
+
+def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
+    from voxkern.runtime.hopper import nvrtc
+
+    monkeypatch.setattr(nvrtc, "cubin", mock.Mock(side_effect=RuntimeError("no such header")))
+    with pytest.raises(RuntimeError, match="no such header"):
+        nvrtc.coming_cubin(object()).result(60)
+
+
+@pytest.mark.parametrize(
+    ("imported", "installed", "cuda", "tested"),
+    [
+        ("3.6.0", ["3.6.0"], "13.0", True),
+        ("3.9.0", ["3.9.0"], "13.0", False),
+        ("3.6.0", ["3.6.0+git1234567"], "13.0", False),
+        ("3.6.0", [], "13.0", False),  # triton-windows
+        ("3.6.0", ["3.6.0"], None, False),  # ROCm's or XPU's, written over it
+    ],
+)
+def test_which_tritons_get_our_shortcut(imported, installed, cuda, tested, monkeypatch):
+    found = [SimpleNamespace(version=version) for version in installed]
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: found)
+    monkeypatch.setattr("triton.__version__", imported)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    assert triton_launch.is_tested_build.__wrapped__() == tested
+
+
+@pytest.mark.gpu
+def test_an_untested_triton_is_launched_through_its_public_interface(monkeypatch):
+    from voxkern.permute.plan import plan
+
+    monkeypatch.setattr(triton_launch, "is_tested_build", lambda: False)
+    monkeypatch.setattr("triton.knobs.runtime.launch_enter_hook", hook := mock.Mock())
+    input = integers(33, 65).T
+    pipeline = plan(Layout.of(input))
+    assert torch.equal(pipeline(input)[0], input)
+    assert hook.call_count == 1  # which our shortcut skips
+    assert pipeline.steps[0][0].for_driver(0, 512, 512) is None
+
+
 def test_importing_and_cpu_calls_need_no_triton_and_no_gpu():
     code = """
 import sys, torch
@@ -199,6 +261,15 @@ def test_a_replay_reads_new_data_on_the_current_stream(replays):
                 convolve_new_data(input, weight)
     assert replays._graphs
     assert None not in replays._graphs.values()
+
+
+@pytest.mark.hopper
+def test_graphs_need_no_call_that_drivers_before_r550_lack(replays, monkeypatch):
+    monkeypatch.delattr("cuda.bindings.driver.cuFuncGetParamInfo")
+    input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
+    for _ in range(5):
+        convolve_new_data(input, weight)
+    assert any(replays._graphs.values())
 
 
 @pytest.mark.hopper

@@ -18,7 +18,6 @@ from voxkern.runtime.arguments import (
     is_plain,
     per_axis,
 )
-from voxkern.runtime.device import describe
 
 Padding = int | str | Sequence[int | Sequence[int]]
 PaddingMode = str | Sequence[str]
@@ -265,16 +264,6 @@ def working_dtype(
             advice = "; pass cast_weight=True to compute in the input's type" if castable else ""
             raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}{advice}")
     return dtype
-
-
-def allows_tf32(dtype: torch.dtype) -> bool:
-    # `allow_tf32` raises once a program has used the newer setting, but this one reflects both.
-    cudnn: Any = torch.backends.cudnn
-    return dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"
-
-
-def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
-    return allows_tf32(dtype) and describe(device).has_tf32
 
 
 def _after_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from voxkern.conv import product, reference
-from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name, uses_tf32
+from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
+from voxkern.conv.precision import cublas_sums_in_fp32, runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
@@ -76,7 +77,8 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
     # Compiled code does not say which operands need a gradient.
     wanted = (needed[0] or needed[3], *needed[1:3]) if any(needed) else (True, True, False)
     dtypes = tuple(forward.dtype if wish else None for wish in wanted)
-    window, tf32 = reference.plain(forward.window), uses_tf32(forward.dtype, device)
+    window = reference.plain(forward.window)
+    tf32 = uses_tf32(forward.dtype, device) and runs_on_cudnn(forward.weight.shape, window)
     problem = Backward(forward.output(), source, forward.weight, window, dtypes, tf32)
     parts = plan_backward(problem, describe(device), backend).parts
     parts = [part for part in parts[:2] if part] or parts[2:]
@@ -93,7 +95,9 @@ def _cached_plan(
 
 def _problem(layouts: Sequence[Layout], call: Sequence[Any], tf32: bool = False) -> Backward:
     gradient, input, weight = layouts
-    return Backward(gradient, input, weight, Window(*call[4:]), tuple(call[1:4]), tf32)
+    window = Window(*call[4:])
+    tf32 = tf32 and runs_on_cudnn(weight.shape, window)
+    return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32)
 
 
 def _fake(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> list[Tensor]:
@@ -131,13 +135,14 @@ def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> l
 def _in_torch(
     gradient: Tensor, input: Tensor, weight: Tensor, problem: Backward, parts: Sequence[Any]
 ) -> list[Tensor | None]:
-    left = [type(part) is LeftToTorch and part is not product.AS_PRODUCT for part in parts]
+    products = [p is product.AS_PRODUCT and cublas_sums_in_fp32(gradient.dtype) for p in parts]
+    left = [type(part) is LeftToTorch and not products[i] for i, part in enumerate(parts)]
     found: list[Tensor | None] = [None] * 3
     if any(left):
         found = reference.gradients(gradient, input, weight, problem.window, left)
     results: list[Any] = problem.results()
-    if parts[0] is product.AS_PRODUCT:
+    if products[0]:
         found[0] = product.input_gradient(gradient, weight, results[0])
-    if parts[1] is product.AS_PRODUCT:
+    if products[1]:
         found[1] = product.weight_gradient(gradient, input, results[1])
     return found

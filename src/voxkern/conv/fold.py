@@ -6,89 +6,123 @@
 
 That leaves 4 taps of 9 in a plane and 8 of 27 in a volume, and no upsampled tensor. The sums are
 rounded to the working type once, which adds about as much error as rounding the result does.
+
+A sum of taps can overflow that type where no tap does. Such an output channel's filters are divided
+by a power of two, its scale, and the convolution multiplies its fp32 sums by that again. Other
+channels keep a scale of 1, since dividing would cost small fp16 weights their last bits.
 """
 
-import math
 from itertools import product
 
+import torch
 import triton
 import triton.language as tl
 
 from voxkern.conv.problem import Problem
 from voxkern.permute.portable import round_to_tf32
-from voxkern.runtime.layout import Layout, ceil_div
+from voxkern.runtime.axes import axes_of, memory_order, walk
+from voxkern.runtime.indexing import offsets
+from voxkern.runtime.layout import Layout, next_power_of_two
 from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type
 
-_PAIRS = 128  # of channels, one a thread
+_MOST_THREADS = 512  # each takes one input channel at a time
+_SCANNED = 16  # taps by each thread at once, in the search for the largest
 
 
-def fold_launch(problem: Problem) -> tuple[Layout, TritonLaunch]:
-    """The folded filters of a 3D problem, dense and channels-last, one parity after another."""
+def fold_launch(problem: Problem) -> TritonLaunch:
+    """It writes a 3D problem's folded filters, and then each output channel's scale.
+
+    The filters are dense and channels-last, one parity after another.
+    """
     weight, window = problem.weight, problem.window
     out_channels, in_channels, *size = weight.shape
     folded_size = window.folded(size)
     shape = (window.phases * out_channels, in_channels, *folded_size)
     folded = Layout.dense(shape, problem.dtype, channels_last=True)
 
-    taps = list(product(*map(range, size)))
-    members, ends = [], [0]
-    for parity in product(*map(range, window.upsample)):
-        reached = [
-            tuple((p + t) // f for p, t, f in zip(parity, tap, window.upsample, strict=True))
-            for tap in taps
-        ]
-        for pixel in product(*map(range, folded_size)):
-            members += [index for index, at in enumerate(reached) if at == pixel]
-            ends.append(len(members))
+    # On a doubled axis, folded tap p is taps 2p and 2p + 1 for even starts, and one less for odd.
+    near = list(product(*(range(1 - factor, factor) for factor in window.upsample)))
+    parities = list(product(*map(range, window.upsample)))
+    members = [
+        near.index(tuple(step - odd for step, odd in zip(steps, parity, strict=True)))
+        for parity, steps in product(parities, parities)
+    ]
+    threads = min(max(next_power_of_two(in_channels), 32), _MOST_THREADS)
     arguments = {
+        "safe_tap": torch.finfo(problem.dtype).max / window.phases,
+        "filter_axes": walk(axes_of(weight, memory_order(weight, range(1, 5)))),
         "out_channels": out_channels,
         "in_channels": in_channels,
         "strides": weight.strides,
     } | constants(
         FILTER=tuple(size),
-        FOLDED_TAPS=math.prod(folded_size),
+        FOLDED=folded_size,
+        UPSAMPLE=window.upsample,
+        NEAR=tuple(step for steps in near for step in steps),
         MEMBERS=tuple(members),
-        ENDS=tuple(ends),
         ROUND_TO_TF32=problem.tf32,
-        PAIRS=_PAIRS,
-        INDEX=index_type(weight.span, folded.span + _PAIRS),
+        THREADS=threads,
+        SCAN=_SCANNED * threads,
+        INDEX=index_type(weight.span, folded.span + _SCANNED * threads),
     )
-    programs = ceil_div(out_channels * in_channels, _PAIRS)
-    tensors = folded, weight._replace(aligned=False)
-    return folded, TritonLaunch(fold_filters, programs, tensors, arguments, warps=_PAIRS // 32)
+    scales = Layout((out_channels,), (1,), torch.float32)
+    tensors = folded, scales, weight._replace(aligned=False)
+    return TritonLaunch(fold_filters, out_channels, tensors, arguments, threads // 32, outputs=2)
 
 
 @triton.jit
 def fold_filters(
     folded,
+    scales,
     weight,
+    safe_tap,  # no sum of taps up to this size overflows
+    filter_axes,  # of one output channel's weights, in the order of memory
     out_channels,
     in_channels,
     strides,
     FILTER: tl.constexpr,
-    FOLDED_TAPS: tl.constexpr,
-    MEMBERS: tl.constexpr,  # the taps that add up to each folded one, in a row
-    ENDS: tl.constexpr,  # where each folded tap's members begin and end
+    FOLDED: tl.constexpr,
+    UPSAMPLE: tl.constexpr,
+    NEAR: tl.constexpr,  # the taps that a folded one may take, as steps on three axes
+    MEMBERS: tl.constexpr,  # for each parity, those of them that it adds up
     ROUND_TO_TF32: tl.constexpr,
-    PAIRS: tl.constexpr,
+    THREADS: tl.constexpr,
+    SCAN: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    pair = tl.program_id(0).to(INDEX) * PAIRS + tl.arange(0, PAIRS)
-    out_channel, in_channel = pair // in_channels, pair % in_channels
-    exists = out_channel < out_channels
-    weight += out_channel * strides[0] + in_channel * strides[1]
-    taps = ()
-    for tap in tl.static_range(FILTER[0] * FILTER[1] * FILTER[2]):
-        at = tl.cast(tap // (FILTER[1] * FILTER[2]), INDEX) * strides[2]
-        at += tl.cast(tap // FILTER[2] % FILTER[1], INDEX) * strides[3]
-        at += tl.cast(tap % FILTER[2], INDEX) * strides[4]
-        taps += (tl.load(weight + at, exists).to(tl.float32),)
+    PHASES: tl.constexpr = UPSAMPLE[0] * UPSAMPLE[1] * UPSAMPLE[2]
+    FOLDED_TAPS: tl.constexpr = FOLDED[0] * FOLDED[1] * FOLDED[2]
+    out_channel = tl.program_id(0).to(INDEX)
+    weight += out_channel * strides[0]
 
-    for i in tl.static_range(len(ENDS) - 1):
-        total = taps[MEMBERS[ENDS[i]]]
-        for member in tl.static_range(tl.constexpr(ENDS[i] + 1), tl.constexpr(ENDS[i + 1])):
-            total += taps[MEMBERS[member]]
-        if ROUND_TO_TF32:
-            total = round_to_tf32(total)
-        row = (out_channel + i // FOLDED_TAPS * out_channels) * FOLDED_TAPS + i % FOLDED_TAPS
-        tl.store(folded + row * in_channels + in_channel, total, exists)
+    count = tl.cast(in_channels, INDEX) * (FILTER[0] * FILTER[1] * FILTER[2])
+    largest = tl.zeros((SCAN,), tl.float32)
+    for first in range(0, count, SCAN):
+        index = first + tl.arange(0, SCAN).to(INDEX)
+        scanned = tl.load(weight + offsets(index, filter_axes, INDEX), index < count, 0.0)
+        largest = tl.maximum(largest, tl.abs(scanned.to(tl.float32)))
+    is_safe = tl.max(largest) <= safe_tap
+    tl.store(scales + out_channel, tl.where(is_safe, 1.0, 1.0 * PHASES))
+    factor = tl.where(is_safe, 1.0, 1.0 / PHASES)
+
+    for first in range(0, in_channels, THREADS):
+        in_channel = first + tl.arange(0, THREADS).to(INDEX)
+        exists = in_channel < in_channels
+        for tap in range(FOLDED_TAPS):
+            place = (tap // (FOLDED[1] * FOLDED[2]), tap // FOLDED[2] % FOLDED[1], tap % FOLDED[2])
+            near = ()
+            for n in tl.static_range(len(NEAR) // 3):
+                source, inside = weight + in_channel * strides[1], exists
+                for axis in tl.static_range(3):
+                    at = tl.cast(place[axis], INDEX) * UPSAMPLE[axis] + NEAR[3 * n + axis]
+                    inside = tl.where((at >= 0) & (at < FILTER[axis]), inside, False)
+                    source += at * strides[2 + axis]
+                near += (tl.load(source, inside, 0.0).to(tl.float32) * factor,)
+            for parity in tl.static_range(PHASES):
+                total = near[MEMBERS[parity * PHASES]]
+                for member in tl.static_range(1, PHASES):
+                    total += near[MEMBERS[parity * PHASES + member]]
+                if ROUND_TO_TF32:
+                    total = round_to_tf32(total)
+                row = (parity * tl.cast(out_channels, INDEX) + out_channel) * FOLDED_TAPS + tap
+                tl.store(folded + row * in_channels + in_channel, total, exists)

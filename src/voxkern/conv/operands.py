@@ -90,6 +90,8 @@ class Operands:
         self._volume = volume = problem.as_volume()
         self._pipeline = pipeline = Pipeline(backend, *volume.operands)
         self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs[:5]
+        self.gain: Buffer | None = pipeline.inputs[5] if problem.gain else None
+        self.scales: Buffer | None = None  # of folded filters
 
         if repacks_weight:
             self._repack_weight()
@@ -100,9 +102,9 @@ class Operands:
         """On every call: `weight.data += ...` is invisible to any key that a cache could use."""
         volume, pipeline = self._volume, self._pipeline
         if volume.window.phases > 1:
-            folded, launch = fold_launch(volume)
-            source, self.weight = self.weight, pipeline.scratch(folded)
-            pipeline.add(launch, self.weight, source)
+            launch, source = fold_launch(volume), self.weight
+            self.weight, self.scales = (pipeline.scratch(out) for out in launch.tensors[:2] if out)
+            pipeline.add(launch, self.weight, self.scales, source)
         elif (
             volume.tf32
             or volume.weight.shape[1] % self._vector
@@ -152,12 +154,13 @@ class Operands:
         self,
         kernel: str,
         launch: Launch,
-        *,
+        *more: Buffer | None,
         fused: bool = True,
         writes_any_layout: bool = False,
         pieces: int = 1,
     ) -> Pipeline:
-        """`launch` takes output, input, weight, a contiguous bias, and if `fused` the others.
+        """`launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes
+        and the residual, and then `more`.
 
         Storing many channels first from the kernels measured no faster than a separate pass.
         """
@@ -166,8 +169,8 @@ class Operands:
         written = output = pipeline.output(self._output)
         if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
             written = pipeline.scratch(self.channels_last_output)
-        others = (self._earlier, self._residual, *pipeline.inputs[5:]) if fused else ()
-        operands = self._input, self.weight, self._bias, *others
+        others = (self._earlier, self._residual) if fused else ()
+        operands = self._input, self.weight, self._bias, *others, *more
         if pieces > 1:
             flat = Layout.dense((1, self._output.numel), self._dtype, channels_last=False)
             add_piece_sums(pipeline, written.part(flat, 0), pieces, launch, *operands)

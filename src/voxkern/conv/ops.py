@@ -18,10 +18,10 @@ from voxkern.conv.arguments import (
     op_name,
     parse_transposed_window,
     parse_window,
-    uses_tf32,
     working_dtype,
 )
 from voxkern.conv.plan import Plan, plan
+from voxkern.conv.precision import cublas_sums_in_fp32, runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes
@@ -239,13 +239,14 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
     input, weight, bias, earlier, residual, *gain = layouts
     window, activation, dtype, _, channels_last, _, rms_eps = request
     fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
+    tf32 = tf32 and runs_on_cudnn(weight.shape, window)
     return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
 
 
 def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:
     input, weight, bias, earlier, residual = operands
     _note(operands, request, why)
-    if why is product.AS_PRODUCT:
+    if why is product.AS_PRODUCT and cublas_sums_in_fp32(request.dtype):
         output = product.convolve(input, weight, bias, _promised(operands, request))
     else:
         input = reference.joined(input, earlier, request.dtype)

@@ -52,9 +52,9 @@ def copy_tiles(
 
 @triton.jit
 def round_to_tf32(values):
-    """Tensor cores would truncate."""
+    """Tensor cores would truncate. That is left to them where rounding up could overflow."""
     rounded = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
+    return tl.where(tl.abs(values) < 3.4e38, rounded.to(tl.float32, bitcast=True), values)
 
 
 @triton.jit

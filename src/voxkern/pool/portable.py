@@ -146,9 +146,9 @@ def max_pool_gradient(
 
     for p in tl.static_range(PLANES):
         at = segment * PLANES + p
-        tl.store(
-            output + out + _offset(at, out_strides[0], TILE), sums[p], wanted & (at < out_size[0])
-        )
+        # Not `&`: in Triton's interpreter, a scalar comparison turns a mask into integers.
+        stored = tl.where(at < out_size[0], wanted, False)
+        tl.store(output + out + _offset(at, out_strides[0], TILE), sums[p], stored)
 
 
 @triton.jit

@@ -8,6 +8,8 @@ import torch
 from voxkern.runtime.arguments import Sizes, integers
 from voxkern.runtime.layout import Layout
 
+MOST_TAPS = 2**30  # the kernels add two taps in 32 bits
+
 
 class Window(NamedTuple):
     """With one entry each for depth, height and width."""
@@ -19,10 +21,15 @@ class Window(NamedTuple):
     ceil_mode: bool
 
     @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1] * self.size[2]
+
+    @property
     def tap_dtype(self) -> torch.dtype:
         """A tap is a position in the window, counted flat. The backward pass needs no more."""
-        taps = self.size[0] * self.size[1] * self.size[2]
-        return torch.int8 if taps <= 2**7 else torch.int16 if taps <= 2**15 else torch.int32
+        if self.taps <= 2**15:
+            return torch.int8 if self.taps <= 2**7 else torch.int16
+        return torch.int32 if self.taps <= MOST_TAPS else torch.int64
 
 
 def parse_window(

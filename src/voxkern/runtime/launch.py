@@ -3,6 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+MOST_BLOCKS = 2**31 - 1  # along a grid's x axis, the only one that we use
+
+
+def check_grid(blocks: int) -> None:
+    """While planning, so before any launch."""
+    if blocks > MOST_BLOCKS:
+        raise RuntimeError(
+            f"this call needs {blocks:,} thread blocks, but a GPU launches at most "
+            f"{MOST_BLOCKS:,}: split the batch"
+        )
+
 
 class KernelCall(NamedTuple):
     """A launch as NVIDIA's driver takes it."""

@@ -6,6 +6,7 @@ new image size can mean a new compile. Here the plan alone says what the compile
 
 import ctypes
 import functools
+import importlib.metadata
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from voxkern.runtime.launch import KernelCall
+from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
 
@@ -33,6 +34,9 @@ _POINTER_TYPES = {
     torch.int64: "*i64",
 }
 _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
+# The builds whose private calling convention has run on a GPU. Forks, such as triton-windows and
+# those for ROCm and XPU, have other names, and nightly builds have longer versions.
+_TESTED_RELEASES = ("3.6.0", "3.7.1")
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
 
@@ -61,6 +65,9 @@ class TritonLaunch:
     registers: int | None = None  # the most for one thread; only NVIDIA's compiler reads it
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        check_grid(self.programs)
+
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         """Launch on the current device and stream, with an address for each of `tensors`."""
         runner = self._runners.get(device_index)
@@ -74,7 +81,7 @@ class TritonLaunch:
         """Triton compiles in the thread that launches, when it first does."""
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
-        if not isinstance(self.kernel, triton.JITFunction):
+        if not (isinstance(self.kernel, triton.JITFunction) and is_tested_build()):
             return None
         compiled = _loaded(self.variant, device_index)
         needs = compiled.metadata
@@ -89,10 +96,14 @@ class TritonLaunch:
         return [*values, ctypes.c_void_p(), ctypes.c_void_p()]
 
     def _load(self, device_index: int) -> _Runner:
-        """Call the compiled launcher as Inductor does: Triton's wrapper doubles the host time."""
         compiled = _loaded(self.variant, device_index)
-        launch, current_stream = compiled.run, driver.active.get_current_stream
         programs, values = self.programs, self._values
+        if not is_tested_build():
+            public_launch = compiled[programs, 1, 1]
+            return lambda addresses: public_launch(*addresses, *values)
+
+        # As Inductor does it: the public launcher doubles the host time.
+        launch, current_stream = compiled.run, driver.active.get_current_stream
         kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
 
         def run(addresses: tuple[int | None, ...]) -> None:
@@ -185,8 +196,16 @@ def _loaded(variant: Variant, device_index: int) -> Any:
     """Threads that race here each load their own. Triton would show one a half-loaded kernel."""
     with checked_cache():
         compiled = variant.compile()
-        _ = compiled.run  # builds its launcher, and loads it on the current device
+        _ = compiled[1, 1, 1]  # builds its launcher, and loads it on the current device
     return compiled
+
+
+@functools.cache
+def is_tested_build() -> bool:
+    """Whether we may pass a kernel's arguments ourselves, past Triton's public launcher."""
+    installed = [found.version for found in importlib.metadata.distributions(name="triton")]
+    is_imported = installed[:1] == [triton.__version__]
+    return is_imported and triton.__version__ in _TESTED_RELEASES and bool(torch.version.cuda)
 
 
 def constants(**values: Any) -> dict[str, tl.constexpr]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.bench import accuracy
 from voxkern.bench.cases.case import Case
 from voxkern.bench.measure.worker import Failure
-from voxkern.conv.arguments import allows_tf32
+from voxkern.conv.precision import allows_tf32
 
 
 class Expected(NamedTuple):

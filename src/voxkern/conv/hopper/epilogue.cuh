@@ -86,7 +86,8 @@ struct Epilogue {
   Element* output;          // dense and channels-last
   const Element* residual;  // laid out like the output, or null: one binary serves both
   const Bias* bias;
-  const Bias* gain;  // of the RMS norm, or null
+  const float* scales;  // of folded filters: see fold.py
+  const Bias* gain;     // of the RMS norm, or null
   int channels, depth, height, width;
   float slope, eps;
   int prefetches;  // whether the residual has a tensor map
@@ -109,16 +110,39 @@ struct Epilogue {
   template <int SLOT>
   DEVICE void finish(float (&sums)[COLUMNS / 2], const Pixels& pixels) const {
     float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
-    float scales[2] = {};  // of the two pixels
-    if constexpr (NORMALIZED) measure(plane_sums, scales);
+    if constexpr (SCALED) rescale(plane_sums, channels - pixels.channels);
+    float factors[2] = {};  // of the two pixels
+    if constexpr (NORMALIZED) measure(plane_sums, factors);
     else if (residual) add_residual(plane_sums, pixels);
+    store<0>(plane_sums, factors, pixels);
+  }
+
+  // The pieces from INDEX on. With a wide norm, NVRTC 12.6 would not unroll this as a loop, whatever
+  // the pragma: the sums would then go to local memory, and ptxas would serialise the wgmmas.
+  template <int INDEX>
+  DEVICE void store(const float* sums, const float (&factors)[2], const Pixels& pixels) const {
+    float values[PIECE_SUMS];
 #pragma unroll
-    for (int index = 0; index < PIECES; ++index) {
-      float values[PIECE_SUMS];
+    for (int i = 0; i < PIECE_SUMS; ++i) values[i] = result(sums, Piece::sum(INDEX, i), factors);
+    const auto [row, channel] = Piece(INDEX);
+    Piece::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
+    if constexpr (INDEX + 1 < PIECES) store<INDEX + 1>(sums, factors, pixels);
+  }
+
+  // A scale is nearly always 1, and a vote on that costs far less than loading each for every lane.
+  DEVICE void rescale(float* sums, int first_channel) const {
+    bool scaled = false;
 #pragma unroll
-      for (int i = 0; i < PIECE_SUMS; ++i) values[i] = result(plane_sums, Piece::sum(index, i), scales);
-      const auto [row, channel] = Piece(index);
-      Piece::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
+    for (int first = 0; first < OUT_CHANNELS; first += WARP)
+      scaled |= scales[min(first_channel + first + lane_index(), channels - 1)] != 1;
+    if (!__any_sync(~0u, scaled)) return;
+    const int lane_channel = first_channel + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < PLANE_REGISTERS; ++i) {
+      const int channel = i / 4 * 8 + i % 2;
+      if (channel >= channels - lane_channel) continue;
+      const float start = HAS_BIAS ? (bias + lane_channel)[channel].widen() : 0;
+      sums[i] = (sums[i] - start) * (scales + lane_channel)[channel] + start;
     }
   }
 
@@ -135,23 +159,23 @@ struct Epilogue {
   }
 
   // An RMS norm. The tile holds all of a pixel's channels, in one quad, and zeros past the last.
-  DEVICE void measure(const float* sums, float (&scales)[2]) const {
+  DEVICE void measure(const float* sums, float (&factors)[2]) const {
 #pragma unroll
-    for (int i = 0; i < PLANE_REGISTERS; ++i) scales[i / 2 % 2] += sums[i] * sums[i];
+    for (int i = 0; i < PLANE_REGISTERS; ++i) factors[i / 2 % 2] += sums[i] * sums[i];
 #pragma unroll
-    for (float& scale : scales) {
-      scale += __shfl_xor_sync(~0u, scale, 1);
-      scale += __shfl_xor_sync(~0u, scale, 2);
-      scale = rsqrtf(__fdividef(scale, channels) + eps);
+    for (float& factor : factors) {
+      factor += __shfl_xor_sync(~0u, factor, 1);
+      factor += __shfl_xor_sync(~0u, factor, 2);
+      factor = rsqrtf(__fdividef(factor, channels) + eps);
     }
   }
 
   // The accumulator `i` of a plane, as it is stored.
-  DEVICE float result(const float* sums, int i, const float (&scales)[2]) const {
+  DEVICE float result(const float* sums, int i, const float (&factors)[2]) const {
     if constexpr (!NORMALIZED) return activate<ACTIVATION>(sums[i], slope);
     const int channel = i / 4 * 8 + i % 2, lane_channel = lane_index() % 4 * 2;
-    const float factor = gain && channel < channels - lane_channel ? (gain + lane_channel)[channel].widen() : 1;
-    return silu_near_one(sums[i] * scales[i / 2 % 2] * factor);
+    const float weight = gain && channel < channels - lane_channel ? (gain + lane_channel)[channel].widen() : 1;
+    return silu_near_one(sums[i] * factors[i / 2 % 2] * weight);
   }
 
   DEVICE Pixels locate(Patch patch, int plane, int first_channel) const {

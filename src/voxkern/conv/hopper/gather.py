@@ -13,8 +13,6 @@ from voxkern.runtime.hopper import tensor_map
 from voxkern.runtime.layout import Layout
 
 CLUSTER = 2  # blocks that share the operand which is not gathered
-_CORNERS = range(-16, 16)  # as many bits as a tensor map has for them
-_MOST_STRIDE = 8
 
 
 class GatherArgument(ctypes.Structure):
@@ -36,15 +34,12 @@ class Gather(NamedTuple):
         return self.output[0] * math.prod(self.output[2:])
 
     def obstacle(self) -> str | None:
-        window, corners = self.window, self._corners
+        window = self.window
         if window.groups > 1 or max(window.spread) > 1:
             return "Hopper takes this filter only in one group, and with no transposed stride"
         if self.weight[0] % 8 or self.weight[1] % 8:
             return "Hopper takes this filter only with channels in multiples of 8"
-        near = all(corner in _CORNERS for corner in corners.lower + corners.upper)
-        if not near or max(window.stride) > _MOST_STRIDE or self.pixels >= 2**31 - 1024:
-            return "this layer's padding, dilation, stride or size is too large for Hopper"
-        return None
+        return self._corners.obstacle()
 
     def input_map(self, input: Layout, channels: int, pixels: int) -> tensor_map.TensorMap:
         return volume_map(input, (channels, pixels), gather=self._corners)
@@ -59,7 +54,8 @@ class Gather(NamedTuple):
     @property
     def _corners(self) -> tensor_map.Corners:
         window = self.window
-        axes = zip(window.after, self.weight[2:], window.dilation, strict=True)
-        upper = [after - (taps - 1) * dilation for after, taps, dilation in axes]
+        reach = [(n - 1) * step for n, step in zip(self.weight[2:], window.dilation, strict=True)]
+        upper = [after - last for after, last in zip(window.after, reach, strict=True)]
         lower = [-pad for pad in window.before]
-        return tensor_map.Corners(tuple(lower[::-1]), tuple(upper[::-1]), window.stride[::-1])
+        per_axis = lower, upper, window.stride, reach
+        return tensor_map.Corners(*(tuple(values[::-1]) for values in per_axis))

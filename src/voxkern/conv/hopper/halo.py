@@ -12,7 +12,8 @@ from voxkern.conv.hopper.tile import PATCH, Tile
 from voxkern.conv.operands import MOST_GAP_BYTES, Operands, gap_bytes
 from voxkern.conv.problem import Problem
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import VECTOR_BYTES, Layout
+from voxkern.runtime.hopper.limits import MOST_COUNT
+from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
 from voxkern.runtime.pipeline import Pipeline
 
 # Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
@@ -74,12 +75,14 @@ def obstacle(problem: Problem) -> str | None:
         return "no tile of Hopper's divides the channels of these groups"
     if not tiles(problem):
         return "no tile of Hopper's holds all of a pixel's channels"
+    if _most_items(Work.of(problem)) > MOST_COUNT:
+        return "Hopper counts this layer's patches in 32 bits, and they are too many"
     return None
 
 
 def type_obstacle(problem: Problem) -> str | None:
     if problem.dtype == torch.float32 and not problem.tf32:
-        return "Hopper takes float32 only where torch.backends.cudnn allows TF32"
+        return "Hopper takes float32 only where PyTorch allows TF32"
     return None
 
 
@@ -137,7 +140,7 @@ def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
         operands.problem, operands.weight.layout, Work.of(problem), schedule, device.processors
     )
     name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_eps is not None)
-    return operands.finish(name, launch)
+    return operands.finish(name, launch, operands.scales, operands.gain)
 
 
 def tiles(problem: Problem) -> list[Tile]:
@@ -151,6 +154,12 @@ def tiles(problem: Problem) -> list[Tile]:
         and (work.filter_depth == 3 or not tile.marching)
         and (problem.window.groups == 1 or _divides_groups(tile, problem))
     ]
+
+
+def _most_items(work: Work) -> int:
+    """Of any tile's schedule."""
+    channel_tiles = ceil_div(work.out_channels, min(tile.out_channels for tile in TILES))
+    return work.pillars * work.out_size[0] * work.phases * channel_tiles
 
 
 def _divides_groups(tile: Tile, problem: Problem) -> bool:

@@ -48,14 +48,15 @@ class _Arguments:
         bias: int | None,
         earlier: int,
         residual: int | None,
-        gain: int | None = None,
+        scales: int | None,
+        gain: int | None,
     ) -> tuple[Any, ...]:
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
         earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
         residual_map = (
             self.residual_map.at(residual) if self.residual_map and residual else input_map
         )
-        epilogue = Epilogue(output, residual, bias, gain, *self.epilogue)
+        epilogue = Epilogue(output, residual, bias, scales, gain, *self.epilogue)
         maps = input_map, earlier_map, weight_map, residual_map
         return *maps, epilogue, self.schedule, self.window
 

@@ -11,13 +11,14 @@ import torch
 
 from voxkern.conv.hopper.halo import window_obstacle
 from voxkern.conv.hopper.launch import WeightArguments, fields, volume_map
-from voxkern.conv.hopper.tile import BARRIER_BYTES, SHARED_BYTES
+from voxkern.conv.hopper.tile import BARRIER_BYTES
 from voxkern.conv.operands import MOST_GAP_BYTES_BESIDE_PIECES, gap_bytes, in_channel_vectors
 from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.limits import MOST_SHARED_BYTES
 from voxkern.runtime.hopper.nvrtc import Source
 from voxkern.runtime.hopper.wgmma import wgmma_header
 from voxkern.runtime.layout import ceil_div
@@ -58,7 +59,7 @@ class Tile(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return SHARED_BYTES // (self.stage_bytes + BARRIER_BYTES)
+        return MOST_SHARED_BYTES // (self.stage_bytes + BARRIER_BYTES)
 
 
 TILES = (

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Self
 from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
 from voxkern.conv.hopper.halo import type_obstacle
 from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source
-from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, SHARED_BYTES, Tile
+from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.pieces import InPieces, most_pieces
 from voxkern.conv.problem import Problem
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.limits import MOST_SHARED_BYTES
 from voxkern.runtime.hopper.nvrtc import Source
 from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import Layout, ceil_div
@@ -88,7 +89,7 @@ class _Arguments:
         earlier: None,
         residual: int | None,
     ) -> tuple[Any, ...]:
-        epilogue = Epilogue(output, residual, bias, None, *self.epilogue)
+        epilogue = Epilogue(output, residual, bias, None, None, *self.epilogue)
         return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.runs
 
 
@@ -196,4 +197,4 @@ def _stage_bytes(tile: Tile) -> int:
 
 
 def _stages(tile: Tile) -> int:
-    return SHARED_BYTES // _stage_bytes(tile)
+    return MOST_SHARED_BYTES // _stage_bytes(tile)

@@ -11,13 +11,14 @@ import torch
 
 from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
 from voxkern.conv.hopper.launch import THREADS, WeightArguments, fields
-from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, SHARED_BYTES
+from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
 from voxkern.conv.pieces import InPieces, add_piece_sums, piece_counts
 from voxkern.conv.problem import WeightProblem, is_ready
 from voxkern.runtime.device import Device
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.hopper.launch import CudaLaunch
+from voxkern.runtime.hopper.limits import MOST_SHARED_BYTES
 from voxkern.runtime.hopper.nvrtc import Source
 from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.hopper.wgmma import wgmma_header
@@ -43,7 +44,7 @@ class Tile(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return SHARED_BYTES // self.stage_bytes
+        return MOST_SHARED_BYTES // self.stage_bytes
 
 
 TILES = (Tile(2, 128), Tile(2, 192), Tile(2, 256), Tile(4, 128), Tile(4, 192))

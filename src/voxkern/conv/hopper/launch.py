@@ -22,7 +22,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Epilogue(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "output residual bias gain"),
+        *fields(c_void_p, "output residual bias scales gain"),
         *fields(c_int, "channels depth height width"),
         *fields(c_float, "slope eps"),
         ("prefetches", c_int),
@@ -46,14 +46,14 @@ def source(
 ) -> Source:
     halo_stages, weight_stages = stages or tile.stages
     dtype, bias = problem.dtype, problem.bias
-    mended = any(problem.window.replicate[-2:])
+    mended, scaled = any(problem.window.replicate[-2:]), problem.window.phases > 1
     config = f"""#pragma once
 using Element = {str(dtype).removeprefix("torch.")};
 using Bias = {str(bias.dtype if bias else dtype).removeprefix("torch.")};
 constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
 constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
 constexpr bool RAGGED = {int(is_ragged(problem))}, MENDED = {int(mended)};
-constexpr bool NORMALIZED = {int(problem.rms_eps is not None)};
+constexpr bool NORMALIZED = {int(problem.rms_eps is not None)}, SCALED = {int(scaled)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
 constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};

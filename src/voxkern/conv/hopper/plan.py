@@ -8,6 +8,7 @@ from typing import Any
 from voxkern.conv import product
 from voxkern.conv.hopper import halo, halo_wgrad, im2col, im2col_wgrad
 from voxkern.conv.hopper.direct import plan as direct
+from voxkern.conv.hopper.limits import size_obstacle
 from voxkern.conv.operands import after_flipping
 from voxkern.conv.problem import FEW_FLOPS, Problem, WeightProblem, is_head
 from voxkern.runtime.backend import LeftToTorch
@@ -17,6 +18,8 @@ from voxkern.runtime.pipeline import Pipeline
 
 
 def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
+    if reason := size_obstacle(problem):
+        return LeftToTorch(reason)
     ordinary = problem.ordinary()
     if problem.rms_eps is not None:
         if reason := halo.obstacle(problem) or halo.handicap(problem, device):
@@ -47,6 +50,8 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
 
 
 def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Pipeline | None:
+    if size_obstacle(problem):
+        return None
     if special := direct.plan_weight(problem, device, backend):
         return special
     if problem.gradient.dtype.itemsize > 2:  # wgmma transposes only 16-bit operands

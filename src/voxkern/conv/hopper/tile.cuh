@@ -35,5 +35,6 @@ constexpr int PLANE_REGISTERS = OUT_CHANNELS / 2;  // a patch's accumulators for
 static_assert(OUT_CHANNELS % 16 == 0 && COLUMNS <= 256, "a legal wgmma, stored 16 channels at a time");
 static_assert(PATCHES * COLUMNS / 2 <= 192, "the accumulators must leave registers for the rest");
 static_assert(PLANE_TAPS % STAGE_TAPS == 0);
+static_assert(!MARCHING || STAGE_TAPS * STACKED_PLANES <= WARP, "a lane loads each tap");
 static_assert(HALO_STAGES >= 2 && WEIGHT_STAGES >= 2, "a stage is released one batch late");
 static_assert(!NORMALIZED || ACTIVATION == Nonlinearity::silu, "the norm comes with its own SiLU");

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from voxkern.runtime.hopper.limits import MOST_SHARED_BYTES
 from voxkern.runtime.layout import ceil_div
 
 CONSUMERS = 2  # warpgroups
 PATCH = 8  # pixels along a patch's side
 
-SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 24  # per stage
 _WEIGHT_STAGE_LIMIT = 28 * 1024  # larger stages leave too few of them to hide L2's latency
 _MOST_HALO_STAGES = 6
@@ -61,9 +61,9 @@ class Tile(NamedTuple):
         halos = weights = 2
         while halos < _MOST_HALO_STAGES:
             halos_lead = (halos - 1) * self.plane_taps > (weights - 1) * self.stage_taps
-            if not halos_lead and self._bytes(halos + 1, weights) <= SHARED_BYTES:
+            if not halos_lead and self._bytes(halos + 1, weights) <= MOST_SHARED_BYTES:
                 halos += 1
-            elif self._bytes(halos, weights + 1) <= SHARED_BYTES:
+            elif self._bytes(halos, weights + 1) <= MOST_SHARED_BYTES:
                 weights += 1
             else:
                 break

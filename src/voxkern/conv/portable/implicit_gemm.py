@@ -27,6 +27,7 @@ def implicit_gemm(
     bias,
     earlier,  # the planes before the input's
     residual,  # laid out like the output
+    scales,  # of folded filters, one for each out channel
     pixels,  # of one phase of the output, over the whole batch
     groups,
     group_out_channels,
@@ -109,6 +110,8 @@ def implicit_gemm(
         weights = tl.load(weight + filters[None, :] * TERMS + term[:, None], exists[:, None], 0.0)
         sums, lost = multiply_add(patches, weights, sums, lost, TF32)
 
+    if scales is not None:
+        sums *= tl.load(scales + filters)[None, :]
     if bias is not None:
         sums += tl.load(bias + filters).to(tl.float32)[None, :]
     stored = pixel < pixels

@@ -140,7 +140,8 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         ),
     )
     bias = problem.bias and Layout((out_channels,), (1,), problem.bias.dtype, aligned=False)
-    tensors = (output, input, weight, bias, earlier, problem.residual)
+    scales = operands.scales and operands.scales.layout
+    tensors = (output, input, weight, bias, earlier, problem.residual, scales)
     programs = _programs(tile, problem)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
-    return operands.finish(f"implicit_gemm {tile}", launch)
+    return operands.finish(f"implicit_gemm {tile}", launch, operands.scales)

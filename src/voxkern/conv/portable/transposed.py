@@ -45,7 +45,7 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
 
     # Masked loads may point this far outside the input.
     reach = [
-        abs(before) + n + taps * step
+        abs(before) + n + taps * step + 2 * max(window.spread)
         for before, n, taps, step in zip(
             window.before, output.as_volume().shape[2:], filter_size, window.dilation, strict=True
         )
@@ -68,6 +68,7 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
             step // math.gcd(step, dilation)
             for step, dilation in zip(window.spread, window.dilation, strict=True)
         ),
+        PHASES=_phases(problem),
         GROUP_CHANNELS=(weight.shape[1], weight.shape[0] // window.groups),
         TF32=problem.tf32,
         TILE_PIXELS=chosen.pixels,
@@ -96,12 +97,18 @@ def _columns(problem: Problem) -> int:
     return taps * problem.weight.shape[0] // problem.window.groups
 
 
+def _phases(problem: Problem) -> tuple[int, ...]:
+    """A stride far past the output's size would need more programs than a grid has."""
+    axes = zip(problem.window.spread, problem.output().shape[2:], strict=True)
+    return tuple(min(stride, max(next_power_of_two(size), 16)) for stride, size in axes)
+
+
 def _phase_pixels(problem: Problem) -> int:
     images, _, *size = problem.output().shape
     return images * math.prod(map(ceil_div, size, problem.window.spread))
 
 
 def _programs(tile: Tile, problem: Problem) -> int:
-    phases = 1 if _scatters(problem) else math.prod(problem.window.spread)
+    phases = 1 if _scatters(problem) else math.prod(_phases(problem))
     products = phases * problem.window.groups * ceil_div(_columns(problem), tile.channels)
     return products * ceil_div(_phase_pixels(problem), tile.pixels)

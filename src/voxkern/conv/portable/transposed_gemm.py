@@ -32,6 +32,7 @@ def phased_gemm(
     STRIDE: tl.constexpr,
     DILATION: tl.constexpr,
     PERIOD: tl.constexpr,  # the distance between the taps of one phase
+    PHASES: tl.constexpr,  # the stride, less those phases that lie far past a small output
     GROUP_CHANNELS: tl.constexpr,  # in and out
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
@@ -42,22 +43,22 @@ def phased_gemm(
     TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_CHANNELS[0]
     TAP_STEPS: tl.constexpr = (GROUP_CHANNELS[0] + TILE_TERMS - 1) // TILE_TERMS
     CHANNEL_TILES: tl.constexpr = (GROUP_CHANNELS[1] + TILE_CHANNELS - 1) // TILE_CHANNELS
-    PHASES: tl.constexpr = STRIDE[0] * STRIDE[1] * STRIDE[2]
+    ALL_PHASES: tl.constexpr = PHASES[0] * PHASES[1] * PHASES[2]
 
     # Phases run together, so they share their input in L2, and their stores merge there.
     program = tl.program_id(0).to(INDEX)
     channel = program % CHANNEL_TILES * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
     group, program = program // CHANNEL_TILES % groups, program // CHANNEL_TILES // groups
-    phase = program % PHASES
-    phases = (phase // (STRIDE[1] * STRIDE[2]), phase // STRIDE[2] % STRIDE[1], phase % STRIDE[2])
-    pixel = (program // PHASES * TILE_PIXELS + tl.arange(0, TILE_PIXELS))[:, None]
+    phase = program % ALL_PHASES
+    phases = (phase // (PHASES[1] * PHASES[2]), phase // PHASES[2] % PHASES[1], phase % PHASES[2])
+    pixel = (program // ALL_PHASES * TILE_PIXELS + tl.arange(0, TILE_PIXELS))[:, None]
     image, position = _locate(tl.minimum(pixel, pixels - 1), out_size, STRIDE)
 
     rows = image * input_strides[0] + group * GROUP_CHANNELS[0] * input_strides[1]
     first_taps, counts, origin, steps = (), (), (), TAP_STEPS
     for axis in tl.static_range(3):
         ahead, first = phases[axis] + lag[axis], tl.cast(FILTER[axis], INDEX)
-        for tap in tl.static_range(tl.constexpr(PERIOD[axis])):
+        for tap in tl.static_range(tl.constexpr(min(PERIOD[axis], FILTER[axis]))):
             first = tl.where((ahead + tap * DILATION[axis]) % STRIDE[axis] == 0, tap, first)
         count = tl.cdiv(tl.maximum(FILTER[axis] - first, 0), PERIOD[axis])
         first_taps += (first,)
@@ -152,7 +153,7 @@ def _locate(pixel, out_size, STRIDE: tl.constexpr):
     """The image of a phase's pixel, and its position within the phase."""
     position = ()
     for axis in tl.static_range(2, -1, -1):
-        size = tiles_over(out_size[axis], STRIDE[axis])
+        size = tiles_over(tl.cast(out_size[axis], pixel.dtype), STRIDE[axis])
         position += (pixel % size,)
         pixel //= size
     return pixel, (position[2], position[1], position[0])

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from voxkern.runtime.hopper import limits
 from voxkern.runtime.hopper.nvrtc import Source, checked, coming_cubin
-from voxkern.runtime.launch import KernelCall
+from voxkern.runtime.launch import KernelCall, check_grid
 
 
 class _Thread(threading.local):
@@ -55,6 +56,11 @@ class CudaLaunch:
     shared_bytes: int
     arguments: Callable[..., Sequence[Any]]  # from the buffers' addresses to ctypes values
     _functions: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_grid(self.blocks)
+        fits = self.threads <= limits.MOST_THREADS and self.shared_bytes <= limits.MOST_SHARED_BYTES
+        limits.require(fits, "a block's threads or shared memory", self.source.path.name)
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         function, arguments = self._function(device_index), self.arguments(*addresses)

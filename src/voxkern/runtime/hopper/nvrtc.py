@@ -1,7 +1,8 @@
 """CUDA C++ to a cubin, with no toolkit and no GPU."""
 
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,8 +68,20 @@ def cubin(source: Source) -> bytes:
 
 @functools.cache
 def coming_cubin(source: Source) -> Future[bytes]:
-    """Compiles in a thread of its own. NVRTC needs neither the GIL nor a CUDA context."""
-    thread = ThreadPoolExecutor(1, "voxkern-nvrtc")
-    coming = thread.submit(cubin, source)
-    thread.shutdown(wait=False)
+    """Compiles in a thread of its own. NVRTC needs neither the GIL nor a CUDA context.
+
+    No executor: they refuse work once the main thread has ended, and servers outlive it.
+    """
+    coming: Future[bytes] = Future()
+
+    def compile() -> None:
+        try:
+            coming.set_result(cubin(source))
+        except Exception as error:
+            coming.set_exception(error)
+
+    try:
+        threading.Thread(target=compile, name="voxkern-nvrtc").start()
+    except RuntimeError:  # Python 3.12 starts no thread while it shuts down
+        compile()
     return coming

@@ -7,7 +7,6 @@ Graphs are built node by node: during a capture, `torch.cuda.synchronize` fails 
 """
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -80,7 +79,7 @@ def _build(calls: Sequence[KernelCall | None]) -> Any:
     last: list[Any] = []
     try:
         for call in calls:
-            if call is None or not _fits_its_function(call):
+            if call is None:
                 return None
             node, table = driver.CUDA_KERNEL_NODE_PARAMS(), argument_table(call.arguments)
             node.func, node.kernelParams = call.function, ctypes.addressof(table)
@@ -92,21 +91,6 @@ def _build(calls: Sequence[KernelCall | None]) -> Any:
         return None if failed else graph
     finally:
         checked(driver.cuGraphDestroy(template))
-
-
-def _fits_its_function(call: KernelCall) -> bool:
-    """A later Triton may pass its arguments in another way."""
-    return tuple(map(ctypes.sizeof, call.arguments)) == _parameter_sizes(int(call.function))
-
-
-@functools.cache
-def _parameter_sizes(function: int) -> tuple[int, ...]:
-    sizes: list[int] = []
-    while True:
-        past_the_last, _, size = driver.cuFuncGetParamInfo(function, len(sizes))
-        if past_the_last:
-            return tuple(sizes)
-        sizes.append(size)
 
 
 replays = Replays()

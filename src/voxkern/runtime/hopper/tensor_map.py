@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
+from voxkern.runtime.hopper import limits
 from voxkern.runtime.hopper.nvrtc import checked
 from voxkern.runtime.layout import VECTOR_BYTES
 
@@ -27,6 +28,16 @@ class Corners(NamedTuple):
     lower: tuple[int, ...]  # the first place, from the first pixel
     upper: tuple[int, ...]  # the last that may be visited, from the last pixel
     strides: tuple[int, ...]
+    reach: tuple[int, ...]  # the offset of the filter's last tap, which each load is given
+
+    def obstacle(self) -> str | None:
+        if max(self.strides) > limits.MOST_IM2COL_STRIDE:
+            return f"Hopper gathers with a stride of at most {limits.MOST_IM2COL_STRIDE}"
+        if max(self.reach) > limits.MOST_IM2COL_OFFSET:
+            return f"Hopper gathers a filter at most {limits.MOST_IM2COL_OFFSET + 1} pixels across"
+        if any(corner not in limits.IM2COL_CORNERS for corner in self.lower + self.upper):
+            return "Hopper gathers a filter only from within 16 pixels of the image's corners"
+        return None
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,23 @@ class TensorMap:
     swizzled: bool = True
     rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
     gather: Corners | None = None
+
+    def __post_init__(self) -> None:
+        element, sides = self.dtype.itemsize, self.box
+        if gather := self.gather:
+            sides, pixels = self.box[:1], self.box[1]
+            fits = pixels <= limits.MOST_IM2COL_PIXELS and not gather.obstacle()
+            limits.require(fits, "the limits of TMA's im2col mode", self)
+        row = self.box[0] * element
+        strides = [step * element for step in self.strides]
+        for limit, holds in {
+            "sizes": all(0 < size <= limits.MOST_COUNT for size in self.sizes),
+            "strides": all(0 <= step <= limits.MOST_STRIDE_BYTES for step in strides),
+            "alignment": all(step % VECTOR_BYTES == 0 for step in (row, *strides)),
+            "box": all(0 < side <= limits.MOST_BOX_SIDE for side in sides),
+            "swizzle": row in limits.SWIZZLE_BYTES or not self.swizzled,
+        }.items():
+            limits.require(holds, f"the limit of a tensor map's {limit}", self)
 
     @functools.cached_property
     def at(self) -> Callable[[int], Any]:

@@ -19,7 +19,7 @@ constexpr int BOX_HEIGHT = (DOWN - 1) * Height::ADVANCE + Height::INPUTS;
 constexpr int BOX_BYTES = IMAGES * BOX_HEIGHT * BOX_WIDTH * IN_CHANNELS * sizeof(Element);
 
 using Planes = Ring<STAGES, STAGE_BYTES>;
-static_assert(BOX_BYTES <= STAGE_BYTES && STAGE_BYTES % 128 == 0);
+static_assert(BOX_BYTES <= STAGE_BYTES);
 
 DEVICE Planes open_ring(unsigned char* shared) {
   const u32 data = __cvta_generic_to_shared(shared);

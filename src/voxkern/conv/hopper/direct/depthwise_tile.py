@@ -11,6 +11,7 @@ from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.direct.geometry import WARP, Axis, axes_of, resident_shared_bytes
 from voxkern.conv.hopper.tile import BARRIER_BYTES
 from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.runtime.hopper.limits import MOST_BOX_SIDE
 from voxkern.runtime.layout import ceil_div
 
 _PATCHES = (2, 4, 8), (2, 4, 4), (1, 8, 8), (1, 7, 7), (1, 4, 8), (1, 4, 4), (1, 2, 4)
@@ -18,7 +19,6 @@ _WARPS = (1, 4, 2), (2, 2, 2), (8, 1, 1), (1, 2, 2)
 _MOST_UNROLLED_PRODUCTS = 2800  # past which the loop outgrows the instruction cache
 _MOST_UNROLLED_PAIRS = 26_000  # of an input and an output. The compiler leaves more in a loop.
 _MOST_STAGES = 8
-_MOST_BOX_SIDE = 256
 
 
 class Layer(NamedTuple):
@@ -139,7 +139,7 @@ class Tile(NamedTuple):
             math.prod(axis.products for axis in unrolled) <= _MOST_UNROLLED_PRODUCTS
             and math.prod(axis.inputs * axis.outputs for axis in unrolled) <= _MOST_UNROLLED_PAIRS
             and math.prod(self.patch) + held_taps + width.inputs <= 144  # registers
-            and max(self.input_box) <= _MOST_BOX_SIDE
+            and max(self.input_box) <= MOST_BOX_SIDE
             and self.stages >= 2
             and self.stages * self.stage_bytes >= self._total_bytes
         )

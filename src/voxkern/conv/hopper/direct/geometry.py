@@ -14,6 +14,7 @@ from voxkern.conv.arguments import Window
 from voxkern.conv.hopper.launch import fields
 from voxkern.conv.problem import Problem
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.hopper.limits import MOST_COUNT
 from voxkern.runtime.hopper.nvrtc import Source
 from voxkern.runtime.hopper.tensor_map import TensorMap
 from voxkern.runtime.layout import Layout
@@ -61,7 +62,7 @@ def obstacle(problem: Problem) -> str | None:
     """What none of the forward kernels take."""
     if problem.needs_halos:
         return "Hopper fuses earlier frames, replicate padding and upsampling only in dense layers"
-    return size_obstacle((problem.input, problem.output()), problem.weight)
+    return step_obstacle((problem.input, problem.output()))
 
 
 def source(
@@ -114,11 +115,11 @@ def volume_argument(address: int, layout: Layout) -> _Volume:
     return _Volume(address, layout.strides[0], *steps, *layout.shape)
 
 
-def size_obstacle(volumes: Sequence[Layout], weight: Layout) -> str | None:
+def step_obstacle(volumes: Sequence[Layout]) -> str | None:
     """Offsets are 64-bit, but the steps that make them are not."""
     dense = [Layout.dense(volume.shape, volume.dtype, channels_last=True) for volume in volumes]
     steps = (max(v.as_volume().strides[1:]) * v.dtype.itemsize for v in (*volumes, *dense))
-    if max(*steps, weight.span, *(max(volume.shape) for volume in volumes)) >= 2**31 - 2**16:
+    if max(steps) > MOST_COUNT:
         return "Hopper takes this layer only with planes and channels less than 2 GiB apart"
     return None
 

@@ -93,7 +93,7 @@ def _sides(problem: WeightProblem) -> _Sides:
 
 def obstacle(problem: WeightProblem) -> str | None:
     _, wide, window, _ = _sides(problem)
-    if reason := geometry.size_obstacle(problem[:2], problem.result):
+    if reason := geometry.step_obstacle(problem[:2]):
         return reason
     if wide.dtype.itemsize != 2 or wide.shape[1] % 8 or max(window.spread) > 1:
         return "Hopper takes this gradient only in 16 bits, whole vectors, and for heads no stride"

@@ -8,6 +8,9 @@ template <int STAGES, int STAGE_BYTES>
 struct Ring {
   static constexpr int DATA_BYTES = STAGES * STAGE_BYTES;
   static constexpr int BARRIER_BYTES = STAGES * 24;
+  static_assert(STAGE_BYTES < 1 << 20, "a barrier counts the bytes that it expects in 20 bits");
+  static_assert(DATA_BYTES < 1 << 18, "a matrix descriptor has 18 bits for an address or a stride");
+  static_assert(STAGE_BYTES % 128 == 0, "TMA aligns its boxes");
 
   u32 data, barriers;
   u32 slot = 0, lap = 0;

@@ -1,0 +1,121 @@
+"""Convolutions give up precision, and overflow, only where PyTorch's do."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BF16,
+    F16,
+    F32,
+    H100,
+    OUR_BACKENDS,
+    assert_fused_exact,
+    integers,
+    pytorch_conv,
+    pytorch_gradients,
+    randn,
+    run_on,
+)
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.conv import backward, ops, precision
+from voxkern.conv.backward_plan import plan_backward
+from voxkern.conv.plan import plan
+
+
+@contextmanager
+def no_cudnn():
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        yield
+
+
+def overridden():
+    return mock.patch.dict("os.environ", NVIDIA_TF32_OVERRIDE="0")
+
+
+DENSE, DEPTHWISE = ("conv2d", (16, 16, 3, 3), {}), ("conv2d", (16, 1, 3, 3), {"groups": 16})
+TRANSPOSED = "conv_transpose2d", (16, 16, 3, 3), {"dilation": 2}
+FULL_PRECISION = {
+    "cuDNN disabled": (no_cudnn, *DENSE),
+    "NVIDIA_TF32_OVERRIDE": (overridden, *DENSE),
+    "depthwise": (nullcontext, *DEPTHWISE),
+    "output padding past the stride": (
+        nullcontext,
+        *TRANSPOSED[:2],
+        TRANSPOSED[2] | {"output_padding": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("setting", "op", "weight", "options", "tf32"),
+    [
+        *(pytest.param(*case, False, id=name) for name, case in FULL_PRECISION.items()),
+        (nullcontext, *DENSE, True),
+        (nullcontext, *TRANSPOSED, True),
+    ],
+)
+def test_both_passes_are_planned_in_tf32_only_where_pytorchs_are(
+    setting, op, weight, options, tf32, monkeypatch
+):
+    torch.backends.cudnn.allow_tf32 = True
+    monkeypatch.setattr(precision, "describe", lambda _: H100)
+    planners = mock.Mock(wraps=plan), mock.Mock(wraps=plan_backward)
+    monkeypatch.setattr(ops, "plan", planners[0])
+    monkeypatch.setattr(backward, "plan_backward", planners[1])
+    for module in (ops, backward):
+        module._cached_plan.cache_clear()
+    with setting(), voxkern.backend("torch"):
+        input = randn(1, 16, 5, 5).requires_grad_()
+        getattr(voxkern, op)(input, randn(*weight), **options).sum().backward()
+    assert [planner.call_args[0][0].tf32 for planner in planners] == [tf32] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FULL_PRECISION)
+def test_values_keep_fp32s_precision(name):
+    torch.backends.cudnn.allow_tf32 = True
+    setting, op, weight, options = FULL_PRECISION[name]
+    operands = [randn(*shape).requires_grad_() for shape in ((2, 16, 40, 40), weight)]
+    with setting(), voxkern.backend("triton"):
+        result = getattr(voxkern, op)(*operands, **options)
+        found = result, *torch.autograd.grad(result, operands, result.detach())
+    truths = pytorch_gradients(getattr(F, op), operands, result.detach(), **options)
+    assert all(accuracy.measure(*pair).rms < 1e-6 for pair in zip(found, truths, strict=True))
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+@pytest.mark.parametrize("upsample", [2, (1, 2, 2), (2, 1, 1)], ids=str)
+def test_folded_taps_do_not_overflow(upsample, dtype, backend):
+    """Nor do the other channels' taps lose a bit, though they are as small as fp16 holds."""
+    torch.backends.cudnn.allow_tf32 = backend == "hopper"
+    huge, tiny = (2.0**15, 2.0**-24) if dtype == F16 else (2.0**127, 2.0**-24)
+    weight = torch.ones_like(integers(40, 16, 3, 3, 3, dtype=dtype))
+    weight[[1, 37]] *= huge
+    weight[2] *= tiny
+    input = integers(1, 16, 2, 3, 4, dtype=dtype).abs() * 2.0**-10
+    bias = torch.zeros_like(weight[:, 0, 0, 0, 0])
+    bias[37] = huge / 4
+    options = {"padding": 1, "upsample": upsample}
+    result = run_on(backend, input, weight, bias, **options)
+    assert result.isfinite().all()
+    assert_fused_exact(result, input, weight, bias, **options)
+
+    input = input * 2.0**10  # so that the tiny channel's results are no longer rounded away
+    assert_fused_exact(
+        run_on(backend, input, weight[2:10], **options), input, weight[2:10], **options
+    )
+
+
+@pytest.mark.hopper
+def test_rounding_to_tf32_does_not_overflow():
+    torch.backends.cudnn.allow_tf32 = True
+    input, weight = randn(1, 16, 9, 9) * 2.0**-20, randn(16, 16, 3, 3)
+    weight[3, 5, 1, 1] = torch.finfo(F32).max
+    truth = pytorch_conv(input.double(), weight.double())
+    assert accuracy.measure(run_on("hopper", input, weight), truth).rms < 2**-9

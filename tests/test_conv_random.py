@@ -1,0 +1,112 @@
+"""Random layers with large filters, dilations, strides and paddings, in both passes."""
+
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+from support import (
+    DEVICE,
+    F32,
+    H100,
+    assert_identical,
+    channels_last,
+    has_hopper,
+    integers,
+    pytorch_gradients,
+)
+from test_conv_gradients import ops_for
+from wide_calls import MOST_DILATION, MOST_FILTER, MOST_PADDING, MOST_STRIDE, draw_calls
+
+import voxkern
+from voxkern.conv import ops
+from voxkern.conv.arguments import parse_transposed_window, parse_window
+from voxkern.conv.backward_plan import Backward, plan_backward
+from voxkern.conv.plan import plan
+from voxkern.conv.problem import Problem
+from voxkern.runtime.backend import Refusal
+from voxkern.runtime.layout import Layout
+
+GPU_CALLS, GPU_PRODUCTS = 40, 2**33
+CALLS, PRODUCTS = (GPU_CALLS, GPU_PRODUCTS) if DEVICE == "cuda" else (1, 2**20)
+
+
+def hopper_or_triton(problem, device, backend):
+    with suppress(Refusal):
+        return plan(problem, device, backend)
+    return plan(problem, device, "triton")
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Each of the three products runs on Hopper if it can, whatever the other two run on."""
+    monkeypatch.setattr(ops, "plan", hopper_or_triton)
+    yield "hopper" if has_hopper() else "triton"
+    ops._cached_plan.cache_clear()
+
+
+def check(call, backend):
+    def make(*shape):
+        tensor = integers(*shape, dtype=call.dtype)
+        return channels_last(tensor) if call.last else tensor
+
+    input, weight = make(*call.input), make(*call.weight)
+    channels = call.weight[1] * call.options["groups"] if call.transposed else call.weight[0]
+    leaves = [input, weight, integers(channels, dtype=call.dtype)][: 2 + call.biased]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    (ours, theirs), found = ops_for(weight, call.transposed), []
+
+    def both_passes():
+        result = ours(*leaves, **call.options)
+        gradient = make(*result.shape)
+        found.extend([gradient, result.detach(), *torch.autograd.grad(result, leaves, gradient)])
+
+    with voxkern.backend(backend):
+        ran = voxkern.explain(both_passes)
+    assert [record.backend != "torch" for record in ran] == [True] * (1 + len(leaves)), call
+    truths = pytorch_gradients(theirs, leaves, found[0], **call.options)
+    for result, truth, record in zip(found[1:], truths, ran, strict=True):
+        if not torch.equal(result, truth := truth.round().to(result.dtype)):
+            print(call, record)
+            assert_identical(result, truth)
+
+
+@pytest.mark.seeds(10, cpu=30)
+def test_random_wide_layer(seed, backend):
+    draw = random.Random(f"wide {seed}")
+    calls = draw_calls(draw, CALLS, PRODUCTS)
+    torch.backends.cudnn.allow_tf32 = draw.random() < 0.7  # small integers are exact in it
+    for call in calls:
+        check(call, backend)
+
+
+def pipelines_of(call):
+    input, weight = (Layout.dense(shape, call.dtype, channels_last=call.last) for shape in call[:2])
+    if call.transposed:
+        window = parse_transposed_window(call.weight[2:], **call.options)
+    else:
+        window = parse_window(call.weight[2:], **{"padding_mode": "zeros"} | call.options)
+    forward = Problem(input, weight, None, window, call.dtype, call.dtype == F32)
+    zeros = window._replace(replicate=(False,) * len(window.stride))
+    dtypes = call.dtype, call.dtype, None
+    backward = Backward(forward.output(), input, weight, zeros, dtypes, forward.tf32)
+    gradients = plan_backward(backward, H100, "hopper").parts[:2]
+    return [hopper_or_triton(forward, H100, "hopper"), *gradients]
+
+
+def test_the_calls_reach_every_extreme_and_kernel_with_a_legal_plan():
+    """Tensor maps and launches check their own limits as they are planned."""
+    draws = (random.Random(f"wide {seed}") for seed in range(200))
+    calls = [call for draw in draws for call in draw_calls(draw, 2, GPU_PRODUCTS)]
+    assert max(max(call.weight[2:]) for call in calls) == MOST_FILTER
+    for name, most in (
+        ("stride", MOST_STRIDE),
+        ("dilation", MOST_DILATION),
+        ("padding", MOST_PADDING),
+    ):
+        assert max(torch.tensor(call.options[name]).max() for call in calls) == most
+    kernels = {part.kernel.split()[0] for call in calls for part in pipelines_of(call)}
+    assert kernels >= {
+        *("halo_conv", "halo_wgrad", "im2col_conv", "im2col_wgrad", "depthwise", "depthwise_wgrad"),
+        *("widen", "narrow", "thin_wgrad", "implicit_gemm", "phased_gemm", "weight_gemm"),
+    }
