@@ -112,6 +112,43 @@ def test_hard_values(kind, arrange, name):
     assert_accurate(name, input=input, **own_arguments(name, 8, tracked=False))
 
 
+@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize("arrange", [channels_last, torch.clone])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_large_equal_values_normalize_to_the_bias(dtype, arrange, name):
+    options = own_arguments(name, 8, tracked=False) | {"bias": randn(8, dtype=dtype)}
+    for value in (3e15, -3e30, torch.finfo(dtype).max):
+        input = arrange(torch.full((2, 8, 23, 29), value, dtype=dtype, device=DEVICE))
+        result = ours(name, input.requires_grad_(), **options)
+        assert (result == options["bias"][:, None, None]).all()
+        assert torch.autograd.grad(result, input, torch.randn_like(input))[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 3e18), (1e24, 3e18)])
+def test_values_whose_summed_squares_overflow(mean, spread, name):
+    input, options = mean + spread * randn(2, 8, 23, 29), own_arguments(name, 8, tracked=False)
+    truth = pytorch(name, input.double(), **options)
+    assert accuracy.measure(ours(name, input, **options), truth).rms < 1e-6
+
+
+@pytest.mark.parametrize("name", ["instance_norm", "batch_norm"])
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_infinite_running_statistics_stay_infinite(dtype, name):
+    options = own_arguments(name, 4, dtype)
+    options["running_var"][:2], options["running_mean"][1:3] = torch.inf, -torch.inf
+    assert_accurate(name, input=randn(2, 4, 3, 4, dtype=dtype), **options)
+    assert options["running_var"].isinf().tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["instance_norm", "batch_norm"])
+def test_running_statistics_near_the_largest_float(name):
+    options = own_arguments(name, 4) | {"momentum": 0.25}
+    options["running_mean"].fill_(-3e38)
+    ours(name, torch.full((3, 4, 3, 4), 3e38, device=DEVICE), **options)
+    torch.testing.assert_close(options["running_mean"], torch.full((4,), -1.5e38, device=DEVICE))
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [

@@ -188,6 +188,106 @@ def test_variance_beside_a_large_mean(outlier, dim):
     torch.testing.assert_close(results, truth, rtol=tolerance, atol=0, check_dtype=False)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 7), (3, 4093), (1, 40_009), (700, 2)], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_equal_values_have_no_variance_however_large(dim, shape, dtype):
+    for value in (0.1, 3e15, -3e30, torch.finfo(dtype).max):
+        input = torch.full(shape, value, dtype=dtype, device=DEVICE).movedim(1, dim).contiguous()
+        variance, mean = ran_on("triton", voxkern.var_mean, input, dim)
+        assert (variance == 0).all()
+        assert (mean == input[0, 0]).all()
+
+
+@pytest.mark.parametrize("length", [6, 3000, 40_009])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_variance_overflows_only_where_its_true_value_does(dim, length):
+    """Its neighbours in the tile, tiny ones too, keep their digits."""
+    input = (
+        randn(8, length) * torch.tensor([1e19, 1e-17, 1, 1, 1, 1e25, 5e37, 1]).to(DEVICE)[:, None]
+    )
+    input[2, 0] = input[3, -1] = 1e19 * length**0.5  # a lane's pivot, and not
+    input[4] = 2e25 + 1e19 * input[4]
+    input[7, 1] = INF
+    input = input.movedim(1, dim).contiguous()
+    variance, mean = ran_on("triton", voxkern.var_mean, input, dim)
+    wide = input.double()
+    tolerance = 1e-4 if DEVICE == "cpu" else 3e-6  # the interpreter adds a column one by one
+    torch.testing.assert_close(
+        variance, wide.var(dim).float(), rtol=tolerance, atol=0, equal_nan=True
+    )
+    assert variance[:5].isfinite().all()
+    assert ((mean - wide.mean(dim)).abs() <= 1e-6 * wide.abs().mean(dim))[:7].all()
+    assert mean[7] == INF
+
+
+KEYWORDS = [
+    *((op, (), {"axis": 1, "keepdims": True}) for op in OPS),
+    *((op, (1,), {"dtype": dtype}) for op in ("sum", "mean") for dtype in (F32, F16, BF16)),
+    ("sum", (), {"dtype": F32}),
+    ("mean", (), {"axis": (0, 2), "dtype": None}),
+    ("var_mean", (False,), {}),
+    ("var_mean", (), {"unbiased": False}),
+    ("var_mean", (1, False, True), {}),
+    ("var_mean", (1,), {"unbiased": True, "keepdims": True}),
+    ("var_mean", (), {"axis": 1, "correction": 2}),
+]
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("op", "arguments", "keywords"), KEYWORDS, ids=str)
+def test_pytorchs_keywords(op, arguments, keywords, backend):
+    for dtype in (F32, F16):
+        input = randn(3, 4, 5, dtype=dtype).requires_grad_(not op.startswith("arg"))
+        ours = as_tuple(ran_on(backend, getattr(voxkern, op), input, *arguments, **keywords))
+        stock = as_tuple(getattr(torch, op)(input, *arguments, **keywords))
+        torch.testing.assert_close(ours, stock)
+        if input.requires_grad:
+            gradients = (torch.autograd.grad(results[0].sum(), input) for results in (ours, stock))
+            torch.testing.assert_close(*gradients, rtol=2**-7, atol=2**-10)
+
+
+def test_dtype_casts_before_the_sum_and_outranks_autocast():
+    input = torch.tensor([1 + 2**-9, -1], device=DEVICE)
+    with torch.autocast(DEVICE, F16):
+        assert_identical(ran_on("triton", voxkern.sum, input, dtype=BF16), input.sum(dtype=BF16))
+    assert ran_on("triton", voxkern.sum, torch.full_like(input, 6e4).half(), dtype=F32) == 12e4
+    labels = torch.arange(6, device=DEVICE)
+    assert ran_on("triton", voxkern.mean, labels, dtype=F32) == 2.5
+    for dtype in (torch.float64, torch.int32):
+        assert_identical(voxkern.sum(input, dtype=dtype), input.sum(dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("op", "keywords", "message"),
+    [
+        ("sum", {"dim": 0, "axis": 1}, "axis=1"),
+        ("amax", {"dim": 0, "keepdim": True, "keepdims": True}, "keepdims=True"),
+        ("mean", {"axes": 1}, "'axes'"),
+        ("amin", {"dtype": F32}, "'dtype'"),
+        ("sum", {"dtype": "float32"}, "'float32'"),
+        ("var_mean", {"unbiased": False, "correction": 0}, "correction=0"),
+        ("var_mean", {"unbiased": 1}, "unbiased must be a bool"),
+    ],
+)
+def test_bad_keywords(op, keywords, message):
+    with pytest.raises(TypeError):
+        getattr(torch, op)(randn(3, 4), **keywords)
+    with pytest.raises(TypeError, match=message):
+        getattr(voxkern, op)(randn(3, 4), **keywords)
+
+
+def test_the_compiler_takes_pytorchs_keywords():
+    def pooled(ops, input):
+        return ops.sum(input, axis=1, dtype=F32), ops.var_mean(input, 0, False, keepdims=True)
+
+    torch.compiler.reset()
+    input = randn(3, 4, dtype=F16)
+    with voxkern.backend("triton"):
+        ours = torch.compile(pooled, backend="aot_eager", fullgraph=True)(voxkern, input)
+    torch.testing.assert_close(ours, pooled(torch, input))
+
+
 def test_edge_cases():
     check("sum", randn(5, 7, 18).transpose(0, 2)[::2], (0, 2))
     check("sum", misaligned(randn(8, 128, dtype=F16)), 1)

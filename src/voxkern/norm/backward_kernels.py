@@ -102,17 +102,19 @@ def total_slopes(
             lanes += tl.load(source, inside, 0.0)
             x_lanes += tl.load(source + channels, inside, 0.0)
         g, g_x = tl.sum(lanes, 0), tl.sum(x_lanes, 0)
-        if of_weight is not None:
-            tl.store(of_weight + channel, g_x, exists & (image == images))
-        if of_bias is not None:
-            tl.store(of_bias + channel, g, exists & (image == images))
+        if image == images:
+            if of_weight is not None:
+                tl.store(of_weight + channel, g_x, exists)
+            if of_bias is not None:
+                tl.store(of_bias + channel, g, exists)
         gain = 1.0 if weight is None else tl.load(weight + channel, exists, 0.0).to(tl.float32)
         level += tl.sum(g * gain, 1)
         tilt += tl.sum(g_x * gain, 1)
     if centres is not None:
         centres += image * 2 * groups + group
-        tl.store(centres, level / count, (group < groups) & (image < images))
-        tl.store(centres + groups, tilt / count, (group < groups) & (image < images))
+        if image < images:
+            tl.store(centres, level / count, group < groups)
+            tl.store(centres + groups, tilt / count, group < groups)
 
 
 @triton.jit

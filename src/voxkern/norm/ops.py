@@ -170,14 +170,15 @@ def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
     """As in PyTorch, the running variance is unbiased, and an instance norm averages its images."""
     momentum = running.momentum
     for kept, new, factor in zip(running[:2], measured, (1, count / (count - 1)), strict=True):
-        new = new.mean(0) if new.dim() > 1 else new
+        share = momentum * factor
+        if new.dim() > 1:  # scaled first, or the sum could overflow
+            new, share = (new * (share / new.shape[0])).sum(0), 1
         # Unseen by autograd, as PyTorch's own update is: an earlier call may have saved them.
         kept = kept.detach() if torch.compiler.is_compiling() else kept.data
-        new = new if factor == 1 else new * factor
-        if kept.dtype == new.dtype:
-            kept.lerp_(new, momentum)
-        else:
-            kept.copy_(kept.float().lerp(new, momentum))
+        # Not `lerp`, which subtracts, and so turns an infinite statistic into NaN.
+        updated = kept.float().mul_(1 - momentum).add_(new, alpha=share)
+        if kept.dtype != torch.float32:
+            kept.copy_(updated)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -20,65 +20,136 @@ from voxkern.runtime.pipeline import Pipeline
 Dims = tuple[int, ...]
 
 
-def sum(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+class NumpyNames(TypedDict, total=False):
+    """PyTorch takes these in place of `dim` and `keepdim`."""
+
+    axis: Sizes | None
+    keepdims: bool
+
+
+def sum(
+    input: Tensor,
+    dim: Sizes | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    **aliases: Unpack[NumpyNames],
+) -> Tensor:
     """`torch.sum`."""
-    return _reduce("sum", input, dim, keepdim)[0]
+    return _reduce("sum", input, dim, keepdim, aliases, dtype)[0]
 
 
-def mean(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+def mean(
+    input: Tensor,
+    dim: Sizes | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    **aliases: Unpack[NumpyNames],
+) -> Tensor:
     """`torch.mean`."""
-    return _reduce("mean", input, dim, keepdim)[0]
+    return _reduce("mean", input, dim, keepdim, aliases, dtype)[0]
 
 
-def amax(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+def amax(
+    input: Tensor, dim: Sizes | None = None, keepdim: bool = False, **aliases: Unpack[NumpyNames]
+) -> Tensor:
     """`torch.amax`. NaN wins, and ties share the gradient."""
-    return _reduce("amax", input, dim, keepdim)[0]
+    return _reduce("amax", input, dim, keepdim, aliases)[0]
 
 
-def amin(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+def amin(
+    input: Tensor, dim: Sizes | None = None, keepdim: bool = False, **aliases: Unpack[NumpyNames]
+) -> Tensor:
     """`torch.amin`. NaN wins, and ties share the gradient."""
-    return _reduce("amin", input, dim, keepdim)[0]
+    return _reduce("amin", input, dim, keepdim, aliases)[0]
 
 
-def argmax(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+def argmax(
+    input: Tensor, dim: Sizes | None = None, keepdim: bool = False, **aliases: Unpack[NumpyNames]
+) -> Tensor:
     """`torch.argmax`. Over several axes, the index counts them flattened, in the input's order."""
-    return _reduce("argmax", input, dim, keepdim)[0]
+    return _reduce("argmax", input, dim, keepdim, aliases)[0]
 
 
-def argmin(input: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+def argmin(
+    input: Tensor, dim: Sizes | None = None, keepdim: bool = False, **aliases: Unpack[NumpyNames]
+) -> Tensor:
     """`torch.argmin`. Over several axes, the index counts them flattened, in the input's order."""
-    return _reduce("argmin", input, dim, keepdim)[0]
+    return _reduce("argmin", input, dim, keepdim, aliases)[0]
 
 
 def var_mean(
-    input: Tensor, dim: Sizes | None = None, *, correction: float | None = 1, keepdim: bool = False
+    input: Tensor,
+    dim: Sizes | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    **aliases: Unpack[NumpyNames],
 ) -> tuple[Tensor, Tensor]:
     """`torch.var_mean`. The variance keeps its accuracy beside a large mean."""
+    if isinstance(dim, bool) and unbiased is None:  # as in `var_mean(input, False)`
+        dim, unbiased = None, dim
+    if unbiased is not None:
+        if not isinstance(unbiased, bool):
+            raise TypeError(f"unbiased must be a bool, but got {unbiased!r}")
+        if correction is not None:
+            raise TypeError(f"give unbiased={unbiased} or correction={correction}, but not both")
+        correction = 1 if unbiased else 0
     correction = 1.0 if correction is None else real("correction", correction)
-    variance, mean = _reduce("var_mean", input, dim, keepdim, correction)
+    variance, mean = _reduce("var_mean", input, dim, keepdim, aliases, correction=correction)
     if torch.compiler.is_compiling() and routing.needs_gradient(input):
         # The compiler gives an unused variance a gradient of zero, which would spread its NaN.
-        (mean,) = _reduce("mean", input, dim, keepdim)
+        (mean,) = _reduce("mean", input, dim, keepdim, aliases)
     return variance, mean
 
 
 def _reduce(
-    op: str, input: Tensor, dim: Sizes | None, keepdim: bool, correction: float = 0.0
+    op: str,
+    input: Tensor,
+    dim: Sizes | None,
+    keepdim: bool,
+    aliases: NumpyNames,
+    dtype: torch.dtype | None = None,
+    correction: float = 0.0,
 ) -> Sequence[Tensor]:
     check_tensor("input", input)
+    if aliases:
+        dim, keepdim = _with_aliases(op, dim, keepdim, aliases)
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim must be a bool, but got {keepdim!r}")
     dims = _parse_dims(op, input, dim)
+    if dtype is not None:
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}")
+        # PyTorch casts before it adds. The kernel does that only to fp32, its own sums' type.
+        if dtype != torch.float32 or input.dtype not in routing.DTYPES:
+            input = input.to(dtype)
     if left := routing.route(input):
         trace.note(op, left, input)
-        return reference.reduce(op, input, dims, keepdim, correction)
+        return reference.reduce(op, input, dims, keepdim, correction, dtype)
 
-    dtype = torch.int64 if op.startswith("arg") else input.dtype
-    if op == "sum" and not input.is_cpu and autocast_dtype(input):
-        dtype = torch.float32  # as a GPU's autocast has it
+    if dtype is None:
+        dtype = torch.int64 if op.startswith("arg") else input.dtype
+        if op == "sum" and not input.is_cpu and autocast_dtype(input):
+            dtype = torch.float32  # as a GPU's autocast has it
     if routing.needs_gradient(input) and dtype.is_floating_point:
         return _differentiable(input, op, dims, keepdim, dtype, correction)  # type: ignore[no-any-return]
     return _forward(input, op, dims, keepdim, dtype, correction, False)
+
+
+def _with_aliases(
+    op: str, dim: Sizes | None, keepdim: bool, aliases: NumpyNames
+) -> tuple[Sizes | None, bool]:
+    for name in aliases:
+        if name not in ("axis", "keepdims"):
+            raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
+    if "axis" in aliases and dim is not None:
+        raise TypeError(f"give dim={dim} or axis={aliases['axis']}, but not both")
+    if "keepdims" in aliases and keepdim:
+        raise TypeError(f"give keepdim={keepdim} or keepdims={aliases['keepdims']}, but not both")
+    return aliases.get("axis", dim), aliases.get("keepdims", keepdim)
 
 
 def _parse_dims(op: str, input: Tensor, dim: Any) -> Dims:

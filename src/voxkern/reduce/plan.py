@@ -10,7 +10,7 @@ from voxkern.reduce.problem import Problem
 from voxkern.reduce.tiling import Source, Tiling, single_step, sparing_passes, stepping
 from voxkern.runtime.axes import Axis, axes_of, extent, memory_order, vector_width, walk
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div
+from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
@@ -96,8 +96,11 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
     arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "piece_stride": step.piece_stride}
     if op == "var_mean":
         kernel, outputs, inputs = portable.moments, [*outputs, None][:3], [*inputs, None, None][:3]
-        freedom = None if tile.split else problem.freedom
-        arguments |= {"weights": (step.weight, problem.elements), "freedom": freedom}
+        of_pieces = float(next_power_of_two(problem.elements))  # which divides exactly
+        arguments |= constants(CAN_OVERFLOW=problem.input.dtype != torch.float16) | {
+            "weights": (step.weight, problem.elements),
+            "divisors": (of_pieces, of_pieces if tile.split else problem.freedom),
+        }
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
         arguments |= constants(OP=op.removeprefix("arg"))

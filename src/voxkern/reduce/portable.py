@@ -86,71 +86,104 @@ def find(
 
 @triton.jit
 def moments(
-    out_squares,  # from the last pass, the variance
+    out_variances,
     out_means,
-    out_drifts,  # from the last pass, if wanted: what the mean's rounding lost
-    input,  # the data, or an earlier pass's squares
+    out_remainders,  # optional in the last pass: what the mean's rounding lost
+    input,  # the data, or an earlier pass's variances
     means,
-    drifts,
+    remainders,
     space,
     axes,
     out_axes,
     piece_stride,
     weights,  # the elements behind one earlier result, and behind all
-    freedom,  # the variance's divisor. Only the last pass has it.
+    divisors,  # of the squares: in an earlier pass's variances, and in this one's
+    CAN_OVERFLOW: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A group of elements is a pivot, their drift (summed differences from it) and their squares.
+    """Nothing overflows unless the variance itself does, or an element is not finite.
 
-    A lane's pivot is its first element, and a piece's is its mean. Only differences between near
-    numbers are squared, so a large mean costs the variance no digits.
+    Sums of squares overflow far sooner. A tile where that happens is measured again, scaled down.
+    A piece divides its squares by about the count of all pieces' elements, so that they fit too.
     """
     kept, piece, first, end = _place(space, TILE)
+    place = (kept, first, end, space, weights, divisors[0])
+    mean, remainder, squares = _measure(input, means, remainders, place, axes, 1.0, TILE)
+    variance = squares / divisors[1]
+    if CAN_OVERFLOW:
+        fits = squares < float("inf")
+        if tl.min(fits.to(tl.int32)) == 0:
+            UP: tl.constexpr = 2.0**85  # 2**40 squares of twice the largest float then fit
+            small = _measure(input, means, remainders, place, axes, 1 / UP, TILE)
+            mean = tl.where(fits, mean, small[0] * UP)
+            remainder = tl.where(fits, remainder, small[1] * UP)
+            variance = tl.where(fits, variance, small[2] / divisors[1] * UP * UP)
+
+    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
+    if out_remainders is not None:
+        tl.store(out_remainders + out, remainder, wanted)
+    tl.store(out_variances + out, variance, wanted)
+    tl.store(out_means + out, mean, wanted)
+
+
+@triton.jit
+def _measure(input, means, remainders, place, axes, SCALE: tl.constexpr, TILE: tl.constexpr):
+    """The mean, its remainder and the summed squares about it, of the elements times SCALE.
+
+    A lane holds a pivot, and its elements' drift (summed differences from it) and squares. The
+    pivot is its first element, or an earlier piece's mean. Only differences between near numbers
+    are squared, so a large mean costs the variance no digits.
+    """
+    kept, first, end, space, weights, earlier_divisor = place
     lane = _lane(first, 0, TILE)
     if means is None:
-        pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        pivot = _load(input, kept, lane, space, axes, 0, TILE)[0] * SCALE
         total, drift, squares = pivot, _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
         counts = lane < end
         if not TILE.single:
             total = drift
-            for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
+            UNROLL: tl.constexpr = TILE.unroll if SCALE == 1 else 1
+            for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=UNROLL):
                 values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
-                difference = tl.where(inside, values - pivot, 0.0)
-                total += values
+                difference = tl.where(inside, values * SCALE - pivot, 0.0)
+                total += values * SCALE
                 drift += difference
                 squares += difference * difference
             counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
         count = (end - first).to(tl.float32)
         counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
     else:
-        squares, _ = _load(input, kept, lane, space, axes, 0, TILE)
-        pivot, _ = _load(means, kept, lane, space, axes, 0, TILE)
-        drift, _ = _load(drifts, kept, lane, space, axes, 0, TILE)
         counts = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
         count = tl.minimum(
             weights[1] - first.to(tl.int64) * weights[0], (end - first).to(tl.int64) * weights[0]
         ).to(tl.float32)
         counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
-        total = pivot * counts
+        pivot = _load(means, kept, lane, space, axes, 0, TILE)[0] * SCALE
+        lost = _load(remainders, kept, lane, space, axes, 0, TILE)[0] * SCALE
+        variances = _load(input, kept, lane, space, axes, 0, TILE)[0] * SCALE
+        total, drift = pivot * counts, lost * counts
+        squares = variances * earlier_divisor * SCALE + lost * drift
 
+    # The centre is the mean, corrected for its rounding. Equal elements then have no gap from it.
     mean = tl.sum(total, TILE.axis) / count
     gap = pivot - tl.expand_dims(mean, TILE.axis)
     if means is None and TILE.single:  # each lane holds one element, or none
-        drift = gap * counts
+        centre = mean + tl.sum(gap * counts, TILE.axis) / count
+        drift = (pivot - tl.expand_dims(centre, TILE.axis)) * counts
         squares = drift * drift
     else:
+        centre = mean + tl.sum(drift + counts * gap, TILE.axis) / count
+        gap = pivot - tl.expand_dims(centre, TILE.axis)
         squares += gap * (2 * drift + counts * gap)
         drift += counts * gap
     squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
-
-    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
-    if freedom is not None:  # the drift is the mean's rounding error
-        squares = tl.maximum(squares - drift * (drift / count), 0, tl.PropagateNan.ALL) / freedom
-        drift /= count
-    if out_drifts is not None:
-        tl.store(out_drifts + out, drift, wanted)
-    tl.store(out_squares + out, squares, wanted)
-    tl.store(out_means + out, mean, wanted)
+    remainder = drift / count
+    # Beside a wide spread, the plain sum has more of the mean's digits than the differences have.
+    mean = tl.where(squares / count <= mean * mean, centre, mean)
+    # Squares that overflowed must not pass for none.
+    corrected = tl.maximum(squares - drift * remainder, 0, tl.PropagateNan.ALL)
+    squares = tl.where(tl.abs(squares) < float("inf"), corrected, tl.abs(squares))
+    return mean, (centre - mean) + remainder, squares
 
 
 @triton.jit

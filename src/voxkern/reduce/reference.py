@@ -7,11 +7,18 @@ from torch import Tensor
 
 
 def reduce(
-    op: str, input: Tensor, dims: tuple[int, ...], keepdim: bool, correction: float
+    op: str,
+    input: Tensor,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    correction: float,
+    dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
+    if op in ("sum", "mean"):
+        return [getattr(torch, op)(input, dims, keepdim, dtype=dtype)]
     if op == "var_mean":
         return list(torch.var_mean(input, dims, correction=correction, keepdim=keepdim))
-    if op not in ("argmax", "argmin"):
+    if op in ("amax", "amin"):
         return [getattr(torch, op)(input, dims, keepdim)]
     if len(dims) <= 1:
         return [getattr(torch, op)(input, dims[0] if dims else None, keepdim)]
