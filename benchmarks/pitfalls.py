@@ -127,11 +127,12 @@ def check() -> Measurement:
 
 
 def main(json_file: Path) -> None:
+    file = ResultFile(json_file)
     with Runner(Rules([], budget=Budget(rounds=5))) as runner:
         run = runner.begin()
         run.notes.append("most of these times are taken badly on purpose")
         run.measurements.extend([cache(), *baselines(runner), check(), power()])
-    ResultFile(json_file).finish(run)
+    file.finish(run)
     terminal.show([words.hardware(run)], run_tables(run), run.warnings)
 
 

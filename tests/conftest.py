@@ -7,9 +7,10 @@ import pytest
 import torch
 
 # With AVX512-FP16, PyTorch's own fp16 convolution crashes on some strided, widely padded cases.
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    import any_cpu  # noqa: F401
     import quick_interpreter  # noqa: F401
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and spare threads spin while they wait for one.
