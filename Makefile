@@ -5,7 +5,7 @@ READY := .venv/installed
 # Bytecode is written on first import, not on installing: most modules are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint stacks
 
 demo: $(READY)
 	$(BIN)/python examples/segment_mri.py $(ARGS)
@@ -17,6 +17,18 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The oldest Triton and NVRTC that torch 2.11 brings, and the newest Triton, each in its own folder.
+stacks: INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target
+stacks: NVRTC := $(CURDIR)/.venv/oldest/nvidia/cuda_nvrtc/lib
+stacks: OLDEST = PYTHONPATH=.venv/oldest LD_LIBRARY_PATH=$(NVRTC) LD_PRELOAD=libnvrtc.so.12
+stacks: $(READY)
+	$(INSTALL) .venv/oldest triton==3.6.0 'numpy<2.4' 'nvidia-cuda-nvrtc-cu12==12.6.*' cuda-bindings==12.9.4
+	$(INSTALL) .venv/newest triton
+	PYTHONPATH=.venv/oldest $(BIN)/voxkern doctor
+	PYTHONPATH=.venv/newest $(BIN)/voxkern doctor
+	$(OLDEST) $(BIN)/python -c 'from voxkern.runtime.hopper import nvrtc; assert nvrtc.version() == (12, 6)'
+	$(OLDEST) $(BIN)/python -m pytest --quiet tests/test_compile.py -k normalized
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv --upgrade-deps .venv

@@ -10,6 +10,7 @@ import copy
 import os
 import statistics
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -53,7 +54,10 @@ def show_kernels(stock: nn.Module, fast: nn.Module, image: Tensor) -> None:
         with half_precision():
             print(voxkern.explain(fast, image[patch_at((0, 0, 0))][None, None].contiguous()))
         return
-    print("With no GPU, `auto` leaves every layer to PyTorch. A crop on our Triton kernels:")
+    print("With no GPU, `auto` leaves every layer to PyTorch.")
+    if find_spec("triton") is None:
+        return
+    print("A crop on our Triton kernels:")
     crop = image[tuple(slice(size // 2 - 4, size // 2 + 4) for size in image.shape)]
     input = crop[None, None].contiguous()
     with voxkern.backend("triton"):

@@ -43,10 +43,14 @@ DIRECT_LAYERS = [
 
 
 def builds():
-    """CI has time for one variant of each tile, in turn. A machine with a GPU builds them all."""
+    """CI has time for one variant of each tile, in turn, and for the largest epilogues.
+
+    A machine with a GPU builds them all.
+    """
     for tile, turn in zip(TILES, itertools.cycle(VARIANTS)):
         for variant in VARIANTS:
-            marks = () if variant == turn else pytest.mark.gpu
+            largest = variant == "normalized" and tile.side == 3 and tile.out_channels >= 128
+            marks = () if variant == turn or largest else pytest.mark.gpu
             yield pytest.param(tile, variant, marks=marks, id=f"{tile}-{variant}")
 
 

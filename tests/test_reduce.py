@@ -192,7 +192,7 @@ def test_variance_beside_a_large_mean(outlier, dim):
 @pytest.mark.parametrize("shape", [(3, 7), (3, 4093), (1, 40_009), (700, 2)], ids=str)
 @pytest.mark.parametrize("dim", [0, 1])
 def test_equal_values_have_no_variance_however_large(dim, shape, dtype):
-    for value in (0.1, 3e15, -3e30, torch.finfo(dtype).max):
+    for value in (7e-30, 0.1, 3e15, -3e30, torch.finfo(dtype).max):
         input = torch.full(shape, value, dtype=dtype, device=DEVICE).movedim(1, dim).contiguous()
         variance, mean = ran_on("triton", voxkern.var_mean, input, dim)
         assert (variance == 0).all()
@@ -201,13 +201,13 @@ def test_equal_values_have_no_variance_however_large(dim, shape, dtype):
 
 @pytest.mark.parametrize("length", [6, 3000, 40_009])
 @pytest.mark.parametrize("dim", [0, 1])
-def test_a_variance_overflows_only_where_its_true_value_does(dim, length):
-    """Its neighbours in the tile, tiny ones too, keep their digits."""
+def test_variances_at_both_ends_of_the_range(dim, length):
+    """Squares that sum to nearly the largest float, or to far more, in a variance that fits."""
     input = (
         randn(8, length) * torch.tensor([1e19, 1e-17, 1, 1, 1, 1e25, 5e37, 1]).to(DEVICE)[:, None]
     )
-    input[2, 0] = input[3, -1] = 1e19 * length**0.5  # a lane's pivot, and not
-    input[4] = 2e25 + 1e19 * input[4]
+    input[2, 0] = input[3, -1] = 1.8e19  # a lane's pivot, and not
+    input[4] = 2e25 + 1e18 * input[4]
     input[7, 1] = INF
     input = input.movedim(1, dim).contiguous()
     variance, mean = ran_on("triton", voxkern.var_mean, input, dim)

@@ -273,6 +273,29 @@ def test_graphs_need_no_call_that_drivers_before_r550_lack(replays, monkeypatch)
 
 
 @pytest.mark.hopper
+def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(replays):
+    input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
+
+    def work():
+        for _ in range(3):
+            voxkern.conv2d(input, weight)
+        assert any(replays._graphs.values())
+        replays.forget()
+
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(work).result()  # PyTorch's own first allocations would void the capture
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            counter += 1
+            done = other.submit(work).exception()
+            graph.capture_end()
+    assert done is None
+    graph.replay()
+    assert counter == 1
+
+
+@pytest.mark.hopper
 def test_wandering_addresses_keep_few_graphs(replays):
     weight = integers(16, 16, 3, 3, dtype=F16)
     for input in integers(8, 1, 16, 9, 9, dtype=F16):

@@ -52,9 +52,10 @@ def copy_tiles(
 
 @triton.jit
 def round_to_tf32(values):
-    """Tensor cores would truncate. That is left to them where rounding up could overflow."""
-    rounded = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(tl.abs(values) < 3.4e38, rounded.to(tl.float32, bitcast=True), values)
+    """Tensor cores would truncate. So does this, where rounding up could overflow."""
+    half = tl.where(tl.abs(values) < 3.4e38, 0x1000, 0)
+    rounded = (values.to(tl.int32, bitcast=True) + half) & -0x2000
+    return tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
 
 
 @triton.jit

@@ -96,10 +96,13 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
     arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "piece_stride": step.piece_stride}
     if op == "var_mean":
         kernel, outputs, inputs = portable.moments, [*outputs, None][:3], [*inputs, None, None][:3]
-        of_pieces = float(next_power_of_two(problem.elements))  # which divides exactly
-        arguments |= constants(CAN_OVERFLOW=problem.input.dtype != torch.float16) | {
+        # A lane's squares about an outlier are up to twice its steps times the whole piece's.
+        steps = step.tiling.piece_length // tile.reduced
+        behind = min(step.weight * step.tiling.piece_length, problem.elements)
+        arguments |= {
             "weights": (step.weight, problem.elements),
-            "divisors": (of_pieces, of_pieces if tile.split else problem.freedom),
+            "unit": 1 / next_power_of_two(max(behind, 4 * steps)),
+            "freedom": None if tile.split else problem.freedom,
         }
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]

@@ -97,93 +97,85 @@ def moments(
     out_axes,
     piece_stride,
     weights,  # the elements behind one earlier result, and behind all
-    divisors,  # of the squares: in an earlier pass's variances, and in this one's
-    CAN_OVERFLOW: tl.constexpr,
+    unit,  # a power of two, near 1 / the elements behind one result of this pass
+    freedom,  # the variance's divisor. Only the last pass has it.
     TILE: tl.constexpr,
 ):
-    """Nothing overflows unless the variance itself does, or an element is not finite.
+    """A lane holds a pivot, and its elements' drift (summed differences from it) and squares.
 
-    Sums of squares overflow far sooner. A tile where that happens is measured again, scaled down.
-    A piece divides its squares by about the count of all pieces' elements, so that they fit too.
+    The pivot is its first element, or an earlier piece's mean. Only differences between near
+    numbers are squared, so a large mean costs the variance no digits. Every sum and count is kept
+    times `unit`, so that sums are the size of their means, and overflow no sooner.
     """
     kept, piece, first, end = _place(space, TILE)
-    place = (kept, first, end, space, weights, divisors[0])
-    mean, remainder, squares = _measure(input, means, remainders, place, axes, 1.0, TILE)
-    variance = squares / divisors[1]
-    if CAN_OVERFLOW:
-        fits = squares < float("inf")
-        if tl.min(fits.to(tl.int32)) == 0:
-            UP: tl.constexpr = 2.0**85  # 2**40 squares of twice the largest float then fit
-            small = _measure(input, means, remainders, place, axes, 1 / UP, TILE)
-            mean = tl.where(fits, mean, small[0] * UP)
-            remainder = tl.where(fits, remainder, small[1] * UP)
-            variance = tl.where(fits, variance, small[2] / divisors[1] * UP * UP)
-
-    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
-    if out_remainders is not None:
-        tl.store(out_remainders + out, remainder, wanted)
-    tl.store(out_variances + out, variance, wanted)
-    tl.store(out_means + out, mean, wanted)
-
-
-@triton.jit
-def _measure(input, means, remainders, place, axes, SCALE: tl.constexpr, TILE: tl.constexpr):
-    """The mean, its remainder and the summed squares about it, of the elements times SCALE.
-
-    A lane holds a pivot, and its elements' drift (summed differences from it) and squares. The
-    pivot is its first element, or an earlier piece's mean. Only differences between near numbers
-    are squared, so a large mean costs the variance no digits.
-    """
-    kept, first, end, space, weights, earlier_divisor = place
-    lane = _lane(first, 0, TILE)
+    lane, wanted = _lane(first, 0, TILE), kept < space[0]
     if means is None:
-        pivot = _load(input, kept, lane, space, axes, 0, TILE)[0] * SCALE
-        total, drift, squares = pivot, _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
-        counts = lane < end
+        pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        drift, squares = _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
+        total, counts = pivot * unit, lane < end
         if not TILE.single:
             total = drift
-            UNROLL: tl.constexpr = TILE.unroll if SCALE == 1 else 1
-            for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=UNROLL):
+            for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
                 values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
-                difference = tl.where(inside, values * SCALE - pivot, 0.0)
-                total += values * SCALE
-                drift += difference
-                squares += difference * difference
+                difference = tl.where(inside, values - pivot, 0.0)
+                total += values * unit
+                drift += difference * unit
+                squares += difference * unit * difference
             counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
-        count = (end - first).to(tl.float32)
-        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
+        count = (end - first).to(tl.float32) * unit
+        counts = tl.expand_dims(counts.to(tl.float32) * unit, 1 - TILE.axis)
     else:
         counts = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
         count = tl.minimum(
             weights[1] - first.to(tl.int64) * weights[0], (end - first).to(tl.int64) * weights[0]
-        ).to(tl.float32)
-        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
-        pivot = _load(means, kept, lane, space, axes, 0, TILE)[0] * SCALE
-        lost = _load(remainders, kept, lane, space, axes, 0, TILE)[0] * SCALE
-        variances = _load(input, kept, lane, space, axes, 0, TILE)[0] * SCALE
+        )
+        count = count.to(tl.float32) * unit
+        counts = tl.expand_dims(counts.to(tl.float32) * unit, 1 - TILE.axis)
+        variances, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        pivot, _ = _load(means, kept, lane, space, axes, 0, TILE)
+        lost, _ = _load(remainders, kept, lane, space, axes, 0, TILE)
         total, drift = pivot * counts, lost * counts
-        squares = variances * earlier_divisor * SCALE + lost * drift
+        squares = variances * counts + lost * drift
 
-    # The centre is the mean, corrected for its rounding. Equal elements then have no gap from it.
-    mean = tl.sum(total, TILE.axis) / count
-    gap = pivot - tl.expand_dims(mean, TILE.axis)
+    # Gaps are taken from a centre near the mean. Equal elements need their very value, as the
+    # mean's rounding error could overflow when squared. So the mean is corrected by a second sum,
+    # or where that sum would cross warps, moved to the first element if that is within rounding.
+    total = tl.sum(total, TILE.axis)
     if means is None and TILE.single:  # each lane holds one element, or none
-        centre = mean + tl.sum(gap * counts, TILE.axis) / count
-        drift = (pivot - tl.expand_dims(centre, TILE.axis)) * counts
-        squares = drift * drift
+        rough = total * (unit / count)  # times `unit`
+        errors = tl.where(counts > 0, pivot * unit - tl.expand_dims(rough, TILE.axis), 0.0)
+        centre = (rough + tl.sum(errors, TILE.axis) * (unit / count)) / unit
+        gap = pivot - tl.expand_dims(centre, TILE.axis)
+        drift = gap * counts
+        squares = drift * gap
     else:
-        centre = mean + tl.sum(drift + counts * gap, TILE.axis) / count
+        sample = _first_element(input if means is None else means, kept, first, wanted, axes, TILE)
+        is_near = tl.abs(total - sample * count) <= tl.abs(sample * count) * 2.0**-17
+        centre = tl.where(is_near, sample, total / count)
         gap = pivot - tl.expand_dims(centre, TILE.axis)
         squares += gap * (2 * drift + counts * gap)
         drift += counts * gap
     squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
-    remainder = drift / count
-    # Beside a wide spread, the plain sum has more of the mean's digits than the differences have.
-    mean = tl.where(squares / count <= mean * mean, centre, mean)
-    # Squares that overflowed must not pass for none.
-    corrected = tl.maximum(squares - drift * remainder, 0, tl.PropagateNan.ALL)
-    squares = tl.where(tl.abs(squares) < float("inf"), corrected, tl.abs(squares))
-    return mean, (centre - mean) + remainder, squares
+
+    # Beside a wide spread, the plain total has more of the mean's digits than the differences have.
+    remainder, fits = drift / count, tl.abs(squares) < float("inf")
+    mean = tl.where(fits & (squares <= total * centre), centre + remainder, total / count)
+    # Finite elements whose squares overflow can leave NaN there, or minus infinity.
+    overflow = tl.where(tl.abs(total) < float("inf"), float("inf"), float("nan"))
+    squares = tl.where(fits, tl.maximum(squares - drift * remainder, 0), overflow)
+
+    out = _result_offsets(kept, piece, out_axes, piece_stride, TILE)
+    if out_remainders is not None:
+        tl.store(out_remainders + out, (centre - mean) + remainder, wanted)
+    tl.store(out_variances + out, squares / (count if freedom is None else freedom * unit), wanted)
+    tl.store(out_means + out, mean, wanted)
+
+
+@triton.jit
+def _first_element(input, kept, first, wanted, axes, TILE: tl.constexpr):
+    at = offsets(kept, axes[0], TILE.offset, TILE.read, INNER=TILE.axis == 0)
+    at += offsets(first, axes[1], TILE.offset, TILE.read if TILE.axis == 0 else 1)
+    return tl.load(input + at, wanted, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -10,12 +10,13 @@ struct Consumer {
   const Epilogue& epilogue;
   HaloRing halos;
   WeightRing weights;
+  const volatile bool& has_scales;  // in shared memory, as no register is free
 
   DEVICE void run() {
     Accumulators sums;
     for (int index = blockIdx.x; index < schedule.items; index += gridDim.x) {
       const Item item = schedule.item(index);
-      epilogue.start<0>(sums, item.first_channel);
+      start<0>(sums, item);
       if constexpr (MARCHING) {
         march(sums, item);
       } else {
@@ -30,8 +31,8 @@ struct Consumer {
   // Each input plane adds to three output planes at once, and completes the oldest.
   // The slots take turns in straight-line code: choosing one by a branch makes ptxas spill.
   DEVICE void march(Accumulators& sums, const Item& item) {
-    epilogue.start<1>(sums, item.first_channel);
-    epilogue.start<2>(sums, item.first_channel);
+    start<1>(sums, item);
+    start<2>(sums, item);
     int pass = first_pass(item);
     while (turn<0>(sums, item, pass++) && turn<1>(sums, item, pass++) && turn<2>(sums, item, pass++)) {}
   }
@@ -41,12 +42,19 @@ struct Consumer {
   DEVICE bool turn(Accumulators& sums, const Item& item, int pass) {
     accumulate<PATCHES>(sums, pass);
     if (pass >= item.first_plane) finish<SLOT>(sums, item, pass);
-    epilogue.start<SLOT>(sums, item.first_channel);
+    start<SLOT>(sums, item);
     return pass + 1 < item.end_plane;
   }
 
   template <int SLOT>
+  DEVICE void start(Accumulators& sums, const Item& item) const {
+    epilogue.start<SLOT>(sums, item.first_channel);
+    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(sums, item.first_channel);
+  }
+
+  template <int SLOT>
   DEVICE void finish(Accumulators& sums, const Item& item, int plane) const {
+    if (SCALED && has_scales) epilogue.rescale<SLOT>(sums, item.first_channel);
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p) {
       const int pillar = p * CONSUMERS + rank;

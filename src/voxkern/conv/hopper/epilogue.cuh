@@ -110,7 +110,6 @@ struct Epilogue {
   template <int SLOT>
   DEVICE void finish(float (&sums)[COLUMNS / 2], const Pixels& pixels) const {
     float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
-    if constexpr (SCALED) rescale(plane_sums, channels - pixels.channels);
     float factors[2] = {};  // of the two pixels
     if constexpr (NORMALIZED) measure(plane_sums, factors);
     else if (residual) add_residual(plane_sums, pixels);
@@ -129,20 +128,23 @@ struct Epilogue {
     if constexpr (INDEX + 1 < PIECES) store<INDEX + 1>(sums, factors, pixels);
   }
 
-  // A scale is nearly always 1, and a vote on that costs far less than loading each for every lane.
-  DEVICE void rescale(float* sums, int first_channel) const {
-    bool scaled = false;
-#pragma unroll
-    for (int first = 0; first < OUT_CHANNELS; first += WARP)
-      scaled |= scales[min(first_channel + first + lane_index(), channels - 1)] != 1;
-    if (!__any_sync(~0u, scaled)) return;
+  // Scales are nearly always 1. One warp asks once, since tensor cores would idle through each load.
+  DEVICE bool has_scales() const {
+    bool found = false;
+#pragma unroll 4
+    for (int channel = lane_index(); channel < channels; channel += WARP) found |= scales[channel] != 1;
+    return __any_sync(~0u, found);
+  }
+
+  // Multiplies one plane's sums by their channels' scales, or if INVERSE divides them.
+  template <int SLOT, bool INVERSE = false>
+  DEVICE void rescale(Accumulators& sums, int first_channel) const {
     const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const int channel = i / 4 * 8 + i % 2;
-      if (channel >= channels - lane_channel) continue;
-      const float start = HAS_BIAS ? (bias + lane_channel)[channel].widen() : 0;
-      sums[i] = (sums[i] - start) * (scales + lane_channel)[channel] + start;
+      const float scale = scales[min(lane_channel + i / 4 * 8 + i % 2, channels - 1)];
+#pragma unroll
+      for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] *= INVERSE ? __fdividef(1, scale) : scale;
     }
   }
 

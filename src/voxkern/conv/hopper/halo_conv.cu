@@ -29,6 +29,7 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
   const u32 barriers = halo_data + HaloRing::DATA_BYTES;
   const HaloRing halos{halo_data, barriers};
   const WeightRing weights{weight_data, barriers + HaloRing::BARRIER_BYTES};
+  bool& has_scales = reinterpret_cast<bool*>(shared)[RING_BYTES];
 
   if (threadIdx.x == 0) {
     tma_prefetch_map(input);
@@ -36,6 +37,10 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
     halos.init(CONSUMER_WARPS, MENDERS);
     weights.init(CONSUMER_WARPS);
     fence_async_proxy();
+  }
+  if (SCALED && warp_index() == 1) {
+    const bool found = epilogue.has_scales();
+    if (lane_index() == 0) has_scales = found;
   }
   __syncthreads();
 
@@ -49,6 +54,6 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
       Mender{warp - CONSUMER_WARPS - 1, schedule, window, halos}.run();
   } else {
     grow_registers<232>();
-    Consumer{warp * WARP / WARPGROUP, schedule, window, epilogue, halos, weights}.run();
+    Consumer{warp * WARP / WARPGROUP, schedule, window, epilogue, halos, weights, has_scales}.run();
   }
 }

@@ -26,6 +26,7 @@ constexpr int TAP_BYTES = COLUMNS * PIXEL_BYTES;
 
 using HaloRing = Ring<HALO_STAGES, CONSUMERS * PATCHES * HALO_STRIDE>;
 using WeightRing = Ring<WEIGHT_STAGES, STAGE_TAPS * TAP_BYTES>;
+constexpr int RING_BYTES = HaloRing::DATA_BYTES + HaloRing::BARRIER_BYTES + WeightRing::DATA_BYTES + WeightRing::BARRIER_BYTES;
 
 // Element i of a patch belongs to pixel row 2 * warp + i / 2 % 2 and pixel column lane / 4,
 // and to wgmma column i / 4 * 8 + lane % 4 * 2 + i % 2.

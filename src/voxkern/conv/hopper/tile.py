@@ -11,6 +11,7 @@ PATCH = 8  # pixels along a patch's side
 BARRIER_BYTES = 24  # per stage
 _WEIGHT_STAGE_LIMIT = 28 * 1024  # larger stages leave too few of them to hide L2's latency
 _MOST_HALO_STAGES = 6
+_FLAG_BYTES = 8  # after the rings: whether folded filters were scaled
 
 
 class Tile(NamedTuple):
@@ -75,4 +76,5 @@ class Tile(NamedTuple):
 
     def _bytes(self, halos: int, weights: int) -> int:
         halo_stage = CONSUMERS * self.patches * self.halo_stride + BARRIER_BYTES
-        return halos * halo_stage + weights * (self.stage_taps * self.tap_bytes + BARRIER_BYTES)
+        weight_stage = self.stage_taps * self.tap_bytes + BARRIER_BYTES
+        return halos * halo_stage + weights * weight_stage + _FLAG_BYTES

@@ -6,9 +6,10 @@ addresses on every step. A graph holds only those, and no data, so it cannot go 
 Graphs are built node by node: during a capture, `torch.cuda.synchronize` fails on other threads.
 """
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +71,8 @@ class Replays:
     def _destroy_graphs(self) -> None:
         while self._graphs:
             if (graph := self._graphs.popitem()[1]) is not None:
-                checked(driver.cuGraphExecDestroy(graph))  # a running one is freed as it ends
+                with _beside_captures():
+                    checked(driver.cuGraphExecDestroy(graph))  # a running one is freed as it ends
 
 
 def _build(calls: Sequence[KernelCall | None]) -> Any:
@@ -87,10 +89,25 @@ def _build(calls: Sequence[KernelCall | None]) -> Any:
             node.blockDimX, node.blockDimY, node.blockDimZ = call.threads, 1, 1
             node.sharedMemBytes = call.shared_bytes
             last = [checked(driver.cuGraphAddKernelNode(template, last, len(last), node))]
-        failed, graph = driver.cuGraphInstantiate(template, 0)
+        with _beside_captures():
+            failed, graph = driver.cuGraphInstantiate(template, 0)
         return None if failed else graph
     finally:
         checked(driver.cuGraphDestroy(template))
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """For a call that allocates or frees, and that no captured work depends on.
+
+    By default CUDA refuses such a call while any thread captures, and also voids that capture.
+    """
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        checked(driver.cuThreadExchangeStreamCaptureMode(previous))
 
 
 replays = Replays()
