@@ -127,7 +127,7 @@ def test_large_equal_values_normalize_to_the_bias(dtype, arrange, name):
 @pytest.mark.parametrize("name", NAMES[:3])
 @pytest.mark.parametrize(("mean", "spread"), [(0, 3e18), (1e24, 3e18)])
 def test_values_whose_summed_squares_overflow(mean, spread, name):
-    input, options = mean + spread * randn(2, 8, 23, 29), own_arguments(name, 8, tracked=False)
+    input, options = mean + spread * randn(2, 96, 7, 29), own_arguments(name, 96, tracked=False)
     truth = pytorch(name, input.double(), **options)
     assert accuracy.measure(ours(name, input, **options), truth).rms < 1e-6
 

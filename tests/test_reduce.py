@@ -199,6 +199,14 @@ def test_equal_values_have_no_variance_however_large(dim, shape, dtype):
         assert (mean == input[0, 0]).all()
 
 
+@pytest.mark.parametrize("length", [16_384, 100_000])
+def test_a_first_element_just_off_the_others(length):
+    input = torch.full((length,), 1e5, device=DEVICE)
+    input[0] += 0.7
+    variance, _ = ran_on("triton", voxkern.var_mean, input)
+    torch.testing.assert_close(variance, input.double().var().float(), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("length", [6, 3000, 40_009])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_variances_at_both_ends_of_the_range(dim, length):
@@ -241,7 +249,10 @@ def test_pytorchs_keywords(op, arguments, keywords, backend):
         input = randn(3, 4, 5, dtype=dtype).requires_grad_(not op.startswith("arg"))
         ours = as_tuple(ran_on(backend, getattr(voxkern, op), input, *arguments, **keywords))
         stock = as_tuple(getattr(torch, op)(input, *arguments, **keywords))
-        torch.testing.assert_close(ours, stock)
+        # On a GPU, PyTorch's mean rounds each term to `dtype` first, and ours does not.
+        torch.testing.assert_close(
+            ours, stock, **({"rtol": 2**-6, "atol": 2**-7} if op == "mean" else {})
+        )
         if input.requires_grad:
             gradients = (torch.autograd.grad(results[0].sum(), input) for results in (ours, stock))
             torch.testing.assert_close(*gradients, rtol=2**-7, atol=2**-10)
@@ -252,9 +263,10 @@ def test_dtype_casts_before_the_sum_and_outranks_autocast():
     with torch.autocast(DEVICE, F16):
         assert_identical(ran_on("triton", voxkern.sum, input, dtype=BF16), input.sum(dtype=BF16))
     assert ran_on("triton", voxkern.sum, torch.full_like(input, 6e4).half(), dtype=F32) == 12e4
+    assert ran_on("triton", voxkern.mean, input.clamp(0, 1) * 1e5, dtype=F16) == 49_984
     labels = torch.arange(6, device=DEVICE)
     assert ran_on("triton", voxkern.mean, labels, dtype=F32) == 2.5
-    for dtype in (torch.float64, torch.int32):
+    for dtype in (torch.float64, torch.int32, float):
         assert_identical(voxkern.sum(input, dtype=dtype), input.sum(dtype=dtype))
 
 

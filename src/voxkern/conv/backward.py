@@ -14,7 +14,7 @@ from torch import Tensor
 from voxkern.conv import product, reference
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
-from voxkern.conv.precision import cublas_sums_in_fp32, runs_on_cudnn, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, cublas_sums_in_fp32, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
@@ -78,7 +78,7 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
     wanted = (needed[0] or needed[3], *needed[1:3]) if any(needed) else (True, True, False)
     dtypes = tuple(forward.dtype if wish else None for wish in wanted)
     window = reference.plain(forward.window)
-    tf32 = uses_tf32(forward.dtype, device) and runs_on_cudnn(forward.weight.shape, window)
+    tf32 = uses_tf32(forward.dtype, device) and always_runs_on_cudnn(forward.weight.shape, window)
     problem = Backward(forward.output(), source, forward.weight, window, dtypes, tf32)
     parts = plan_backward(problem, describe(device), backend).parts
     parts = [part for part in parts[:2] if part] or parts[2:]
@@ -96,7 +96,7 @@ def _cached_plan(
 def _problem(layouts: Sequence[Layout], call: Sequence[Any], tf32: bool = False) -> Backward:
     gradient, input, weight = layouts
     window = Window(*call[4:])
-    tf32 = tf32 and runs_on_cudnn(weight.shape, window)
+    tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
     return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32)
 
 

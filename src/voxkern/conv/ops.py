@@ -21,7 +21,7 @@ from voxkern.conv.arguments import (
     working_dtype,
 )
 from voxkern.conv.plan import Plan, plan
-from voxkern.conv.precision import cublas_sums_in_fp32, runs_on_cudnn, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, cublas_sums_in_fp32, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes
@@ -239,7 +239,7 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
     input, weight, bias, earlier, residual, *gain = layouts
     window, activation, dtype, _, channels_last, _, rms_eps = request
     fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
-    tf32 = tf32 and runs_on_cudnn(weight.shape, window)
+    tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
     return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
 
 

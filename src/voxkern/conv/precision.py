@@ -23,12 +23,12 @@ def allows_tf32(dtype: torch.dtype) -> bool:
 
 
 def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
-    """In a layer that `runs_on_cudnn`."""
+    """In a layer that `always_runs_on_cudnn`."""
     return allows_tf32(dtype) and describe(device).has_tf32
 
 
-def runs_on_cudnn(weight: Sequence[int], window: Window) -> bool:
-    """PyTorch has full-precision kernels of its own for the others."""
+def always_runs_on_cudnn(weight: Sequence[int], window: Window) -> bool:
+    """For the others, PyTorch may choose a full-precision kernel of its own."""
     if not window.transposed:
         return window.groups == 1 or weight[1] > 1  # not depthwise
     axes = zip(window.padding, window.spread, strict=True)

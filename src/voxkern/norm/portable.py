@@ -81,7 +81,10 @@ def rms_normalize(
 
 @triton.jit
 def pool_groups(means, variances, remainders, members, TILE: tl.constexpr):
-    """Gives each channel its group's statistics, in place. Means are summed as gaps from one."""
+    """Gives each channel its group's statistics, in place. Means are summed as gaps from one.
+
+    Each term is divided before it is added, or the sum could overflow where the variance fits.
+    """
     start = tl.program_id(0).to(tl.int64) * members
     lane, pivot = tl.arange(0, TILE), tl.load(means + start)
     gaps, spreads = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
@@ -91,8 +94,9 @@ def pool_groups(means, variances, remainders, members, TILE: tl.constexpr):
     for first in range(0, members, TILE):
         at, exists = start + first + lane, first + lane < members
         gap = _gaps(means, remainders, at, exists, pivot) - mean_gap
-        spreads += tl.where(exists, gap * gap + tl.load(variances + at, exists), 0.0)
-    mean, variance = pivot + mean_gap, tl.sum(spreads) / members
+        own = tl.load(variances + at, exists) / members
+        spreads += tl.where(exists, gap / members * gap + own, 0.0)
+    mean, variance = pivot + mean_gap, tl.sum(spreads)
     for first in range(0, members, TILE):
         at, exists = start + first + lane, first + lane < members
         tl.store(means + at, mean, exists)

@@ -121,10 +121,10 @@ def _reduce(
         raise TypeError(f"keepdim must be a bool, but got {keepdim!r}")
     dims = _parse_dims(op, input, dim)
     if dtype is not None:
-        if not isinstance(dtype, torch.dtype):
-            raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}")
-        # PyTorch casts before it adds. The kernel does that only to fp32, its own sums' type.
-        if dtype != torch.float32 or input.dtype not in routing.DTYPES:
+        dtype = _parse_dtype(dtype)
+        # The kernel adds in fp32. PyTorch's sum rounds each term to a narrower `dtype` first.
+        rounds_terms = op == "sum" and dtype != torch.float32
+        if rounds_terms or dtype not in routing.DTYPES or input.dtype not in routing.DTYPES:
             input = input.to(dtype)
     if left := routing.route(input):
         trace.note(op, left, input)
@@ -150,6 +150,14 @@ def _with_aliases(
     if "keepdims" in aliases and keepdim:
         raise TypeError(f"give keepdim={keepdim} or keepdims={aliases['keepdims']}, but not both")
     return aliases.get("axis", dim), aliases.get("keepdims", keepdim)
+
+
+def _parse_dtype(dtype: Any) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in (bool, int, float, complex):
+        raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}")
+    return torch.empty(0, dtype=dtype, device="meta").dtype
 
 
 def _parse_dims(op: str, input: Tensor, dim: Any) -> Dims:

@@ -103,7 +103,7 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
             "weights": (step.weight, problem.elements),
             "unit": 1 / next_power_of_two(max(behind, 4 * steps)),
             "freedom": None if tile.split else problem.freedom,
-        }
+        } | constants(COARSE=problem.input.dtype.itemsize == 2)
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
         arguments |= constants(OP=op.removeprefix("arg"))

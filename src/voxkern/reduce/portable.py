@@ -99,6 +99,7 @@ def moments(
     weights,  # the elements behind one earlier result, and behind all
     unit,  # a power of two, near 1 / the elements behind one result of this pass
     freedom,  # the variance's divisor. Only the last pass has it.
+    COARSE: tl.constexpr,  # the data has 16 bits, so only equal elements lie within fp32's rounding
     TILE: tl.constexpr,
 ):
     """A lane holds a pivot, and its elements' drift (summed differences from it) and squares.
@@ -112,7 +113,7 @@ def moments(
     if means is None:
         pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
         drift, squares = _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
-        total, counts = pivot * unit, lane < end
+        total, members = pivot * unit, lane < end
         if not TILE.single:
             total = drift
             for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
@@ -121,16 +122,18 @@ def moments(
                 total += values * unit
                 drift += difference * unit
                 squares += difference * unit * difference
-            counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
+            members = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
         count = (end - first).to(tl.float32) * unit
-        counts = tl.expand_dims(counts.to(tl.float32) * unit, 1 - TILE.axis)
+        members = tl.expand_dims(members.to(tl.float32), 1 - TILE.axis)
+        counts = members * unit
     else:
-        counts = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
+        members = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
         count = tl.minimum(
             weights[1] - first.to(tl.int64) * weights[0], (end - first).to(tl.int64) * weights[0]
         )
         count = count.to(tl.float32) * unit
-        counts = tl.expand_dims(counts.to(tl.float32) * unit, 1 - TILE.axis)
+        members = tl.expand_dims(members.to(tl.float32), 1 - TILE.axis)
+        counts = members * unit
         variances, _ = _load(input, kept, lane, space, axes, 0, TILE)
         pivot, _ = _load(means, kept, lane, space, axes, 0, TILE)
         lost, _ = _load(remainders, kept, lane, space, axes, 0, TILE)
@@ -138,21 +141,23 @@ def moments(
         squares = variances * counts + lost * drift
 
     # Gaps are taken from a centre near the mean. Equal elements need their very value, as the
-    # mean's rounding error could overflow when squared. So the mean is corrected by a second sum,
-    # or where that sum would cross warps, moved to the first element if that is within rounding.
+    # mean's rounding error could overflow when squared.
+    SINGLE: tl.constexpr = means is None and TILE.single  # each lane holds one element, or none
     total = tl.sum(total, TILE.axis)
-    if means is None and TILE.single:  # each lane holds one element, or none
-        rough = total * (unit / count)  # times `unit`
-        errors = tl.where(counts > 0, pivot * unit - tl.expand_dims(rough, TILE.axis), 0.0)
-        centre = (rough + tl.sum(errors, TILE.axis) * (unit / count)) / unit
-        gap = pivot - tl.expand_dims(centre, TILE.axis)
-        drift = gap * counts
-        squares = drift * gap
-    else:
+    if COARSE and not SINGLE:  # spares a sum across warps
         sample = _first_element(input if means is None else means, kept, first, wanted, axes, TILE)
         is_near = tl.abs(total - sample * count) <= tl.abs(sample * count) * 2.0**-17
         centre = tl.where(is_near, sample, total / count)
-        gap = pivot - tl.expand_dims(centre, TILE.axis)
+    else:
+        rough = total * (unit / count)  # times `unit`
+        errors = (pivot * unit - tl.expand_dims(rough, TILE.axis)) * members
+        errors = errors if SINGLE else errors + drift
+        centre = (rough + tl.sum(errors, TILE.axis) * (unit / count)) / unit
+    gap = pivot - tl.expand_dims(centre, TILE.axis)
+    if SINGLE:
+        drift = gap * counts
+        squares = drift * gap
+    else:
         squares += gap * (2 * drift + counts * gap)
         drift += counts * gap
     squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
