@@ -90,10 +90,10 @@ DEVICE void for_each_product(const Element* halo, Meet meet) {
       const int tap_row = Height::tap(row, y);
       if (tap_row < 0) continue;
 #pragma unroll
-      for (int column = 0; column < Width::INPUTS; ++column)
+      for (int tap = 0; tap < Width::TAPS; ++tap)
 #pragma unroll
         for (int x = 0; x < Width::OUTPUTS; ++x)
-          if (const int tap = Width::tap(column, x); tap >= 0) meet(values[column], y, x, tap_row * Width::TAPS + tap);
+          if (const int column = Width::input(x, tap); column >= 0) meet(values[column], y, x, tap_row * Width::TAPS + tap);
     }
   }
 }

@@ -23,6 +23,12 @@ struct Axis {
     return distance >= 0 && distance <= REACH && distance % DILATION == 0 ? distance / DILATION : -1;
   }
 
+  // Negative if the tap falls between the inputs.
+  static DEVICE int input(int output, int tap) {
+    const int place = output * STRIDE + tap * DILATION - LAG;
+    return place % SPREAD == 0 ? place / SPREAD : -1;
+  }
+
   static DEVICE bool is_read(int input) {
     bool read = false;
 #pragma unroll
