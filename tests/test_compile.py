@@ -99,6 +99,23 @@ def assert_builds_cleanly(code):
     assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
 
 
+def test_a_flipping_copy_works_out_every_address():
+    """The interpreter ignores hints, and a false one could make a load read its neighbour."""
+    code = """
+import re, torch
+from triton.backends.compiler import GPUTarget
+from voxkern.permute.plan import copy_launch
+from voxkern.runtime.layout import Layout
+shape, dtype = (64, 128, 27), torch.float16
+source = Layout(shape, (27, 1728, 1), dtype)
+launch = copy_launch(Layout.dense(shape, dtype, channels_last=True), source, flipped=[2])
+ptx = launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+print(*set(re.findall(r"ld.global.*\\+ (\\d+) ]", ptx)))
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"0\n"
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")

@@ -164,6 +164,13 @@ def test_random_wide_groups_on_hopper(seed):
     check_random_call("hopper", draw, (*shapes, options | {"groups": groups}), BF16)
 
 
+@pytest.mark.gpu
+def test_an_input_gradient_that_triton_3_6_miscompiles():
+    operands = integers(1, 16, 11, 6, 18, dtype=BF16), integers(8, 16, 3, 32, 1, dtype=BF16)
+    options = {"stride": (1, 1, 9), "padding": [(2, 1), (15, 16), 2], "dilation": (2, 1, 40)}
+    assert_all_exact("triton", operands, **options)
+
+
 @pytest.mark.seeds(60, cpu=12)
 def test_random_transposed_call(seed):
     draw = random.Random(f"transposed {seed}")

@@ -11,7 +11,7 @@ load. Both clamp its position instead: a maximum does not mind meeting an elemen
 import triton
 import triton.language as tl
 
-from voxkern.runtime.indexing import offsets, split, tiles_over
+from voxkern.runtime.indexing import STEERS_BY_FALSE_CONTIGUITY, offsets, split, tiles_over
 
 
 @triton.jit
@@ -176,8 +176,9 @@ def _target(batch, row, column, channel, batch_axes, strides, TILE: tl.constexpr
     pixel = offsets(batch, batch_axes, TILE.offset, TILE.write)
     pixel += _offset(row, strides[1], TILE) + _offset(column, strides[2], TILE)
     across = _offset(channel[None, :], strides[3], TILE)
-    if TILE.band > 1:  # the hint lays warps along the pixels, as in `offsets`
-        pixel = tl.max_contiguous(tl.multiple_of(pixel, 1), 2)
+    if TILE.band > 1:
+        if STEERS_BY_FALSE_CONTIGUITY:  # warps along the pixels
+            pixel = tl.max_contiguous(tl.multiple_of(pixel, 1), 2)
         across = _offset(_band(TILE), strides[1], TILE)
     return pixel[:, None] + across
 

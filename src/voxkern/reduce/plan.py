@@ -1,5 +1,6 @@
 """The passes of a reduction, and of its gradient."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -99,11 +100,12 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
         # A lane's squares about an outlier are up to twice its steps times the whole piece's.
         steps = step.tiling.piece_length // tile.reduced
         behind = min(step.weight * step.tiling.piece_length, problem.elements)
+        root = next_power_of_two(math.isqrt(max(behind, 4 * steps) - 1) + 1)
         arguments |= {
             "weights": (step.weight, problem.elements),
-            "unit": 1 / next_power_of_two(max(behind, 4 * steps)),
+            "scales": (1 / root, float(root)),
             "freedom": None if tile.split else problem.freedom,
-        } | constants(COARSE=problem.input.dtype.itemsize == 2)
+        }
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
         arguments |= constants(OP=op.removeprefix("arg"))

@@ -97,90 +97,70 @@ def moments(
     out_axes,
     piece_stride,
     weights,  # the elements behind one earlier result, and behind all
-    unit,  # a power of two, near 1 / the elements behind one result of this pass
+    scales,  # a power of two, near 1 / the root of the elements behind a result, and its inverse
     freedom,  # the variance's divisor. Only the last pass has it.
-    COARSE: tl.constexpr,  # the data has 16 bits, so only equal elements lie within fp32's rounding
     TILE: tl.constexpr,
 ):
     """A lane holds a pivot, and its elements' drift (summed differences from it) and squares.
 
     The pivot is its first element, or an earlier piece's mean. Only differences between near
-    numbers are squared, so a large mean costs the variance no digits. Every sum and count is kept
-    times `unit`, so that sums are the size of their means, and overflow no sooner.
+    numbers are squared, so a large mean costs the variance no digits. Elements are scaled, so that
+    their summed squares are about the size of the variance, and overflow no sooner.
     """
     kept, piece, first, end = _place(space, TILE)
-    lane, wanted = _lane(first, 0, TILE), kept < space[0]
+    lane, scale, unit = _lane(first, 0, TILE), scales[0], scales[0] * scales[0]
     if means is None:
-        pivot, _ = _load(input, kept, lane, space, axes, 0, TILE)
+        pivot = _load(input, kept, lane, space, axes, 0, TILE)[0] * scale
         drift, squares = _full(0, tl.float32, TILE), _full(0, tl.float32, TILE)
-        total, members = pivot * unit, lane < end
+        total, counts = pivot * scale, lane < end  # the total is scaled twice, as squares are
         if not TILE.single:
             total = drift
             for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
                 values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
-                difference = tl.where(inside, values - pivot, 0.0)
+                difference = tl.where(inside, values * scale - pivot, 0.0)
                 total += values * unit
-                drift += difference * unit
-                squares += difference * unit * difference
-            members = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
-        count = (end - first).to(tl.float32) * unit
-        members = tl.expand_dims(members.to(tl.float32), 1 - TILE.axis)
-        counts = members * unit
+                drift += difference
+                squares += difference * difference
+            counts = tl.cdiv(tl.maximum(end - lane, 0), TILE.reduced)
+        count = (end - first).to(tl.float32)
+        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
     else:
-        members = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
+        counts = tl.minimum(tl.maximum(weights[1] - lane.to(tl.int64) * weights[0], 0), weights[0])
         count = tl.minimum(
             weights[1] - first.to(tl.int64) * weights[0], (end - first).to(tl.int64) * weights[0]
-        )
-        count = count.to(tl.float32) * unit
-        members = tl.expand_dims(members.to(tl.float32), 1 - TILE.axis)
-        counts = members * unit
-        variances, _ = _load(input, kept, lane, space, axes, 0, TILE)
-        pivot, _ = _load(means, kept, lane, space, axes, 0, TILE)
-        lost, _ = _load(remainders, kept, lane, space, axes, 0, TILE)
-        total, drift = pivot * counts, lost * counts
-        squares = variances * counts + lost * drift
+        ).to(tl.float32)
+        counts = tl.expand_dims(counts.to(tl.float32), 1 - TILE.axis)
+        pivot = _load(means, kept, lane, space, axes, 0, TILE)[0] * scale
+        lost = _load(remainders, kept, lane, space, axes, 0, TILE)[0] * scale
+        total, drift = pivot * (counts * scale), lost * counts
+        squares = _load(input, kept, lane, space, axes, 0, TILE)[0] * (counts * unit) + lost * drift
 
-    # Gaps are taken from a centre near the mean. Equal elements need their very value, as the
-    # mean's rounding error could overflow when squared.
+    # The centre is the mean, corrected for its rounding. Equal elements have no gap from it, whose
+    # square could overflow.
     SINGLE: tl.constexpr = means is None and TILE.single  # each lane holds one element, or none
-    total = tl.sum(total, TILE.axis)
-    if COARSE and not SINGLE:  # spares a sum across warps
-        sample = _first_element(input if means is None else means, kept, first, wanted, axes, TILE)
-        is_near = tl.abs(total - sample * count) <= tl.abs(sample * count) * 2.0**-17
-        centre = tl.where(is_near, sample, total / count)
-    else:
-        rough = total * (unit / count)  # times `unit`
-        errors = (pivot * unit - tl.expand_dims(rough, TILE.axis)) * members
-        errors = errors if SINGLE else errors + drift
-        centre = (rough + tl.sum(errors, TILE.axis) * (unit / count)) / unit
+    share = 1 / count
+    rough = tl.sum(total, TILE.axis) * (share * scales[1])
+    errors = counts * (pivot - tl.expand_dims(rough, TILE.axis))
+    error = tl.sum(errors if SINGLE else errors + drift, TILE.axis) * share
+    centre = rough + error
     gap = pivot - tl.expand_dims(centre, TILE.axis)
-    if SINGLE:
-        drift = gap * counts
-        squares = drift * gap
-    else:
-        squares += gap * (2 * drift + counts * gap)
-        drift += counts * gap
-    squares, drift = tl.sum(squares, TILE.axis), tl.sum(drift, TILE.axis)
-
+    squares = counts * gap * gap if SINGLE else squares + gap * (2 * drift + counts * gap)
+    squares = tl.sum(squares, TILE.axis)
+    remainder = tl.where(squares == 0, 0.0, (rough - centre) + error)
     # Beside a wide spread, the plain total has more of the mean's digits than the differences have.
-    remainder, fits = drift / count, tl.abs(squares) < float("inf")
-    mean = tl.where(fits & (squares <= total * centre), centre + remainder, total / count)
+    mean = tl.where((squares < count * centre * centre) | (squares == 0), centre, rough)
+
     # Finite elements whose squares overflow can leave NaN there, or minus infinity.
-    overflow = tl.where(tl.abs(total) < float("inf"), float("inf"), float("nan"))
-    squares = tl.where(fits, tl.maximum(squares - drift * remainder, 0), overflow)
+    overflow = tl.where(tl.abs(rough) < float("inf"), float("inf"), float("nan"))
+    about_mean = tl.maximum(squares - count * remainder * remainder, 0)
+    squares = tl.where(tl.abs(squares) < float("inf"), about_mean, overflow)
 
-    out = _result_offsets(kept, piece, out_axes, piece_stride, TILE)
+    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
     if out_remainders is not None:
-        tl.store(out_remainders + out, (centre - mean) + remainder, wanted)
-    tl.store(out_variances + out, squares / (count if freedom is None else freedom * unit), wanted)
-    tl.store(out_means + out, mean, wanted)
-
-
-@triton.jit
-def _first_element(input, kept, first, wanted, axes, TILE: tl.constexpr):
-    at = offsets(kept, axes[0], TILE.offset, TILE.read, INNER=TILE.axis == 0)
-    at += offsets(first, axes[1], TILE.offset, TILE.read if TILE.axis == 0 else 1)
-    return tl.load(input + at, wanted, 0.0).to(tl.float32)
+        tl.store(out_remainders + out, ((centre - mean) + remainder) * scales[1], wanted)
+    divisor = (count if freedom is None else freedom) * unit
+    tl.store(out_variances + out, squares / divisor, wanted)
+    tl.store(out_means + out, mean * scales[1], wanted)
 
 
 @triton.jit

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+# Triton lays a tile's warps along its most contiguous side. Up to 3.8, a claim of contiguous pairs
+# with no alignment does only that. 3.9 believes it, and reads each pair from its first address.
+STEERS_BY_FALSE_CONTIGUITY = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.")))
+
 
 @triton.jit
 def tiles_over(count, size):
@@ -50,6 +54,6 @@ def offsets(
         total = tl.multiple_of(total, VECTOR)
         if INNER:
             total = tl.max_contiguous(total, VECTOR)
-    elif INNER and total.shape[0] > 4:  # widens no access, but lays the warps along this side
+    elif INNER and total.shape[0] > 4 and STEERS_BY_FALSE_CONTIGUITY:
         total = tl.max_contiguous(tl.multiple_of(total, 1), 2)
     return total

@@ -16,12 +16,12 @@ import numpy
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 from triton.runtime import driver
 
 from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
+from voxkern.runtime.triton_miscompile import Source, avoiding_miscompiles
 
 _Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {
@@ -175,7 +175,7 @@ class Variant:
 
     def compile(self, target: Any = None) -> Any:
         """Build for a `GPUTarget`, or for the current device, through Triton's disk cache."""
-        source = ASTSource(
+        source = Source(
             self.kernel,
             dict(zip(self.kernel.arg_names, self.types, strict=True)),
             dict(self.constants),
@@ -187,7 +187,7 @@ class Variant:
             "enable_fp_fusion": True,
             "maxnreg": self.registers,
         }
-        with checked_cache():
+        with checked_cache(), avoiding_miscompiles():
             return triton.compile(source, target=target, options=options)
 
 

@@ -1,0 +1,44 @@
+"""A way around wrong code from Triton 3.6 on NVIDIA GPUs.
+
+Its LLVM packs two scalar indices into one vector, and marks an operation on them as free of
+overflow where only one lane is. Both lanes later share a 64-bit register, and the other's overflow
+spills into the lane that is used. Without those marks the code is right.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.compiler import ASTSource
+
+_OVERFLOW_MARKS = re.compile(r"(?: nuw| nsw)+(?= <2 x i32>)")
+
+
+class Source(ASTSource):  # type: ignore[misc]
+    def hash(self) -> str:
+        """Triton's cache may hold the same kernel, built with the marks."""
+        return f"{super().hash()} without overflow marks"
+
+
+@contextlib.contextmanager
+def avoiding_miscompiles() -> Iterator[None]:
+    """The hook is global, so callers take turns. It is harmless to other threads' kernels."""
+    if not triton.__version__.startswith("3.6."):
+        yield
+        return
+    theirs = knobs.runtime.add_stages_inspection_hook
+
+    def hook(backend: Any, stages: dict[str, Any], *more: Any) -> None:
+        to_llvm = stages["llir"]
+        stages["llir"] = lambda *arguments: _OVERFLOW_MARKS.sub("", to_llvm(*arguments))
+        if theirs:
+            theirs(backend, stages, *more)
+
+    knobs.runtime.add_stages_inspection_hook = hook
+    try:
+        yield
+    finally:
+        knobs.runtime.add_stages_inspection_hook = theirs
