@@ -148,6 +148,11 @@ def test_each_kind_of_pass(shape, dims, op):
     check(op, randn(*shape, dtype=BF16) + 1, dims)
 
 
+@pytest.mark.gpu
+def test_the_variance_of_many_long_rows():
+    check("var_mean", randn(5000, 8200, dtype=BF16) + 1, 1)
+
+
 def special_values(length):
     input = randn(7, length)
     input[0], input[2], input[3] = INF, -INF, 0

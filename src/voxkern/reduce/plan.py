@@ -8,7 +8,7 @@ import torch
 
 from voxkern.reduce import portable
 from voxkern.reduce.problem import Problem
-from voxkern.reduce.tiling import Source, Tiling, single_step, sparing_passes, stepping
+from voxkern.reduce.tiling import Source, Tiling, for_variance, single_step, sparing_passes
 from voxkern.runtime.axes import Axis, axes_of, extent, memory_order, vector_width, walk
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
@@ -54,8 +54,8 @@ def add_reduction(
     `widest` limits the kept side of a variance's tile, and so the first pass's pieces.
     """
     source, weight = _input_source(problem), 1
-    if problem.op == "var_mean":  # short pieces keep more digits where a lane's pivot is an outlier
-        tiling = stepping(source, device, _most_steps(problem), widest)
+    if problem.op == "var_mean":
+        tiling = for_variance(source, device, _most_steps(problem), widest)
     else:
         tiling = sparing_passes(source, device, _most_steps(problem))
     name = (

@@ -66,13 +66,29 @@ def sparing_passes(source: Source, device: Device, most_steps: int) -> Tiling:
     return tiling
 
 
+def for_variance(source: Source, device: Device, most_steps: int, widest: int | None) -> Tiling:
+    """For the first pass. Short pieces keep more digits where a lane's pivot is an outlier."""
+    tiling = stepping(source, device, most_steps, widest)
+    if tiling.warps == 8 and source.layout.dtype.itemsize == 2:
+        # Combining lanes outweighs loading 16-bit rows, so use few lanes where rows fill the GPU.
+        narrow = stepping(source, device, most_steps, long_row_warps=2)
+        return tiling if narrow.tile.split else narrow
+    return tiling
+
+
 def stepping(
-    source: Source, device: Device, most_steps: int, widest: int | None = None, small: bool = False
+    source: Source,
+    device: Device,
+    most_steps: int,
+    widest: int | None = None,
+    small: bool = False,
+    long_row_warps: int = 8,
 ) -> Tiling:
     """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
-    warps = 8 if axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS else 4
+    long_rows = axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS
+    warps = long_row_warps if long_rows else 4
     elements = warps * _WARP_ELEMENTS
     if axis:
         length = tile_side(reduced, elements if read > 1 else _WARP_ELEMENTS)
