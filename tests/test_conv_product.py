@@ -92,15 +92,13 @@ def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("images", [4, 64])
+@pytest.mark.parametrize("images", [4, 256])
 def test_cublas_keeps_partial_sums_past_fp16s_range(images):
     """PyTorch lets it add the parts of a split sum in fp16. Here each half overflows that."""
-    input = channels_last(torch.full((images, 256, 64, 64), 64, dtype=F16, device="cuda"))
-    weight = integers(256, 256, 1, 1, dtype=F16).requires_grad_()
-    gradient = torch.ones_like(input)
+    input = torch.full((images, 3, 256, 256), 512, dtype=F16, device="cuda")
+    weight = integers(136, 3, 16, 16, dtype=F16).requires_grad_()
+    gradient = input.new_ones(images, 136, 16, 16)
     gradient[images // 2 :] = -1
-    calls = voxkern.explain(
-        lambda: voxkern.conv2d(input, weight, input[0, :, 0, 0]).backward(gradient)
-    )
+    calls = voxkern.explain(lambda: voxkern.conv2d(input, weight, stride=16).backward(gradient))
     assert calls[-1].reason == product.AS_PRODUCT.reason
     assert (weight.grad == 0).all()

@@ -138,10 +138,10 @@ def moments(
     # The centre is the mean, corrected for its rounding. Equal elements have no gap from it, whose
     # square could overflow.
     SINGLE: tl.constexpr = means is None and TILE.single  # each lane holds one element, or none
-    share = 1 / count
-    rough = tl.sum(total, TILE.axis) * (share * scales[1])
+    # A quotient: a product would be fused, unrounded, into some of the sums that use it.
+    rough = tl.sum(total, TILE.axis) / (count * scale)
     errors = counts * (pivot - tl.expand_dims(rough, TILE.axis))
-    error = tl.sum(errors if SINGLE else errors + drift, TILE.axis) * share
+    error = tl.sum(errors if SINGLE else errors + drift, TILE.axis) * (1 / count)
     centre = rough + error
     gap = pivot - tl.expand_dims(centre, TILE.axis)
     squares = counts * gap * gap if SINGLE else squares + gap * (2 * drift + counts * gap)
