@@ -113,19 +113,28 @@ struct Epilogue {
     float factors[2] = {};  // of the two pixels
     if constexpr (NORMALIZED) measure(plane_sums, factors);
     else if (residual) add_residual(plane_sums, pixels);
-    store<0>(plane_sums, factors, pixels);
+    if constexpr (NORMALIZED && !MARCHING) {
+      store_from<0>(plane_sums, factors, pixels);
+    } else {
+#pragma unroll
+      for (int index = 0; index < PIECES; ++index) store(index, plane_sums, factors, pixels);
+    }
   }
 
-  // The pieces from INDEX on. With a wide norm, NVRTC 12.6 would not unroll this as a loop, whatever
-  // the pragma: the sums would then go to local memory, and ptxas would serialise the wgmmas.
-  template <int INDEX>
-  DEVICE void store(const float* sums, const float (&factors)[2], const Pixels& pixels) const {
+  DEVICE void store(int index, const float* sums, const float (&factors)[2], const Pixels& pixels) const {
     float values[PIECE_SUMS];
 #pragma unroll
-    for (int i = 0; i < PIECE_SUMS; ++i) values[i] = result(sums, Piece::sum(INDEX, i), factors);
-    const auto [row, channel] = Piece(INDEX);
+    for (int i = 0; i < PIECE_SUMS; ++i) values[i] = result(sums, Piece::sum(index, i), factors);
+    const auto [row, channel] = Piece(index);
     Piece::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
-    if constexpr (INDEX + 1 < PIECES) store<INDEX + 1>(sums, factors, pixels);
+  }
+
+  // With a wide norm, NVRTC 12.6 does not unroll the loop over pieces, whatever the pragma: the sums
+  // then go to local memory, and ptxas serialises the wgmmas. Elsewhere the loop schedules better.
+  template <int INDEX>
+  DEVICE void store_from(const float* sums, const float (&factors)[2], const Pixels& pixels) const {
+    store(INDEX, sums, factors, pixels);
+    if constexpr (INDEX + 1 < PIECES) store_from<INDEX + 1>(sums, factors, pixels);
   }
 
   // Scales are nearly always 1. One warp asks once, since tensor cores would idle through each load.
