@@ -81,13 +81,14 @@ def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
 
     products = mock.Mock(wraps=product._filters)
     monkeypatch.setattr(product, "_filters", products)
-    both_passes()
+    assert ["cuBLAS" in call.reason for call in voxkern.explain(both_passes)] == [True] * 3
     assert products.call_count == 2
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     try:
-        both_passes()
+        calls = voxkern.explain(both_passes)
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert ["allow_fp16_accumulation" in call.reason for call in calls] == [True] * 3
     assert products.call_count == 2
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from voxkern.conv import product, reference
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
-from voxkern.conv.precision import always_runs_on_cudnn, cublas_sums_in_fp32, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
@@ -115,11 +115,13 @@ def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> l
     operands = fingerprint(gradient), fingerprint(input), fingerprint(weight)
     device = input.device
     pipeline, parts = _cached_plan(operands, call, uses_tf32(input.dtype, device), device)
+    if needs_torch := any(type(part) is LeftToTorch for part in parts):
+        parts = [product.unless_imprecise(part, gradient.dtype) for part in parts]
     if trace.recording.calls is not None:
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:
                 trace.note(f"{op_name(Window(*call[4:]))} {name} gradient", part, input, weight)
-    if not any(type(part) is LeftToTorch for part in parts):
+    if not needs_torch:
         return pipeline(gradient, input, weight)
 
     problem = _problem([Layout(*key) for key in operands], call)
@@ -135,7 +137,7 @@ def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> l
 def _in_torch(
     gradient: Tensor, input: Tensor, weight: Tensor, problem: Backward, parts: Sequence[Any]
 ) -> list[Tensor | None]:
-    products = [p is product.AS_PRODUCT and cublas_sums_in_fp32(gradient.dtype) for p in parts]
+    products = [part is product.AS_PRODUCT for part in parts]
     left = [type(part) is LeftToTorch and not products[i] for i, part in enumerate(parts)]
     found: list[Tensor | None] = [None] * 3
     if any(left):

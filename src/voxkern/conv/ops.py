@@ -21,7 +21,7 @@ from voxkern.conv.arguments import (
     working_dtype,
 )
 from voxkern.conv.plan import Plan, plan
-from voxkern.conv.precision import always_runs_on_cudnn, cublas_sums_in_fp32, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes
@@ -245,8 +245,9 @@ def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> P
 
 def _leave_to_torch(operands: _Operands, request: _Request, why: LeftToTorch) -> Tensor:
     input, weight, bias, earlier, residual = operands
+    why = product.unless_imprecise(why, request.dtype)
     _note(operands, request, why)
-    if why is product.AS_PRODUCT and cublas_sums_in_fp32(request.dtype):
+    if why is product.AS_PRODUCT:
         output = product.convolve(input, weight, bias, _promised(operands, request))
     else:
         input = reference.joined(input, earlier, request.dtype)

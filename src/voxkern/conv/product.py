@@ -6,17 +6,22 @@ filter on channels-last, and for a filter that covers its input. Otherwise it is
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from voxkern.conv.arguments import Window
+from voxkern.conv.precision import cublas_sums_in_fp32
 from voxkern.conv.problem import Problem
 from voxkern.permute.ops import contiguous
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.layout import Layout
 
 AS_PRODUCT = LeftToTorch("it is a matrix product, and cuBLAS runs it")
+_NOT_AS_PRODUCT = LeftToTorch("it is a matrix product, but allow_fp16_accumulation is on")
+
+_Chosen = TypeVar("_Chosen")
 
 
 def is_product(input: Layout, weight: Layout, window: Window) -> bool:
@@ -43,6 +48,11 @@ def suits(problem: Problem) -> bool:
     if math.prod(weight.shape[2:]) > 1:
         return weight.shape[1] % 8 > 0 or input.shape[2:] == weight.shape[2:]
     return bool(problem.bias) and input.is_dense(channels_last=True) and problem.is_channels_last
+
+
+def unless_imprecise(chosen: _Chosen, dtype: torch.dtype) -> _Chosen | LeftToTorch:
+    """Asked at each call: plans are cached, and a program can change how cuBLAS sums."""
+    return _NOT_AS_PRODUCT if chosen is AS_PRODUCT and not cublas_sums_in_fp32(dtype) else chosen
 
 
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, output: Layout) -> Tensor:
