@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -114,6 +115,35 @@ print(*set(re.findall(r"ld.global.*\\+ (\\d+) ]", ptx)))
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"0\n"
+
+
+@pytest.mark.parametrize("setting", ["TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE"])
+def test_the_miscompile_is_avoided_beside_tritons_debugging_aids(setting, tmp_path):
+    code = """
+from support import H100, problem_of
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from voxkern.conv.backward_plan import Backward, plan_backward
+
+def replace_a_stage(backend=None, stages=None, options=None, language=None, capability=None):
+    if stages is None:
+        return "key", "hash"
+    stages["llir"] = lambda source, data: backend.make_llir(source, data, options, capability)
+
+window = {"stride": (1, 1, 9), "padding": [(2, 1), (15, 16), 2], "dilation": (2, 1, 40)}
+layer = problem_of((1, 16, 11, 6, 18), (8, 16, 3, 32, 1), last=False, **window)
+problem = Backward(layer.output(), *layer[:2], layer.window, (layer.dtype, None, None))
+steps = plan_backward(problem, H100, "triton").pipeline.steps
+(launch,) = [launch for launch, _ in steps if "gemm" in launch.kernel.__name__]
+knobs.runtime.add_stages_inspection_hook = replace_a_stage
+print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
+"""
+    folders = {f"TRITON_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "DUMP", "OVERRIDE")}
+    environment = os.environ | folders | {"TRITON_INTERPRET": "0", setting: "1"}
+    path = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
+    ptx = subprocess.check_output([sys.executable, "-c", path + code], env=environment, text=True)
+    assert ".entry" in ptx
+    assert not re.search(r"mul.wide.u32.* 2147483648;", ptx)  # one lane spilling into the other
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -13,13 +14,15 @@ from unittest import mock
 import pytest
 import torch
 from support import F16, PACKAGE, assert_exact, integers
+from triton import knobs
 from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 import voxkern
-from voxkern.runtime import cache, triton_launch
+from voxkern.runtime import cache, indexing, triton_launch
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.triton_cache import checked_cache
+from voxkern.runtime.triton_miscompile import avoiding_miscompiles
 
 BUILD = """
 import hashlib
@@ -176,6 +179,30 @@ def test_which_tritons_get_our_shortcut(imported, installed, cuda, tested, monke
     monkeypatch.setattr("triton.__version__", imported)
     monkeypatch.setattr("torch.version.cuda", cuda)
     assert triton_launch.is_tested_build.__wrapped__() == tested
+
+
+@pytest.mark.parametrize(
+    ("name", "installed", "hinted"),
+    [
+        ("triton", "3.8.0", True),
+        ("triton-windows", "3.8.0.post27", True),
+        ("triton", "3.8.0+git1234567", False),
+        ("triton-xpu", "3.8.0", False),
+        ("triton", "3.9.0", False),
+    ],
+)
+def test_which_tritons_get_the_false_hint(name, installed, hinted, monkeypatch):
+    found = {name: [SimpleNamespace(version=installed)]}
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: found.get(name, []))
+    monkeypatch.setattr("triton.__version__", installed[:5])
+    assert runpy.run_path(indexing.__file__)["STEERS_BY_FALSE_CONTIGUITY"].value == hinted
+
+
+def test_the_hook_for_triton_3_6_gives_its_nightly_builds_a_key(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    with avoiding_miscompiles():
+        assert knobs.runtime.add_stages_inspection_hook() == ("", "")
+    assert knobs.runtime.add_stages_inspection_hook is None
 
 
 @pytest.mark.gpu

@@ -3,9 +3,15 @@
 import triton
 import triton.language as tl
 
+from voxkern.runtime.triton_release import is_release
+
 # Triton lays a tile's warps along its most contiguous side. Up to 3.8, a claim of contiguous pairs
-# with no alignment does only that. 3.9 believes it, and reads each pair from its first address.
-STEERS_BY_FALSE_CONTIGUITY = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.")))
+# with no alignment does only that. 3.9 believes it, and reads each pair from its first address. So
+# may a nightly build that still calls itself 3.8, or a fork with a compiler of its own.
+STEERS_BY_FALSE_CONTIGUITY = tl.constexpr(
+    triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+    and is_release("triton", "triton-windows")
+)
 
 
 @triton.jit

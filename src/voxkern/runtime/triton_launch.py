@@ -6,7 +6,6 @@ new image size can mean a new compile. Here the plan alone says what the compile
 
 import ctypes
 import functools
-import importlib.metadata
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import Source, avoiding_miscompiles
+from voxkern.runtime.triton_release import is_release
 
 _Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {
@@ -203,9 +203,8 @@ def _loaded(variant: Variant, device_index: int) -> Any:
 @functools.cache
 def is_tested_build() -> bool:
     """Whether we may pass a kernel's arguments ourselves, past Triton's public launcher."""
-    installed = [found.version for found in importlib.metadata.distributions(name="triton")]
-    is_imported = installed[:1] == [triton.__version__]
-    return is_imported and triton.__version__ in _TESTED_RELEASES and bool(torch.version.cuda)
+    is_tested = triton.__version__ in _TESTED_RELEASES and is_release("triton")
+    return is_tested and bool(torch.version.cuda)
 
 
 def constants(**values: Any) -> dict[str, tl.constexpr]:

@@ -6,6 +6,7 @@ spills into the lane that is used. Without those marks the code is right.
 """
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -19,23 +20,26 @@ _OVERFLOW_MARKS = re.compile(r"(?: nuw| nsw)+(?= <2 x i32>)")
 
 class Source(ASTSource):  # type: ignore[misc]
     def hash(self) -> str:
-        """Triton's cache may hold the same kernel, built with the marks."""
-        return f"{super().hash()} without overflow marks"
+        """Triton's cache may hold the same kernel, built with the marks. It wants hexadecimal."""
+        return hashlib.sha256(f"{super().hash()} {_OVERFLOW_MARKS.pattern}".encode()).hexdigest()
 
 
 @contextlib.contextmanager
 def avoiding_miscompiles() -> Iterator[None]:
-    """The hook is global, so callers take turns. It is harmless to other threads' kernels."""
+    """The hook is global, so enter under `checked_cache`'s lock. Other kernels take no harm."""
     if not triton.__version__.startswith("3.6."):
         yield
         return
     theirs = knobs.runtime.add_stages_inspection_hook
 
-    def hook(backend: Any, stages: dict[str, Any], *more: Any) -> None:
-        to_llvm = stages["llir"]
-        stages["llir"] = lambda *arguments: _OVERFLOW_MARKS.sub("", to_llvm(*arguments))
-        if theirs:
-            theirs(backend, stages, *more)
+    def hook(*arguments: Any) -> Any:
+        """The user's goes first, as it may replace a stage. Later builds also ask it for a key."""
+        key = theirs(*arguments) if theirs else ("", "")
+        if arguments:
+            stages = arguments[1]
+            to_llvm = stages["llir"]
+            stages["llir"] = lambda *source: _OVERFLOW_MARKS.sub("", to_llvm(*source))
+        return key
 
     knobs.runtime.add_stages_inspection_hook = hook
     try:
