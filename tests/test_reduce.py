@@ -255,9 +255,8 @@ def test_pytorchs_keywords(op, arguments, keywords, backend):
         ours = as_tuple(ran_on(backend, getattr(voxkern, op), input, *arguments, **keywords))
         stock = as_tuple(getattr(torch, op)(input, *arguments, **keywords))
         # On a GPU, PyTorch's mean rounds each term to `dtype` first, and ours does not.
-        torch.testing.assert_close(
-            ours, stock, **({"rtol": 2**-6, "atol": 2**-7} if op == "mean" else {})
-        )
+        rounds = op == "mean" and keywords.get("dtype") in (F16, BF16)
+        torch.testing.assert_close(ours, stock, **{"rtol": 2**-6, "atol": 2**-7} if rounds else {})
         if input.requires_grad:
             gradients = (torch.autograd.grad(results[0].sum(), input) for results in (ours, stock))
             torch.testing.assert_close(*gradients, rtol=2**-7, atol=2**-10)
