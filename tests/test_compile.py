@@ -100,6 +100,12 @@ def assert_builds_cleanly(code):
     assert "Performance Loss" not in report  # ptxas has serialised the wgmmas
 
 
+def python_without_interpreter(*arguments, **variables):
+    """What it prints. Triton chooses between compiler and interpreter when it is imported."""
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | variables
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
 def test_a_flipping_copy_works_out_every_address():
     """The interpreter ignores hints, and a false one could make a load read its neighbour."""
     code = """
@@ -113,8 +119,7 @@ launch = copy_launch(Layout.dense(shape, dtype, channels_last=True), source, fli
 ptx = launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
 print(*set(re.findall(r"ld.global.*\\+ (\\d+) ]", ptx)))
 """
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"0\n"
+    assert python_without_interpreter("-c", code) == "0\n"
 
 
 @pytest.mark.parametrize("setting", ["TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE"])
@@ -139,9 +144,8 @@ knobs.runtime.add_stages_inspection_hook = replace_a_stage
 print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
     folders = {f"TRITON_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "DUMP", "OVERRIDE")}
-    environment = os.environ | folders | {"TRITON_INTERPRET": "0", setting: "1"}
     path = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
-    ptx = subprocess.check_output([sys.executable, "-c", path + code], env=environment, text=True)
+    ptx = python_without_interpreter("-c", path + code, **folders, **{setting: "1"})
     assert ".entry" in ptx
     assert not re.search(r"mul.wide.u32.* 2147483648;", ptx)  # one lane spilling into the other
 
@@ -149,10 +153,7 @@ print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    builds = json.loads(
-        subprocess.check_output([sys.executable, script, architecture], env=environment)
-    )
+    builds = json.loads(python_without_interpreter(script, architecture))
     assert [build for build in builds if build["spilled"] or not build["fits"]] == []
     assert {build["kernel"] for build in builds} == triton_kernels()
     assert "wide implicit_gemm" in [build["name"] for build in builds if build["tensor_cores"]]

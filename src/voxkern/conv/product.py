@@ -51,7 +51,10 @@ def suits(problem: Problem) -> bool:
 
 
 def unless_imprecise(chosen: _Chosen, dtype: torch.dtype) -> _Chosen | LeftToTorch:
-    """Asked at each call: plans are cached, and a program can change how cuBLAS sums."""
+    """The same plan, or cuDNN in place of a product that cuBLAS may sum in fp16.
+
+    Asked at each call: plans are cached, and a program can change how cuBLAS sums.
+    """
     return _NOT_AS_PRODUCT if chosen is AS_PRODUCT and not cublas_sums_in_fp32(dtype) else chosen
 
 

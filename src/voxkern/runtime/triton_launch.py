@@ -20,7 +20,7 @@ from triton.runtime import driver
 from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
-from voxkern.runtime.triton_miscompile import Source, avoiding_miscompiles
+from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
 from voxkern.runtime.triton_release import is_release
 
 _Runner = Callable[[tuple[int | None, ...]], None]
@@ -175,7 +175,7 @@ class Variant:
 
     def compile(self, target: Any = None) -> Any:
         """Build for a `GPUTarget`, or for the current device, through Triton's disk cache."""
-        source = Source(
+        source = SeparatelyCachedSource(
             self.kernel,
             dict(zip(self.kernel.arg_names, self.types, strict=True)),
             dict(self.constants),

@@ -18,9 +18,11 @@ from triton.compiler import ASTSource
 _OVERFLOW_MARKS = re.compile(r"(?: nuw| nsw)+(?= <2 x i32>)")
 
 
-class Source(ASTSource):  # type: ignore[misc]
+class SeparatelyCachedSource(ASTSource):  # type: ignore[misc]
+    """Triton's cache may hold the same kernel, built with the overflow marks."""
+
     def hash(self) -> str:
-        """Triton's cache may hold the same kernel, built with the marks. It wants hexadecimal."""
+        """Triton parses this as hexadecimal when it dumps or overrides kernels."""
         return hashlib.sha256(f"{super().hash()} {_OVERFLOW_MARKS.pattern}".encode()).hexdigest()
 
 

@@ -130,7 +130,7 @@ struct Epilogue {
   }
 
   // With a wide norm, NVRTC 12.6 does not unroll the loop over pieces, whatever the pragma: the sums
-  // then go to local memory, and ptxas serialises the wgmmas. Elsewhere the loop schedules better.
+  // then go to local memory, and ptxas serialises the wgmmas. Other tiles were tuned with the loop.
   template <int INDEX>
   DEVICE void store_from(const float* sums, const float (&factors)[2], const Pixels& pixels) const {
     store(INDEX, sums, factors, pixels);
