@@ -19,10 +19,11 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # The oldest Triton and NVRTC that torch 2.11 brings, and the newest Triton, each in its own folder.
-stacks: INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target
+stacks: INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-deps --target
 stacks: NVRTC := $(CURDIR)/.venv/oldest/nvidia/cuda_nvrtc/lib
 stacks: OLDEST = PYTHONPATH=.venv/oldest LD_LIBRARY_PATH=$(NVRTC) LD_PRELOAD=libnvrtc.so.12
 stacks: $(READY)
+	rm -rf .venv/oldest .venv/newest
 	$(INSTALL) .venv/oldest triton==3.6.0 'numpy<2.4' 'nvidia-cuda-nvrtc-cu12==12.6.*' cuda-bindings==12.9.4
 	$(INSTALL) .venv/newest triton
 	PYTHONPATH=.venv/oldest $(BIN)/voxkern doctor

@@ -8,11 +8,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import triton
 from support import F16, PACKAGE, assert_exact, integers
 from triton import knobs
 from triton.runtime.cache import FileCacheManager, get_cache_manager
@@ -23,6 +23,7 @@ from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import avoiding_miscompiles
+from voxkern.runtime.triton_release import triton_distribution
 
 BUILD = """
 import hashlib
@@ -164,38 +165,46 @@ def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("imported", "installed", "cuda", "tested"),
+    ("installed", "shortcut", "hinted"),
     [
-        ("3.6.0", ["3.6.0"], "13.0", True),
-        ("3.9.0", ["3.9.0"], "13.0", False),
-        ("3.6.0", ["3.6.0+git1234567"], "13.0", False),
-        ("3.6.0", [], "13.0", False),  # triton-windows
-        ("3.6.0", ["3.6.0"], None, False),  # ROCm's or XPU's, written over it
+        (["triton-3.6.0"], True, True),
+        (["triton-3.8.0"], False, True),
+        (["triton-3.9.0"], False, False),
+        (["triton-3.7.1.post1"], False, True),
+        (["triton-3.6.0+git1234567"], False, False),
+        (["triton_windows-3.6.0.post27"], False, True),
+        (["triton_windows-3.6.0.post27+git1"], False, False),
+        (["triton_xpu-3.6.0"], False, False),
+        (["triton-3.6.0", "triton_rocm-3.6.0"], False, False),  # one written over the other
+        (["triton-3.6.0", "pytorch_triton-3.6.0+git1234567"], False, False),
+        ([], False, False),  # a checkout on the path, ahead of the installed release
     ],
 )
-def test_which_tritons_get_our_shortcut(imported, installed, cuda, tested, monkeypatch):
-    found = [SimpleNamespace(version=version) for version in installed]
-    monkeypatch.setattr("importlib.metadata.distributions", lambda name: found)
-    monkeypatch.setattr("triton.__version__", imported)
-    monkeypatch.setattr("torch.version.cuda", cuda)
-    assert triton_launch.is_tested_build.__wrapped__() == tested
-
-
-@pytest.mark.parametrize(
-    ("name", "installed", "hinted"),
-    [
-        ("triton", "3.8.0", True),
-        ("triton-windows", "3.8.0.post27", True),
-        ("triton", "3.8.0+git1234567", False),
-        ("triton-xpu", "3.8.0", False),
-        ("triton", "3.9.0", False),
-    ],
-)
-def test_which_tritons_get_the_false_hint(name, installed, hinted, monkeypatch):
-    found = {name: [SimpleNamespace(version=installed)]}
-    monkeypatch.setattr("importlib.metadata.distributions", lambda name: found.get(name, []))
-    monkeypatch.setattr("triton.__version__", installed[:5])
+def test_which_tritons_are_trusted(installed, shortcut, hinted, monkeypatch, tmp_path):
+    records = dict.fromkeys(installed, "triton/__init__.py,,\n")
+    records["tritonclient-2.0"] = "tritonclient/triton/__init__.py,,\n"
+    for name, record in records.items():
+        (tmp_path / f"{name}.dist-info").mkdir()
+        (tmp_path / f"{name}.dist-info/RECORD").write_text(record)
+    (tmp_path / "triton-3.5.0.dist-info").mkdir()  # left by an interrupted upgrade
+    monkeypatch.setattr("triton.__file__", str(tmp_path / "triton/__init__.py"))
     assert runpy.run_path(indexing.__file__)["STEERS_BY_FALSE_CONTIGUITY"].value == hinted
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    assert triton_launch.is_tested_build.__wrapped__() == shortcut
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert not triton_launch.is_tested_build.__wrapped__()
+
+
+def test_the_installed_triton_is_recognised():
+    assert triton_distribution().partition("-")[2].startswith(triton.__version__)
+
+
+def test_a_hook_set_during_our_compile_is_kept(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    with knobs.runtime.scope():
+        with avoiding_miscompiles():
+            knobs.runtime.add_stages_inspection_hook = print
+        assert knobs.runtime.add_stages_inspection_hook is print
 
 
 def test_the_hook_for_triton_3_6_gives_its_nightly_builds_a_key(monkeypatch):

@@ -1,16 +1,17 @@
 """From flat indices to offsets, in Triton. The host's side is in axes.py."""
 
+import re
+
 import triton
 import triton.language as tl
 
-from voxkern.runtime.triton_release import is_release
+from voxkern.runtime.triton_release import triton_distribution
 
 # Triton lays a tile's warps along its most contiguous side. Up to 3.8, a claim of contiguous pairs
 # with no alignment does only that. 3.9 believes it, and reads each pair from its first address. So
 # may a nightly build that still calls itself 3.8, or a fork with a compiler of its own.
 STEERS_BY_FALSE_CONTIGUITY = tl.constexpr(
-    triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
-    and is_release("triton", "triton-windows")
+    bool(re.fullmatch(r"triton(_windows)?-3\.[678]\.\d+(\.post\d+)?", triton_distribution()))
 )
 
 

@@ -21,7 +21,7 @@ from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
-from voxkern.runtime.triton_release import is_release
+from voxkern.runtime.triton_release import triton_distribution
 
 _Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {
@@ -36,7 +36,7 @@ _POINTER_TYPES = {
 _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 # The builds whose private calling convention has run on a GPU. Forks, such as triton-windows and
 # those for ROCm and XPU, have other names, and nightly builds have longer versions.
-_TESTED_RELEASES = ("3.6.0", "3.7.1")
+_TESTED_RELEASES = ("triton-3.6.0", "triton-3.7.1")
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
 
@@ -203,8 +203,7 @@ def _loaded(variant: Variant, device_index: int) -> Any:
 @functools.cache
 def is_tested_build() -> bool:
     """Whether we may pass a kernel's arguments ourselves, past Triton's public launcher."""
-    is_tested = triton.__version__ in _TESTED_RELEASES and is_release("triton")
-    return is_tested and bool(torch.version.cuda)
+    return triton_distribution() in _TESTED_RELEASES and bool(torch.version.cuda)
 
 
 def constants(**values: Any) -> dict[str, tl.constexpr]:

@@ -47,4 +47,5 @@ def avoiding_miscompiles() -> Iterator[None]:
     try:
         yield
     finally:
-        knobs.runtime.add_stages_inspection_hook = theirs
+        if knobs.runtime.add_stages_inspection_hook is hook:  # or another thread set its own
+            knobs.runtime.add_stages_inspection_hook = theirs

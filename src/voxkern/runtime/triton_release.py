@@ -1,15 +1,15 @@
-"""Which Triton this is. `__version__` alone cannot say: nightly builds keep the last release's."""
+"""Which Triton this is. `__version__` cannot say: nightly builds and forks keep a release's."""
 
-import importlib.metadata
+from pathlib import Path
 
 import triton
 
 
-def is_release(*distributions: str) -> bool:
-    """Whether the imported Triton is a numbered release of one of these distributions."""
-    installed = (
-        found.version.partition(".post")[0]
-        for name in distributions
-        for found in importlib.metadata.distributions(name=name)
-    )
-    return bool(next(installed, None) == triton.__version__)
+def triton_distribution() -> str:
+    """What installed the imported Triton, such as "triton-3.6.0". Empty if none or several did.
+
+    pip lets one distribution overwrite another's files, and keeps the metadata of both.
+    """
+    records = Path(triton.__file__).parents[1].glob("*triton*.dist-info/RECORD")
+    owners = [path for path in records if b"\ntriton/__init__.py," in b"\n" + path.read_bytes()]
+    return owners[0].parent.stem if len(owners) == 1 else ""
