@@ -164,6 +164,19 @@ def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
         nvrtc.coming_cubin(object()).result(60)
 
 
+def install_tritons(names, monkeypatch, folder):
+    of_empty_file = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
+    records = dict.fromkeys(names, f"triton/__init__.py,{of_empty_file},0\n")
+    records["tritonclient-2.0"] = "tritonclient/triton/__init__.py,,\n"
+    for name, record in records.items():
+        (folder / f"{name}.dist-info").mkdir()
+        (folder / f"{name}.dist-info/RECORD").write_text(record)
+    (folder / "triton-3.5.0.dist-info").mkdir()  # left by an interrupted upgrade
+    (folder / "triton").mkdir()
+    (folder / "triton/__init__.py").touch()
+    monkeypatch.setattr("triton.__file__", str(folder / "triton/__init__.py"))
+
+
 @pytest.mark.parametrize(
     ("installed", "shortcut", "hinted"),
     [
@@ -181,18 +194,24 @@ def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
     ],
 )
 def test_which_tritons_are_trusted(installed, shortcut, hinted, monkeypatch, tmp_path):
-    records = dict.fromkeys(installed, "triton/__init__.py,,\n")
-    records["tritonclient-2.0"] = "tritonclient/triton/__init__.py,,\n"
-    for name, record in records.items():
-        (tmp_path / f"{name}.dist-info").mkdir()
-        (tmp_path / f"{name}.dist-info/RECORD").write_text(record)
-    (tmp_path / "triton-3.5.0.dist-info").mkdir()  # left by an interrupted upgrade
-    monkeypatch.setattr("triton.__file__", str(tmp_path / "triton/__init__.py"))
+    install_tritons(installed, monkeypatch, tmp_path)
     assert runpy.run_path(indexing.__file__)["STEERS_BY_FALSE_CONTIGUITY"].value == hinted
     monkeypatch.setattr("torch.version.cuda", "13.0")
     assert triton_launch.is_tested_build.__wrapped__() == shortcut
     monkeypatch.setattr("torch.version.cuda", None)
     assert not triton_launch.is_tested_build.__wrapped__()
+
+
+def test_a_triton_written_over_a_release_is_not_trusted(monkeypatch, tmp_path):
+    install_tritons(["triton-3.6.0"], monkeypatch, tmp_path)
+    (tmp_path / "triton/__init__.py").write_text("__version__ = '3.9.0'")
+    assert triton_distribution() == ""
+
+
+def test_an_unreadable_record_only_costs_the_trust(monkeypatch, tmp_path):
+    install_tritons(["triton-3.6.0"], monkeypatch, tmp_path)
+    (tmp_path / "tritonserver-1.0.dist-info/RECORD").mkdir(parents=True)
+    assert triton_distribution() == ""
 
 
 def test_the_installed_triton_is_recognised():
