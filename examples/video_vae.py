@@ -137,8 +137,8 @@ def main() -> None:
         model = load_model(arguments.family, arguments.weights, arguments.subfolder)
     except (OSError, ValueError, av.FFmpegError, metadata.PackageNotFoundError) as error:
         parser.error(str(error))
-    if type(model).__name__ not in {family.class_name for family in FAMILIES.values()}:
-        parser.error(f"{arguments.weights} is a {type(model).__name__}, which has no recipe")
+    if not type(model).__name__.startswith("AutoencoderKL"):
+        parser.error(f"{arguments.weights} is a {type(model).__name__}, which is no VAE")
 
     print(f"{type(model).__name__} on {'x'.join(map(str, clip.shape[2:]))} pixels")
     with voxkern.backend("triton" if interpreted else "auto"):

@@ -2,7 +2,11 @@
 
 import copy
 import functools
+import gc
 import io
+import subprocess
+import sys
+import weakref
 
 import pytest
 import torch
@@ -68,6 +72,11 @@ def pair(model):
     return stock, voxkern.accelerate(copy.deepcopy(stock))
 
 
+def reported(fast, *inputs):
+    calls = voxkern.explain(fast, *inputs)
+    return [call for call in calls if call.backend != "torch" or call.op.startswith("conv")]
+
+
 def assert_same(stock, fast, *inputs, backends=("triton",), tolerance=1e-4):
     outputs = []
     for model in (stock, fast):
@@ -79,8 +88,7 @@ def assert_same(stock, fast, *inputs, backends=("triton",), tolerance=1e-4):
     assert all(
         a == b for n, a, b in zip(got.shape, got.stride(), expected.stride(), strict=True) if n > 1
     )
-    calls = [call for call in voxkern.explain(fast, *inputs) if "backward pass" not in call.reason]
-    assert {call.backend for call in calls} == set(backends)
+    assert {call.backend for call in reported(fast, *inputs)} == set(backends)
     return outputs
 
 
@@ -111,14 +119,12 @@ def test_a_long_skip_connection_is_joined_by_our_copy(monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), input) for out in outputs))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_activations_travel_channels_last(mode):
+def test_with_gradients_activations_travel_channels_last():
     _, fast = pair(Classifier().eval())
     marks = []
     for layer in fast.features:
         layer.register_forward_hook(lambda _, __, output: marks.append(type(output)))
-    with mode():
-        fast(randn(2, 3, 6, 6))
+    fast(randn(2, 3, 6, 6))
     assert marks == [Activation] * 4 + [torch.Tensor, Activation]  # one pool is unbatched
 
 
@@ -146,7 +152,7 @@ CODE = {
     "squeeze and excite": lambda a, b: (F.adaptive_avg_pool2d(b, 1).sigmoid() * a).view(-1),
     "upsampled pool": lambda a, b: F.interpolate(F.adaptive_avg_pool2d(b, 1), 3).view(-1),
     "as_strided": lambda a, b: a.as_strided((5,), (3,)),
-    "strides": lambda a, b: torch.tensor([*a.stride(), b.is_contiguous()]),
+    "strides": lambda a, b: a * sum([*a.stride(), b.is_contiguous()]),
     "permute": lambda a, b: a.permute(0, 2, 3, 1),
     "casts": lambda a, b: a.to(torch.float64).float().view(-1),
     "asked for channels-last": lambda a, b: a.to(memory_format=torch.channels_last) + b,
@@ -174,6 +180,14 @@ def test_a_models_own_code_sees_the_stock_layout(name):
     if outputs[0].requires_grad:
         expected, got = (torch.autograd.grad(output.sin().sum(), input) for output in outputs)
         torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CODE)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_so_it_does_with_no_gradients(mode, name):
+    models = pair(Then(CODE[name]))
+    with mode():
+        assert_same(*models, randn(2, 3, 6, 7))
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
@@ -214,7 +228,7 @@ def test_max_pooling(first):
 
 
 def test_a_method_other_than_forward():
-    """As a VAE's `decode`, which no hook on the model sees. Its result is settled on first use."""
+    """As a VAE's `decode`, which no hook on the model sees."""
     stock, fast = pair(Classifier().eval())
     input = randn(2, 3, 6, 6)
     with torch.inference_mode():
@@ -295,10 +309,13 @@ def test_the_whole_model_compiles():
 
 
 @pytest.mark.parametrize("code", ["arithmetic", "write through a view"])
-def test_a_compiled_part_takes_activations(code):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_compiled_part_takes_activations(gradients, code):
     torch.compiler.reset()
-    stock, fast = pair(Then(CODE[code]))
+    stock, fast = pair(Then(CODE[code]).requires_grad_(gradients))
     fast.code = torch.compile(fast.code, backend="aot_eager", fullgraph=True)
+    for _ in range(2 - gradients):  # the first call finds that it must not record
+        fast(randn(2, 3, 6, 7))
     assert_same(stock, fast, randn(2, 3, 6, 7))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(stock, fast, randn(2, 3, 6, 7))
@@ -311,11 +328,13 @@ def test_a_compiled_part_takes_activations(code):
         lambda model, input: torch.export.export(model, (input,)).module(),
         lambda model, input: torch.jit.trace(model, input),
         lambda model, input: torch.jit.script(model),
+        lambda model, input: torch.fx.symbolic_trace(model),
     ],
-    ids=["export", "trace", "script"],
+    ids=["export", "trace", "script", "fx"],
 )
-def test_exports_hold_pytorchs_ops(convert):
-    stock, fast = pair(Classifier().eval())
+@pytest.mark.parametrize("gradients", [False, True])
+def test_exports_hold_pytorchs_ops(gradients, convert):
+    stock, fast = pair(Classifier().eval().requires_grad_(gradients))
     with voxkern.backend("auto"):
         converted = convert(fast, randn(2, 3, 6, 6))
     input = randn(2, 3, 6, 6)
@@ -349,12 +368,12 @@ def test_norm_layers_keep_channels_last_and_their_statistics(marked, name):
     fast[1].register_forward_hook(look)
     for training in (True, True, False):
         input = arrange(randn(2, 4, 2, 3, 3))
-        with torch.no_grad():
-            expected, got = (network.train(training)(input) for network in (stock, fast))
+        input.requires_grad_()
+        expected, got = (network.train(training)(input) for network in (stock, fast))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_stride=True)
         torch.testing.assert_close(fast.state_dict(), stock.state_dict())
     assert lying == [1] * 3
-    calls = voxkern.explain(fast.requires_grad_(False), input)
+    calls = voxkern.explain(fast, input)
     assert [call.backend for call in calls] == ["triton"] * (1 + marked)
 
 
@@ -434,3 +453,32 @@ def test_a_custom_function_gets_the_stock_layout_in_both_passes():
 
 def test_an_image_is_pooled_as_an_unbatched_volume():
     assert_same(*pair(Then(lambda first, _: F.max_pool3d(first, 2))), randn(2, 3, 6, 6))
+
+
+def test_del_frees_the_weights_at_once():
+    model = voxkern.accelerate(Classifier().to(DEVICE).eval())
+    gc.disable()
+    try:
+        with torch.no_grad():
+            model(randn(2, 3, 6, 6))
+        memory = weakref.ref(model.features[0].weight.untyped_storage())
+        del model
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_shallow_copy_has_its_own_settings():
+    stock, fast = pair(nn.BatchNorm2d(3))
+    assert_same(stock.eval(), copy.copy(fast).eval(), randn(2, 3, 6, 6))
+
+
+def test_a_pickle_is_accelerated_in_another_process(tmp_path):
+    torch.save(voxkern.accelerate(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())), tmp_path / "m.pt")
+    code = f"""
+import torch, voxkern
+model = torch.load({str(tmp_path / "m.pt")!r}, weights_only=False).to({DEVICE!r})
+with torch.no_grad(), voxkern.backend("triton"):
+    print(*[call.fused for call in voxkern.explain(model, torch.ones(1, 3, 5, 5, device={DEVICE!r}))][:1])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "relu\n"

@@ -18,6 +18,7 @@ from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
 from voxkern.conv.hopper.halo import TILES
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.plan import plan
+from voxkern.conv.problem import RmsNorm
 from voxkern.runtime.hopper import nvrtc
 from voxkern.runtime.nonlinearity import SILU
 
@@ -29,7 +30,9 @@ VARIANTS = {
         (1, 64, 4, 8, 8), WEIGHT, F16, padding=1, padding_mode="replicate"
     )._replace(activation=SILU, bias=PLAIN.bias._replace(dtype=F32)),
     "tf32": problem_of((1, 64, 4, 8, 8), WEIGHT, F32, tf32=True),
-    "normalized": PLAIN._replace(activation=SILU, rms_eps=1e-6),
+    "normalized": PLAIN._replace(activation=SILU, rms_norm=RmsNorm(1e-6)),
+    "reflected": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, padding_mode="reflect"),
+    "joined": PLAIN._replace(earlier=PLAIN.input, joins_channels=True),
     "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }

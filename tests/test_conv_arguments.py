@@ -48,8 +48,8 @@ def test_bad_call(changes, message, backend):
 
 
 def test_bad_additions():
-    with pytest.raises(ValueError, match=r"padding_mode.*reflect"):
-        voxkern.conv3d(**call_with(padding_mode="reflect"))
+    with pytest.raises(ValueError, match=r"padding_mode.*circular"):
+        voxkern.conv3d(**call_with(padding_mode="circular"))
     with pytest.raises(RuntimeError, match="int or a pair"):
         voxkern.conv3d(**call_with(padding=[(1, 1, 1), 0, 0]))
     with pytest.raises(RuntimeError, match="weight is on meta"):

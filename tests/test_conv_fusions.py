@@ -12,8 +12,10 @@ from support import (
     OUR_BACKENDS,
     assert_fused_exact,
     channels_last,
+    gradients_on,
     integers,
     pytorch_conv,
+    pytorch_gradients,
     randn,
     run_on,
     scattered,
@@ -189,3 +191,38 @@ def test_the_compiler_takes_the_input_as_the_residual():
             torch.autograd.grad(op(input).sum(), input) for op in (compiled, block(pytorch_conv))
         )
     torch.testing.assert_close(ours, truth)
+
+
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("size", [(2, 2, 2), (3, 8, 9), (4, 17, 7)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": 1, "padding_mode": "reflect"},
+        {"padding": [(2, 0), (0, 1), (1, 0)], "padding_mode": ["replicate", "reflect", "reflect"]},
+        {"padding": [(1, 1), 1, 1], "padding_mode": ["reflect", "zeros", "zeros"]},
+        {"padding": 1, "padding_mode": "reflect", "upsample": (1, 2, 2)},
+    ],
+    ids=str,
+)
+def test_reflect_padding(options, size, backend):
+    input = channels_last(integers(2, 32, *size, dtype=F16))
+    weight = integers(32, 32, 3, 3, 3, dtype=F16)
+    for earlier in (None, input[:, :, :1]):
+        result = run_on(backend, input, weight, earlier=earlier, **options)
+        assert_fused_exact(result, input, weight, earlier=earlier, **options)
+
+
+def test_wide_reflect_padding_and_its_gradients():
+    options = {"padding": [(3, 1), (2, 4)], "padding_mode": "reflect", "stride": (2, 1)}
+    input, weight = integers(2, 3, 4, 5), integers(4, 3, 5, 2)
+    assert_fused_exact(run_on("triton", input, weight, **options), input, weight, **options)
+    gradient = integers(*pytorch_conv(input, weight, **options).shape)
+    found = gradients_on("triton", voxkern.conv2d, (input, weight), lambda _: gradient, **options)
+    truths = pytorch_gradients(pytorch_conv, (input, weight), gradient, **options)
+    torch.testing.assert_close([each.double() for each in found], truths, rtol=0, atol=0)
+
+
+def test_reflect_padding_must_be_less_than_the_input():
+    with pytest.raises(RuntimeError, match=r"reflect.*\(1, 1, 2, 5\)"):
+        voxkern.conv2d(randn(1, 1, 2, 5), randn(1, 1, 3, 3), padding=2, padding_mode="reflect")

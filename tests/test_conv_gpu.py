@@ -32,8 +32,9 @@ from voxkern.conv.hopper.tile import Tile
 from voxkern.conv.operands import after_flipping
 from voxkern.conv.portable import plan as portable
 from voxkern.conv.portable import transposed, weight_gradient
-from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.conv.problem import Problem, RmsNorm, WeightProblem
 from voxkern.runtime.device import describe
+from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import SILU
 
 pytestmark = pytest.mark.gpu
@@ -101,6 +102,22 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("tile", [tile for tile in halo.TILES if tile.side == 3], ids=str)
+@pytest.mark.usefixtures("guard_bands")
+def test_reflect_padding_and_a_cat_of_channels_in_every_hopper_tile(tile):
+    block, options = tile.pixel_bytes // 2, {"padding": 1, "padding_mode": "reflect"}
+    for size in ((2, 2, 2), (5, 65, 41)):
+        first, second = (
+            channels_last(integers(2, n, *size, dtype=BF16)) for n in (block, block + 8)
+        )
+        weight = channels_last(integers(tile.out_channels + 8, 2 * block + 8, 3, 3, 3, dtype=BF16))
+        problem = problem_of(second.shape, weight.shape, bias=False, **options)
+        problem = problem._replace(earlier=Layout.of(first), joins_channels=True)
+        (result,) = plan_with(halo, tile, problem)(second, weight, None, first, None)
+        assert_fused_exact(result, torch.cat([first, second], 1), weight, **options)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "bias"), [(BF16, True), (F32, False)], ids=str)
 @pytest.mark.parametrize("tile", im2col.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
@@ -164,7 +181,7 @@ def test_an_rms_norm_in_every_hopper_tile(tile):
         input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
         bias, gain = randn(2, channels, dtype=BF16)
         problem = problem_of(*shapes, padding=1)
-        problem = problem._replace(activation=SILU, rms_eps=100.0, gain=problem.bias)
+        problem = problem._replace(activation=SILU, rms_norm=RmsNorm(100.0), gain=problem.bias)
         pipeline = plan_with(halo, tile, problem)
         sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
         for factors in (gain, None):

@@ -258,7 +258,8 @@ print(tuple(model(torch.ones(1, 1, 3, 3, 4)).shape), torch.cuda.is_initialized()
 
 
 def test_imports_point_one_way():
-    order = ["runtime", "permute", "reduce", "pool", "norm", "conv", "models", "bench"]
+    families = ["permute", "reduce", "pool", "resample", "norm", "pointwise", "conv"]
+    order = ["runtime", *families, "fusion", "capture", "models", "bench"]
     for level, part in enumerate(order):
         code = "".join(path.read_text("utf-8") for path in (PACKAGE / part).rglob("*.py"))
         assert set(re.findall(r"from voxkern\.(\w+)", code)) <= set(order[: level + 1])

@@ -55,7 +55,7 @@ def assert_same_step(stock, fast, input, backend="triton"):
 def test_a_step_matches_stock(family, recipes):
     calls = assert_same_step(*pair(family), randn(*SHAPE))
     assert {call.backend for call in calls} == {"triton"}
-    assert {call.recipe for call in calls} - {""} == recipes
+    assert {call.fused for call in calls} - {""} == recipes
 
 
 def test_batch_norm_in_two_dimensions_trains_and_then_evaluates():
@@ -127,8 +127,10 @@ def test_a_block_as_one_node_gives_the_bits_of_two(needs_input, frozen, changes)
     with voxkern.backend(BACKEND), torch.autocast(DEVICE, F16):
         both_passes()
         voxkern.explain(both_passes)  # which lists the ops, and so runs them apart
-        with torch.no_grad():
-            assert_identical(block(input), found["_ConvNormBackward"][0])
+        with torch.no_grad():  # recorded, and without the bias that the norm takes out again
+            torch.testing.assert_close(
+                block(input), found["_ConvNormBackward"][0], atol=4e-3, rtol=0
+            )
     assert_identical(found["_ConvNormBackward"], found["_DifferentiableBackward"])
 
 
@@ -281,3 +283,25 @@ def test_two_processes_average_their_gradients(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert torch.equal(first, second)
     assert accuracy.measure(first, step(stock, input)).rms < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda block: block.norm.register_forward_hook(lambda *call: 2 * call[2]), "has a hook"),
+        (lambda block: block.all_modules.__setitem__(2, nn.Tanh()), "is a Tanh"),
+        (lambda block: nn.utils.parametrizations.weight_norm(block.conv), "is a Parametrized"),
+    ],
+)
+def test_a_recipe_steps_aside_for_a_changed_child(change, reason):
+    stock, fast = (model.encoder.stages[0][0].convs[0] for model in pair(unets.plain))
+    change(stock), change(fast)
+    calls = assert_same_step(stock, fast, randn(*SHAPE))
+    assert (calls[0].op, reason in calls[0].reason) == ("ConvDropoutNormReLU", True)
+
+
+def test_a_recipe_steps_aside_for_changed_code(monkeypatch):
+    stock, fast = (model.encoder.stages[0][0].convs[0] for model in pair(unets.plain))
+    forward = nn.LeakyReLU.forward
+    monkeypatch.setattr(nn.LeakyReLU, "forward", lambda *arguments: 2 * forward(*arguments))
+    assert "the code of LeakyReLU" in assert_same_step(stock, fast, randn(*SHAPE))[0].reason

@@ -100,8 +100,7 @@ def pipelines(device):
     for op, last in itertools.product(("group_norm", "rms_norm"), (False, True)):
         input = Layout.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
         weight = Layout((96,), (1,), BF16)
-        scale = Layout.dense((1, 96, 4, 30, 52), BF16, channels_last=True) if last else None
-        operands = input, weight, weight, None, None, scale, scale
+        operands = input, weight, weight, None, None, input if last else None
         yield op, norm.plan(Normalization(*operands, Norm(op, 1e-6, SILU, 32), input), device)
 
 

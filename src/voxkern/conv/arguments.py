@@ -35,10 +35,22 @@ class Window(NamedTuple):
     after: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    replicate: tuple[bool, ...]  # otherwise the padding is zeros
+    replicate: tuple[bool, ...]  # the padding repeats the input's pixels. Otherwise it is zeros.
     upsample: tuple[int, ...]  # 1 or 2. It comes before the padding.
     spread: tuple[int, ...]  # the distance between the input's pixels, with zeros in between
     transposed: bool = False  # the weight's channel axes are swapped, and its filter is flipped
+    reflect: tuple[bool, ...] = ()  # which of the replicated axes mirror them, if any does
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        """As `WINDOW_SCHEMA` has it. Compiled code writes reflect padding out."""
+        return self[:-1]
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """Each axis's padding, as `F.pad` names it."""
+        axes = zip(self.replicate, self.reflect or (False,) * len(self.stride), strict=True)
+        return tuple(["reflect" if b else "replicate" if a else "constant" for a, b in axes])
 
     @property
     def padding(self) -> tuple[tuple[int, int], ...]:
@@ -78,9 +90,10 @@ class Window(NamedTuple):
     def as_volume(self) -> "Window":
         if len(self.stride) == 3:
             return self
-        stride, before, after, dilation, groups, replicate, upsample, spread, transposed = self
-        moves = (1, *stride), (0, *before), (0, *after), (1, *dilation)
-        return Window(*moves, groups, (False, *replicate), (1, *upsample), (1, *spread), transposed)
+        stride, before, after, dilation, groups, replicate, upsample, spread, _, reflect = self
+        moves = (1, *stride), (0, *before), (0, *after), (1, *dilation), groups
+        sources = (False, *replicate), (1, *upsample), (1, *spread)
+        return Window(*moves, *sources, self.transposed, reflect and (False, *reflect))
 
     def folded(self, filter_size: Sequence[int]) -> tuple[int, ...]:
         """The input pixels that the filter covers, before upsampling."""
@@ -123,12 +136,16 @@ def parse_window(
         before = tuple([total // 2 for total in reach])
         after = tuple([total - total // 2 for total in reach])
     replicate, factors = (False,) * rank, (1,) * rank
+    reflect: tuple[bool, ...] = ()
     if padding_mode != "zeros":
-        replicate = _replicated_axes(padding_mode, before, after)
+        modes = _padding_modes(padding_mode, before, after)
+        replicate = tuple([mode != "zeros" for mode in modes])
+        reflect = tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else ()
     if upsample != 1:
         factors = _upsampling(upsample, filter_size, strides, dilations)
     groups = integer("groups", groups, 1)
-    return Window(strides, before, after, dilations, groups, replicate, factors, (1,) * rank)
+    moves = strides, before, after, dilations, groups
+    return Window(*moves, replicate, factors, (1,) * rank, False, reflect)
 
 
 def parse_transposed_window(
@@ -155,14 +172,15 @@ def parse_transposed_window(
     return Window(ones, before, after, dilations, groups, (False,) * rank, ones, strides, True)
 
 
-def _replicated_axes(mode: Any, before: Sequence[int], after: Sequence[int]) -> tuple[bool, ...]:
+def _padding_modes(mode: Any, before: Sequence[int], after: Sequence[int]) -> list[str]:
+    """An axis with no padding counts as "zeros"."""
     rank = len(before)
     modes = per_axis("padding_mode", mode if isinstance(mode, (tuple, list)) else [mode], rank)
-    if any(name not in ("zeros", "replicate") for name in modes):
-        raise ValueError(f"padding_mode must be 'zeros' or 'replicate', but got {mode!r}")
-    # Branching gives plain bools where the compiler has made the padding symbolic.
-    axes = [i for i in range(rank) if modes[i] == "replicate" and before[i] + after[i] > 0]
-    return tuple([i in axes for i in range(rank)])
+    if any(name not in ("zeros", "replicate", "reflect") for name in modes):
+        raise ValueError(
+            f"padding_mode must be 'zeros', 'replicate' or 'reflect', but got {mode!r}"
+        )
+    return [modes[i] if before[i] + after[i] > 0 else "zeros" for i in range(rank)]
 
 
 def _upsampling(
@@ -300,6 +318,12 @@ def output_shape(
         if extent == 0 and input[0] and input[1]:
             raise RuntimeError(
                 f"input may be empty only in batch or channels: shape {tuple(input)}"
+            )
+        widest = max(window.before[axis], window.after[axis])
+        if window.reflect and window.reflect[axis] and widest >= extent * window.upsample[axis]:
+            raise RuntimeError(
+                f"reflect padding must be less than the input's size, but got "
+                f"padding={window.padding} for input of shape {tuple(input)}"
             )
         spread = (extent * window.upsample[axis] - 1) * window.spread[axis] + 1
         padded = spread + window.before[axis] + window.after[axis]

@@ -49,7 +49,7 @@ def gradients(
     elif any(wanted):
         kinds = zip((input.dtype, weight.dtype, bias_dtype), wanted, strict=True)
         dtypes = [dtype if wish else None for dtype, wish in kinds]
-        found = list(_gradients(gradient, source, weight, backend, *dtypes, *plain))
+        found = list(_gradients(gradient, source, weight, backend, *dtypes, *plain.flat))
         results = [found.pop(0) if wish else None for wish in wanted]
 
     of_input, of_weight, of_bias = results

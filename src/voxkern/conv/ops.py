@@ -16,6 +16,7 @@ from voxkern.conv.arguments import (
     check_fused,
     check_tensors,
     op_name,
+    output_shape,
     parse_transposed_window,
     parse_window,
     working_dtype,
@@ -29,7 +30,7 @@ from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.nonlinearity import IDENTITY, SILU, Activation, Nonlinearity, parse_activation
+from voxkern.runtime.nonlinearity import IDENTITY, Activation, Nonlinearity, parse_activation
 
 
 def conv2d(
@@ -77,7 +78,7 @@ def conv3d(
     earlier: frames that come before the input's, as if joined to it by `torch.cat`.
     upsample: 1 or 2 for each axis. Nearest upsampling, folded into the filter.
     padding: an axis may also take a (before, after) pair.
-    padding_mode: "zeros" or "replicate", or one of them for each axis.
+    padding_mode: "zeros", "replicate" or "reflect", or one of them for each axis.
     cast_weight: accept a weight and bias of another floating type, and compute in the input's.
     residual: a tensor of the result's shape, to add to it.
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
@@ -131,7 +132,6 @@ class _Request(NamedTuple):
     backend: str
     channels_last: bool | None = None
     needs_gradient: bool = False
-    rms_eps: float | None = None
 
 
 # Input, weight, bias, earlier and residual.
@@ -167,6 +167,11 @@ def convolve(
     operands = input, weight, bias, earlier, residual
     dtype, backend = working_dtype(input, weight, bias, cast_weight), current_backend()
     needs_gradient = routing.needs_gradient(*operands)
+    if window.reflect and (needs_gradient or torch.compiler.is_compiling() or window.phases > 1):
+        input = reference.joined(input, earlier, dtype)
+        output_shape(input.shape, weight.shape, None, window)  # for its errors
+        input, window = reference.reflected(input, window)
+        operands = input, weight, bias, None, residual
     request = _Request(window, activation, dtype, backend, channels_last, needs_gradient)
 
     if reason := routing.obstacle(*operands):
@@ -178,33 +183,10 @@ def convolve(
     return _forward(operands, request)
 
 
-def convolve_and_normalize(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    window: Window,
-    earlier: Tensor | None,
-    gain: Tensor | None,
-    eps: float,
-) -> Tensor | None:
-    """For a recipe: the convolution, an RMS norm and SiLU in one kernel, or None if none can."""
-    check_fused(input, weight, window, earlier, None)
-    if gain is not None and (gain.shape, gain.device) != (weight.shape[:1], input.device):
-        return None
-    dtype = working_dtype(input, weight, bias, cast_weight=False)
-    request = _Request(window, SILU, dtype, current_backend(), True, rms_eps=eps)
-    operands = input, weight, _packed(bias), earlier, None, _packed(gain)
-    chosen = _plan_for(operands, request)
-    if isinstance(chosen, LeftToTorch):
-        return None
-    _note(operands, request, chosen)
-    return chosen(*operands)[0]
-
-
 def _forward(operands: _Operands, request: _Request) -> Tensor:
     if torch.compiler.is_compiling():
-        window, activation, dtype, backend, _, needs_gradient, _ = request
-        return _convolution(*operands, *window, *activation, dtype, backend, needs_gradient)
+        window, activation, dtype, backend, _, needs_gradient = request
+        return _convolution(*operands, *window.flat, *activation, dtype, backend, needs_gradient)
     return _run(operands, request)
 
 
@@ -236,9 +218,9 @@ def _cached_plan(
 
 
 def _problem(layouts: Sequence[Any], request: _Request, tf32: bool = False) -> Problem:
-    input, weight, bias, earlier, residual, *gain = layouts
-    window, activation, dtype, _, channels_last, _, rms_eps = request
-    fused: tuple[Any, ...] = earlier, residual, activation, rms_eps, *gain
+    input, weight, bias, earlier, residual = layouts
+    window, activation, dtype, _, channels_last, _ = request
+    fused = earlier, residual, activation
     tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
     return Problem(input, weight, bias, window, dtype, tf32, channels_last, *fused)
 

@@ -7,7 +7,7 @@ from voxkern.conv.arguments import Window
 from voxkern.conv.problem import FEW_FLOPS, Problem, is_head, is_ready
 from voxkern.runtime.backend import LeftToTorch, decline
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.routing import device_obstacle
 
@@ -22,7 +22,9 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if reason := device_obstacle(device, backend):
         return decline(backend, reason)
 
-    if problem.rms_eps is not None:  # without the Hopper kernel, the caller runs the norm apart
+    if problem.joins_channels and not _joins_whole_vectors(problem):
+        return LeftToTorch("we read a cat of channels in place only as whole vectors, ungrouped")
+    if problem.rms_norm is not None:  # without the Hopper kernel, the caller runs the norm apart
         bias = problem.bias or problem.input._replace(dtype=problem.dtype)
         fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
         return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
@@ -45,6 +47,12 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
 
     planner = transposed.plan if max(problem.window.spread) > 1 else portable.plan
     return after_flipping(problem, planner(problem.ordinary(), device))
+
+
+def _joins_whole_vectors(problem: Problem) -> bool:
+    parts = problem.earlier_size, problem.input.shape[1]
+    whole = not any(channels * problem.dtype.itemsize % VECTOR_BYTES for channels in parts)
+    return whole and problem.window.groups == 1 and not problem.window.transposed
 
 
 def _plan_hopper(problem: Problem, device: Device, backend: str) -> Plan:

@@ -1,8 +1,9 @@
 """When PyTorch's own convolution would give up precision, which is the only time that ours may."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Self
 
 import torch
 
@@ -10,16 +11,47 @@ from voxkern.conv.arguments import Window
 from voxkern.runtime.device import describe
 
 
+class CudnnSettings(NamedTuple):
+    """Those that change a result. They are global, and may change before a deferred call runs."""
+
+    enabled: bool
+    deterministic: bool
+    # `allow_tf32` raises once a program has used this newer setting, which reflects both.
+    fp32_precision: str
+
+    @classmethod
+    def now(cls) -> Self:
+        """Past the properties of `torch.backends.cudnn`, which take microseconds."""
+        precision = torch._C._get_fp32_precision_getter("cuda", "conv")
+        return cls(torch._C._get_cudnn_enabled(), torch._C._get_cudnn_deterministic(), precision)
+
+    @property
+    def allows_tf32(self) -> bool:
+        """NVIDIA's libraries put their variable above all of PyTorch's settings."""
+        allowed = self.enabled and self.fp32_precision == "tf32"
+        return allowed and os.environ.get("NVIDIA_TF32_OVERRIDE", "1") == "1"
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        present = self.now()
+        if present == self:
+            yield
+            return
+        self._apply()
+        try:
+            yield
+        finally:
+            present._apply()
+
+    def _apply(self) -> None:
+        torch._C._set_cudnn_enabled(self.enabled)
+        torch._C._set_cudnn_deterministic(self.deterministic)
+        torch._C._set_fp32_precision_setter("cuda", "conv", self.fp32_precision)
+
+
 def allows_tf32(dtype: torch.dtype) -> bool:
-    """By the program's settings. NVIDIA's libraries put their variable above all of PyTorch's."""
-    cudnn: Any = torch.backends.cudnn
-    return (
-        dtype == torch.float32
-        and cudnn.enabled
-        # `allow_tf32` raises once a program has used the newer setting, but this one reflects both.
-        and cudnn.conv.fp32_precision == "tf32"
-        and os.environ.get("NVIDIA_TF32_OVERRIDE", "1") == "1"
-    )
+    """By the program's settings."""
+    return dtype == torch.float32 and CudnnSettings.now().allows_tf32
 
 
 def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:

@@ -22,6 +22,13 @@ def is_ready(operand: Layout, dtype: torch.dtype) -> bool:
     return operand.dtype == dtype and operand.is_dense(channels_last=True)
 
 
+class RmsNorm(NamedTuple):
+    """It divides by the root of max(mean of the channels' squares, floor) + eps."""
+
+    eps: float
+    floor: float = 0.0
+
+
 class Problem(NamedTuple):
     input: Layout
     weight: Layout
@@ -33,20 +40,27 @@ class Problem(NamedTuple):
     earlier: Layout | None = None  # planes that come before the input's
     residual: Layout | None = None
     activation: Nonlinearity = IDENTITY
-    rms_eps: float | None = None  # if given, an RMS norm over the channels replaces the residual
+    rms_norm: RmsNorm | None = None  # it comes before the activation, and replaces the residual
     gain: Layout | None = None  # that norm's weight
+    joins_channels: bool = False  # `earlier` holds the first channels, and not the first planes
 
     @property
     def operands(self) -> tuple[Layout | None, ...]:
         """In the order that a plan takes their tensors."""
         usual = self.input, self.weight, self.bias, self.earlier, self.residual
-        return usual if self.rms_eps is None else (*usual, self.gain)
+        return usual if self.rms_norm is None else (*usual, self.gain)
 
     @property
     def joined_shape(self) -> tuple[int, ...]:
-        """The input's, with the earlier planes."""
-        images, channels, depth, *rest = self.input.shape
-        return images, channels, depth + (self.earlier.shape[2] if self.earlier else 0), *rest
+        """The input's, with the earlier planes or channels."""
+        shape = list(self.input.shape)
+        shape[1 if self.joins_channels else 2] += self.earlier_size
+        return tuple(shape)
+
+    @property
+    def earlier_size(self) -> int:
+        """Along the axis that `earlier` joins."""
+        return self.earlier.shape[1 if self.joins_channels else 2] if self.earlier else 0
 
     @property
     def is_transposed(self) -> bool:

@@ -107,14 +107,32 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
     return activation(output if residual is None else output + residual.to(output.dtype))
 
 
-def pad(input: Tensor, window: Window, modes: Sequence[str] = ("replicate", "constant")) -> Tensor:
+def pad(
+    input: Tensor, window: Window, modes: Sequence[str] = ("reflect", "replicate", "constant")
+) -> Tensor:
     for mode in modes:
-        replicates = mode == "replicate"
-        axes = zip(window.padding[::-1], window.replicate[::-1], strict=True)
-        sides = [side if kind == replicates else 0 for pair, kind in axes for side in pair]
+        axes = zip(window.padding[::-1], window.modes[::-1], strict=True)
+        sides = [side if kind == mode else 0 for pair, kind in axes for side in pair]
         if any(sides):
             input = F.pad(input, sides, mode)
     return input
+
+
+def reflected(input: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """With its upsampling and reflect padding written out, and the window that is left.
+
+    From slices, since the gradient of PyTorch's own reflect padding is not deterministic.
+    """
+    input, rank = upsampled(input, window), len(window.stride)
+    before, after, replicate = list(window.before), list(window.after), list(window.replicate)
+    for i in range(rank):
+        if window.reflect[i]:
+            head = input.narrow(2 + i, 1, before[i]).flip(2 + i)
+            tail = input.narrow(2 + i, input.shape[2 + i] - 1 - after[i], after[i]).flip(2 + i)
+            input = torch.cat([head, input, tail], 2 + i)
+            before[i], after[i], replicate[i] = 0, 0, False
+    moves = window.stride, tuple(before), tuple(after), window.dilation, window.groups
+    return input, Window(*moves, tuple(replicate), (1,) * rank, window.spread)
 
 
 def _transposed_arguments(weight: Tensor, window: Window) -> tuple[tuple[int, ...], ...]:

@@ -1,1 +1,1 @@
-"""Whole models: `accelerate`, `restore` and `explain`."""
+"""`accelerate` and `explain`, and what runs a model's layers where gradients are needed."""

@@ -1,37 +1,32 @@
 """Switching a model to our ops and back, in place."""
 
-import copy
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from voxkern.models import layers, recipes
-from voxkern.models.activation import settle
-from voxkern.models.stand_in import StandIn, stand_ins
+from voxkern.capture import attach
+from voxkern.capture.outermost import call_without_gradients, thread
+from voxkern.models import layers, recipes, unpickling
+from voxkern.models.activation import settle, tensors_in
+from voxkern.models.stand_in import StandIn
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_ENTRIES = "forward", "encode", "decode"
+
 
 def accelerate(model: Model) -> Model:
-    """Run the model's convolutions, norms and `MaxPool3d` layers on voxkern, and return it.
+    """Run the model on voxkern's kernels, fused by what it does, and return it.
 
-    Blocks that voxkern has a recipe for are fused. Classes, parameters, `state_dict` keys and hooks
-    stay. Outputs keep their memory format.
+    Classes, parameters, `state_dict` keys and hooks stay. Results keep their strides.
     """
     _check(model)
-    if _settle_outputs not in model._forward_hooks.values():
-        model.register_forward_hook(_settle_outputs)
+    outermost = {model}
     for module in model.modules():
-        layers.take_over(module)
-        recipes.take_over(module)
-        uses_module = any(type(found) is not layers.ConvForward for found in stand_ins(module))
-        needs_twin = uses_module or module is model or module._modules
-        if needs_twin and not hasattr(module, "__prepare_scriptable__"):
-            vars(module)["__prepare_scriptable__"] = partial(_scriptable, module)
-        if uses_module:
-            vars(module).setdefault("_replicate_for_data_parallel", partial(_replica, module))
+        unpickling.strip(module)
+        if not mark(module, module in outermost) and module in outermost:
+            outermost.update(module.children())
     return model
 
 
@@ -39,7 +34,8 @@ def restore(model: Model) -> Model:
     """Undo `accelerate`, and return the same model."""
     _check(model)
     for module in model.modules():
-        _restore_one(module)
+        unpickling.strip(module)
+        vars(module).pop(attach.MARK, None)
     return model
 
 
@@ -48,37 +44,87 @@ def _check(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
-def _settle_outputs(model: nn.Module, inputs: Any, outputs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        settle(outputs)
+class _Mark(NamedTuple):
+    methods: tuple[tuple[type, str], ...]  # that are wrapped for it
+    is_whole: bool  # the model, and not a part of it
+
+    def __reduce__(self) -> Any:
+        """Another process must wrap them too."""
+        named = [method for method in self.methods if "<locals>" not in method[0].__qualname__]
+        return _wrapped, (tuple(named), self.is_whole)
 
 
-def _scriptable(model: Model) -> Model:
-    """TorchScript would try to compile our hook, or our `forward`, so it gets a stock twin."""
-    twin = copy.copy(model)
-    twin._forward_hooks = model._forward_hooks.copy()
-    twin._modules = model._modules.copy()  # TorchScript puts the children's twins there
-    _restore_one(twin)
-    return twin
+def mark(module: nn.Module, is_whole: bool = False) -> bool:
+    """Returns whether it has a method to wrap. Most of PyTorch's own modules have none."""
+    kind = type(module)
+    inner = [each.method for each in layers.STAND_INS if issubclass(kind, each.layers)]
+    methods = [
+        (owner, name)
+        for name in dict.fromkeys([*_ENTRIES, *inner])
+        if (owner := attach.owner_of(kind, name))
+        and (inner or owner is nn.Sequential or not owner.__module__.startswith("torch."))
+    ]
+    if methods:
+        is_whole |= getattr(vars(module).get(attach.MARK), "is_whole", False)
+        vars(module)[attach.MARK] = _wrapped(tuple(methods), is_whole)
+    return bool(methods)
 
 
-def _replica(module: nn.Module) -> nn.Module:
-    """DataParallel copies a module's attributes, and so its stand-ins, which need new weights."""
-    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    for stand_in in stand_ins(replica):
-        vars(replica)[stand_in.method] = type(stand_in)(replica)
-    return replica
+def _wrapped(methods: tuple[tuple[type, str], ...], is_whole: bool) -> _Mark:
+    for owner, name in methods:
+        if attach.owner_of(owner, name) is owner:  # a pickle may outlive a library's version
+            attach.wrap(owner, name, _call)
+    return _Mark(methods, is_whole)
 
 
-def _restore_one(module: nn.Module) -> None:
-    # By value: a hook's handle would not survive copying the model.
-    for key, hook in list(module._forward_hooks.items()):
-        if hook is _settle_outputs:
-            del module._forward_hooks[key]
-    for stand_in in stand_ins(module):
-        del vars(module)[stand_in.method]
-    for name, value in list(vars(module).items()):
-        if isinstance(value, partial) and value.func in (_scriptable, _replica):
-            del vars(module)[name]
-        elif isinstance(value, StandIn):  # a library has wrapped it, and keeps it under this name
-            vars(module)[name] = value.stock_method
+def _call(wrapper: Any, stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or thread.trains:
+        return _by_stand_in(wrapper, stock, module, args, kwargs)
+    if thread.stock or torch._C._is_tracing():
+        return stock(module, *args, **kwargs)
+    if not _needs_gradients(module, args, kwargs):
+        settle([args, kwargs])
+        return call_without_gradients(stock, module, args, kwargs)
+    thread.trains = True
+    try:
+        result = _by_stand_in(wrapper, stock, module, args, kwargs)
+    finally:
+        thread.trains = False
+    if module._voxkern.is_whole:
+        settle(result)
+    return result
+
+
+def _needs_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    # A DataParallel replica holds its weights as plain attributes, out of sight.
+    return (
+        any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
+        or any(parameter.requires_grad for parameter in module.parameters())
+        or getattr(module, "_is_replica", False)
+    )
+
+
+def _by_stand_in(wrapper: Any, stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    stand_in = _stand_in_for(type(module), wrapper)
+    if stand_in is None:
+        return stock(module, *args, **kwargs)
+    return stand_in(module, stock)(*args, **kwargs)
+
+
+def _stand_in_for(kind: type, wrapper: Any) -> type[StandIn] | None:
+    """None for a call through `super()`, too."""
+    for stand_in in layers.STAND_INS:
+        if issubclass(kind, stand_in.layers) and getattr(kind, stand_in.method) is wrapper:
+            return stand_in
+    if not torch.compiler.is_compiling() and getattr(kind, "forward", None) is wrapper:
+        return recipes.RecipeForward if recipes.has_recipe(kind) else None
+    return None
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles of the first release name these here."""
+    if name in ("_settle_outputs", "_scriptable", "_replica"):
+        return getattr(unpickling, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -88,7 +88,7 @@ def _cached_plan(
         return None
 
     norm = Norm("instance_norm", float(eps), activation)
-    normalizing = Normalization(hidden, gain, shift, None, None, None, None, norm, hidden, True)
+    normalizing = Normalization(hidden, gain, shift, None, None, None, norm, hidden, True)
     pipeline = Pipeline(convolving.backend, *layouts)
     (result,) = pipeline.include(convolving, *pipeline.inputs[:3])
     pipeline.include(plan_norm(normalizing, device), result, *pipeline.inputs[3:])

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from voxkern.models.stand_in import stand_ins
+from voxkern.capture.attach import MARK
+from voxkern.capture.outermost import thread
 from voxkern.runtime import trace
 from voxkern.runtime.trace import Call
 
@@ -21,13 +21,13 @@ class Explanation(tuple[Call, ...]):
     def __repr__(self) -> str:
         if not self:
             return "No op of voxkern's, and no convolution, ran."
-        rows = [("layer", "recipe", "op", "operands", "backend", "kernel, or why not", "backward")]
+        rows = [("layer", "op", "operands", "fused", "backend", "kernel, or why not", "backward")]
         rows += [
             (
                 call.layer,
-                call.recipe,
                 call.op,
                 call.operands,
+                call.fused,
                 call.backend,
                 call.kernel or call.reason,
                 call.backward,
@@ -54,29 +54,30 @@ def explain(model_or_op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ex
 
 
 class _Labeller:
-    """Names the layer behind each call, and adds the convolution layers that made none."""
+    """Tells the trace which layer is running, and adds the convolution layers that made no call."""
 
     def __init__(self, model: object, calls: list[Call]) -> None:
         named = model.named_modules() if isinstance(model, nn.Module) else ()
         self.names = {id(module): name for name, module in named}
         self.calls = calls
-        self.first_call: dict[int, int] = {}
+        self.entered: dict[int, tuple[str, int]] = {}  # the outer layer, and the calls until then
         self.thread = threading.get_ident()
 
     def enter(self, module: nn.Module, inputs: Any) -> None:
         if self._is_listening():
-            self.first_call[id(module)] = len(self.calls)
+            self.entered[id(module)] = trace.recording.layer, self._count()
+            trace.recording.layer = self.names.get(id(module)) or type(module).__name__
 
     def leave(self, module: nn.Module, inputs: Sequence[Any], output: Any) -> None:
         if not self._is_listening():
             return
-        first = self.first_call[id(module)]
-        if isinstance(module, _ConvNd) and first == len(self.calls):
+        outer, before = self.entered[id(module)]
+        if isinstance(module, _ConvNd) and before == self._count():
             self.calls.append(_stock_call(module, inputs, output))
-        name = self.names.get(id(module)) or type(module).__name__
-        self.calls[first:] = [
-            replace(call, layer=call.layer or name) for call in self.calls[first:]
-        ]
+        trace.recording.layer = outer
+
+    def _count(self) -> int:
+        return len(self.calls) + trace.recording.deferred
 
     def _is_listening(self) -> bool:
         return not torch.compiler.is_compiling() and threading.get_ident() == self.thread
@@ -86,12 +87,14 @@ def _stock_call(module: _ConvNd, inputs: Sequence[Any], output: Any) -> Call:
     op = f"conv{'_transpose' * module.transposed}{len(module.kernel_size)}d"
     if len(module.kernel_size) == 1:
         reason = f"voxkern has no {op}"
-    elif stand_ins(module):
-        reason = "its forward does not reach our op"
+    elif MARK in vars(module):
+        reason = thread.reason or "its forward does not reach our op"
     else:
         reason = "the layer is not accelerated"
     dtype = getattr(output, "dtype", module.weight.dtype)
     operands = [tensor for tensor in inputs[:1] if isinstance(tensor, torch.Tensor)]
     backward = "torch" * getattr(output, "requires_grad", False)
-    described = trace.operands(dtype, *operands, module.weight)
-    return Call(op, described, "torch", reason=reason, backward=backward)
+    described = trace.described(dtype, *(each.shape for each in (*operands, module.weight)))
+    return Call(
+        op, described, "torch", reason=reason, backward=backward, layer=trace.recording.layer
+    )

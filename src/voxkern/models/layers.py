@@ -107,11 +107,4 @@ class PoolForward(LayerStandIn):
             return tuple(map(mark, result)) if module.return_indices else mark(result)
 
 
-_STAND_INS = ConvForward, TransposedForward, PoolForward, *NORM_STAND_INS
-
-
-def take_over(module: nn.Module) -> None:
-    """Leaves alone a module whose class, or whose owner, has already replaced the method."""
-    for stand_in in _STAND_INS:
-        if suits(stand_in, type(module)):
-            vars(module).setdefault(stand_in.method, stand_in(module))
+STAND_INS = ConvForward, TransposedForward, PoolForward, *NORM_STAND_INS

@@ -1,35 +1,31 @@
-"""What takes a method's place on one module."""
+"""What takes a method's place in a call that needs gradients, or that is being compiled."""
 
-import inspect
-from types import CodeType, MethodType
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
 
+from voxkern.models.unpickling import Unpickled
+
 
 class StandIn:
-    """Unlike a bound method, it follows its module through pickling and deep copies."""
-
     method: ClassVar[str] = "forward"
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, stock: Callable[..., Any] | None = None) -> None:
         self.module: Any = module
+        self._stock: Any = stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+        return self._stock(self.module, *args, **kwargs)
 
-    @property
-    def stock_method(self) -> MethodType:
-        return MethodType(getattr(type(self.module), self.method), self.module)
-
-    # `torch.export`, and libraries that match arguments by name, ask a `forward` for these.
-    @property
-    def __code__(self) -> CodeType:
-        return self.stock_method.__func__.__code__
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.stock_method)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the first release kept stand-ins on modules, and so pickled them."""
+        state = state | {"method": self.method}
+        self.__class__ = Unpickled  # type: ignore[assignment]
+        self.__setstate__(state)
 
 
 class LayerStandIn(StandIn):
@@ -50,12 +46,12 @@ def suits(stand_in: type[LayerStandIn], kind: type) -> bool:
 suits._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def serves(stand_in: type[LayerStandIn], module: nn.Module) -> bool:
+    """Whether it would run for this module: nobody has replaced the method on the instance."""
+    state = vars(module)
+    return "_voxkern" in state and stand_in.method not in state and suits(stand_in, type(module))
+
+
 def is_pytorchs(function: Any) -> bool:
     """By its globals, which `functools.wraps` does not copy."""
     return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn."))
-
-
-def stand_ins(module: nn.Module) -> list[StandIn]:
-    """Those in their method's place. A library that wraps one may keep it under another name."""
-    found = vars(module).items()
-    return [value for name, value in found if isinstance(value, StandIn) and name == value.method]

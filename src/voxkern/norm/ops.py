@@ -96,19 +96,6 @@ def rms_norm(
     return normalize(norm, input, weight, bias)
 
 
-def normalize_modulated(
-    norm: Norm,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    scale: Tensor | None = None,
-    shift: Tensor | None = None,
-) -> Tensor:
-    """For a recipe, which has made sure that our kernels can run and that no gradient is needed."""
-    check(norm, input, weight=weight, bias=bias)
-    return _run(norm, input.dtype, False, False, input, weight, bias, None, None, scale, shift)[0]
-
-
 def normalize(
     norm: Norm,
     input: Tensor,
@@ -246,7 +233,7 @@ def _forward(norm: Norm, *arguments: Any) -> list[Tensor]:
     """The last argument is a residual. Only recipes have one, and they are never compiled."""
     if torch.compiler.is_compiling():
         return _op(*norm.flat, *arguments[:-1])
-    return _run(norm, *arguments[:-1], None, arguments[-1])
+    return _run(norm, *arguments)
 
 
 def _run(
@@ -271,7 +258,7 @@ def _cached_plan(
     from voxkern.norm.plan import plan  # imports Triton, which may be missing
 
     layouts: list[Any] = [key and Layout(*key) for key in operands]
-    output = output_layout(layouts[0], dtype, norm.channels_last)
+    output = output_layout(layouts[0], dtype)
     return plan(Problem._make([*layouts, norm, output, keeps]), describe(device))
 
 
@@ -287,4 +274,4 @@ def _fake(op: str, *arguments: Any) -> list[Tensor]:
     _fake,
 )
 def _op(*arguments: Any) -> list[Tensor]:
-    return _run(Norm.from_flat(*arguments[:6]), *arguments[6:], None, None)
+    return _run(Norm.from_flat(*arguments[:6]), *arguments[6:], None)

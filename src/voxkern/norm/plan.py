@@ -3,11 +3,12 @@
 import torch
 
 from voxkern.norm import portable
-from voxkern.norm.problem import Problem, statistics_layout
+from voxkern.norm.problem import Norm, Problem, statistics_layout
 from voxkern.norm.tiling import add_launch, has_images, split_statistics, tiling
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.device import Device
+from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import constants
 
@@ -17,16 +18,18 @@ _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 def plan(problem: Problem, device: Device) -> Pipeline:
     """Its inputs are the problem's operands. Its outputs are the result, then kept statistics."""
-    pipeline, norm = Pipeline("triton", *problem[:7]), problem.norm
-    input, weight, bias, mean, variance, scale, shift = pipeline.inputs
+    pipeline, norm = Pipeline("triton", *problem[:6]), problem.norm
+    input, weight, bias, mean, variance, residual = pipeline.inputs
     output = pipeline.output(problem.output)
     remainder = None
     if norm.op != "rms_norm" and not mean:
-        mean, variance, remainder = _add_statistics(pipeline, problem, device)
+        allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
+        statistics = allocate(statistics_layout(norm.op, input.layout.shape))
+        mean, variance, remainder = _add_statistics(pipeline, norm, statistics, device)
 
-    tensors = [buffer.layout for buffer in (output, input, scale, shift) if buffer]
+    tensors = [buffer.layout for buffer in (output, input, residual) if buffer]
     tiled = tiling(norm, tensors, _TILE_ELEMENTS, has_images(mean and mean.layout))
-    buffers = [output, input, weight, bias, scale, shift]
+    buffers = [output, input, weight, bias, residual]
     kernel, programs = portable.rms_normalize, tiled.pixel_tiles
     if mean:
         kernel, programs = portable.standardize, tiled.tiles
@@ -36,13 +39,22 @@ def plan(problem: Problem, device: Device) -> Pipeline:
     return pipeline
 
 
-def _add_statistics(pipeline: Pipeline, problem: Problem, device: Device) -> list[Buffer]:
+def plan_statistics(input: Layout, norm: Norm, device: Device) -> Pipeline:
+    """Only the statistics, as `statistics_layout` has them."""
+    pipeline = Pipeline("triton", input)
+    _add_statistics(
+        pipeline, norm, pipeline.output(statistics_layout(norm.op, input.shape)), device
+    )
+    pipeline.kernel = pipeline.steps[0][0].kernel.__name__  # type: ignore[attr-defined]
+    return pipeline
+
+
+def _add_statistics(pipeline: Pipeline, norm: Norm, target: Buffer, device: Device) -> list[Buffer]:
     """Means and variances for each channel. Measured apart, channels are read as whole vectors."""
-    input, norm = problem.input, problem.norm
+    input = pipeline.inputs[0].layout
     dims = norm.measured_dims(len(input.shape))
     reduction = Reduction("var_mean", input, dims, False, torch.float32)
-    allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
-    mean, variance, remainder = split_statistics(allocate(statistics_layout(norm.op, input.shape)))
+    mean, variance, remainder = split_statistics(target)
     results = [variance, mean, remainder]
     add_reduction(pipeline, reduction, device, pipeline.inputs[:1], results, _MEASURED_CHANNELS)
     statistics = [mean, variance, remainder]

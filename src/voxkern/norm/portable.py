@@ -1,7 +1,7 @@
 """Norms, in Triton. Bound by memory: the result takes one read of the input, and one write.
 
 A tile is pixels by channels. `space` counts both. `axes` describes the output, the input and,
-where there are any, the scale and the shift: each by its pixel, channel and image axes.
+where there is one, the residual: each by its pixel, channel and image axes.
 """
 
 import triton
@@ -17,8 +17,7 @@ def standardize(
     input,
     weight,
     bias,
-    scale,
-    shift,
+    residual,
     means,  # this and the next two: for each image of `axes`, one value a channel
     variances,
     remainders,  # of the means, past fp32. They matter where the spread is far below the mean.
@@ -39,7 +38,7 @@ def standardize(
     if weight is not None:
         factor *= per_channel(weight, channel, space)
     values *= factor
-    _finish(output, values, bias, scale, shift, at, space, axes, slope, TILE, ACTIVATION)
+    _finish(output, values, bias, residual, at, space, axes, slope, TILE, ACTIVATION)
 
 
 @triton.jit
@@ -48,8 +47,7 @@ def rms_normalize(
     input,
     weight,
     bias,
-    scale,
-    shift,
+    residual,
     space,
     axes,
     eps,
@@ -76,7 +74,7 @@ def rms_normalize(
         scaled *= factor
         if weight is not None:
             scaled *= per_channel(weight, place[1], space)
-        _finish(output, scaled, bias, scale, shift, place, space, axes, slope, TILE, ACTIVATION)
+        _finish(output, scaled, bias, residual, place, space, axes, slope, TILE, ACTIVATION)
 
 
 @triton.jit
@@ -114,8 +112,7 @@ def _finish(
     output,
     values,
     bias,
-    scale,
-    shift,
+    residual,
     at,
     space,
     axes,
@@ -125,10 +122,8 @@ def _finish(
 ):
     if bias is not None:
         values += per_channel(bias, at[1], space)
-    if scale is not None:
-        values *= load(scale, at, space, axes, 2, TILE)
-    if shift is not None:
-        values += load(shift, at, space, axes, len(axes) - 1, TILE)
+    if residual is not None:
+        values += load(residual, at, space, axes, 2, TILE)
     store(output, activate(values, slope, ACTIVATION), at, space, axes, 0, TILE)
 
 

@@ -20,7 +20,6 @@ class Norm(NamedTuple):
     activation: Nonlinearity = IDENTITY
     groups: int = 1  # of a group norm
     dim: int = 1  # the channels'
-    channels_last: bool = False  # for the output, whatever the input is
 
     @property
     def flat(self) -> tuple[Any, ...]:
@@ -40,15 +39,14 @@ class Norm(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The result is activation((standardized * weight + bias) * scale + shift)."""
+    """The result is activation(standardized * weight + bias + residual)."""
 
     input: Layout
     weight: Layout | None  # this and the next three: contiguous, with a value for each channel
     bias: Layout | None
     mean: Layout | None  # given, and so not measured
     variance: Layout | None
-    scale: Layout | None  # this and the next are upsampled to the input, whose sizes theirs divide
-    shift: Layout | None
+    residual: Layout | None
     norm: Norm
     output: Layout
     keeps_statistics: bool = False  # as a second output: see `statistics_layout`
@@ -71,8 +69,8 @@ class Backward(NamedTuple):
         return [layout if wish else None for layout, wish in zip(layouts, self.wanted, strict=True)]
 
 
-def output_layout(input: Layout, dtype: torch.dtype, channels_last: bool = False) -> Layout:
-    channels_last = channels_last or (len(input.shape) in (4, 5) and input.looks_channels_last())
+def output_layout(input: Layout, dtype: torch.dtype) -> Layout:
+    channels_last = len(input.shape) in (4, 5) and input.looks_channels_last()
     return Layout.dense(input.shape, dtype, channels_last=channels_last)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from voxkern.norm.problem import Norm
-from voxkern.runtime.axes import Axis, memory_order, tile_side, vector_width, walk
+from voxkern.runtime.axes import Axis, axes_of, memory_order, tile_side, vector_width, walk
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
@@ -62,8 +62,8 @@ def tiling(norm: Norm, tensors: Sequence[Layout], elements: int, per_image: bool
     groups = memory_order(tensors[0], pixel_dims), [norm.dim], image_dims
     pixels, channels, images = (math.prod(shape[dim] for dim in group) for group in groups)
 
-    walks = [[_axes(tensor, shape, group) for group in groups] for tensor in tensors]
-    accesses = list(map(_access, tensors, walks))
+    walks = [[axes_of(tensor, group) for group in groups] for tensor in tensors]
+    accesses = list(map(access, tensors, walks))
     along_channels, vectors = zip(*accesses, strict=True)
     sides = _tile_shape(norm.op, pixels, channels, elements, along_channels[0], per_image)
     tile = Tile(
@@ -98,18 +98,7 @@ def add_launch(
     pipeline.add(launch, *buffers)
 
 
-def _axes(tensor: Layout, shape: tuple[int, ...], dims: list[int]) -> list[Axis]:
-    """A smaller tensor is upsampled by an inner axis of stride 0."""
-    axes = []
-    for dim in dims:
-        size = tensor.shape[dim]
-        if shape[dim] % size:
-            raise RuntimeError(f"shape {tuple(tensor.shape)} does not divide {tuple(shape)}")
-        axes += [Axis(shape[dim] // size, 0), Axis(size, tensor.strides[dim])]
-    return axes
-
-
-def _access(tensor: Layout, axes: list[list[Axis]]) -> tuple[bool, int]:
+def access(tensor: Layout, axes: list[list[Axis]]) -> tuple[bool, int]:
     """Whether accesses run along the channels, and their width."""
     pixels, channels, images = axes
     if any(axis.size > 1 and axis.stride == 1 for axis in channels):

@@ -1,6 +1,7 @@
 """What a pipeline asks of a kernel, in Triton or in CUDA C++."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 MOST_BLOCKS = 2**31 - 1  # along a grid's x axis, the only one that we use
@@ -28,8 +29,8 @@ class KernelCall(NamedTuple):
 class Launch(Protocol):
     """It is given an address or None for each buffer. The device is current."""
 
-    def begin_compiling(self) -> None:
-        """It does not wait, so that a pipeline's kernels can compile side by side."""
+    def begin_compiling(self) -> Future[Any] | None:
+        """It does not wait. None if there is nothing to compile."""
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         """Run on the current stream."""

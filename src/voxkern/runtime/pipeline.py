@@ -1,6 +1,7 @@
 """A plan that runs our kernels: its buffers, and the launches between them."""
 
 import functools
+from concurrent.futures import Future
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,6 +79,10 @@ class Pipeline:
             self.add(launch, *(buffer and moved(buffer) for buffer in buffers))
         return outputs
 
+    def begin_compiling(self) -> list[Future[Any]]:
+        """For the current device. It does not wait, so kernels compile side by side."""
+        return [coming for launch, _ in self.steps if (coming := launch.begin_compiling())]
+
     def __call__(self, first: Tensor, *others: Tensor | None) -> list[Tensor]:
         device, index = first.device, first.get_device()
         addresses: list[Any] = [None, first.data_ptr()]
@@ -120,8 +125,7 @@ class Pipeline:
     @functools.cached_property
     def _program(self) -> tuple[list[tuple[int, int]], list[tuple[Launch, Any]]]:
         """Which addresses lie within others, and which of them all each launch takes."""
-        for launch, _ in self.steps:
-            launch.begin_compiling()
+        self.begin_compiling()
         first_output = 1 + len(self.inputs)
         starts = {"input": 1, "output": first_output, "scratch": first_output + len(self._outputs)}
         parts: dict[tuple[int, int], int] = {}

@@ -1,7 +1,7 @@
 """The record of ops that `explain` reads."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,12 +20,14 @@ class Call:
     reason: str = ""  # why it was left to PyTorch
     backward: str = ""  # the backend of its gradients, if any are needed
     layer: str = ""
-    recipe: str = ""  # the class of the block whose recipe made the call
+    fused: str = ""  # the model's other ops that ran in the same kernel
 
 
 class _Recording(threading.local):
     def __init__(self) -> None:
         self.calls: list[Call] | None = None  # None while nobody listens
+        self.layer = ""  # the module that is running
+        self.deferred = 0  # convolutions whose calls are still to come, or came late
 
 
 recording = _Recording()
@@ -34,11 +36,12 @@ recording = _Recording()
 @contextmanager
 def record() -> Iterator[list[Call]]:
     calls: list[Call] = []
-    outer, recording.calls = recording.calls, calls
+    outer = recording.calls, recording.layer
+    recording.calls, recording.layer = calls, ""
     try:
         yield calls
     finally:
-        recording.calls = outer
+        recording.calls, recording.layer = outer
 
 
 def note(
@@ -50,15 +53,16 @@ def note(
 ) -> None:
     if torch.compiler.is_compiling() or recording.calls is None:
         return
-    described = operands(dtype or tensors[0].dtype, *tensors)
+    operands = described(dtype or tensors[0].dtype, *(tensor.shape for tensor in tensors))
     if isinstance(plan, Pipeline):
-        recording.calls.append(Call(op, described, plan.backend, plan.kernel, backward=backward))
+        call = Call(op, operands, plan.backend, plan.kernel, "", backward, recording.layer)
     else:
         needed = torch.is_grad_enabled() and tensors[0].requires_grad
         backward = backward or "torch" * needed
-        recording.calls.append(Call(op, described, "torch", "", plan.reason, backward))
+        call = Call(op, operands, "torch", "", plan.reason, backward, recording.layer)
+    recording.calls.append(call)
 
 
-def operands(dtype: torch.dtype, *tensors: torch.Tensor) -> str:
-    shapes = " * ".join("x".join(map(str, tensor.shape)) for tensor in tensors)
-    return f"{shapes} {str(dtype).removeprefix('torch.')}"
+def described(dtype: torch.dtype, *shapes: Sequence[int]) -> str:
+    sizes = " * ".join("x".join(map(str, shape)) for shape in shapes)
+    return f"{sizes} {str(dtype).removeprefix('torch.')}"

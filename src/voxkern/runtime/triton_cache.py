@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
-_lock = threading.RLock()
+from voxkern.runtime.background import shared_by_threads
 
 
 class _CheckedFiles(FileCacheManager):  # type: ignore[misc]
@@ -70,16 +69,15 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="voxkern-")
 
 
+@shared_by_threads
 @contextlib.contextmanager
 def checked_cache() -> Iterator[None]:
-    """For one thread at a time, as the setting is global. A user's own manager stays."""
-    with _lock:
-        chosen = knobs.cache.manager_class
-        if chosen is not None:
-            yield
-            return
-        knobs.cache.manager_class = _CheckedFiles
-        try:
-            yield
-        finally:
-            del knobs.cache.manager_class
+    """A user's own manager stays."""
+    if knobs.cache.manager_class is not None:
+        yield
+        return
+    knobs.cache.manager_class = _CheckedFiles
+    try:
+        yield
+    finally:
+        del knobs.cache.manager_class

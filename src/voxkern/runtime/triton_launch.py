@@ -8,6 +8,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import driver
 
+from voxkern.runtime.background import in_background
 from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.triton_cache import checked_cache
@@ -37,6 +39,7 @@ _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float
 # The builds whose private calling convention has run on a GPU. Forks, such as triton-windows and
 # those for ROCm and XPU, have other names, and nightly builds have longer versions.
 _TESTED_RELEASES = ("triton-3.6.0", "triton-3.7.1")
+_loading_lock = threading.Lock()  # Triton would show another thread a half-loaded kernel
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
 
@@ -77,8 +80,10 @@ class TritonLaunch:
             self._runners[device_index] = runner
         runner(addresses)
 
-    def begin_compiling(self) -> None:
-        """Triton compiles in the thread that launches, when it first does."""
+    def begin_compiling(self) -> Future[Any] | None:
+        if not isinstance(self.kernel, triton.JITFunction):
+            return None
+        return _coming(self.variant, torch.accelerator.current_device_index())
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
         if not (isinstance(self.kernel, triton.JITFunction) and is_tested_build()):
@@ -145,9 +150,15 @@ class TritonLaunch:
         return tuple(map(_plain, self._arguments_in_order))
 
     def _interpret(self, addresses: tuple[int | None, ...]) -> None:
+        given = list(zip(self.tensors, addresses, strict=True))
+        # The interpreter takes two buffers that begin at one address for the same.
+        sizes: dict[int | None, int] = {}
+        for layout, address in given:
+            if layout:
+                sizes[address] = max(sizes.get(address, 0), layout.span * layout.dtype.itemsize)
         memory = [
-            _host_memory(layout, address) if layout and address else None
-            for layout, address in zip(self.tensors, addresses, strict=True)
+            _host_memory(address, sizes[address], layout.dtype) if layout and address else None
+            for layout, address in given
         ]
         # The interpreter's bf16 arithmetic and rounding are wrong, so it is given fp32 instead.
         widened: list[Any] = [
@@ -192,11 +203,26 @@ class Variant:
 
 
 @functools.cache
+def _coming(variant: Variant, device_index: int) -> Future[Any]:
+    """The device is current. The thread that compiles makes no call to it."""
+    target = driver.active.get_current_target()
+
+    def build() -> Any:
+        with checked_cache():
+            compiled = variant.compile(target)
+            driver.active.launcher_cls(compiled.src, compiled.metadata)  # it may run a C compiler
+        return compiled
+
+    return in_background(build)
+
+
+@functools.cache
 def _loaded(variant: Variant, device_index: int) -> Any:
-    """Threads that race here each load their own. Triton would show one a half-loaded kernel."""
-    with checked_cache():
-        compiled = variant.compile()
-        _ = compiled[1, 1, 1]  # builds its launcher, and loads it on the current device
+    coming = _coming(variant, device_index)
+    # A build that failed, as for want of memory, gets another try, and raises in this thread.
+    compiled = variant.compile() if coming.exception() else coming.result()
+    with _loading_lock, checked_cache():
+        _ = compiled[1, 1, 1]  # loads it on the current device
     return compiled
 
 
@@ -229,6 +255,5 @@ def _c_values(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[Any]:
             yield _C_TYPES.get(kind, ctypes.c_void_p)(value)
 
 
-def _host_memory(layout: Layout, address: int) -> torch.Tensor:
-    buffer = (ctypes.c_byte * (layout.span * layout.dtype.itemsize)).from_address(address)
-    return torch.frombuffer(buffer, dtype=layout.dtype)
+def _host_memory(address: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_byte * size).from_address(address), dtype=dtype)

@@ -15,6 +15,8 @@ import triton
 from triton import knobs
 from triton.compiler import ASTSource
 
+from voxkern.runtime.background import shared_by_threads
+
 _OVERFLOW_MARKS = re.compile(r"(?: nuw| nsw)+(?= <2 x i32>)")
 
 
@@ -26,9 +28,10 @@ class SeparatelyCachedSource(ASTSource):  # type: ignore[misc]
         return hashlib.sha256(f"{super().hash()} {_OVERFLOW_MARKS.pattern}".encode()).hexdigest()
 
 
+@shared_by_threads
 @contextlib.contextmanager
 def avoiding_miscompiles() -> Iterator[None]:
-    """The hook is global, so enter under `checked_cache`'s lock. Other kernels take no harm."""
+    """The hook is global. Other kernels take no harm from it."""
     if not triton.__version__.startswith("3.6."):
         yield
         return

@@ -8,7 +8,7 @@ from typing import Any
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.convolutions import Convolution, ConvolutionGradients
 from voxkern.bench.cases.memory_ops import Normalization, Permutation, Pooling, Reduction
-from voxkern.bench.cases.training import TrainingCase
+from voxkern.bench.cases.training import InferenceCase, TrainingCase
 from voxkern.bench.cases.vaes import VaeCase
 from voxkern.bench.decoding import BadInput, decode
 
@@ -23,7 +23,7 @@ OPS: dict[str, type[Case]] = {
     "max_pool3d": Pooling,
     "permute": Permutation,
 }
-MODEL_OPS = {"encode": VaeCase, "decode": VaeCase, "train": TrainingCase}
+MODEL_OPS = {"encode": VaeCase, "decode": VaeCase, "train": TrainingCase, "infer": InferenceCase}
 _REMARKS = {"source", "use", "note"}  # keys that a short row may have, and that mean nothing here
 
 

@@ -1,4 +1,4 @@
-"""The training steps that are measured: networks at real sizes, with seeded random weights."""
+"""The training steps and predictions that are measured: networks at real sizes, with seeded random weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -39,7 +39,7 @@ class TrainingCase:
             )
         if self.model != "nnunet":
             return replace(self, input=(2, 3, 32, 32), config=_SHALLOW[self.model])
-        config = {key: stages[:2] for key, stages in self.config.items()}
+        config = {k: v if isinstance(v, bool) else v[:2] for k, v in self.config.items()}
         return replace(self, input=(1, 1, 4, 4, 8), config=config | {"features_per_stage": (8, 8)})
 
     def build(self, device: torch.device) -> tuple[nn.Module, Tensor]:
@@ -62,7 +62,23 @@ class TrainingCase:
         return (parameter.grad for parameter in model.parameters())
 
 
-def _nnunet(**config: Any) -> nn.Module:
+@dataclass(frozen=True)
+class InferenceCase(TrainingCase):
+    """A forward pass under autocast, with no gradients."""
+
+    op: str = field(default="infer", init=False)
+
+    def build(self, device: torch.device) -> tuple[nn.Module, Tensor]:
+        model, input = super().build(device)
+        return model.eval(), input
+
+    @torch.no_grad()
+    def run(self, model: nn.Module, input: Tensor, exact: bool = False) -> Iterable[Any]:
+        with torch.autocast(input.device.type, getattr(torch, self.dtype), enabled=not exact):
+            return [model(input)]
+
+
+def _nnunet(deep_supervision: bool = True, **config: Any) -> nn.Module:
     from dynamic_network_architectures.architectures.unet import PlainConvUNet
 
     network: nn.Module = PlainConvUNet(
@@ -77,7 +93,7 @@ def _nnunet(**config: Any) -> nn.Module:
         norm_op_kwargs={"eps": 1e-5, "affine": True},
         nonlin=nn.LeakyReLU,
         nonlin_kwargs={"inplace": True},
-        deep_supervision=True,
+        deep_supervision=deep_supervision,
         **config,
     )
     return network
@@ -125,7 +141,9 @@ _CASES = [
     TrainingCase("basicunet", "basicunet", (2, 1, 128, 128, 128)),
     TrainingCase("nnunet-anisotropic", "nnunet", (2, 1, 20, 320, 256), config=_ANISOTROPIC),
 ]
+_PREDICTING = _ISOTROPIC | {"deep_supervision": False}
 _OTHERS = [
+    InferenceCase("nnunet-infer", "nnunet", (1, 1, 128, 128, 128), config=_PREDICTING),
     TrainingCase("mednext", "mednext", (2, 1, 96, 96, 96), config=_MEDNEXT_S),
     TrainingCase("resnet50", "resnet50", (128, 3, 224, 224)),
     TrainingCase("convnext-t", "convnext_tiny", (128, 3, 224, 224)),

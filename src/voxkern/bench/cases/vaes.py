@@ -105,6 +105,47 @@ FAMILIES = {
         (3, 8, 12),
         (4, 4, 6),
     ),
+    "qwen-image": Family(
+        "AutoencoderKLQwenImage",
+        {},
+        (3, 1, 1328, 1328),
+        (16, 1, 166, 166),
+        {key: value for key, value in _SMALL_WAN.items() if key != "decoder_base_dim"},
+        (3, 1, 8, 12),
+        (4, 1, 2, 3),
+    ),
+    "ltx2": Family(
+        "AutoencoderKLLTX2Video",
+        {"decoder_causal": False},
+        (3, 121, 512, 768),
+        (128, 16, 16, 24),
+        {
+            "latent_channels": 8,
+            "patch_size": 2,
+            "block_out_channels": (16,),
+            "down_block_types": ("LTX2VideoDownBlock3D",),
+            "downsample_type": ("spatiotemporal",),
+            "decoder_block_out_channels": (16,),
+            "decoder_inject_noise": (False, False),
+            "upsample_type": ("spatiotemporal",),
+            "upsample_residual": (True,),
+            "upsample_factor": (2,),
+        }
+        | dict.fromkeys(("layers_per_block", "decoder_layers_per_block"), (1, 1))
+        | dict.fromkeys(("spatio_temporal_scaling", "decoder_spatio_temporal_scaling"), (True,)),
+        (3, 3, 8, 12),
+        (8, 2, 2, 3),
+    ),
+    "hunyuan15": Family(
+        "AutoencoderKLHunyuanVideo15",
+        {},
+        (3, 9, 480, 848),
+        (32, 3, 30, 53),
+        {"latent_channels": 4, "block_out_channels": (8, 16, 16), "layers_per_block": 1}
+        | {"spatial_compression_ratio": 4, "temporal_compression_ratio": 2},
+        (3, 3, 8, 12),
+        (4, 2, 2, 3),
+    ),
 }
 
 

@@ -89,7 +89,7 @@ struct Epilogue {
   const float* scales;  // of folded filters: see fold.py
   const Bias* gain;     // of the RMS norm, or null
   int channels, depth, height, width;
-  float slope, eps;
+  float slope, eps, floor;
   int prefetches;  // whether the residual has a tensor map
 
   // Starting from the bias costs no more than starting from zero.
@@ -177,7 +177,8 @@ struct Epilogue {
     for (float& factor : factors) {
       factor += __shfl_xor_sync(~0u, factor, 1);
       factor += __shfl_xor_sync(~0u, factor, 2);
-      factor = rsqrtf(__fdividef(factor, channels) + eps);
+      factor = __fdividef(factor, channels);
+      factor = rsqrtf((factor < floor ? floor : factor) + eps);  // `fmaxf` would drop a NaN
     }
   }
 

@@ -65,6 +65,8 @@ def obstacle(problem: Problem) -> str | None:
     gaps = gap_bytes(problem.joined_shape, problem.dtype)
     if in_channels % vector and (window.phases > 1 or gaps > MOST_GAP_BYTES):
         return f"Hopper takes this layer only with input channels in multiples of {vector}"
+    if "reflect" in volume.window.modes[1:] and _needs_border(volume):
+        return "Hopper reflects rows and columns only alike, by one pixel, under a 3x3 filter"
     if _needs_border(volume) and _bordered_bytes(volume) > _room_for_a_copy(volume):
         return "Hopper would write out more replicate padding than its scratch memory holds"
     if window.upsample[-2:] != (1, 1) and (
@@ -73,6 +75,8 @@ def obstacle(problem: Problem) -> str | None:
         return "Hopper upsamples rows and columns only together, under a 3x3 filter padded alike"
     if window.groups > 1 and not tiles(problem):
         return "no tile of Hopper's divides the channels of these groups"
+    if problem.joins_channels and not tiles(problem):
+        return "no tile of Hopper's divides the channels of the first input"
     if not tiles(problem):
         return "no tile of Hopper's holds all of a pixel's channels"
     if _most_items(Work.of(problem)) > MOST_COUNT:
@@ -139,18 +143,20 @@ def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
     launch = halo_launch(
         operands.problem, operands.weight.layout, Work.of(problem), schedule, device.processors
     )
-    name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_eps is not None)
+    name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_norm is not None)
     return operands.finish(name, launch, operands.scales, operands.gain)
 
 
 def tiles(problem: Problem) -> list[Tile]:
     work = Work.of(problem)
-    least_channels = 0 if problem.rms_eps is None else work.out_channels
+    least_channels = 0 if problem.rms_norm is None else work.out_channels
+    first_bytes = problem.joins_channels * problem.earlier_size * problem.dtype.itemsize
     return [
         tile
         for tile in TILES
         if tile.side == work.filter_side
         and tile.out_channels >= least_channels
+        and first_bytes % tile.pixel_bytes == 0
         and (work.filter_depth == 3 or not tile.marching)
         and (problem.window.groups == 1 or _divides_groups(tile, problem))
     ]
@@ -173,6 +179,10 @@ def _needs_border(volume: Problem) -> bool:
     """The kernel replicates rows and columns alike, and only from an edge within a 3x3 halo."""
     padding, replicate = volume.window.padding[1:], volume.window.replicate[1:]
     side = volume.weight.shape[3]
+    if "reflect" in (modes := volume.window.modes[1:]) and (
+        side != 3 or "replicate" in modes or max(map(max, padding)) > 1
+    ):
+        return True
     return any(replicate) and any(
         side > 3 or max(sides) >= (side if replicated else 1)
         for sides, replicated in zip(padding, replicate, strict=True)

@@ -24,7 +24,7 @@ class _Schedule(ctypes.Structure):
 
 class _Window(ctypes.Structure):
     _fields_ = (
-        *fields(c_int, "in_depth in_height in_width in_channels earlier_depth filter_depth"),
+        *fields(c_int, "in_depth in_height in_width in_channels earlier_size filter_depth"),
         *fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
         ("group_outputs", Divisor),
     )
@@ -81,7 +81,7 @@ def halo_launch(
     sliding = _Window(
         *problem.joined_shape[2:],
         problem.weight.shape[1],
-        problem.earlier.shape[2] if problem.earlier else 0,
+        problem.earlier_size,
         work.filter_depth,
         *window.before,
         folded_depth=window.upsample[0] - 1,
@@ -91,7 +91,7 @@ def halo_launch(
     blocks = min(schedule.items, processors)
     # A folded patch's pixels are no box, and TMA cannot address ragged ones.
     prefetches = bool(residual) and work.phases == 1 and not is_ragged(problem)
-    scalars = problem.activation.slope, problem.rms_eps or 0.0, prefetches
+    scalars = problem.activation.slope, *(problem.rms_norm or (0.0, 0.0)), prefetches
     arguments = _Arguments(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,

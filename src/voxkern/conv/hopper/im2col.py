@@ -144,7 +144,7 @@ def plan(problem: Problem, device: Device, schedule: InPieces[Tile]) -> Pipeline
         box=(block, _tile_channels(tile) // CLUSTER, 1),
     )
     input_map = gather.input_map(volume.input, block, _tile_pixels(tile))
-    epilogue = out_channels, *out_size, problem.activation.slope, 0.0, False
+    epilogue = out_channels, *out_size, problem.activation.slope, 0.0, 0.0, False
     launch = CudaLaunch(
         tile_source(tile, problem),
         blocks=CLUSTER * min(items, device.processors // CLUSTER),

@@ -24,7 +24,7 @@ class Epilogue(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "output residual bias scales gain"),
         *fields(c_int, "channels depth height width"),
-        *fields(c_float, "slope eps"),
+        *fields(c_float, "slope eps floor"),
         ("prefetches", c_int),
     )
 
@@ -47,13 +47,16 @@ def source(
     halo_stages, weight_stages = stages or tile.stages
     dtype, bias = problem.dtype, problem.bias
     mended, scaled = any(problem.window.replicate[-2:]), problem.window.phases > 1
+    in_depth, *in_plane = (mode == "reflect" for mode in problem.window.as_volume().modes)
     config = f"""#pragma once
 using Element = {str(dtype).removeprefix("torch.")};
 using Bias = {str(bias.dtype if bias else dtype).removeprefix("torch.")};
 constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
 constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
 constexpr bool RAGGED = {int(is_ragged(problem))}, MENDED = {int(mended)};
-constexpr bool NORMALIZED = {int(problem.rms_eps is not None)}, SCALED = {int(scaled)};
+constexpr bool NORMALIZED = {int(problem.rms_norm is not None)}, SCALED = {int(scaled)};
+constexpr bool REFLECTS_DEPTH = {int(in_depth)}, REFLECTS_PLANE = {int(any(in_plane))};
+constexpr bool JOINS_CHANNELS = {int(problem.joins_channels)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
 constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};

@@ -1,5 +1,5 @@
-// Replicate padding within a plane. TMA pads only with zeros, so the loading warpgroup's spare warps
-// copy each image's edge pixels outwards in shared memory, between the load and the multiplies.
+// Replicate and reflect padding within a plane. TMA pads only with zeros, so the loading warpgroup's
+// spare warps copy each image's pixels outwards in shared memory, between the load and the multiplies.
 #pragma once
 #include "schedule.cuh"
 
@@ -32,7 +32,8 @@ struct Mender {
     if (bottom - top == LAST && right - left == LAST) return;
 #pragma unroll 1
     for (int pixel = lane_index(); pixel < HALO * HALO; pixel += WARP) {
-      const int source = clamp(pixel / HALO, top, bottom) * HALO + clamp(pixel % HALO, left, right);
+      const int source = padding_source<REFLECTS_PLANE>(pixel / HALO, top, bottom) * HALO +
+                         padding_source<REFLECTS_PLANE>(pixel % HALO, left, right);
       if (source == pixel) continue;
 #pragma unroll 1
       for (int byte = 0; byte < PIXEL_BYTES; byte += 32) {

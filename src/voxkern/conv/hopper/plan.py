@@ -21,7 +21,7 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     if reason := size_obstacle(problem):
         return LeftToTorch(reason)
     ordinary = problem.ordinary()
-    if problem.rms_eps is not None:
+    if problem.rms_norm is not None:
         if reason := halo.obstacle(problem) or halo.handicap(problem, device):
             return LeftToTorch(reason)
         return halo.plan(problem, device, halo.schedules(problem, device)[0])

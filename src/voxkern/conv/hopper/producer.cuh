@@ -4,7 +4,7 @@
 
 struct Producer {
   const TensorMap& input;     // channel, width, height, depth, image
-  const TensorMap& earlier;   // the same, for the planes that come before the input's
+  const TensorMap& earlier;   // the same, for the planes or channels that come before the input's
   const TensorMap& weight;    // in channel, out channel, depth tap, plane tap, folded filter
   const TensorMap* residual;  // like the input. Null if there is none to prefetch.
   const Schedule& schedule;
@@ -23,7 +23,8 @@ struct Producer {
         int steps = window.steps(pass);
         for (int plane = planes.first; plane < planes.end; ++plane)
           for (int channel = 0; channel < window.in_channels; channel += IN_CHANNELS) {
-            load_halos(item.pillars, corner, clamp(plane, 0, window.in_depth - 1), first_input + channel);
+            const int source = padding_source<REFLECTS_DEPTH>(plane, 0, window.in_depth - 1);
+            load_halos(item.pillars, corner, source, first_input + channel);
             if (residual && --steps == 0) prefetch_residual(item, patch, pass);
 #pragma unroll 1
             for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS)
@@ -35,11 +36,13 @@ struct Producer {
 
   // One halo a lane. TMA fills what lies outside the input with zeros, which is the padding.
   DEVICE void load_halos(int count, Patch corner, int plane, int channel) {
-    const bool early = plane < window.earlier_depth;
+    int& joined = JOINS_CHANNELS ? channel : plane;
+    const bool early = joined < window.earlier_size;
+    if (!early) joined -= window.earlier_size;
     halos.acquire(count * HALO_BYTES);
     if (lane_index() < count)
       tma_load(halos.stage() + lane_index() * HALO_STRIDE, early ? earlier : input, halos.filled(), channel,
-               corner.column, corner.row, early ? plane : plane - window.earlier_depth, corner.image);
+               corner.column, corner.row, plane, corner.image);
     __syncwarp();
     halos.advance();
   }

@@ -45,6 +45,13 @@ struct Schedule {
   }
 };
 
+// The position from `first` to `last` that replicate or reflect padding reads in place of this one.
+template <bool REFLECTS>
+DEVICE int padding_source(int position, int first, int last) {
+  if constexpr (REFLECTS) position = last - abs(last - first - abs(position - first));
+  return clamp(position, first, last);
+}
+
 // The input planes of one pass over the accumulators, less those that are only zero padding.
 struct Planes {
   int first, end;
@@ -53,7 +60,7 @@ struct Planes {
 // Padding counts pixels of the upsampled input. All else counts those in memory, and folded taps.
 struct Window {
   int in_depth, in_height, in_width, in_channels;  // the channels of one group
-  int earlier_depth;  // of `in_depth`, the planes that the other tensor holds
+  int earlier_size;  // the planes, or if JOINS_CHANNELS the channels, that the other tensor holds
   int filter_depth;
   int pad_depth, pad_height, pad_width;
   int folded_depth, replicate_depth;  // 0 or 1

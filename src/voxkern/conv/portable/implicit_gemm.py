@@ -25,7 +25,7 @@ def implicit_gemm(
     input,
     weight,  # dense: parity, out channel, depth, height, width, in channel
     bias,
-    earlier,  # the planes before the input's
+    earlier,  # the planes, or if JOINS_CHANNELS the channels, before the input's
     residual,  # laid out like the output
     scales,  # of folded filters, one for each out channel
     pixels,  # of one phase of the output, over the whole batch
@@ -38,13 +38,15 @@ def implicit_gemm(
     dilation,
     input_strides,  # this and the next: image, channel, depth, height, width
     earlier_strides,
-    earlier_depth,
+    earlier_size,
     slope,
     FILTER: tl.constexpr,  # once folded
     GROUP_IN_CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,  # this and the next two, per axis. Whether a tap can fall outside.
+    PADDED: tl.constexpr,  # this and the next three, per axis. Whether a tap can fall outside.
     REPLICATE: tl.constexpr,
+    REFLECT: tl.constexpr,
     UPSAMPLE: tl.constexpr,
+    JOINS_CHANNELS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
@@ -73,7 +75,7 @@ def implicit_gemm(
     first_channel = group * GROUP_IN_CHANNELS
     rows = _rows(image, first_channel, origin, input_strides, REPLICATE)
     if earlier is not None:
-        rows -= tl.cast(earlier_depth, INDEX) * input_strides[2]
+        rows -= tl.cast(earlier_size, INDEX) * input_strides[2 - JOINS_CHANNELS]
         earlier_rows = _rows(image, first_channel, origin, earlier_strides, REPLICATE)
     filters = group * group_out_channels + tl.minimum(group_channel, group_out_channels - 1)
     weight += tl.cast(parity, INDEX) * groups * group_out_channels * TERMS
@@ -96,16 +98,22 @@ def implicit_gemm(
         inside = exists[None, :]
         for axis in tl.static_range(3):
             move = tl.cast(taps[axis], INDEX) * dilation[axis]
-            if REPLICATE[axis]:
+            if REFLECT[axis]:
+                last = in_size[axis] - 1
+                move = last - tl.abs(last - tl.abs(origin[axis] + move))
+            elif REPLICATE[axis]:
                 move = tl.minimum(tl.maximum(origin[axis] + move, 0), in_size[axis] - 1)
             elif PADDED[axis]:
                 inside &= is_below(origin[axis] + move, in_size[axis])
             moves += (move,)
         source = input + (rows + _offset(channel, moves, input_strides))
         if earlier is not None:
-            plane = moves[0] if REPLICATE[0] else origin[0] + moves[0]
+            if JOINS_CHANNELS:
+                joined = channel
+            else:
+                joined = moves[0] if REPLICATE[0] else origin[0] + moves[0]
             other = earlier + (earlier_rows + _offset(channel, moves, earlier_strides))
-            source = tl.where(plane < earlier_depth, other, source)
+            source = tl.where(joined < earlier_size, other, source)
         patches = tl.load(source, inside, 0.0)
         weights = tl.load(weight + filters[None, :] * TERMS + term[:, None], exists[:, None], 0.0)
         sums, lost = multiply_add(patches, weights, sums, lost, TF32)

@@ -105,9 +105,10 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
     group_out_channels, in_size = out_channels // window.groups, problem.joined_shape[2:]
     padded_size = [n + abs(a) + abs(b) for n, (a, b) in zip(in_size, window.padding, strict=True)]
     padded = [
-        source._replace(shape=(*input.shape[:2], *padded_size))
+        source._replace(shape=(*problem.joined_shape[:2], *padded_size))
         for source in (input, earlier or input)
     ]
+    joined_multiple = input.vector if problem.joins_channels else 1
     arguments = {
         "pixels": _phase_pixels(problem),
         "groups": window.groups,
@@ -119,13 +120,15 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         "dilation": window.dilation,
         "input_strides": strides_of(input, vectors),
         "earlier_strides": earlier and strides_of(earlier, vectors),
-        "earlier_depth": earlier and earlier.shape[2],
+        "earlier_size": earlier and Multiple(problem.earlier_size, joined_multiple),
         "slope": problem.activation.slope,
     } | constants(
         FILTER=tuple(weight.shape[2:]),
         GROUP_IN_CHANNELS=group_in_channels,
         PADDED=tuple(any(sides) for sides in window.padding),
         REPLICATE=window.replicate,
+        REFLECT=window.reflect or (False,) * 3,
+        JOINS_CHANNELS=problem.joins_channels,
         UPSAMPLE=window.upsample,
         ACTIVATION=problem.activation.name,
         TF32=problem.tf32,

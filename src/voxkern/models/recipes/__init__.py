@@ -1,25 +1,6 @@
-"""Fused forward passes for known blocks. Importing a family's file registers its recipes."""
+"""Fused training steps for known blocks. Importing a family's file registers its recipes."""
 
-from voxkern.models.recipes import (
-    autoencoder_kl,
-    cogvideox,
-    hunyuan,
-    ltx,
-    mednext,
-    monai,
-    nnunet,
-    wan,
-)
-from voxkern.models.recipes.forward import take_over
+from voxkern.models.recipes import mednext, monai, nnunet
+from voxkern.models.recipes.forward import RecipeForward, has_recipe
 
-__all__ = [
-    "autoencoder_kl",
-    "cogvideox",
-    "hunyuan",
-    "ltx",
-    "mednext",
-    "monai",
-    "nnunet",
-    "take_over",
-    "wan",
-]
+__all__ = ["RecipeForward", "has_recipe", "mednext", "monai", "nnunet"]

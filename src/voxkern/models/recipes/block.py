@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from voxkern.models.layers import ConvForward
 from voxkern.models.recipes import upstream
-from voxkern.models.stand_in import StandIn
+from voxkern.models.stand_in import serves
 
 
 class Block:
@@ -20,7 +20,7 @@ class Block:
         self,
         kind: type | str,
         when: Callable[[Any], object] = lambda module: True,
-        **children: "Child",
+        **children: "Choice",
     ) -> None:
         self.kind, self._when, self._children = kind, when, children
 
@@ -43,19 +43,13 @@ class Block:
         return None
 
 
-# One block, a choice of them where None means no child, or a ModuleList of one choice.
+# One block, or a choice of them where None means no child.
 Choice = Block | tuple[Block | None, ...]
-Child = Choice | list[Choice]
 
 
 def _child_misfit(
-    child: nn.Module | None, expected: Child, parameters: list[Tensor | None], path: str
+    child: nn.Module | None, expected: Choice, parameters: list[Tensor | None], path: str
 ) -> str | None:
-    if isinstance(expected, list):
-        for name, member in child._modules.items() if child is not None else ():
-            if reason := _child_misfit(member, expected[0], parameters, f"{path}.{name}"):
-                return reason
-        return None
     for block in expected if isinstance(expected, tuple) else (expected,):
         if block is None and child is None:
             return None
@@ -68,14 +62,13 @@ def _child_misfit(
 
 def _is_hooked(module: nn.Module) -> bool:
     """Offloading libraries replace `forward` on the instance, and `compile` the whole call."""
-    forward = vars(module).get("forward")
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl
-        or not (forward is None or isinstance(forward, StandIn))
+        or "forward" in vars(module)
     )
 
 
@@ -88,18 +81,12 @@ def sequential(*members: Choice) -> Block:
 
 def is_plain_conv(conv: Any) -> bool:
     """It pads with zeros, if at all, and nobody has taken its arithmetic from us."""
-    ours = isinstance(vars(conv).get("_conv_forward"), ConvForward)
+    ours = serves(ConvForward, conv)
     return ours and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
 
-def can_fold_upsampling(conv: Any) -> bool:
-    return set(conv.kernel_size) == {3} and set(conv.stride + conv.dilation) == {1}
-
-
 CONV2D, CONV3D = Block(nn.Conv2d, is_plain_conv), Block(nn.Conv3d, is_plain_conv)
-GROUP_NORM, SILU, IDENTITY = Block(nn.GroupNorm), Block(nn.SiLU), Block(nn.Identity)
 IDLE_DROPOUTS = tuple(
     Block(kind, lambda dropout: not (dropout.training and dropout.p))
     for kind in (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 )
-IDLE_DROPOUT = IDLE_DROPOUTS[0]

@@ -32,15 +32,15 @@ def _block(kind: str) -> Block:
     )
 
 
-@recipe(_block("MedNeXtBlock"), trains=True)
+@recipe(_block("MedNeXtBlock"))
 def plain_block(block: Any, input: Tensor) -> Any:
     if not _is_usual(block, input):
         return NotImplemented
     return pass_on(_body(block, input, input if block.do_res else None), None)
 
 
-@recipe(_block("MedNeXtDownBlock"), trains=True)
-@recipe(_block("MedNeXtUpBlock"), trains=True)
+@recipe(_block("MedNeXtDownBlock"))
+@recipe(_block("MedNeXtUpBlock"))
 def resampling_block(block: Any, input: Tensor) -> Any:
     """The stock block that upsamples pads both terms of its sum. Here the sum is padded."""
     if block.do_res or not _is_usual(block, input):

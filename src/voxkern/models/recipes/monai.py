@@ -22,7 +22,7 @@ CONVOLUTION = Block(
 )
 
 
-@recipe(CONVOLUTION, trains=True)
+@recipe(CONVOLUTION)
 def convolution(block: Any, input: Tensor) -> Any:
     conv, adn = block
     if input.dim() != conv.weight.dim():
@@ -30,7 +30,7 @@ def convolution(block: Any, input: Tensor) -> Any:
     return conv_norm(conv, adn.N, adn._modules.get("A"), input)
 
 
-@recipe(Block("UpCat"), trains=True)
+@recipe(Block("UpCat"))
 def up_cat(block: Any, input: Tensor, x_e: Tensor | None) -> Any:
     """The stock block pads, and so copies, even where the sizes already match."""
     if not isinstance(x_e, Tensor) or x_e.dim() != input.dim():

@@ -29,7 +29,7 @@ RESIDUAL = Block(
 )
 
 
-@recipe(CONV_BLOCK, trains=True)
+@recipe(CONV_BLOCK)
 def conv_block(block: Any, input: Tensor) -> Any:
     conv, norm, *activation = block.all_modules
     if input.dim() != conv.weight.dim():
@@ -37,7 +37,7 @@ def conv_block(block: Any, input: Tensor) -> Any:
     return conv_norm(conv, norm, activation[0] if activation else None, input)
 
 
-@recipe(RESIDUAL, trains=True)
+@recipe(RESIDUAL)
 def residual_block(block: Any, input: Tensor) -> Any:
     conv, norm = block.conv2.all_modules
     if input.dim() != conv.weight.dim():

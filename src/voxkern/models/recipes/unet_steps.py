@@ -10,18 +10,17 @@ from voxkern.models.layers import TransposedForward
 from voxkern.models.norm_layers import NORM_STAND_INS, NormForward
 from voxkern.models.recipes import steps
 from voxkern.models.recipes.block import CONV2D, CONV3D, Block
+from voxkern.models.stand_in import serves
 from voxkern.runtime.nonlinearity import IDENTITY, SILU, Nonlinearity
 
 
 def _stand_in(norm: nn.Module) -> Any:
     """None if someone has taken the layer's arithmetic from us."""
-    attributes = vars(norm)
-    found = attributes.get("_apply_instance_norm") or attributes.get("forward")
-    return found if isinstance(found, NormForward) else None
+    return next((stand_in(norm) for stand_in in NORM_STAND_INS if serves(stand_in, norm)), None)
 
 
 def _is_ours(conv: nn.Module) -> bool:
-    return isinstance(vars(conv).get("forward"), TransposedForward)
+    return serves(TransposedForward, conv)
 
 
 CONV = CONV2D, CONV3D, *(Block(kind, _is_ours) for kind in TransposedForward.layers)

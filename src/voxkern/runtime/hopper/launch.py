@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +70,8 @@ class CudaLaunch:
         table = argument_table(arguments)
         checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
 
-    def begin_compiling(self) -> None:
-        coming_cubin(self.source)
+    def begin_compiling(self) -> Future[bytes]:
+        return coming_cubin(self.source)
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall:
         function, arguments = self._function(device_index), self.arguments(*addresses)

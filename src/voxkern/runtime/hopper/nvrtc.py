@@ -1,7 +1,6 @@
 """CUDA C++ to a cubin, with no toolkit and no GPU."""
 
 import functools
-import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from voxkern.runtime import cache
+from voxkern.runtime.background import in_background
 
 _INCLUDE = Path(__file__).with_name("include")
 _FLAGS = ("-arch=sm_90a", "-std=c++17", "--ptxas-options=-v")
@@ -68,20 +68,4 @@ def cubin(source: Source) -> bytes:
 
 @functools.cache
 def coming_cubin(source: Source) -> Future[bytes]:
-    """Compiles in a thread of its own. NVRTC needs neither the GIL nor a CUDA context.
-
-    No executor: they refuse work once the main thread has ended, and servers outlive it.
-    """
-    coming: Future[bytes] = Future()
-
-    def compile() -> None:
-        try:
-            coming.set_result(cubin(source))
-        except Exception as error:
-            coming.set_exception(error)
-
-    try:
-        threading.Thread(target=compile, name="voxkern-nvrtc").start()
-    except RuntimeError:  # Python 3.12 starts no thread while it shuts down
-        compile()
-    return coming
+    return in_background(lambda: cubin(source))

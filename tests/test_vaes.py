@@ -1,4 +1,4 @@
-"""Each family's recipes give the stock model's results, on the real diffusers classes."""
+"""diffusers' autoencoders give their stock results, fused."""
 
 import copy
 
@@ -14,23 +14,6 @@ from voxkern.bench import accuracy
 
 GPU = DEVICE == "cuda"
 SLOW_TO_INTERPRET = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hunyuan", "ltx")]
-RECIPES = {
-    ("wan2.1", "encode"): "WanCausalConv3d WanResidualBlock WanResample",
-    ("wan2.2", "encode"): "WanCausalConv3d WanResidualBlock WanResidualDownBlock",
-    ("wan2.1", "decode"): "WanCausalConv3d WanResidualBlock WanDecoder3d",
-    ("wan2.2", "decode"): "WanCausalConv3d WanResidualBlock WanDecoder3d",
-    ("hunyuan", "encode"): "HunyuanVideoCausalConv3d HunyuanVideoResnetBlockCausal3D",
-    ("hunyuan", "decode"): "HunyuanVideoCausalConv3d HunyuanVideoResnetBlockCausal3D "
-    "HunyuanVideoUpsampleCausal3D",
-    ("cogvideox", "encode"): "CogVideoXCausalConv3d CogVideoXResnetBlock3D CogVideoXDownsample3D",
-    ("cogvideox", "decode"): "CogVideoXCausalConv3d CogVideoXResnetBlock3D CogVideoXUpsample3D "
-    "CogVideoXSpatialNorm3D",
-    ("ltx", "encode"): "LTXVideoCausalConv3d LTXVideoResnetBlock3d",
-    ("ltx", "decode"): "LTXVideoCausalConv3d LTXVideoResnetBlock3d LTXVideoUpsampler3d "
-    "LTXVideoDecoder3d",
-    ("sd", "encode"): "ResnetBlock2D Downsample2D",
-    ("sd", "decode"): "ResnetBlock2D Upsample2D",
-}
 
 
 def accelerated(stock, call, backend="triton"):
@@ -45,8 +28,8 @@ def assert_as_stock(stock, call):
     result, calls = accelerated(stock, call)
     expected = call(stock)
     assert accuracy.measure(result, expected).is_within(accuracy.Error(1e-4, 1e-4))
-    assert {call.backend for call in calls} == {"triton"}
-    return result, expected, {call.recipe for call in calls} - {""}
+    assert {call.backend for call in calls if call.op.startswith("conv")} == {"triton"}
+    return result, expected, calls
 
 
 @pytest.mark.parametrize("op", ["encode", "decode"])
@@ -54,9 +37,11 @@ def assert_as_stock(stock, call):
 @torch.no_grad()
 def test_a_family(variant, op):
     stock, input = tiny(variant, op, images=2 if GPU else 1)
-    result, expected, recipes = assert_as_stock(stock, lambda model: run(model, op, input))
+    result, expected, calls = assert_as_stock(stock, lambda model: run(model, op, input))
     assert (type(result), result.stride()) == (torch.Tensor, expected.stride())
-    assert recipes == set(RECIPES[VARIANTS[variant][0], op].split())
+    assert any("add" in call.fused for call in calls if call.op.startswith("conv"))
+    assert not {call.op for call in calls} & {"pad", "interpolate"}
+    assert not {call.op for call in calls if call.backend == "torch"} & {"silu", "group_norm"}
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "cogvideox", "sd", *SLOW_TO_INTERPRET])
@@ -85,7 +70,7 @@ def test_in_bf16_a_family_is_as_accurate_as_stock(autocast, variant, op):
     with torch.autocast(DEVICE, BF16, enabled=autocast):
         expected = run(stock, op, input)
         result, calls = accelerated(stock, lambda model: run(model, op, input), "auto")
-    assert any(call.recipe and call.backend == "hopper" for call in calls)
+    assert any(call.fused and call.backend == "hopper" for call in calls)
     assert result.dtype == expected.dtype
     assert accuracy.measure(result, truth).rms < 1.5 * accuracy.measure(expected, truth).rms
 
@@ -114,8 +99,7 @@ def test_tiles(family, op):
     stock, input = tiny(family, op)
     input, tiles = cut_in_two(stock, family, op, input), []
     getattr(stock, f"{op}r").register_forward_hook(lambda *_: tiles.append(None))
-    *_, recipes = assert_as_stock(stock, lambda model: run(model, op, input))
-    assert recipes
+    assert_as_stock(stock, lambda model: run(model, op, input))
     assert len(tiles) >= 4  # two for each model
 
 
@@ -133,7 +117,7 @@ def test_gradients_come_from_the_layer_level(family):
 
     result, calls = accelerated(stock, gradients, "triton" if family == "sd" else "auto")
     assert accuracy.measure(result, gradients(stock)).rms < 1e-4
-    assert not any(call.recipe for call in calls)
+    assert not any(call.fused for call in calls)
 
 
 def wan_chunks(model, chunks, **options):
@@ -153,7 +137,7 @@ def test_wan_resamples_a_batch(mode):
 
 
 @torch.no_grad()
-def test_a_wan_cache_passes_between_stock_and_recipe():
+def test_a_wan_cache_passes_between_stock_and_accelerated_blocks():
     stock = randomized(wan.WanResidualBlock(4, 8).to(DEVICE))
     chunks = [channels_last(randn(1, 4, frames, 2, 3)) for frames in (1, 1, 3, 1, 2)]
 
@@ -166,7 +150,7 @@ def test_a_wan_cache_passes_between_stock_and_recipe():
 
     result, calls = accelerated(stock, in_turns)
     assert accuracy.measure(result, in_turns(stock)).rms < 1e-5
-    assert {call.recipe for call in calls} == {"WanResidualBlock", ""}
+    assert {call.backend for call in calls if call.op == "conv3d"} == {"triton", "torch"}
 
 
 @pytest.mark.parametrize("pad_mode", ["first", "replicate"])

@@ -1,4 +1,4 @@
-"""A model with recipes is still the user's model: it saves, loads, copies, and takes hooks."""
+"""An accelerated model is still the user's model: it saves, loads, copies, and takes hooks."""
 
 import copy
 import functools
@@ -10,13 +10,15 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from accelerate import cpu_offload
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cogvideox
 from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as hunyuan
 from diffusers.models.autoencoders import autoencoder_kl_ltx as ltx
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from diffusers.models.resnet import ResnetBlock2D
-from support import DEVICE, randn
+from support import DEVICE, F16, F32, randn
 from torch import nn
 from vaes import FAMILIES, randomized, tiny
 
@@ -49,18 +51,12 @@ def output_of(block, input):
     return result[0] if isinstance(result, tuple) else result
 
 
-def check(stock, fast, reason=None):
-    """The same result: from the block's recipe, or without it, for this reason."""
+def check(stock, fast, backend="triton"):
+    """The same result, with every convolution on this backend."""
     input, results = randn(1, 4, 2, 3, 3), []
     calls = voxkern.explain(lambda: results.append(output_of(fast, input)))
     torch.testing.assert_close(results[0], output_of(stock, input), rtol=1e-4, atol=1e-4)
-    name = type(fast).__name__
-    if reason is None:
-        assert {call.recipe for call in calls} == {name}
-    else:
-        assert (calls[0].op, calls[0].backend) == (name, "torch")
-        assert reason in calls[0].reason
-        assert name not in {call.recipe for call in calls}
+    assert {call.backend for call in calls if call.op.startswith("conv")} == {backend}
 
 
 def inner_conv(block):
@@ -104,10 +100,7 @@ def test_a_copy_uses_its_own_weights(pair, duplicate):
     for parameter in fast.parameters():
         parameter.data.zero_()
     check(stock, twin)
-    assert not any(
-        call.recipe
-        for call in voxkern.explain(output_of, voxkern.restore(twin), randn(1, 4, 2, 3, 3))
-    )
+    check(stock, voxkern.restore(twin), "torch")
 
 
 def test_a_data_parallel_replica_uses_its_own_weights(pair):
@@ -122,43 +115,44 @@ def test_a_data_parallel_replica_uses_its_own_weights(pair):
 
 
 CHANGES = {
-    "forward hook": (
-        lambda block: block.norm2.register_forward_hook(lambda _, __, output: 2 * output),
-        "norm2 has a hook",
+    "forward hook": lambda block: block.norm2.register_forward_hook(lambda _, __, out: 2 * out),
+    "inner pre-hook": lambda block: inner_conv(block).register_forward_pre_hook(
+        lambda _, inputs: (-inputs[0], *inputs[1:])
     ),
-    "inner pre-hook": (
-        lambda block: inner_conv(block).register_forward_pre_hook(lambda _, x: (-x[0], *x[1:])),
-        "has a hook",
-    ),
-    "offload hook": (lambda block: add_hook_to_module(block.conv2, ModelHook()), "conv2 has a"),
-    "other activation": (lambda block: setattr(block, "nonlinearity", nn.Tanh()), "is a Tanh"),
-    "parametrised": (
-        lambda block: nn.utils.parametrizations.weight_norm(inner_conv(block)),
-        "is a Parametrized",
-    ),
+    "offload hook": lambda block: add_hook_to_module(block.conv2, ModelHook()),
+    "other activation": lambda block: setattr(block, "nonlinearity", nn.Tanh()),
+    "parametrised": lambda block: nn.utils.parametrizations.weight_norm(inner_conv(block)),
+    "active dropout": lambda block: setattr(block.train().dropout, "p", 0.5),
+    "layerwise casting": lambda block: apply_layerwise_casting(block, F16, F32),
+    "offloading by layer": lambda block: cpu_offload(block, randn(1).device),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_recipe_steps_aside_for_a_changed_child(pair, name):
-    change, reason = CHANGES[name]
+def test_a_changed_child_counts(pair, name):
     for block in pair:
-        change(block)
-    check(*pair, reason)
-
-
-def test_a_recipe_returns_once_the_hook_is_gone(pair):
-    with pair[1].conv1.register_forward_hook(lambda *_: None):
-        check(*pair, "conv1 has a hook")
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        check(*pair, "global")
+        CHANGES[name](block)
     check(*pair)
 
 
-def test_active_dropout_is_not_skipped(pair):
-    for block in pair:
-        block.train().dropout.p = 1.0
-    check(*pair, "dropout has settings")
+@pytest.mark.gpu
+@pytest.mark.parametrize("record_stream", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offload_type": "block_level", "num_blocks_per_group": 1},
+        {"offload_type": "leaf_level"},
+        {"offload_type": "leaf_level", "use_stream": True},
+    ],
+    ids=str,
+)
+def test_offloading_in_groups(options, record_stream):
+    stock, input = tiny("sd", "decode")
+    fast, expected = voxkern.accelerate(copy.deepcopy(stock)), stock.decode(input).sample
+    streams = {"record_stream": record_stream and "use_stream" in options}
+    apply_group_offloading(fast, input.device, **options, **streams)
+    for _ in range(3):  # the first call finds the order to prefetch in
+        torch.testing.assert_close(fast.decode(input).sample, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_lora_adapter_counts():
@@ -168,10 +162,10 @@ def test_a_lora_adapter_counts():
     for block in (stock, fast):
         torch.manual_seed(2)
         peft.inject_adapter_in_model(config, block)
-    check(stock, fast, "conv1.conv is a")
+    check(stock, fast)
 
 
-def test_a_hook_on_the_block_itself_keeps_the_recipe_until_restore(pair):
+def test_a_hook_on_the_block_itself_outlasts_restore(pair):
     stock, fast = pair
     add_hook_to_module(fast, ModelHook())
     check(stock, fast)
@@ -181,32 +175,21 @@ def test_a_hook_on_the_block_itself_keeps_the_recipe_until_restore(pair):
     assert fast.forward.__func__ is type(fast).forward
 
 
-@pytest.mark.parametrize("patched", ["block", "child"])
-def test_changed_upstream_code_is_noticed(patched, monkeypatch):
-    stock = randomized(BLOCKS["wan"]().to(DEVICE))
-    fast = voxkern.accelerate(copy.deepcopy(stock))
-    check(stock, fast)
-    kind = wan.WanResidualBlock if patched == "block" else wan.WanRMS_norm
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *a: 2 * forward(*a)))
-    check(stock, fast, f"the code of {kind.__name__}")
-
-
 @pytest.mark.parametrize("method", ["forward", "_conv_forward"])
-def test_a_patch_of_pytorchs_convolutions_is_noticed(pair, method, monkeypatch):
+def test_a_patch_of_pytorchs_convolutions_counts(pair, method, monkeypatch):
     check(*pair)
     kind = nn.Conv2d if isinstance(pair[0], ResnetBlock2D) else nn.Conv3d
     original = getattr(kind, method)
     monkeypatch.setattr(kind, method, functools.wraps(original)(lambda *a: -original(*a)))
-    check(*pair, "the code of")
+    check(*pair)
 
 
-def test_a_helper_replaced_on_an_instance_is_noticed():
+def test_a_helper_replaced_on_an_instance_counts():
     stock = randomized(BLOCKS["cogvideox"]().to(DEVICE))
     fast = voxkern.accelerate(copy.deepcopy(stock))
     for block in (stock, fast):
         block.conv1.fake_context_parallel_forward = lambda x, _: F.pad(x, (0, 0, 0, 0, 2, 0))
-    check(stock, fast, "the code of CogVideoXCausalConv3d")
+    check(stock, fast)
 
 
 def test_autocast_keeps_a_wide_residual(pair):
@@ -237,7 +220,7 @@ def test_gradients_are_never_dropped(pair, needy):
             if needy != "nothing":
                 wanted.requires_grad_()
                 gradients.append(torch.autograd.grad(output_of(block, input).sin().sum(), wanted))
-        check(*pair, "gradients" if needy == "weight" else None)
+        check(*pair)
     torch.testing.assert_close(gradients[1:], gradients[:1], rtol=1e-3, atol=1e-3)
 
 

@@ -1,0 +1,1 @@
+"""How a model's code becomes a graph, and how `accelerate` gets between a model and its caller."""

@@ -1,0 +1,153 @@
+"""Norms. Each becomes its statistics and pointwise ops, so that the ops around it join its pass."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from voxkern.capture.calls.translation import (
+    Call,
+    Computed,
+    Operand,
+    axis_of,
+    like_sample,
+    require,
+    translates,
+)
+from voxkern.conv.problem import RmsNorm
+from voxkern.fusion.graph import AxisNorm, Node, pointwise, reshaped, summed
+from voxkern.norm.problem import Norm
+from voxkern.pointwise.problem import MOST_SUMMED
+
+
+@translates("group_norm", F, starts=True)
+def _group_norm(
+    call: Call,
+    input: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Computed:
+    return _measured(call, input, Norm("group_norm", float(eps), groups=num_groups), weight, bias)
+
+
+@translates("instance_norm", F, starts=True)
+def _instance_norm(
+    call: Call,
+    input: Operand,
+    running_mean: Operand | None = None,
+    running_var: Operand | None = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Computed:
+    if not use_input_stats:
+        return _batch_norm(call, input, running_mean, running_var, weight, bias, eps=eps)
+    require(running_mean is None and running_var is None, "it updates running statistics")
+    return _measured(call, input, Norm("instance_norm", float(eps)), weight, bias)
+
+
+@translates("batch_norm", F, starts=True)
+def _batch_norm(
+    call: Call,
+    input: Operand,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Computed:
+    require(not training, "it is in training mode")
+    sample, rank = _sample(call, input), len(input.shape)
+    assert running_mean and running_var  # or PyTorch has refused the sample
+    scale = pointwise("rsqrt", pointwise("add", _per_channel(running_var, rank), eps))
+    if weight:
+        scale = pointwise("mul", scale, _per_channel(weight, rank))
+    node = pointwise("sub", input.node, _per_channel(running_mean, rank), dtype=sample.dtype)
+    node = pointwise("mul", node, scale, dtype=sample.dtype)
+    return like_sample(_affine(node, None, bias and _per_channel(bias, rank)), sample)
+
+
+def _measured(
+    call: Call, input: Operand, norm: Norm, weight: Operand | None, bias: Operand | None
+) -> Computed:
+    sample, rank = _sample(call, input), len(input.shape)
+    node = Node("standardize", (input.node,), input.shape, sample.dtype, norm)
+    affine = [operand and _per_channel(operand, rank) for operand in (weight, bias)]
+    return like_sample(_affine(node, *affine), sample)
+
+
+def _sample(call: Call, input: Operand) -> torch.Tensor:
+    require(len(input.shape) > 2, "its input has no spatial axes")
+    return call.sample(input, [2, None, *[2] * (len(input.shape) - 2)])
+
+
+def _per_channel(operand: Operand, rank: int) -> Node:
+    return reshaped(operand.node, (1, operand.meta.numel, *[1] * (rank - 2)))
+
+
+def _affine(node: Node, weight: Node | None, bias: Node | None) -> Node:
+    node = pointwise("mul", node, weight, dtype=node.dtype) if weight else node
+    return pointwise("add", node, bias, dtype=node.dtype) if bias else node
+
+
+@translates("normalize", F)
+def _normalize(
+    call: Call, input: Operand, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
+) -> Computed:
+    axis = axis_of(dim, len(input.shape))
+    size = input.shape[axis]
+    # The kernels compare squares, which must be normal numbers.
+    usual = p == 2 and out is None and (eps == 0 or 1e-16 < eps < 1e16)
+    require(usual and size <= MOST_SUMMED, "it is no 2-norm over one short axis")
+    node = _rms_norm_node(input.node, axis, RmsNorm(0.0, floor=eps**2 / size))
+    return like_sample(
+        pointwise("mul", node, size**-0.5), call.sample(input, [2] * len(input.shape))
+    )
+
+
+@translates("rms_norm", F)
+def _rms_norm(
+    call: Call,
+    input: Operand,
+    normalized_shape: Any,
+    weight: Operand | None = None,
+    eps: Any = None,
+) -> Computed:
+    require(eps is not None, "its default eps differs between PyTorch's versions")
+    sample = _sample_for_last_axis(call, input, normalized_shape)
+    node = _rms_norm_node(input.node, len(input.shape) - 1, RmsNorm(float(eps)))
+    return like_sample(_affine(node, weight and weight.node, None), sample)
+
+
+@translates("layer_norm", F)
+def _layer_norm(
+    call: Call,
+    input: Operand,
+    normalized_shape: Any,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Computed:
+    sample, axis = _sample_for_last_axis(call, input, normalized_shape), len(input.shape) - 1
+    mean = pointwise("div", summed(input.node, axis), input.shape[axis])
+    node = _rms_norm_node(pointwise("sub", input.node, mean), axis, RmsNorm(float(eps)))
+    return like_sample(_affine(node, weight and weight.node, bias and bias.node), sample)
+
+
+def _sample_for_last_axis(call: Call, input: Operand, normalized_shape: Any) -> torch.Tensor:
+    one_axis = isinstance(normalized_shape, (list, tuple)) and len(normalized_shape) == 1
+    require(
+        one_axis and math.prod(normalized_shape) <= MOST_SUMMED, "it is not over one short axis"
+    )
+    return call.sample(input, [*[2] * (len(input.shape) - 1), None])
+
+
+def _rms_norm_node(node: Node, axis: int, norm: RmsNorm) -> Node:
+    return Node("rms_norm", (node,), node.shape, torch.float32, AxisNorm(axis, norm))

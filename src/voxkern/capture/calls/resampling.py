@@ -1,0 +1,138 @@
+"""Upsampling and pooling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.capture.calls.translation import (
+    Call,
+    Computed,
+    Operand,
+    like_sample,
+    require,
+    translates,
+)
+from voxkern.fusion.graph import Node, repeated, reshaped
+from voxkern.pool.problem import parse_window
+from voxkern.resample.problem import MOST_TAPS, Average, Linear
+
+
+@translates("interpolate", F, starts=True)
+def _interpolate(
+    call: Call,
+    input: Operand,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Computed:
+    sample, rank = _sample(call, input), len(input.shape) - 2
+    sizes = list(zip(input.shape[2:], sample.shape[2:], strict=True))
+    ratios = [new / old for old, new in sizes]
+    given = scale_factor is not None and not recompute_scale_factor
+    factors = _per_axis(scale_factor, rank) if given else ratios
+    if mode.startswith("nearest"):
+        # At other factors, the rounding of PyTorch's own fp32 arithmetic picks the pixel.
+        exact = all(factor == 3 or math.log2(factor) % 1 == 0 for factor in factors)
+        require(exact and min(factors) >= 1, "it does not repeat each pixel 3 or 2^n times")
+        return like_sample(repeated(input.node, [1, 1, *map(int, factors)]), sample)
+
+    require(mode.endswith("linear") and not antialias, f"voxkern has no {mode} interpolation")
+    require(
+        all(old != new or f == 1 for (old, new), f in zip(sizes, factors, strict=True)),
+        "it scales without resizing",
+    )
+    if align_corners:
+        steps = [(old - 1) / (new - 1) if new > 1 else 0.0 for old, new in sizes]
+    else:
+        steps = [1 / factor for factor in factors]
+    starts = [0.0 if align_corners else (step - 1) / 2 for step in steps]
+    return _in_3d(input, "resample", Linear(_lifted(steps, 1.0), _lifted(starts, 0.0)), sample)
+
+
+@translates("avg_pool1d avg_pool2d avg_pool3d", F)
+def _average_pool(
+    call: Call,
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: None = None,
+) -> Computed:
+    rank = _rank(call, input)
+    sample = _sample(call, input)
+    size, steps, sides = (
+        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)
+    )
+    require(divisor_override is None, "it has a divisor of its own")
+    require(math.prod(size) <= MOST_TAPS, f"its window has over {MOST_TAPS} taps")
+    method = Average(
+        _lifted(size, 1), _lifted(steps, 1), _lifted(sides, 0), bool(count_include_pad)
+    )
+    return _in_3d(input, "resample", method, sample)
+
+
+@translates("adaptive_avg_pool2d adaptive_avg_pool3d", F)
+def _global_pool(call: Call, input: Operand, output_size: Any) -> Computed:
+    rank = _rank(call, input)
+    require(_per_axis(output_size, rank) == [1] * rank, "its result is more than one pixel")
+    shape, axes = (*input.shape[:2], *[1] * rank), tuple(range(2, 2 + rank))
+    sample = call.sample(input, [2] * len(shape))
+    return like_sample(Node("mean", (input.node,), shape, input.meta.dtype, axes), sample)
+
+
+@translates("max_pool2d max_pool3d", F, starts=True)
+def _max_pool(
+    call: Call,
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Computed:
+    require(not return_indices, "it returns indices")
+    rank, sample = _rank(call, input), _sample(call, input)
+    settings = (kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)
+    size, steps, sides, gaps = (_lifted(_per_axis(each, rank), unit) for each, unit in settings)
+    return _in_3d(
+        input, "max_pool", parse_window(size, steps, sides, gaps, bool(ceil_mode)), sample
+    )
+
+
+def _rank(call: Call, input: Operand) -> int:
+    rank = int(call.name[-2])
+    require(len(input.shape) == rank + 2, "its input is not a batch")
+    return rank
+
+
+def _sample(call: Call, input: Operand) -> Tensor:
+    """At the whole spatial size, so that it also has the result's."""
+    require(len(input.shape) in (3, 4, 5), "its input is not a batch")
+    return call.sample(input, [2, 2, *[None] * (len(input.shape) - 2)])
+
+
+def _in_3d(input: Operand, op: str, settings: Any, sample: Tensor) -> Computed:
+    leading, size = input.shape[:2], tuple(sample.shape[2:])
+    volume = reshaped(input.node, leading + _lifted(input.shape[2:], 1))
+    node = Node(op, (volume,), leading + _lifted(size, 1), input.meta.dtype, settings)
+    return like_sample(reshaped(node, leading + size), sample)
+
+
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple, torch.Size)) else [value]
+    require(not any(isinstance(each, Operand) for each in values), "a size is a tensor")
+    return values * rank if len(values) == 1 else values
+
+
+def _lifted(values: Sequence[Any], unit: Any) -> tuple[Any, ...]:
+    return (unit,) * (3 - len(values)) + tuple(values)

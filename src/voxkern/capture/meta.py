@@ -1,0 +1,102 @@
+"""What the stock model's tensor would look like, and PyTorch's rules for a result's strides."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from voxkern.runtime.layout import Layout
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Meta:
+    """Hashed by identity, which is quick. `meta_of` gives equal tensors the same one."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int
+    numel: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.dtype)
+
+    @property
+    def is_dense(self) -> bool:
+        """In any order of axes: no gaps, and no overlaps."""
+        step = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+    @property
+    def looks_channels_last(self) -> bool:
+        return len(self.shape) in (4, 5) and self.layout.looks_channels_last()
+
+
+@functools.lru_cache(maxsize=2**16)
+def meta_of(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    offset: int = 0,
+) -> Meta:
+    return Meta(tuple(shape), strides, dtype, device, offset, math.prod(shape))
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
+    return Layout.dense(shape, torch.float32, channels_last=channels_last).strides
+
+
+def preserved_strides(meta: Meta) -> tuple[int, ...]:
+    """Of `torch.preserve_format`."""
+    return meta.strides if meta.is_dense else _in_order_of(meta.shape, [meta.strides])
+
+
+def pointwise_strides(
+    shape: tuple[int, ...], operands: Sequence[Meta], scalars: bool
+) -> tuple[int, ...]:
+    """As PyTorch's TensorIterator chooses them. `scalars`: there are Python numbers too."""
+    if not scalars and all(operand.shape == shape for operand in operands):
+        for channels_last in (False, True)[: 1 + (len(shape) == 4)]:
+            if all(operand.layout.is_dense(channels_last=channels_last) for operand in operands):
+                return dense_strides(shape, channels_last)
+        if all(each.is_dense and each.strides == operands[0].strides for each in operands):
+            return operands[0].strides
+    broadcast = []
+    for operand in operands:
+        axes = zip(operand.shape[::-1], operand.strides[::-1], shape[::-1], strict=False)
+        strides = [stride if own == size else 0 for own, stride, size in axes]
+        broadcast.append([0] * (len(shape) - len(strides)) + strides[::-1])
+    return _in_order_of(shape, broadcast)
+
+
+def _in_order_of(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """Dense, with the axes sorted by the first operand that tells two of them apart."""
+
+    def compare(first: int, second: int) -> int:
+        for strides in operands:
+            if strides[first] and strides[second]:
+                if strides[first] != strides[second]:
+                    return strides[first] - strides[second]
+                if shape[first] > shape[second]:
+                    return 1
+        return 0
+
+    # The comparison is no total order, so the result depends on this being an insertion sort.
+    order = list(range(len(shape)))[::-1]
+    for moving in range(1, len(order)):
+        for other in range(moving - 1, -1, -1):
+            verdict = compare(order[other], order[moving])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return Layout.ordered(shape, torch.float32, order).strides

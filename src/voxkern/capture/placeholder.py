@@ -1,0 +1,169 @@
+"""What a recorded call returns: a tensor with the stock shape and strides, and no memory."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from voxkern.capture.meta import Meta
+from voxkern.runtime import routing
+
+if TYPE_CHECKING:
+    from voxkern.capture.record import Record
+    from voxkern.capture.stretch import Input
+
+
+class Box:
+    """A tensor, once the program that makes it has run."""
+
+    __slots__ = "address", "tensor", "version"
+    tensor: Tensor
+    address: int  # this and the next, of a tensor that the model could change meanwhile
+    version: int | None
+
+
+class Memory:
+    """What would be one allocation in the stock model. A tensor and its views share it."""
+
+    __slots__ = (
+        "__weakref__",
+        "base",
+        "box",
+        "entry",
+        "handles",
+        "inference",
+        "record",
+        "slot",
+        "wrapper",
+    )
+
+    def __init__(self, record: "Record", base: Meta, wrapper: Tensor | None) -> None:
+        self.record, self.base, self.inference = record, base, record.inference
+        self.wrapper = wrapper  # the operand whose subclass stock would have passed on
+        self.slot = -1  # where the open record has its value
+        self.box: Box | None = None  # this and the next, once an earlier stretch has made it
+        self.entry: Input | None = None
+        self.handles: list[weakref.ref[Placeholder]] = []  # the base's comes first
+
+
+class Placeholder(Tensor):
+    _memory: Memory
+    _meta: Meta
+
+    # The recorder sees the calls of its own thread. Others, and TorchScript's, reach the dispatcher.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
+        from torch.utils._pytree import tree_map_only
+
+        args, kwargs = tree_map_only(Placeholder, _as_tensor, (args, kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """What only the subclass has, such as a MONAI tensor's `meta`."""
+        memory = vars(self).get("_memory")
+        if memory is None or memory.wrapper is None or not hasattr(memory.wrapper, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(_as_tensor(self), name)
+
+
+def _revealing(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(_as_tensor(self), name)(*args, **kwargs)
+
+
+# These take a tensor's memory or its type, and pass no dispatcher.
+for _name in (
+    "data_ptr untyped_storage numpy tolist as_subclass record_stream "
+    "__array__ __dlpack__ __deepcopy__ __reduce_ex__ __repr__"
+).split():
+    setattr(Placeholder, _name, _revealing(_name))
+
+# Our ops may take one as it is: asking for its address makes it an ordinary tensor.
+routing.PLAIN_TYPES.add(Placeholder)
+
+_make = Tensor._make_wrapper_subclass
+_forbid_raw_access = torch._C._set_throw_on_mutable_data_ptr
+
+
+def new_placeholder(memory: Memory, meta: Meta) -> Placeholder:
+    handle = _make(
+        Placeholder, meta.shape, meta.strides, meta.offset, dtype=meta.dtype, device=meta.device
+    )
+    _forbid_raw_access(handle)  # C code would otherwise read address zero
+    handle._memory, handle._meta = memory, meta
+    memory.handles.append(weakref.ref(handle))
+    return handle
+
+
+def _as_tensor(handle: Placeholder) -> Tensor:
+    if memory := vars(handle).get("_memory"):
+        memory.record.reveal([memory])
+    return vars(handle).get("_successor", handle)  # type: ignore[no-any-return]
+
+
+def fill(memory: Memory, data: Tensor) -> list[Placeholder]:
+    """Make each of its placeholders an ordinary tensor, in the same Python object.
+
+    C++ code may hold the tensors that they were. Those are returned, and pass calls on.
+    """
+    shape, strides, dtype, device = memory.base.shape, memory.base.strides, data.dtype, data.device
+    usual = (data.shape, data.stride(), data.is_inference()) == (shape, strides, memory.inference)
+    with torch.inference_mode(memory.inference), torch.no_grad():
+        if not usual or data._is_view():
+            empty = torch.empty(0, dtype=dtype, device=device)
+            data = empty.set_(data.untyped_storage(), 0, shape, strides)
+        handles = [(position, reference()) for position, reference in enumerate(memory.handles)]
+        tensors = [
+            (handle, _wrapped(memory, _view(data, handle._meta) if position else data))
+            for position, handle in handles
+            if handle is not None
+        ]
+        memory.handles.clear()
+        memory.box = memory.entry = memory.wrapper = None
+        return [
+            former for handle, tensor in tensors if (former := _become(handle, tensor)) is not None
+        ]
+
+
+def retire(former: Placeholder) -> None:
+    """Where C++ code has handed one back to the model, that too becomes an ordinary tensor."""
+    _become(former, vars(former)["_successor"].detach())
+
+
+def _view(data: Tensor, meta: Meta) -> Tensor:
+    return data.as_strided(meta.shape, meta.strides, meta.offset)
+
+
+def _wrapped(memory: Memory, tensor: Tensor) -> Tensor:
+    """As the subclass would have returned the result of an op on its tensor."""
+    if memory.wrapper is None:
+        return tensor
+    kind = type(memory.wrapper)
+    return kind.__torch_function__(lambda _: tensor, (kind,), (memory.wrapper,))  # type: ignore[no-any-return]
+
+
+def _become(handle: Any, tensor: Any) -> Any:
+    for name in ("_memory", "_meta", "_successor"):
+        vars(handle).pop(name, None)
+    vars(handle).update(vars(tensor) | vars(handle))
+    held_elsewhere = handle._use_count() > 1
+    handle.__class__, tensor.__class__ = type(tensor), Placeholder
+    torch._C._swap_tensor_impl(handle, tensor)
+    if not held_elsewhere:
+        return None
+    tensor._successor = handle
+    return tensor
+
+
+def placeholders_in(values: Iterable[Any]) -> Iterator[Placeholder]:
+    for value in values:
+        if type(value) is Placeholder:
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from placeholders_in(value.values() if isinstance(value, dict) else value)

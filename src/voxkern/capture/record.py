@@ -1,0 +1,249 @@
+"""The calls of one accelerated call that have not run yet, and running them."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from voxkern.capture import stretch
+from voxkern.capture.meta import Meta
+from voxkern.capture.placeholder import Box, Memory, Placeholder, fill, retire
+from voxkern.capture.signature import Signature
+from voxkern.fusion.program import Program
+from voxkern.runtime import trace
+from voxkern.runtime.device import made_current
+from voxkern.runtime.layout import VECTOR_BYTES
+
+# A stretch ends at so many convolutions. The first are short, so that the GPU starts early.
+_FIRST_CONVOLUTIONS, _MOST_CONVOLUTIONS = 3, 8
+_MOST_ENTRIES = 512
+
+_compiled: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+class _Launch(NamedTuple):
+    program: Program
+    inputs: list[Box]
+    outputs: list[Box]
+    compiling: Sequence[Future[Any]]
+    layers: Sequence[str] | None  # for `explain`: the module of each call
+
+
+class Record:
+    """It has one device, stream, backend and inference mode at a time: see `switch`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # a hook may hand a placeholder to another thread
+        self.device: Any = None
+        self.stream: Any = None
+        self.backend, self.inference = "auto", False
+        self._entries: list[Any] = []
+        self._memories: list[Any] = []  # this and the next two: for each entry, or None
+        self._boxes: list[Any] = []
+        self._layers: list[str] = []
+        self._convolutions, self._most_convolutions = 0, _FIRST_CONVOLUTIONS
+        self._waiting: collections.deque[_Launch] = collections.deque()
+        self._made: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._formers: list[weakref.ref[Placeholder]] = []
+        self._ran_late = False  # on this stream
+        self._trace = trace.recording.calls
+
+    def slot_of(self, memory: Memory) -> int:
+        if memory.slot < 0:
+            if memory.box is None:
+                raise RuntimeError(_LOST)
+            memory.slot = self._append(memory.entry, weakref.ref(memory), memory.box)
+        return memory.slot
+
+    def borrow(self, tensor: Tensor, meta: Meta) -> int:
+        """Of a tensor of the model's. The alias keeps its memory if `.data` is swapped unseen."""
+        box = Box()
+        box.tensor, box.address = tensor.detach(), tensor.data_ptr()
+        box.version = None if tensor.is_inference() else tensor._version
+        return self._append(stretch.borrowed(meta, box.address % VECTOR_BYTES == 0), None, box)
+
+    def add(self, signature: Signature, slots: Sequence[int], memory: Memory) -> None:
+        memory.box = None
+        memory.slot = self._append((signature, *slots), weakref.ref(memory), None)
+        self._convolutions += signature.convolves
+        due = signature.convolves and self._convolutions >= self._most_convolutions
+        if due or len(self._entries) >= _MOST_ENTRIES:
+            self._most_convolutions = min(self._most_convolutions + 1, _MOST_CONVOLUTIONS)
+            self._run(None)
+
+    def run_all(self) -> None:
+        if self._entries or self._waiting:
+            self._run(())
+
+    def reveal(self, memories: Iterable[Memory]) -> None:
+        """Run everything, and give these the stock layout."""
+        with self.lock, torch._C.DisableTorchFunction():
+            hidden = [memory for memory in dict.fromkeys(memories) if memory.handles]
+            self._run(tuple(sorted(map(self.slot_of, hidden))))
+            with _outside_transforms():
+                for memory in hidden:
+                    assert memory.box
+                    self._formers += map(weakref.ref, fill(memory, memory.box.tensor))
+            if self.stream is not None and hidden:
+                self._hand_over(torch.accelerator.current_stream(self.device.index))
+
+    def finish(self) -> None:
+        """Whatever the model still holds becomes an ordinary tensor."""
+        pending = [reference() for reference in self._memories if reference]
+        held = [memory for memory in (*pending, *self._made) if memory and memory.handles]
+        self.reveal(memory for memory in held if memory.slot >= 0 or memory.box)
+        with torch._C.DisableTorchFunction():
+            for former in filter(
+                lambda tensor: tensor is not None, (each() for each in self._formers)
+            ):
+                retire(former)
+
+    def switch(self, device: torch.device, backend: str, inference: bool) -> None:
+        """What is pending runs as it was recorded. The present stream then waits for it."""
+        self.run_all()
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
+        if device == self.device and stream is not None:
+            self._hand_over(stream)
+        self.device, self.stream, self.backend, self.inference = device, stream, backend, inference
+
+    def _hand_over(self, stream: Any) -> None:
+        """The model's own `wait_stream`, which no mode sees, may have come before our launches."""
+        if self._ran_late and stream != self.stream:
+            stream.wait_stream(self.stream)
+
+    def _append(self, entry: Any, memory: Any, box: Box | None) -> int:
+        self._entries.append(entry)
+        self._memories.append(memory)
+        self._boxes.append(box)
+        if self._trace is not None:
+            self._layers.append(trace.recording.layer)
+        return len(self._entries) - 1
+
+    def _run(self, visible: tuple[int, ...] | None) -> None:
+        """With `visible` None it runs the older calls, and none before their kernels are built."""
+        if not (self._entries or self._waiting):
+            return
+        try:
+            with torch._C.DisableTorchFunction(), made_current(self.device), self._as_recorded():
+                if self._entries:
+                    self._end_stretch(visible)
+                while self._waiting:
+                    if visible is None and not all(f.done() for f in self._waiting[0].compiling):
+                        break
+                    self._launch(*self._waiting.popleft())
+        except BaseException:
+            self._lose_pending()
+            raise
+
+    def _end_stretch(self, visible: tuple[int, ...] | None) -> None:
+        memories = [reference and reference() for reference in self._memories]
+        held = tuple([at for at, memory in enumerate(memories) if memory and memory.slot == at])
+        planned = stretch.plan(tuple(self._entries), held, visible, self.device, self.backend)
+        if planned is None:
+            return
+        boxes, program = self._boxes, planned.program
+        inputs, outputs = [boxes[slot] for slot in planned.inputs], []
+        owners = {slot: memories[slot] for slot in held}
+        for slot, entry in planned.outputs:
+            boxes[slot] = Box()
+            outputs.append(boxes[slot])
+            if memory := owners.get(slot):
+                memory.box, memory.entry, memory.slot = boxes[slot], entry, -1
+                self._made.add(memory)
+        for new, old in enumerate(planned.left_slots):
+            if memory := owners.get(old):
+                memory.slot = new
+        compiling = () if program in _compiled else program.begin_compiling()
+        layers = None if self._trace is None else self._layers
+        self._waiting.append(_Launch(program, inputs, outputs, compiling, layers))
+        self._entries, self._convolutions = list(planned.left), planned.left_convolutions
+        self._memories = [self._memories[slot] for slot in planned.left_slots]
+        self._boxes = [boxes[slot] for slot in planned.left_slots]
+        self._layers = [layers[slot] for slot in planned.left_slots] if layers else []
+
+    def _launch(
+        self,
+        program: Program,
+        inputs: list[Box],
+        outputs: list[Box],
+        compiling: Sequence[Future[Any]],
+        layers: Sequence[str] | None,
+    ) -> None:
+        tensors = list(map(_unchanged, inputs))
+        inputs.clear()  # so that the program can free them
+        self._ran_late = True
+        for box, tensor in zip(outputs, program.run(tensors), strict=True):
+            box.tensor = tensor
+        _compiled.add(program)
+        if layers is not None and self._trace is not None:
+            for step in program.steps:
+                if step.report:
+                    self._trace.append(
+                        dataclasses.replace(step.report, layer=layers[step.position])
+                    )
+
+    def _as_recorded(self) -> contextlib.AbstractContextManager[Any]:
+        usual = torch.is_inference_mode_enabled() == self.inference and not is_transformed()
+        if usual and (self.stream is None or self.stream == torch.accelerator.current_stream()):
+            return contextlib.nullcontext()
+        return self._entering_recorded_state()
+
+    @contextlib.contextmanager
+    def _entering_recorded_state(self) -> Iterator[None]:
+        stream = self.stream or contextlib.nullcontext()
+        with _outside_transforms(), torch.inference_mode(self.inference), torch.no_grad(), stream:
+            yield
+
+    def _lose_pending(self) -> None:
+        """After a failure, such as for want of memory, their inputs may be gone."""
+        for reference in self._memories:
+            if memory := reference and reference():
+                memory.slot = -1
+        for memory in self._made:
+            if memory.box and not hasattr(memory.box, "tensor"):
+                memory.box = None
+        self._entries, self._memories, self._boxes, self._layers = [], [], [], []
+        self._convolutions = 0
+        self._waiting.clear()
+
+
+_LOST = "voxkern could not compute this tensor: an earlier error ended the kernels that make it"
+
+
+def is_transformed() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+@contextlib.contextmanager
+def _outside_transforms() -> Iterator[None]:
+    """Someone else's mode must not see calls that were made before it began."""
+    if not is_transformed():
+        yield
+        return
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
+def _unchanged(box: Box) -> Tensor:
+    tensor = box.tensor
+    if hasattr(box, "address") and (
+        tensor.data_ptr() != box.address
+        or (box.version is not None and box.version != tensor._version)
+    ):
+        raise RuntimeError(
+            f"a parameter of shape {tuple(tensor.shape)} was changed or freed where voxkern could "
+            f"not see it, as by another thread, between a layer's call and its kernel"
+        )
+    return tensor

@@ -1,0 +1,112 @@
+"""A call without its data: the key that it is looked up by, and what it was translated to."""
+
+import inspect
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.capture.calls.translation import (
+    Call,
+    Computed,
+    Known,
+    Operand,
+    Unknown,
+    Viewed,
+    replaced,
+    require,
+)
+from voxkern.capture.meta import Meta, meta_of
+from voxkern.fusion.graph import Node, ancestors
+from voxkern.runtime import routing
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Signature:
+    """Hashed by identity. With neither `node` nor `views`, the call returns its first operand."""
+
+    name: str
+    device: torch.device
+    operands: tuple[Meta, ...]  # the tensors among its arguments, in order
+    node: Node | None = None  # its leaves are "operand" nodes, with their positions
+    reads: tuple[int, ...] = ()  # those positions
+    result: Meta | None = None
+    in_place: bool = False
+    convolves: bool = False
+    views: Meta | tuple[Meta, ...] | None = None
+
+
+def translate(
+    function: Any,
+    known: Known,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    metas: Sequence[Meta],
+    backend: str,
+) -> Signature | str:
+    """A string says why the call runs as stock."""
+    positions = iter(range(len(metas)))
+
+    def operand(_: Tensor) -> Operand:
+        meta = metas[position := next(positions)]
+        return Operand(meta, Node("operand", (), meta.shape, meta.dtype, position))
+
+    def plain(value: Any) -> Any:
+        value = tuple(value) if isinstance(value, torch.Size) else value
+        return replaced(replaced(value, Tensor, operand), numbers.Real, _as_python)
+
+    args, kwargs = list(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
+    try:
+        call = Call(function, known.name, args, kwargs, _device_of(metas, kwargs, backend))
+        try:
+            inspect.signature(known.translate).bind(call, *args, **kwargs)
+        except TypeError:
+            return "it has arguments that voxkern does not know"
+        return _signature(call, known.translate(call, *args, **kwargs), tuple(metas))
+    except Unknown as reason:
+        return str(reason)
+    except (AttributeError, TypeError, IndexError):  # a number where PyTorch wants a tensor
+        return "it has arguments that voxkern does not know"
+
+
+def _as_python(number: Any) -> Any:
+    """NumPy's numbers, which some libraries pass as sizes."""
+    return number.item() if hasattr(number, "item") else number
+
+
+def _device_of(metas: Sequence[Meta], kwargs: Mapping[str, Any], backend: str) -> torch.device:
+    devices = {meta.device for meta in metas} or {kwargs.get("device")}
+    device = devices.pop()
+    require(not devices, "its operands are on several devices")
+    named = isinstance(device, torch.device) and (device.index is not None or device.type == "cpu")
+    require(named, "it names no one device")
+    for meta in metas:
+        _require_known_type(meta.dtype)
+    if reason := routing.obstacle_on(device, "triton" if backend == "hopper" else backend):
+        raise Unknown(reason)
+    return device
+
+
+def _require_known_type(dtype: torch.dtype) -> None:
+    require(dtype in routing.DTYPES, f"voxkern takes float32, float16 and bfloat16, not {dtype}")
+
+
+def _signature(call: Call, found: Any, metas: tuple[Meta, ...]) -> Signature:
+    name = call.name.strip("_")
+    if not isinstance(found, Computed):
+        return Signature(
+            name, call.device, metas, views=found.views if type(found) is Viewed else None
+        )
+    node, strides, in_place = found
+    nodes = ancestors([node])
+    reads = tuple(sorted(each.settings for each in nodes if each.op == "operand"))
+    _require_known_type(node.dtype)
+    require(node.shape, "its result is a scalar")
+    require(all(0 not in each.shape for each in nodes), "it is empty")
+    require(call.name.endswith(("cat", "catenate")) or all(m.numel for m in metas), "it is empty")
+    result = meta_of(node.shape, strides, node.dtype, call.device)
+    convolves = any(each.op == "conv" for each in nodes)
+    return Signature(name, call.device, metas, node, reads, result, in_place, convolves)

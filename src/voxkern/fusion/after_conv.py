@@ -1,0 +1,158 @@
+"""Rules that move the ops after a convolution into its epilogue, in this order: scale and bias,
+then a residual or an RMS norm, then an activation. The op must be the convolution's only reader.
+"""
+
+import math
+
+import torch
+
+from voxkern.fusion.convolution import Target, changed
+from voxkern.fusion.graph import POINTWISE, Graph, Node, cast, pointwise, reshaped, view
+from voxkern.runtime.nonlinearity import IDENTITY, NAMES, SILU, Nonlinearity
+from voxkern.runtime.strided import Strided, contiguous_strides
+
+_LEAST_OUTPUTS_PER_WEIGHT = 4  # for a pass over the weight to be the cheaper one
+
+
+def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
+    if node.op == "standardize":
+        return _without_bias(graph, node)
+    if node.op in NAMES:
+        return _with_rms_norm(graph, target, node) or _with_activation(graph, target, node)
+    if node.op not in ("add", "sub", "mul"):
+        return None
+    pairs = [tuple(node.inputs), tuple(node.inputs[::-1])][: 1 + (node.op != "sub")]
+    # Of two convolutions, the larger hides the reading of a residual better.
+    for first, second in sorted(pairs, key=lambda pair: -_terms(pair[0])):
+        if found := _with_affine(graph, node, first, second):
+            return found
+        if node.op == "add" and (found := _with_residual(graph, target, node, first, second)):
+            return found
+    return None
+
+
+def _is_bare(graph: Graph, conv: Node) -> bool:
+    """Whether it is a convolution whose one reader gets its plain sums."""
+    return graph.is_sole(conv, "conv") and not conv.inputs[4] and _is_linear(conv)
+
+
+def _is_linear(conv: Node) -> bool:
+    return bool(conv.settings.activation == IDENTITY)
+
+
+def _terms(node: Node) -> int:
+    return math.prod(node.inputs[1].shape[1:]) if node.op == "conv" else 0
+
+
+def _without_bias(graph: Graph, node: Node) -> Node | None:
+    """A norm that subtracts each channel's own mean takes the bias out again."""
+    conv, norm = node.inputs[0], node.settings
+    each_channel = norm.op == "instance_norm" or norm.groups == node.shape[1]
+    if each_channel and _is_bare(graph, conv) and conv.inputs[2]:
+        return node.over(changed(conv, bias=None))
+    return None
+
+
+def _with_affine(graph: Graph, node: Node, conv: Node, operand: Node) -> Node | None:
+    """An added bias, a scale, or a batch norm in eval mode."""
+    if not _is_bare(graph, conv) or (node.shape, node.dtype) != (conv.shape, conv.dtype):
+        return None
+    _, weight, bias, *_ = conv.inputs
+    channels, name = conv.shape[1], node.origin.name if node.origin else node.op
+    if not _is_per_channel(operand) or (
+        bias is None and node.op != "mul" and operand.shape[1] == 1
+    ):
+        return None
+    values = _along_first_axis(operand, 1)
+    if node.op == "mul":
+        # In fp16 a scaled weight could leave the range that the scaled result stays in.
+        few = math.prod(conv.shape) < _LEAST_OUTPUTS_PER_WEIGHT * math.prod(weight.shape)
+        if few or conv.dtype == torch.float16 or conv.settings.window.transposed:
+            return None
+        scale = _along_first_axis(operand, len(weight.shape))
+        weight = pointwise("mul", weight, scale, dtype=conv.dtype)
+        return changed(conv, name, weight=weight, bias=bias and pointwise("mul", bias, values))
+    if bias is None and node.op == "add" and values.shape == (channels,):
+        return changed(conv, name, bias=values)
+    return changed(conv, name, bias=pointwise(node.op, bias or 0.0, values))
+
+
+def _is_per_channel(node: Node) -> bool:
+    return math.prod(node.shape) == node.shape[1]
+
+
+def _along_first_axis(node: Node, rank: int) -> Node:
+    """A value for each channel, or for all. No view gets between its ops, so one pass takes them."""
+    shape = (math.prod(node.shape), *[1] * (rank - 1))
+    if node.op not in POINTWISE:
+        return reshaped(node, shape)
+    inputs = [_along_first_axis(source, rank) for source in node.inputs]
+    return Node(node.op, inputs, shape, node.dtype, None, node.origin)
+
+
+def _with_residual(
+    graph: Graph, target: Target, node: Node, term: Node, other: Node
+) -> Node | None:
+    """Also through a pixel shuffle or a reshape: the other term then moves the other way."""
+    conv = term.inputs[0] if graph.is_sole(term, "view") else term
+    if not _is_bare(graph, conv) or conv.settings.window.transposed or other.op == "constant":
+        return None
+    if {(each.shape, each.dtype) for each in (term, other)} != {(node.shape, node.dtype)}:
+        return None
+    residual = other if term is conv else _unviewed(other, term)
+    if residual is None:
+        return None
+    fused = changed(conv, "add", residual=residual)
+    if not target.prefers(fused, conv):
+        return None
+    return fused if term is conv else term.over(fused)
+
+
+def _unviewed(node: Node, shuffle: Node) -> Node | None:
+    """What gives this node under the same view, if the view reads each element once."""
+    runs = []
+    for axis, place in zip(shuffle.settings.axes, contiguous_strides(node.shape), strict=True):
+        for size, stride in axis:
+            runs.append((stride, size, place))
+            place *= size
+    strides, sizes, places = zip(*sorted(runs, reverse=True), strict=True) if runs else ((),) * 3
+    whole = shuffle.inputs[0].shape
+    if strides != contiguous_strides(sizes) or math.prod(sizes) != math.prod(whole):
+        return None
+    return reshaped(view(node, Strided.of(sizes, places)), whole)
+
+
+def _with_activation(graph: Graph, target: Target, node: Node) -> Node | None:
+    conv, *slope = node.inputs
+    if not graph.is_sole(conv, "conv") or not _is_linear(conv) or conv.settings.window.transposed:
+        return None
+    if (
+        node.dtype != conv.dtype
+        or node.shape != conv.shape
+        or any(s.op != "constant" for s in slope)
+    ):
+        return None
+    fused = changed(conv, node.op, activation=Nonlinearity(node.op, *(s.settings for s in slope)))
+    return fused if target.prefers(fused, conv) else None
+
+
+def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
+    """silu(rms_norm(conv) * gain), where one tile holds all of a pixel's channels."""
+    norm, gain = node.inputs[0], None
+    if graph.is_sole(norm, "mul"):
+        norm, gain = sorted(norm.inputs, key=lambda factor: factor.op != "rms_norm")
+    if node.op != "silu" or not graph.is_sole(norm, "rms_norm") or norm.settings.axis != 1:
+        return None
+    conv = norm.inputs[0]
+    if not _is_bare(graph, conv) or conv.settings.window.transposed or node.dtype != conv.dtype:
+        return None
+    if gain and not (_is_per_channel(gain) and gain.shape[1] == conv.shape[1]):
+        return None
+    bias = conv.inputs[2]
+    gain = gain and _along_first_axis(gain, 1)
+    if gain and (bias or conv).dtype == torch.float32:  # the kernel reads both in one type
+        gain = cast(gain, torch.float32)
+    fused = changed(
+        conv, "rms_norm", "silu", rms_norm=norm.settings.norm, activation=SILU, gain=gain
+    )
+    return fused if target.backend_of(fused) else None

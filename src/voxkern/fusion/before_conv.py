@@ -1,0 +1,143 @@
+"""Rules that turn the ops before a convolution into its arguments: padding, upsampling, cats."""
+
+from typing import NamedTuple
+
+from voxkern.fusion.convolution import Target, changed
+from voxkern.fusion.gather import (
+    ZERO,
+    Gather,
+    Table,
+    padding_positions,
+    repeats_of,
+    trace,
+    with_repeats,
+)
+from voxkern.fusion.graph import IN_A_PASS, Node, cast, cat, narrowed, stamped
+
+_MOST_PADDING = 64
+_MOST_RUNS = 3  # of repeats that move behind the convolution: each is a copy of its own
+
+
+class _Reading(NamedTuple):
+    """How a convolution reads one axis of its input."""
+
+    sides: tuple[int, int] = (0, 0)
+    mode: str = "constant"
+    upsample: int = 1
+    repeats: tuple[tuple[int, int], ...] = ()  # of the result, in place of repeats of the input
+
+
+def absorb_inputs(target: Target, node: Node) -> Node | None:
+    if node.op != "conv":
+        return None
+    if node.settings.window.transposed:
+        return _narrowing_early(node)
+    for depth in (16, 1):  # where the whole chain does not fit, its last op may
+        if found := _reading_in_place(target, node, trace(node.inputs[0], node.dtype, depth)):
+            break
+    conv, readings = found or (node, [])
+    conv = _without_idle_taps(target, conv) or conv
+    conv = _narrowing_early(_reading_a_cat(target, conv) or conv)
+    # Those of one run last: they are only strides.
+    for axis in sorted(range(len(readings)), key=lambda axis: -len(readings[axis].repeats)):
+        if readings[axis].repeats:
+            conv = with_repeats(stamped(conv, node.origin), axis, readings[axis].repeats)
+    if readings and readings[0].repeats and conv.op == "view":
+        # Repeated images have several readers as a rule. A cat of one part is written only once.
+        return Node("cat", (conv,), conv.shape, conv.dtype, 0)
+    return conv
+
+
+def _reading_in_place(
+    target: Target, node: Node, gather: Gather
+) -> tuple[Node, list[_Reading]] | None:
+    window, box = node.settings.window, gather.box()
+    if box is None or gather.source is node.inputs[0]:
+        return None
+    if gather.table(1) != tuple(range(box.shape[1])):
+        return None
+    found = [_pointwise_reading(gather.table(0)), _Reading()]
+    for axis, taps in enumerate(node.inputs[1].shape[2:]):
+        before, after = window.padding[axis]
+        table = (ZERO,) * before + gather.table(2 + axis) + (ZERO,) * after
+        plain = window.stride[axis] == window.dilation[axis] == 1
+        reading = _pointwise_reading(table) if plain and taps == 1 else None
+        found.append(reading or _padded_reading(table, folds=plain and taps == 3))
+    readings = [reading for reading in found if reading]
+    if len(readings) < len(found):
+        return None
+
+    sides, modes, upsample, _ = zip(*readings[2:], strict=True)
+    if upsample[-1] != upsample[-2] or ("reflect" in modes and max(upsample) > 1):
+        return None
+    window = window._replace(
+        before=tuple([before for before, _ in sides]),
+        after=tuple([after for _, after in sides]),
+        replicate=tuple([mode != "constant" for mode in modes]),
+        reflect=tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else (),
+        upsample=upsample,
+    )
+    shape = [box.shape[i] if readings[i].repeats else size for i, size in enumerate(node.shape)]
+    names = ["pad"] * (window.padding != node.settings.window.padding)
+    names += ["upsample"] * (window.phases > 1 or tuple(shape) != node.shape)
+    conv = changed(node, *names, input=box, window=window, shape=tuple(shape))
+    pytorch_can = not (window.needs_padded_copy or window.phases > 1)
+    return (conv, readings) if pytorch_can or target.backend_of(conv) else None
+
+
+def _pointwise_reading(table: Table) -> _Reading | None:
+    """Where the filter has one tap, repeats may as well come after it, on fewer products."""
+    runs = repeats_of(table)
+    if runs is None or len(runs) > _MOST_RUNS:
+        return None
+    return _Reading(repeats=tuple(runs) if max(table) + 1 < len(table) else ())
+
+
+def _padded_reading(table: Table, folds: bool) -> _Reading | None:
+    size = max(table) + 1
+    for factor in (1, 2) if folds else (1,):
+        padding = len(table) - size * factor
+        for before in range(padding, -1, -1) if padding <= 2 * _MOST_PADDING else ():
+            sides = before, padding - before
+            for mode in ("constant", "replicate", "reflect")[: 2 + (max(sides) < size * factor)]:
+                positions = padding_positions(size * factor, sides, mode)
+                if table == tuple([at // factor for at in positions]):  # ZERO stays
+                    return _Reading(sides, mode, factor)
+    return None
+
+
+def _without_idle_taps(target: Target, node: Node) -> Node | None:
+    """A video model on a single frame: most depth taps meet only its zero padding."""
+    window, (input, weight, *_) = node.settings.window, node.inputs
+    if len(node.shape) < 5 or node.shape[2] > 1 or window.replicate[0]:
+        return None
+    first, depth, taps = window.before[0], input.shape[2], weight.shape[2]
+    if depth == taps or first + depth > taps or max(window.dilation[0], window.upsample[0]) > 1:
+        return None
+    window = window._replace(before=(0, *window.before[1:]), after=(0, *window.after[1:]))
+    conv = changed(node, weight=narrowed(weight, 2, first, depth), window=window)
+    return conv if target.prefers(conv, node) or not target.backend_of(node) else None
+
+
+def _reading_a_cat(target: Target, node: Node) -> Node | None:
+    """Of frames, as in a causal layer, or of channels, as in a U-Net."""
+    joined = node.inputs[0]
+    in_time = joined.op == "cat" and (joined.settings, len(joined.shape)) == (2, 5)
+    if not in_time and (joined.op, joined.settings) != ("cat", 1):
+        return None
+    earlier = cat(joined.inputs[:-1], joined.settings)
+    conv = changed(
+        node, "cat", earlier=earlier, input=joined.inputs[-1], joins_channels=not in_time
+    )
+    return conv if target.prefers(conv, node) else None
+
+
+def _narrowing_early(node: Node) -> Node:
+    """A pass writes the type that the convolution reads, and an exact cast need not run at all."""
+
+    def narrow(source: Node | None) -> Node | None:
+        if source and source.op == "cast" and source.inputs[0].dtype == node.dtype:
+            return source.inputs[0]  # type: ignore[no-any-return]
+        return cast(source, node.dtype) if source and source.op in IN_A_PASS else source
+
+    return changed(node, input=narrow(node.inputs[0]), earlier=narrow(node.inputs[3]))

@@ -1,0 +1,54 @@
+"""The steps of a program that PyTorch runs."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.conv import product, reference
+from voxkern.fusion.convolution import Conv
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.layout import Layout
+
+
+def convolve(
+    conv: Conv,
+    why: LeftToTorch,
+    result: Layout,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    earlier: Tensor | None,
+    residual: Tensor | None,
+    gain: Tensor | None,
+) -> list[Tensor]:
+    """The rules fuse only where our kernels run, but they cannot foresee every layout."""
+    dtype = result.dtype
+    with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
+        if earlier is not None:
+            input = torch.cat([earlier.to(dtype), input.to(dtype)], 1 if conv.joins_channels else 2)
+        if product.unless_imprecise(why, dtype) is product.AS_PRODUCT:
+            output = product.convolve(input, weight, bias, result)
+        else:
+            output = reference.convolve(input, weight, bias, conv.window, dtype)
+        if conv.rms_norm:
+            mean = output.float().square().mean(1, keepdim=True).clamp_min(conv.rms_norm.floor)
+            output = output * torch.rsqrt(mean + conv.rms_norm.eps)
+        if gain is not None:
+            output = output * gain.view(-1, *[1] * (output.dim() - 2))
+        return [_lying_as(result, reference.finished(output, residual, conv.activation))]
+
+
+def pad(sides: Sequence[tuple[int, int]], mode: str, result: Layout, input: Tensor) -> list[Tensor]:
+    with torch.autocast(input.device.type, enabled=False):
+        padded = F.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
+    return [_lying_as(result, padded)]
+
+
+def _lying_as(layout: Layout, tensor: Tensor) -> Tensor:
+    """PyTorch's kernels choose their own layouts. The strides of unit axes need no copy."""
+    axes = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
+    if all(size == 1 or ours == theirs for size, ours, theirs in axes):
+        tensor = tensor.as_strided(*layout[:2])
+    return layout.holding(tensor)

@@ -1,0 +1,40 @@
+"""The rules, in the order that they apply."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from voxkern.fusion.after_conv import absorb_readers
+from voxkern.fusion.before_conv import absorb_inputs
+from voxkern.fusion.convolution import Target
+from voxkern.fusion.graph import Graph
+from voxkern.fusion.lowering import Lowering
+from voxkern.fusion.movement import simplify_movement
+from voxkern.fusion.passes import split_norms
+from voxkern.fusion.program import Program, Stored
+from voxkern.fusion.spelling import permute_last, simplify_arithmetic
+from voxkern.runtime.device import describe
+from voxkern.runtime.layout import Layout
+
+
+def rewrite(graph: Graph, target: Target) -> None:
+    graph.rewrite(simplify_movement)
+    graph.rewrite(permute_last)
+    graph.rewrite(partial(simplify_arithmetic, graph))
+    graph.rewrite(partial(absorb_inputs, target))
+    graph.rewrite(partial(absorb_readers, graph, target))
+    graph.rewrite(split_norms)
+
+
+def fuse(
+    graph: Graph,
+    inputs: Sequence[Stored],
+    visible: Sequence[Layout | None],
+    device: torch.device,
+    backend: str,
+) -> Program:
+    """`visible` has a layout for each output that the model is to get, and None for the rest."""
+    target = Target(describe(device), backend)
+    rewrite(graph, target)
+    return Lowering(graph, inputs, visible, target, device).program()

@@ -1,0 +1,201 @@
+"""The graph that the rules rewrite. A node is a value: it has a shape and a type, but no layout,
+no aliases and no writes.
+
+| `op` | `inputs` | `settings` |
+|---|---|---|
+| input | | Its position |
+| constant | | Its value |
+| view | source | A `Strided`, whose offsets count the source's elements in order |
+| cat | parts | The axis |
+| pad | source | A `Padding` |
+| cast, and those in `POINTWISE` | operands of its rank, or constants | |
+| sum, rms_norm | source | The axis, which stays; an `AxisNorm` |
+| standardize, statistics | source | A `Norm` |
+| conv | input, weight, bias, earlier, residual, gain | A `Conv` |
+| mean | source | The axes, which stay |
+| max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from voxkern.conv.problem import RmsNorm
+from voxkern.runtime.strided import Run, Strided, contiguous_strides, merged
+
+_BINARY = "add sub mul div maximum minimum elu leaky_relu"
+POINTWISE = frozenset(f"{_BINARY} abs exp sqrt rsqrt sigmoid tanh mish relu silu gelu".split())
+IN_A_PASS = POINTWISE | {"cast", "sum", "rms_norm"}
+
+
+class Origin(NamedTuple):
+    """The model's call that a node comes from."""
+
+    position: int
+    name: str
+
+
+class Padding(NamedTuple):
+    sides: tuple[tuple[int, int], ...]  # for every axis
+    mode: str = "constant"  # as `F.pad` names it
+    value: float = 0.0
+
+
+class AxisNorm(NamedTuple):
+    axis: int
+    norm: RmsNorm
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    inputs: Sequence[Any]  # nodes. A convolution has None for those that it lacks.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    settings: Any = None
+    origin: Origin | None = None
+
+    def over(self, *inputs: "Node | None") -> "Node":
+        """The same op of other inputs, of the same shapes."""
+        if self.op == "view" and inputs[0]:
+            return view(inputs[0], self.settings)
+        return Node(self.op, inputs, self.shape, self.dtype, self.settings, self.origin)
+
+    def is_constant(self, value: float) -> bool:
+        return self.op == "constant" and self.settings == value
+
+
+@dataclass
+class Graph:
+    outputs: list[Node]
+    readers: Counter[Node] = field(default_factory=Counter)  # being an output counts as one
+
+    def nodes(self) -> list[Node]:
+        """Each after its inputs. It also counts the readers anew."""
+        order = ancestors(self.outputs)
+        self.readers = Counter(self.outputs)
+        self.readers.update(source for node in order for source in node.inputs if source)
+        return order
+
+    def rewrite(self, rule: Callable[[Node], Node | None]) -> None:
+        """Offer each node to the rule, which may return an equal one to take its place.
+
+        The counts of readers are those from before. A stale one can cost time, but no accuracy.
+        """
+        replaced: dict[Node | None, Node] = {}
+        for node in self.nodes():
+            new = node
+            if any(source in replaced for source in node.inputs):
+                new = node.over(*(replaced.get(source, source) for source in node.inputs))
+            new = rule(new) or new
+            if new is not node:
+                replaced[node] = stamped(new, node.origin)
+                self.readers[new] += self.readers[node]
+        self.outputs = [replaced.get(node, node) for node in self.outputs]
+
+    def is_sole(self, node: Node, *ops: str) -> bool:
+        """Whether it is one of these ops, and has one reader."""
+        return node.op in ops and self.readers[node] == 1
+
+
+def ancestors(outputs: Iterable[Node]) -> list[Node]:
+    """With the outputs, each after its inputs. No recursion: chains of ops have any length."""
+    done: dict[Node, None] = {}
+    stack = sorted(outputs, key=lambda node: node.origin or (), reverse=True)
+    while stack:
+        missing = [source for source in stack[-1].inputs if source and source not in done]
+        if missing:
+            stack += reversed(missing)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def stamped(node: Node, origin: Origin | None) -> Node:
+    """New nodes take the origin of the one that they stand for."""
+    if node.origin is None and origin:
+        node.origin = origin
+        for source in filter(None, node.inputs):
+            stamped(source, origin)
+    return node
+
+
+def constant(value: float, shape: tuple[int, ...] = (), dtype: torch.dtype = torch.float32) -> Node:
+    return Node("constant", (), shape, dtype, float(value))
+
+
+def cast(node: Node, dtype: torch.dtype) -> Node:
+    return node if node.dtype == dtype else Node("cast", (node,), node.shape, dtype)
+
+
+def is_widening(node: Node) -> bool:
+    """A cast that changes no value."""
+    return node.op == "cast" and node.dtype == torch.float32
+
+
+def pointwise(op: str, *operands: Node | float, dtype: torch.dtype = torch.float32) -> Node:
+    """The operands broadcast as in PyTorch. `dtype` matters only if the result is written out."""
+    nodes = [value if isinstance(value, Node) else constant(value) for value in operands]
+    rank = max(len(node.shape) for node in nodes)
+    nodes = [reshaped(node, (1,) * (rank - len(node.shape)) + node.shape) for node in nodes]
+    return Node(
+        op, nodes, tuple(map(max, zip(*(node.shape for node in nodes), strict=True))), dtype
+    )
+
+
+def summed(node: Node, axis: int) -> Node:
+    if node.shape[axis] == 1:
+        return node
+    return Node("sum", (node,), resized(node.shape, axis, 1), torch.float32, axis)
+
+
+def cat(parts: Sequence[Node], axis: int) -> Node:
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return Node("cat", parts, shape, parts[0].dtype, axis)
+
+
+def padded(node: Node, padding: Padding) -> Node:
+    shape = tuple([n + sum(sides) for n, sides in zip(node.shape, padding.sides, strict=True)])
+    return node if shape == node.shape else Node("pad", (node,), shape, node.dtype, padding)
+
+
+def view(node: Node, strided: Strided) -> Node:
+    """Views of views become one wherever strides can say so."""
+    shape = strided.shape
+    if node.op == "constant":
+        return constant(node.settings, shape, node.dtype)
+    if node.op == "view" and (composed := strided.through(node.settings)):
+        return view(node.inputs[0], composed)
+    if shape == node.shape and strided == Strided.contiguous(shape):
+        return node
+    return Node("view", (node,), shape, node.dtype, strided)
+
+
+def reshaped(node: Node, shape: tuple[int, ...]) -> Node:
+    return node if shape == node.shape else view(node, Strided.contiguous(shape))
+
+
+def permuted(node: Node, order: Iterable[int]) -> Node:
+    return view(node, Strided.contiguous(node.shape).picked(order))
+
+
+def narrowed(node: Node, axis: int, start: int, size: int) -> Node:
+    strides = contiguous_strides(node.shape)
+    return view(node, Strided.of(resized(node.shape, axis, size), strides, start * strides[axis]))
+
+
+def repeated(node: Node, each: Sequence[int], whole: Sequence[int] = ()) -> Node:
+    """For every axis: how often each element repeats, and then how often the whole axis does."""
+    axes = zip(Strided.contiguous(node.shape).axes, each, whole or [1] * len(each), strict=True)
+    return view(
+        node, Strided(tuple([merged([Run(a, 0), *runs, Run(b, 0)]) for runs, a, b in axes]))
+    )
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

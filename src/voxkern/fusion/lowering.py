@@ -1,0 +1,281 @@
+"""From a rewritten graph to a program: a kernel for each op or pass, and a layout for each result."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from voxkern.conv.arguments import op_name
+from voxkern.fusion import fallback, passes
+from voxkern.fusion.convolution import Target
+from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
+from voxkern.fusion.placement import Placed, Placement, channels_last
+from voxkern.fusion.program import Argument, Program, Step, Stored
+from voxkern.norm.plan import plan_statistics
+from voxkern.norm.problem import statistics_layout
+from voxkern.permute.plan import copy_launch
+from voxkern.pointwise import plan as pointwise
+from voxkern.pointwise import problem as pointwise_problem
+from voxkern.pool import plan as pool
+from voxkern.pool.problem import Problem as Pooling
+from voxkern.reduce import plan as reduce
+from voxkern.reduce.problem import Problem as Reduction
+from voxkern.resample import plan as resample
+from voxkern.runtime import trace
+from voxkern.runtime.layout import Layout
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.strided import Strided
+
+_plan_pass = functools.lru_cache(maxsize=4096)(pointwise.plan)
+_plan_statistics = functools.lru_cache(maxsize=4096)(plan_statistics)
+
+
+class Lowering:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Stored],
+        visible: Sequence[Layout | None],
+        target: Target,
+        device: torch.device,
+    ) -> None:
+        """`visible` has a layout for each output that the model is to get, and None for the rest."""
+        self._graph, self._visible, self._target = graph, visible, target
+        self._order = graph.nodes()
+        self._placement = Placement(inputs, device)
+        # A result that only the model reads is written as the model expects it.
+        self._wanted = {
+            node: layout
+            for node, layout in zip(graph.outputs, visible, strict=True)
+            if layout and graph.readers[node] == 1
+        }
+        self._passes: dict[Node, passes.Pass] = {}
+        self._feeding_convs: set[Node] = set()
+        self._idle_elements = 0
+
+    def program(self) -> Program:
+        for node in self._written_nodes():
+            lower = self._pass if node.op in IN_A_PASS else getattr(self, f"_{node.op}")
+            self._placement.places[node] = lower(node)
+            if node in self._graph.outputs:  # at once, so that a copy frees what it is a part of
+                self._settle(node)
+        outputs = self._outputs()
+        return Program(_with_last_uses(self._placement.steps, outputs), outputs)
+
+    def _written_nodes(self) -> list[Node]:
+        """Those that a kernel writes. The others are views, or live in a pass's registers."""
+        positions = {node: position for position, node in enumerate(self._order)}
+        needed = set(self._graph.outputs)
+        for node in reversed(self._order):
+            if node.op == "conv" or (
+                node in self._feeding_convs and node.op in ("view", "cat", "pad")
+            ):
+                self._feeding_convs.update(node.inputs)
+            if node in needed and node.op in IN_A_PASS:
+                self._passes[node] = passes.grow(node, self._graph, positions)
+                needed.update(self._passes[node].operands)
+            elif node in needed:
+                needed.update(node.inputs)
+        lazy = {"input", "constant", "view"}
+        return [
+            n for n in self._order if n in needed and (n.op not in lazy or n in self._graph.outputs)
+        ]
+
+    def _settle(self, node: Node) -> None:
+        """A hidden output may alias another value, but none of the model's."""
+        placement, placed = self._placement, self._placement.places[node]
+        whole = placement.tensors[placed.slot]
+        if node in self._wanted:
+            placement.places[node] = placement.dense(node, self._wanted[node])
+        elif whole.borrowed or not placed.strided.is_plain or self._would_waste(node, whole):
+            placement.places[node] = placement.copy(node, channels_last(node))
+
+    def _would_waste(self, node: Node, whole: Stored) -> bool:
+        """A causal layer's cache is a part of its input, which it would keep alive.
+
+        Copying every one costs a Wan decode 5% more time, and copying none more memory than stock
+        takes. So a program keeps about as many idle elements as it frees.
+        """
+        idle = whole.capacity - math.prod(node.shape)
+        if node.op == "constant" or 2 * idle > whole.capacity:
+            return True
+        if 8 * idle <= whole.capacity:
+            return False
+        copies = self._idle_elements > 0
+        self._idle_elements += -idle if copies else idle
+        return copies
+
+    def _outputs(self) -> tuple[tuple[Argument, Stored], ...]:
+        placement = self._placement
+        users = Counter(placement.places[node].slot for node in self._graph.outputs)
+        outputs = []
+        for node, layout in zip(self._graph.outputs, self._visible, strict=True):
+            placed = placement.places[node]
+            whole = placement.tensors[placed.slot]
+            shared = whole.shared or users[placed.slot] > 1
+            if layout is None:
+                stored = Stored(placement.layout(placed), whole.capacity, shared)
+                outputs.append((placement.tensor(placed), stored))
+                continue
+            as_expected = (
+                placed.strided == Strided.of(*layout[:2]) and whole.capacity == layout.numel
+            )
+            if shared or whole.borrowed or not as_expected:
+                placed = placement.copy(node, layout)
+            outputs.append((placement.tensor(placed, layout), Stored(layout, layout.numel)))
+        return tuple(outputs)
+
+    def _input(self, node: Node) -> Placed:
+        return self._placement.find(node)
+
+    _view = _constant = _input
+
+    def _conv(self, node: Node) -> Placed:
+        placement, conv = self._placement, node.settings
+        places = [
+            source and (placement.plain(source) if len(source.shape) > 1 else self._packed(source))
+            for source in node.inputs
+        ]
+        wanted = self._wanted.get(node)
+        last = not (wanted and wanted.is_dense(channels_last=False))
+        result = Layout.dense(node.shape, node.dtype, channels_last=last)
+        layouts = [placed and placement.layout(placed) for placed in places]
+        chosen = self._target.plan(node, layouts, last)
+        described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
+        op, fused = op_name(conv.window), " ".join(conv.fused)
+        if isinstance(chosen, Pipeline):
+            arguments = [placed and placement.address(placed) for placed in places]
+            report = trace.Call(op, described, chosen.backend, chosen.kernel, fused=fused)
+            return placement.add(node, chosen, arguments[: len(chosen.inputs)], result, report)
+        run = functools.partial(fallback.convolve, conv, chosen, result)
+        report = trace.Call(op, described, "torch", reason=chosen.reason)
+        return placement.add(node, run, [p and placement.tensor(p) for p in places], result, report)
+
+    def _packed(self, node: Node) -> Placed:
+        return self._placement.dense(node, Layout(node.shape, (1,), node.dtype))
+
+    def _pass(self, node: Node) -> Placed:
+        placement, found = self._placement, self._passes[node]
+        if not found.operands:  # a launch takes its device from its first operand
+            found = found._replace(operands=[constant(0, (1,) * len(node.shape))])
+        places = list(map(self._readable, found.operands))
+        result = self._wanted.get(node) or self._layout_like(node, places)
+        operands = tuple(
+            pointwise_problem.Operand(
+                placed.strided._replace(offset=0), *placement.layout_of_runs(placed)[2:]
+            )
+            for placed in places
+        )
+        instructions, scalars = found.code()
+        problem = found.shape, result, operands, scalars, instructions, found.summed_axis
+        pipeline = _plan_pass(pointwise_problem.Problem(*problem))
+        calls = sorted({member.origin for member in found.members if member.origin})
+        fused = " ".join(dict.fromkeys(call.name for call in calls))
+        described = trace.described(node.dtype, found.shape)
+        report = trace.Call("pointwise", described, "triton", pipeline.kernel, fused=fused)
+        return placement.add(node, pipeline, list(map(placement.address, places)), result, report)
+
+    def _readable(self, node: Node) -> Placed:
+        """A pass would read a pixel shuffle one element at a time. The copy kernel turns tiles."""
+        placed = self._placement.find(node)
+        innermost = [runs[0] for runs in placed.strided.axes if runs]
+        in_vectors = any(run.stride == 1 and run.size % 8 == 0 for run in innermost)
+        return placed if in_vectors else self._placement.plain(node)
+
+    def _layout_like(self, node: Node, operands: Sequence[Placed]) -> Layout:
+        """Channels-last wherever that may help, and otherwise like the largest operand."""
+        largest = max(math.prod(placed.strided.shape) for placed in operands)
+        models = [p.strided for p in operands if math.prod(p.strided.shape) == largest]
+        rank = len(node.shape)
+        last = rank > 2 and any(run.stride == 1 for model in models for run in model.axes[1][:1])
+        if last or node in self._feeding_convs or largest < math.prod(node.shape):
+            return channels_last(node)
+        steps = [
+            min((run.stride for run in runs if run.stride), default=0) for runs in models[0].axes
+        ]
+        return Layout.ordered(node.shape, node.dtype, sorted(range(rank), key=steps.__getitem__))
+
+    def _cat(self, node: Node) -> Placed:
+        places = [self._placement.find(part) for part in node.inputs]
+        largest = max(places, key=lambda placed: math.prod(placed.strided.shape))
+        result = self._wanted.get(node) or self._layout_of_parts(node, largest)
+        parts, start = [], 0
+        for part in node.inputs:
+            parts.append((part, start * result.strides[node.settings]))
+            start += part.shape[node.settings]
+        return self._placement.assemble(node, result, parts, "cat")
+
+    def _layout_of_parts(self, node: Node, largest: Placed) -> Layout:
+        along_rows = any(run.stride == 1 and run.size > 4 for run in largest.strided.axes[-1][:1])
+        if along_rows and node not in self._feeding_convs:
+            return Layout.dense(node.shape, node.dtype, channels_last=False)
+        return channels_last(node)
+
+    def _pad(self, node: Node) -> Placed:
+        placement, (source,), (sides, mode, value) = self._placement, node.inputs, node.settings
+        result = self._wanted.get(node) or self._layout_of_parts(node, placement.find(source))
+        if mode == "constant":
+            first = sum(
+                before * step for (before, _), step in zip(sides, result.strides, strict=True)
+            )
+            parts = [(constant(value, node.shape, node.dtype), 0), (source, first)]
+            return placement.assemble(node, result, parts, "pad")
+        placed = placement.plain(source)
+        if mode != "replicate":
+            reason = f"no convolution reads this {mode} padding in place"
+            report = trace.Call(
+                "pad", trace.described(node.dtype, source.shape), "torch", "", reason
+            )
+            run = functools.partial(fallback.pad, sides, mode, result)
+            return placement.add(node, run, [placement.tensor(placed)], result, report)
+        pipeline = Pipeline("triton", placement.layout(placed))
+        launch = copy_launch(result, placement.layout(placed), border=sides)
+        pipeline.add(launch, pipeline.output(result), *pipeline.inputs)
+        pipeline.kernel = "copy_tiles"
+        return self._unary(node, "pad", pipeline, placed, result)
+
+    def _statistics(self, node: Node) -> Placed:
+        placed, norm = self._placement.plain(node.inputs[0]), node.settings
+        layout = self._placement.layout(placed)
+        pipeline = _plan_statistics(layout, norm, self._target.device)
+        return self._unary(
+            node, norm.op, pipeline, placed, statistics_layout(norm.op, layout.shape)
+        )
+
+    def _mean(self, node: Node) -> Placed:
+        placed = self._placement.plain(node.inputs[0])
+        problem = Reduction("mean", self._placement.layout(placed), node.settings, True, node.dtype)
+        pipeline = reduce.plan(problem, self._target.device)
+        return self._unary(node, "mean", pipeline, placed, problem.output())
+
+    def _max_pool(self, node: Node) -> Placed:
+        placed = self._placement.plain(node.inputs[0])
+        problem = Pooling(self._placement.layout(placed), node.settings)
+        pipeline = pool.plan(problem, self._target.device, taps=False, indices=False)
+        return self._unary(node, "max_pool3d", pipeline, placed, problem.output())
+
+    def _resample(self, node: Node) -> Placed:
+        placed, result = self._placement.plain(node.inputs[0]), channels_last(node)
+        pipeline = resample.plan(self._placement.layout(placed), result, node.settings)
+        return self._unary(node, node.origin.name if node.origin else "", pipeline, placed, result)
+
+    def _unary(
+        self, node: Node, op: str, pipeline: Pipeline, input: Placed, result: Layout
+    ) -> Placed:
+        described = trace.described(node.inputs[0].dtype, node.inputs[0].shape)
+        report = trace.Call(op, described, "triton", pipeline.kernel)
+        return self._placement.add(node, pipeline, [self._placement.address(input)], result, report)
+
+
+def _with_last_uses(
+    steps: Sequence[Step], outputs: Sequence[tuple[Argument, Stored]]
+) -> tuple[Step, ...]:
+    later = {argument.slot for argument, _ in outputs}
+    result = []
+    for step in reversed(steps):
+        last = {argument.slot for argument in step.arguments if argument} - later
+        later |= last
+        result.append(step._replace(last_uses=tuple(last)))
+    return tuple(result[::-1])

@@ -1,0 +1,107 @@
+"""Rules about views, cats and casts: as little data moves as can, in as few bits."""
+
+import itertools
+import math
+
+from voxkern.fusion.graph import (
+    Node,
+    Padding,
+    cast,
+    cat,
+    is_widening,
+    padded,
+    repeated,
+    reshaped,
+    view,
+)
+from voxkern.runtime.strided import (
+    Run,
+    Strided,
+    contiguous_strides,
+    inner_repeats,
+    merged,
+    without_repeats,
+)
+
+
+def simplify_movement(node: Node) -> Node | None:
+    source = node.inputs[0] if node.inputs else node
+    if node.op == "cast" and is_widening(source):
+        return cast(source.inputs[0], node.dtype)
+    if node.op == "view" and is_widening(source):
+        return cast(node.over(source.inputs[0]), node.dtype)
+    if node.op == "view" and source.op == "cat":
+        return _view_of_one_part(node.settings, source)
+    if node.op == "cat":
+        return _cat_of_zeros(node) or _cat_as_view(node) or _cat_before_repeating(node)
+    if node.op == "add":
+        return _add_before_slicing(node)
+    return None
+
+
+def _view_of_one_part(strided: Strided, joined: Node) -> Node | None:
+    """As when a causal layer keeps the last frames of its joined input."""
+    found = strided.in_digits(joined.shape[::-1])
+    if found is None:
+        return None
+    (axes, starts), digit = found, len(joined.shape) - 1 - joined.settings
+    reach = sum((s.size - 1) * s.distance for steps in axes for s in steps if s.digit == digit)
+    for part in joined.inputs:
+        size = part.shape[joined.settings]
+        if 0 <= starts[digit] < size - reach:
+            strides = contiguous_strides(part.shape)[::-1]
+            return view(part, Strided.from_digits(axes, starts, strides))
+        starts[digit] -= size
+    return None
+
+
+def _cat_of_zeros(node: Node) -> Node | None:
+    """Zeros at either end are padding."""
+    axis, parts = node.settings, list(node.inputs)
+    before = after = 0
+    while len(parts) > 1 and parts[0].is_constant(0):
+        before += parts.pop(0).shape[axis]
+    while len(parts) > 1 and parts[-1].is_constant(0):
+        after += parts.pop().shape[axis]
+    if not before + after:
+        return None
+    sides = [(before, after) if dim == axis else (0, 0) for dim in range(len(node.shape))]
+    return padded(cat(parts, axis), Padding(tuple(sides)))
+
+
+def _cat_as_view(node: Node) -> Node | None:
+    """Evenly spaced views of one tensor, as when the halves of its channels become two frames."""
+    source = node.inputs[0].inputs[0] if node.inputs[0].op == "view" else None
+    if not all(part.op == "view" and part.inputs[0] is source for part in node.inputs):
+        return None
+    views: list[Strided] = [part.settings for part in node.inputs]
+    gaps = {second.offset - first.offset for first, second in itertools.pairwise(views)}
+    if source is None or len({each.axes for each in views}) > 1 or len(gaps) > 1 or min(gaps) < 0:
+        return None
+    axes = list(views[0].axes)
+    axes[node.settings] = merged([*axes[node.settings], Run(len(views), min(gaps))])
+    return view(source, Strided(tuple(axes), views[0].offset))
+
+
+def _cat_before_repeating(node: Node) -> Node | None:
+    """Parts that were upsampled alike are joined at their small size."""
+    if any(part.op != "view" for part in node.inputs):
+        return None
+    counts = [inner_repeats(part.settings) for part in node.inputs]
+    shared = [own[0] if len(set(own)) == 1 else 1 for own in zip(*counts, strict=True)]
+    if max(shared) == 1:
+        return None
+    parts = [view(part.inputs[0], without_repeats(part.settings, shared)) for part in node.inputs]
+    return repeated(cat(parts, node.settings), shared)
+
+
+def _add_before_slicing(node: Node) -> Node | None:
+    """Both terms drop the same few frames. Added first, one may become a convolution's residual."""
+    if any(term.op != "view" for term in node.inputs):
+        return None
+    (first, second), (whole, other) = node.inputs, (term.inputs[0] for term in node.inputs)
+    count = math.prod(whole.shape)
+    alike = first.settings == second.settings and count == math.prod(other.shape)
+    if not alike or not 1 < count / math.prod(node.shape) <= 2:
+        return None
+    return first.over(Node("add", (whole, reshaped(other, whole.shape)), whole.shape, node.dtype))

@@ -1,0 +1,101 @@
+"""Which pointwise ops and sums share one generated pass, and that pass's instructions."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, reshaped
+from voxkern.pointwise.problem import MOST_OPERANDS, Instruction
+
+_MOST_REPEATED = 8192  # elements of a value that each pass may as well work out for itself
+_MOST_OPS = 96
+
+
+class Pass(NamedTuple):
+    shape: tuple[int, ...]
+    summed_axis: int | None
+    members: list[Node]  # each after its inputs, so the result is the last
+    operands: list[Node]
+
+    def code(self) -> tuple[tuple[Instruction, ...], tuple[float, ...]]:
+        """Its instructions, and the scalars that they name."""
+        code = [Instruction("operand", (position,)) for position in range(len(self.operands))]
+        values = {operand: position for position, operand in enumerate(self.operands)}
+        scalars: list[float] = []
+
+        def emit(op: str, *arguments: int) -> int:
+            code.append(Instruction(op, arguments))
+            return len(code) - 1
+
+        def scalar(value: float) -> int:
+            scalars.append(value)
+            return emit("scalar", len(scalars) - 1)
+
+        for node in self.members:
+            inputs = [values[s] if s in values else scalar(s.settings) for s in node.inputs]
+            if node.op == "rms_norm":
+                (axis, (eps, floor)), (value,) = node.settings, inputs
+                total = emit("sum", emit("mul", value, value))
+                mean = emit(
+                    "maximum", emit("mul", total, scalar(1 / node.shape[axis])), scalar(floor)
+                )
+                values[node] = emit("mul", value, emit("rsqrt", emit("add", mean, scalar(eps))))
+            elif node.op != "cast":
+                values[node] = emit(node.op, *inputs)
+            elif node.dtype == torch.float32 or node is self.members[-1]:  # the store rounds
+                values[node] = inputs[0]
+            else:
+                values[node] = emit(str(node.dtype).removeprefix("torch."), *inputs)
+        if values[self.members[-1]] != len(code) - 1:
+            emit("copy", values[self.members[-1]])
+        return tuple(code), tuple(scalars)
+
+
+def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
+    """From its result backwards, a pass takes each op that no other kernel needs."""
+    shape, axis = root.shape, None
+    members: list[Node] = []
+    operands: list[Node] = []
+    reads = Counter([root])
+    waiting = {root}
+    while waiting:
+        node = max(waiting, key=positions.__getitem__)  # so all its readers have had their turn
+        waiting.remove(node)
+        if node.op == "constant":
+            continue
+        fits = len(members) < _MOST_OPS and len(operands) + len(waiting) < MOST_OPERANDS
+        joins = node.op in IN_A_PASS and fits
+        if node.op in ("sum", "rms_norm"):
+            own, whole = node.settings if node.op == "sum" else node.settings.axis, node.inputs[0]
+            widens = axis is None and shape == node.shape
+            joins &= axis in (None, own) and (whole.shape == shape or widens)
+            joins &= node is root or reads[node] >= graph.readers[node]
+            if joins:
+                shape, axis = whole.shape, own
+        elif node is not root and (node.shape == shape or math.prod(node.shape) > _MOST_REPEATED):
+            joins &= reads[node] >= graph.readers[node]
+        if joins:
+            members.append(node)
+            reads.update(node.inputs)
+            waiting.update(node.inputs)
+        else:
+            operands.append(node)
+    return Pass(shape, axis, members[::-1], operands[::-1])
+
+
+def split_norms(node: Node) -> Node | None:
+    """A norm over space is its statistics, and then pointwise ops like any other."""
+    if node.op != "standardize":
+        return None
+    (input,), (images, channels, *size) = node.inputs, node.shape
+    statistics = Node("statistics", (input,), (3, images, channels), torch.float32, node.settings)
+    mean, variance, remainder = (
+        reshaped(narrowed(statistics, 0, row, 1), (images, channels, *[1] * len(size)))
+        for row in range(3)
+    )
+    centered = pointwise("sub", pointwise("sub", input, mean), remainder)
+    factor = pointwise("rsqrt", pointwise("add", variance, node.settings.eps))
+    return pointwise("mul", centered, factor, dtype=node.dtype)

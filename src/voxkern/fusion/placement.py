@@ -1,0 +1,166 @@
+"""Where each value of a program lies. A view costs nothing until a kernel cannot read it so."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxkern.fusion.graph import Node
+from voxkern.fusion.program import Argument, Step, Stored
+from voxkern.permute.plan import copy_launch
+from voxkern.runtime import trace
+from voxkern.runtime.layout import VECTOR_BYTES, Layout
+from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.strided import Strided
+
+
+class Placed(NamedTuple):
+    slot: int
+    strided: Strided  # in that tensor's memory, from its first element
+
+
+def channels_last(node: Node) -> Layout:
+    return Layout.dense(node.shape, node.dtype, channels_last=len(node.shape) > 1)
+
+
+class Placement:
+    """Collects a program's steps."""
+
+    def __init__(self, inputs: Sequence[Stored], device: torch.device) -> None:
+        self.tensors = list(inputs)  # one for each slot
+        self.steps: list[Step] = []
+        self.places: dict[Node, Placed] = {}
+        self._device = device
+
+    def add(
+        self,
+        node: Node,
+        run: Callable[..., Sequence[Tensor]],
+        arguments: Sequence[Argument | None],
+        result: Layout,
+        report: trace.Call | None,
+    ) -> Placed:
+        self.steps.append(Step(run, tuple(arguments), report, node.origin[0] if node.origin else 0))
+        self.tensors.append(Stored(result, result.numel))
+        return Placed(len(self.tensors) - 1, Strided.of(*result[:2]))
+
+    def find(self, node: Node) -> Placed:
+        """Of an input, a view, a constant, or a node that has been computed."""
+        if node not in self.places:
+            if node.op == "input":
+                layout = self.tensors[node.settings].layout
+                self.places[node] = Placed(node.settings, Strided.of(*layout[:2]))
+            elif node.op == "constant":
+                self.places[node] = self._constant(node)
+            else:
+                self.places[node] = self._view(node)
+        return self.places[node]
+
+    def plain(self, node: Node) -> Placed:
+        """With strides that a tensor can have."""
+        if not self.find(node).strided.is_plain:
+            self.places[node] = self.copy(node, channels_last(node))
+        return self.places[node]
+
+    def dense(self, node: Node, layout: Layout) -> Placed:
+        placed = self.find(node)
+        return (
+            placed
+            if placed.strided.axes == Strided.of(*layout[:2]).axes
+            else self.copy(node, layout)
+        )
+
+    def copy(self, node: Node, layout: Layout) -> Placed:
+        return self.assemble(node, layout, [(node, 0)], "copy")
+
+    def assemble(
+        self, node: Node, layout: Layout, parts: Sequence[tuple[Node, int]], op: str
+    ) -> Placed:
+        """A new tensor, with each part copied to a box in it that begins at the given element."""
+        sources = [self.find(part) for part, _ in parts]
+        pipeline = Pipeline("triton", *map(self.layout_of_runs, sources))
+        whole = pipeline.output(layout)
+        for (_, first), placed, source in zip(parts, sources, pipeline.inputs, strict=True):
+            target = _box(whole, placed.strided, first)
+            pipeline.add(copy_launch(target.layout, source.layout), target, source)
+        described = trace.described(node.dtype, *(part.shape for part, _ in parts))
+        reason = "" if op != "copy" else _why_copied(sources[0].strided, layout)
+        report = trace.Call(op, described, "triton", "copy_tiles", fused=reason)
+        return self.add(node, pipeline, list(map(self.address, sources)), layout, report)
+
+    def layout(self, placed: Placed) -> Layout:
+        """Of a plain place. Unit axes get the strides that PyTorch expects of its format."""
+        shape, dtype = placed.strided.shape, self.tensors[placed.slot].layout.dtype
+        last = len(shape) > 2 and all(run.stride == 1 for run in placed.strided.axes[1])
+        strides, step = [0] * len(shape), 1
+        for axis in (1, *range(len(shape) - 1, 1, -1), 0) if last else range(len(shape))[::-1]:
+            strides[axis] = runs[0].stride if (runs := placed.strided.axes[axis]) else step
+            step = max(step, strides[axis] * shape[axis])
+        return Layout(shape, tuple(strides), dtype, self.is_aligned(placed))
+
+    def layout_of_runs(self, placed: Placed) -> Layout:
+        """With an axis for each run."""
+        runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [(1, 1)]
+        shape, strides = zip(*runs, strict=True)
+        return Layout(
+            shape, strides, self.tensors[placed.slot].layout.dtype, self.is_aligned(placed)
+        )
+
+    def is_aligned(self, placed: Placed) -> bool:
+        whole = self.tensors[placed.slot].layout
+        return whole.aligned and placed.strided.offset * whole.dtype.itemsize % VECTOR_BYTES == 0
+
+    def address(self, placed: Placed) -> Argument:
+        """For our kernels, which take no more of a tensor than where it begins."""
+        if placed.strided.offset == 0:
+            return Argument(placed.slot)
+        return Argument(placed.slot, Layout((), (), torch.uint8), placed.strided.offset)
+
+    def tensor(self, placed: Placed, layout: Layout | None = None) -> Argument:
+        layout, offset = layout or self.layout(placed), placed.strided.offset
+        as_it_is = offset == 0 and layout[:2] == self.tensors[placed.slot].layout[:2]
+        return Argument(placed.slot, None if as_it_is else layout, offset)
+
+    def _constant(self, node: Node) -> Placed:
+        one = Layout((1,), (1,), node.dtype)
+        fill = functools.partial(_filled, node.settings, node.dtype, self._device)
+        slot = self.add(node, fill, (), one, None).slot
+        return Placed(slot, Strided.of(node.shape, [0] * len(node.shape)))
+
+    def _view(self, node: Node) -> Placed:
+        """Where strides cannot follow it, the source is copied: channels-last, or else in order."""
+        (source,) = node.inputs
+        placed = self.find(source)
+        if not (strided := node.settings.through(placed.strided)):
+            layout = channels_last(source)
+            if not node.settings.through(Strided.of(*layout[:2])):
+                layout = Layout.dense(source.shape, source.dtype, channels_last=False)
+            placed = self.copy(source, layout)
+            if not self.places[source].strided.is_plain:
+                self.places[source] = placed
+            strided = node.settings.through(placed.strided)
+        return Placed(placed.slot, strided)
+
+
+def _box(whole: Buffer, part: Strided, first: int) -> Buffer:
+    """Of the part's shape, with an axis for each of its runs."""
+    shape, strides = [], []
+    for runs, stride in zip(part.axes, whole.layout.strides, strict=True):
+        for index in reversed(range(len(runs))):
+            shape.append(runs[index].size)
+            strides.append(stride * math.prod(run.size for run in runs[:index]))
+    layout = Layout(tuple(shape or [1]), tuple(strides or [1]), whole.layout.dtype)
+    return whole.part(layout, first)
+
+
+def _why_copied(source: Strided, target: Layout) -> str:
+    if not source.is_plain:
+        return "shuffle" if all(run.stride for run in source.runs) else "repeat"
+    return "clone" if source.axes == Strided.of(*target[:2]).axes else "layout"
+
+
+def _filled(value: float, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    return [torch.full((1,), value, dtype=dtype, device=device)]

@@ -1,0 +1,59 @@
+"""A fused graph, ready to run: its kernels in order, and when each tensor can be freed."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from voxkern.runtime.layout import Layout
+from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.trace import Call
+
+
+class Stored(NamedTuple):
+    """How a program's input or output lies in memory."""
+
+    layout: Layout
+    capacity: int  # the elements that it keeps allocated
+    shared: bool = False  # with another hidden value, so it cannot be handed to the model
+    borrowed: bool = False  # the model can reach it, so no output may alias it
+
+
+class Argument(NamedTuple):
+    slot: int  # of a tensor: the inputs come first, and then each step's result
+    view: Layout | None = None  # None takes that tensor as it is
+    offset: int = 0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if self.view is None:
+            return tensor
+        return tensor.as_strided(*self.view[:2], tensor.storage_offset() + self.offset)
+
+
+class Step(NamedTuple):
+    run: Callable[..., Sequence[Tensor]]  # its first result counts
+    arguments: tuple[Argument | None, ...]
+    report: Call | None  # for `explain`
+    position: int  # of the call that it comes from
+    last_uses: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[Argument, Stored], ...]
+
+    def begin_compiling(self) -> list[Future[Any]]:
+        """All its kernels at once, for the current device."""
+        pipelines = [step.run for step in self.steps if isinstance(step.run, Pipeline)]
+        return [coming for pipeline in pipelines for coming in pipeline.begin_compiling()]
+
+    def run(self, tensors: list[Any]) -> list[Tensor]:
+        """It takes over the list of inputs, so that each is freed after its last use."""
+        for run, arguments, _, _, last_uses in self.steps:
+            tensors.append(run(*[at and at.of(tensors[at.slot]) for at in arguments])[0])
+            for slot in last_uses:
+                tensors[slot] = None
+        return [at.of(tensors[at.slot]) for at, _ in self.outputs]

@@ -1,0 +1,40 @@
+"""A pass without its data."""
+
+from typing import NamedTuple
+
+import torch
+
+from voxkern.runtime.layout import Layout
+from voxkern.runtime.strided import Strided
+
+
+class Operand(NamedTuple):
+    """Each axis has the pass's size, or is a unit axis, which broadcasts."""
+
+    strided: Strided  # from its first element on
+    dtype: torch.dtype
+    aligned: bool
+
+    @property
+    def memory(self) -> Layout:
+        return Layout((self.strided.span,), (1,), self.dtype, self.aligned)
+
+
+class Instruction(NamedTuple):
+    op: str  # "operand", "scalar", or a key of `source.FORMULAS`
+    arguments: tuple[int, ...]  # the position of the operand or scalar, or of earlier instructions
+
+
+class Problem(NamedTuple):
+    """The result is that of the last instruction. All arithmetic is in fp32."""
+
+    shape: tuple[int, ...]
+    output: Layout  # of that shape, or else with the summed axis as a unit axis
+    operands: tuple[Operand, ...]
+    scalars: tuple[float, ...]
+    instructions: tuple[Instruction, ...]
+    summed_axis: int | None
+
+
+MOST_SUMMED = 8192  # a tile holds the whole axis
+MOST_OPERANDS = 24

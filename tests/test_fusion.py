@@ -1,0 +1,222 @@
+"""Each rule gives stock's values from the kernels that it promises, and from no others."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from recorded import CHANNELS, as_stock, explained, pair
+from support import BF16, DEVICE, F16, channels_last, randn
+
+from voxkern.runtime.strided import Strided
+
+VOLUME, IMAGE = (1, CHANNELS, 3, 4, 6), (2, CHANNELS, 12, 14)
+
+
+def after_the_first(code, shape=VOLUME, dtype=torch.float32, **options):
+    """The kernels for code that takes a hidden tensor, as "op: what it fused"."""
+
+    def body(model, input):
+        return code(model, F.mish(model.first(input))).flip(-1)
+
+    calls = as_stock(body, randn(*shape, dtype=dtype), rank=len(shape) - 2, **options)
+    kernels = [f"{call.op}: {call.fused}".rstrip(": ") for call in calls if call.op != "flip"]
+    return [kernel for kernel in kernels[1:] if kernel not in ("pointwise: mish", "copy: layout")]
+
+
+def frame_zero_apart(model, x):
+    first = F.interpolate(x[:, :, 0], scale_factor=2.0).unsqueeze(2)
+    rest = F.interpolate(x[:, :, 1:].contiguous(), scale_factor=2.0)
+    return model.unpadded(F.pad(torch.cat([first, rest], 2), (1, 1, 1, 1, 2, 0), "replicate"))
+
+
+def time_in_the_batch(model, x):
+    frames = x.permute(0, 2, 1, 3, 4).reshape(-1, CHANNELS, *x.shape[3:])
+    doubled = F.interpolate(frames.float(), scale_factor=2.0, mode="nearest-exact").type_as(x)
+    return F.conv2d(doubled, model.second.weight[:, :, 0], padding=1)
+
+
+def norm_between_movedims(model, x):
+    last = x.movedim(1, -1)
+    normed = last * torch.rsqrt(last.float().pow(2).mean(-1, keepdim=True) + 1e-6)
+    return model.second(F.silu((normed * model.gain).movedim(-1, 1)))
+
+
+def bias_apart(model, x):
+    output = F.conv3d(x, model.second.weight, padding=1)
+    output += model.per_channel(model.bias)
+    return output
+
+
+VOLUME_RULES = {
+    "zeros": (lambda m, x: m.unpadded(F.pad(x, (1, 1, 1, 1, 2, 0))), ["conv3d: pad"]),
+    "replicate": (lambda m, x: m.unpadded(F.pad(x, (1,) * 6, "replicate")), ["conv3d: pad"]),
+    "reflect": (lambda m, x: m.unpadded(F.pad(x, (1,) * 6, "reflect")), ["conv3d: pad"]),
+    "a cat of zeros": (
+        lambda m, x: m.unpadded(torch.cat([x.new_zeros(1, CHANNELS, 2, 4, 6), x], 2)),
+        ["conv3d: pad"],
+    ),
+    "a repeated first frame": (
+        lambda m, x: m.unpadded(torch.cat([x[:, :, :1].repeat(1, 1, 2, 1, 1), x], 2)),
+        ["conv3d: pad"],
+    ),
+    "a cat in time": (
+        lambda m, x: m.unpadded(torch.cat([m.pointwise(x)[:, :, -2:].clone(), x], 2)),
+        ["conv3d", "conv3d: cat"],
+    ),
+    "a cat of channels": (
+        lambda m, x: m.joining(torch.cat([m.pointwise(x), x], 1)),
+        ["conv3d", "conv3d: cat"],
+    ),
+    "upsampling": (lambda m, x: m.second(F.interpolate(x, scale_factor=2)), ["conv3d: upsample"]),
+    "frame 0 apart": (frame_zero_apart, ["conv3d: pad upsample"]),
+    "time in the batch": (time_in_the_batch, ["conv2d: upsample"]),
+    "1x1 after upsampling": (
+        lambda m, x: m.pointwise(F.interpolate(x, scale_factor=4)),
+        ["conv3d: upsample", "copy: repeat"],
+    ),
+    "residual and activation": (lambda m, x: F.relu_(x + m.second(x) / 1), ["conv3d: add relu"]),
+    "a bias apart": (bias_apart, ["conv3d: add"]),
+    "idle dropout": (lambda m, x: F.silu(F.dropout(m.second(x), 0.5, False)), ["conv3d: silu"]),
+    "a norm between movedims": (
+        norm_between_movedims,
+        ["pointwise: mish mul silu", "conv3d"],
+    ),
+    "a gate after a norm": (
+        lambda m, x: F.prelu(F.group_norm(x, 4, m.gain), m.bias) * x.sigmoid(),
+        ["group_norm", "pointwise: group_norm prelu sigmoid mul"],
+    ),
+    "linear upsampling": (
+        lambda m, x: F.interpolate(x, (4, 9, 5), mode="trilinear"),
+        ["interpolate"],
+    ),
+    "average pooling": (
+        lambda m, x: F.avg_pool3d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        ["avg_pool3d"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VOLUME_RULES)
+def test_a_rule(name):
+    code, kernels = VOLUME_RULES[name]
+    assert after_the_first(code) == kernels
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", VOLUME_RULES)
+def test_a_rule_on_hopper(name):
+    code, kernels = VOLUME_RULES[name]
+    assert after_the_first(code, dtype=F16, backend="hopper", tolerance=2e-2) == kernels
+
+
+def test_a_batch_norm_goes_into_the_weights():
+    def code(model, x):
+        normed = F.batch_norm(model.second(x), model.bias, model.gain.abs(), model.gain, model.bias)
+        return F.relu(normed)
+
+    *passes, conv = after_the_first(code, (4, CHANNELS, 24, 24))
+    assert (len(passes), conv) == (2, "conv2d: batch_norm relu")
+
+
+def test_a_residual_passes_through_a_pixel_shuffle():
+    def code(model, x):
+        return F.pixel_shuffle(model.widening(x), 2) + F.interpolate(x, scale_factor=2)
+
+    assert after_the_first(code, IMAGE) == ["copy: repeat", "conv2d: add", "copy: shuffle"]
+
+
+def test_taps_that_meet_only_zeros_are_dropped():
+    calls = as_stock(lambda m, x: m.unpadded(F.pad(x, (1, 1, 1, 1, 2, 0))), randn(1, 16, 1, 4, 6))
+    assert "* 16x16x1x3x3" in calls[0].operands
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("scale", [1, 1e-13])
+def test_an_rms_norm_goes_into_the_epilogue(scale):
+    """At the small scale, the norm's length is clamped."""
+
+    def code(model, x):
+        normed = F.normalize(F.conv3d(x, model.first.weight, padding=1).float(), dim=1).to(x.dtype)
+        return F.silu(normed * CHANNELS**0.5 * model.per_channel(model.gain) + 0.0)
+
+    input = scale * randn(1, CHANNELS, 3, 16, 16, dtype=BF16)
+    assert as_stock(code, input, backend="auto", tolerance=5e-2)[0].fused == "rms_norm silu"
+
+
+ACTIVATIONS = [
+    *(F.silu, F.relu, F.gelu, F.mish, F.elu, F.hardswish, F.hardsigmoid, F.relu6, F.leaky_relu),
+    *(torch.tanh, torch.sigmoid, torch.exp, torch.abs, torch.rsqrt, torch.sqrt, torch.reciprocal),
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: x.clamp(-1, 2),
+    lambda x: torch.maximum(x, 1 - x),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_pass_is_accurate_over_the_whole_range(activation):
+    sizes = torch.logspace(-12, 1.7, CHANNELS * 18 - 1, device=DEVICE)
+    input = torch.cat([sizes, -sizes, sizes.new_tensor([0, math.nan])]).view(1, CHANNELS, 3, 4, 3)
+    _, fast = pair(lambda model, x: activation(F.max_pool3d(x, 1)))
+    result, calls = explained(fast, input)
+    assert calls[-1].op == "pointwise"
+    error = {"rtol": 2e-5, "atol": 0} if activation is torch.tanh else {"rtol": 2e-5, "atol": 1e-6}
+    torch.testing.assert_close(result, activation(input.double()).float(), **error, equal_nan=True)
+
+
+def test_rounding_that_the_model_asks_for_stays():
+    def code(model, x):
+        x = F.max_pool3d(x, 1) * 3
+        return (x - x.half().float()) * 4096
+
+    assert as_stock(code, randn(*VOLUME), tolerance=1e-3)[-1].op == "pointwise"
+
+
+def test_under_autocast_a_pass_writes_what_the_convolution_reads():
+    def code(model, x):
+        for _ in range(12):  # across the ends of several stretches
+            x = model.second(F.relu(x.float() - x.float().mean(1, keepdim=True)))
+        return x
+
+    stock, fast = pair(lambda model, x: code(model, model.first(x)))
+    input = randn(*VOLUME)
+    with torch.autocast(DEVICE, F16):
+        (result, calls), expected = explained(fast, input), stock(input)
+    torch.testing.assert_close(result, expected, rtol=1e-2, atol=1e-2)
+    assert [call.operands[-7:] for call in calls if call.op == "pointwise"] == ["float16"] * 12
+
+
+def test_a_channels_last_model_needs_no_layout_copy():
+    calls = as_stock(lambda m, x: m.second(m.first(x)), channels_last(randn(*IMAGE)), rank=2)
+    assert [call.op for call in calls] == ["conv2d"] * 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_strides_compose_as_views_do(seed):
+    def read(strided, memory):
+        runs = [run for axis in strided.axes for run in reversed(axis)]
+        sizes, steps = zip(*runs, strict=True) if runs else ((), ())
+        return memory.as_strided(sizes, steps, strided.offset).reshape(strided.shape)
+
+    def random_view(count):
+        sizes = []
+        while count > 1:
+            sizes.append(draw.choice([n for n in range(2, count + 1) if count % n == 0]))
+            count //= sizes[-1]
+        view = torch.empty(sizes).permute(draw.sample(range(len(sizes)), len(sizes)))
+        view = view[
+            tuple(slice(draw.choice([0, 0, 1]), None, draw.choice([1, 1, 2])) for _ in sizes)
+        ]
+        return Strided.of(view.shape, view.stride(), view.storage_offset())
+
+    draw, memory, composed = random.Random(seed), torch.arange(288), 0
+    for _ in range(100):
+        inner = random_view(288)
+        outer = random_view(math.prod(inner.shape))
+        if both := outer.through(inner):
+            composed += 1
+            assert torch.equal(
+                read(both, memory), read(outer, read(inner, memory).flatten().clone())
+            )
+    assert composed > 10
