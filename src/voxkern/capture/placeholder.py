@@ -50,7 +50,7 @@ class Memory:
 
 class Placeholder(Tensor):
     _memory: Memory
-    _meta: Meta
+    _meta: Meta = None  # type: ignore[assignment]  # None once another tensor has taken its place
 
     # The recorder sees the calls of its own thread. Others, and TorchScript's, reach the dispatcher.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

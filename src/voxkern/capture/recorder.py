@@ -46,10 +46,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.record = Record()
-        self._gpu: int | None = (
-            None  # this and the next: the record's, as they are quick to compare
-        )
-        self._raw_stream: Any = None
+        self._raw_stream: Any = None  # the record's, if it has one, in a form that is quick to ask
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -60,7 +57,7 @@ class Recorder(TorchFunctionMode):
             return NotImplemented  # as PyTorch does, with no look at the data
         kwargs = kwargs or {}
         with self.record.lock:
-            if self._gpu is not None and self._raw_stream != _raw_stream(self.record.device):
+            if self._raw_stream is not None and self._raw_stream != _raw_stream(self.record.device):
                 self._switch(self.record.device)
             reason = "voxkern has no kernel for it"
             if known := KNOWN.get(function):
@@ -173,7 +170,6 @@ class Recorder(TorchFunctionMode):
 
     def _switch(self, device: torch.device) -> None:
         self.record.switch(device, current_backend(), torch.is_inference_mode_enabled())
-        self._gpu = device.index
         self._raw_stream = None if device.index is None else _raw_stream(device)
 
 
@@ -211,27 +207,27 @@ def _frozen(values: Iterable[Any], tensors: list[Any], metas: list[Meta]) -> tup
     key: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in _AS_THEY_ARE:
+        if kind is Placeholder and (meta := value._meta):
+            tensors.append(value)
+            metas.append(meta)
+            key.append(meta)
+        elif kind in _AS_THEY_ARE:
             key.append(value)
+        elif kind is float or kind is bool:  # 1 equals 1.0 and True, and 0.0 equals -0.0
+            key += kind, value or str(value)
         elif kind is tuple or kind is list or kind is torch.Size:
             key += kind is list, _frozen(value, tensors, metas)
         elif isinstance(value, Tensor):
-            meta = vars(value).get("_meta") if kind is Placeholder else _meta_of(value)
-            if meta is None:
-                raise Unknown("C++ code has handed its operand back")
             tensors.append(value)
-            metas.append(meta)
+            metas.append(meta := _meta_of(value))
             key.append(meta)
         elif kind is slice:
             count = len(tensors)
             key += kind, _frozen((value.start, value.stop, value.step), tensors, metas)
             if len(tensors) > count:
                 raise Unknown("a slice ends at a tensor")
-        elif kind is float or kind is bool or isinstance(value, numbers.Real):
-            key += (
-                kind,
-                value if value else str(value),
-            )  # 1 equals 1.0 and True, and 0.0 equals -0.0
+        elif isinstance(value, numbers.Real):  # NumPy's
+            key += kind, str(value)
         else:
             raise Unknown(f"an argument is a {kind.__name__}")
     return tuple(key)

@@ -134,6 +134,10 @@ def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], l
         # 64-bit division is slow, so a group stops short of needing it.
         growth = [(group, dim) for group, dim in growth if size([*group, dim]) < 2**30]
         if not growth:
+            # As in a channels-last pixel shuffle, each group may block the other while both are
+            # short. A small tile keeps too few loads in flight.
+            while rows and free and size([*columns, *rows]) < 2048 and size(free[:1]) < 2**18:
+                columns.append(free.pop(0))
             return columns, rows, free
         group, dim = min(growth, key=lambda choice: size(choice[0]))
         group.append(dim)
