@@ -1,4 +1,4 @@
-"""Seeded models made of known ops, views, in-place writes, stored intermediates and unknown calls."""
+"""Seeded models made of known ops, views, writes, stored intermediates and unknown calls."""
 
 import random
 
@@ -19,7 +19,7 @@ def step(weight=1):
 
 
 class Program(nn.Module):
-    """Each step draws its operands from the tensors so far, and skips its turn if they do not suit."""
+    """Each step draws its operands from the tensors so far, and passes if they do not suit."""
 
     def __init__(self, seed):
         super().__init__()

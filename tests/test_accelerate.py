@@ -479,6 +479,6 @@ def test_a_pickle_is_accelerated_in_another_process(tmp_path):
 import torch, voxkern
 model = torch.load({str(tmp_path / "m.pt")!r}, weights_only=False).to({DEVICE!r})
 with torch.no_grad(), voxkern.backend("triton"):
-    print(*[call.fused for call in voxkern.explain(model, torch.ones(1, 3, 5, 5, device={DEVICE!r}))][:1])
+    print(voxkern.explain(model, torch.ones(1, 3, 5, 5, device={DEVICE!r}))[0].fused)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "relu\n"

@@ -192,9 +192,9 @@ def test_another_mode_sees_the_stock_calls(inside, kind):
     seen, input, results = [], randn(*SHAPE), []
     for model in pair(code):
         seen.append([])
-        with voxkern.backend("triton"), torch.no_grad():
-            with contextlib.nullcontext() if inside else Log():
-                results.append(model(input))
+        around = contextlib.nullcontext() if inside else Log()
+        with voxkern.backend("triton"), torch.no_grad(), around:
+            results.append(model(input))
     assert seen[0] == seen[1]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 

@@ -48,8 +48,5 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
 
 
 def unwrapped(function: Any) -> Any:
-    return (
-        function.__wrapped__
-        if isinstance(function, FunctionType) and function in _wrappers
-        else function
-    )
+    ours = isinstance(function, FunctionType) and function in _wrappers
+    return function.__wrapped__ if ours else function

@@ -12,7 +12,7 @@ _LARGE = 2**16  # elements
 
 
 def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed: bool) -> None:
-    """Every convolution, every large op, and every call that needed a tensor in its stock layout."""
+    """Each convolution, each large op, and each call that needed a hidden tensor."""
     calls, name = trace.recording.calls, getattr(function, "__name__", type(function).__name__)
     flat = [each for value in args for each in (value if type(value) in (list, tuple) else [value])]
     operands = [value for value in flat if isinstance(value, Tensor)]
@@ -20,7 +20,7 @@ def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed:
         return
     convolves = name.startswith("conv") and isinstance(result, Tensor)
     large = _is_plain(result) and max(each.numel() for each in (result, *operands)) >= _LARGE
-    is_view = large and result is not operands[0] and torch._C._is_alias_of(result, operands[0])
+    is_view = large and result is not operands[0] and _same_memory(result, operands[0])
     does_nothing = result is operands[0] and not name.endswith("_")
     if not (convolves or revealed or (large and not is_view and not does_nothing)):
         return
@@ -33,6 +33,10 @@ def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed:
     calls.append(
         trace.Call(name.strip("_"), described, "torch", "", reason, layer=trace.recording.layer)
     )
+
+
+def _same_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def _is_plain(value: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from voxkern.capture.meta import Meta
 from voxkern.runtime import routing
@@ -52,15 +53,13 @@ class Placeholder(Tensor):
     _memory: Memory
     _meta: Meta = None  # type: ignore[assignment]  # None once another tensor has taken its place
 
-    # The recorder sees the calls of its own thread. Others, and TorchScript's, reach the dispatcher.
+    # The recorder sees the Python calls of its own thread. Any others reach the dispatcher.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
-        from torch.utils._pytree import tree_map_only
-
+    ) -> Any:
         args, kwargs = tree_map_only(Placeholder, _as_tensor, (args, kwargs or {}))
         with torch._C.DisableTorchFunction():
             return function(*args, **kwargs)
@@ -78,10 +77,8 @@ def _revealing(name: str) -> Callable[..., Any]:
 
 
 # These take a tensor's memory or its type, and pass no dispatcher.
-for _name in (
-    "data_ptr untyped_storage numpy tolist as_subclass record_stream "
-    "__array__ __dlpack__ __deepcopy__ __reduce_ex__ __repr__"
-).split():
+_EXPORTS = "data_ptr untyped_storage numpy tolist as_subclass record_stream"
+for _name in f"{_EXPORTS} __array__ __dlpack__ __deepcopy__ __reduce_ex__ __repr__".split():
     setattr(Placeholder, _name, _revealing(_name))
 
 # Our ops may take one as it is: asking for its address makes it an ordinary tensor.

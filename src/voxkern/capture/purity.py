@@ -22,7 +22,7 @@ QUESTIONS = frozenset(
     + [torch.is_floating_point, torch.numel]
 )
 
-# Their schemas declare no write, yet they update statistics, renormalize a weight, or pass a tensor on.
+# No schema says that these update statistics, renormalize a weight, or pass a tensor on.
 _UNDECLARED = "norm", "embedding", "rrelu", "observer", "backward", "stream"
 _READERS = {
     "__get__",

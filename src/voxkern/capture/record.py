@@ -101,10 +101,10 @@ class Record:
         held = [memory for memory in (*pending, *self._made) if memory and memory.handles]
         self.reveal(memory for memory in held if memory.slot >= 0 or memory.box)
         with torch._C.DisableTorchFunction():
-            for former in filter(
-                lambda tensor: tensor is not None, (each() for each in self._formers)
-            ):
-                retire(former)
+            for reference in self._formers:
+                if (former := reference()) is not None:
+                    retire(former)
+        self._formers.clear()
 
     def switch(self, device: torch.device, backend: str, inference: bool) -> None:
         """What is pending runs as it was recorded. The present stream then waits for it."""

@@ -174,7 +174,7 @@ class Recorder(TorchFunctionMode):
 
 
 def _is_worth_copying(signature: Signature, operand: Meta, result: Meta) -> bool:
-    """So that the call can wait. A pad would copy it anyway, and the convolution after it need not."""
+    """So that the call can wait. A pad would copy it anyway, and can then be fused."""
     return signature.name == "pad" or operand.numel <= max(_SMALL, result.numel // _LEAST_GROWTH)
 
 

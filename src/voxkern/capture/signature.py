@@ -78,8 +78,8 @@ def _as_python(number: Any) -> Any:
 
 
 def _device_of(metas: Sequence[Meta], kwargs: Mapping[str, Any], backend: str) -> torch.device:
-    devices = {meta.device for meta in metas} or {kwargs.get("device")}
-    device = devices.pop()
+    devices: set[Any] = {meta.device for meta in metas} or {kwargs.get("device")}
+    device: torch.device = devices.pop()
     require(not devices, "its operands are on several devices")
     named = isinstance(device, torch.device) and (device.index is not None or device.type == "cpu")
     require(named, "it names no one device")

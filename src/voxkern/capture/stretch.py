@@ -183,7 +183,7 @@ def _behind_moves(node: Node) -> Iterator[Node]:
 
 
 def _types_read(record: Sequence[Any], held: Sequence[int], end: int) -> dict[int, Any]:
-    """For slots that only later convolutions read, as under autocast: the type that those work in."""
+    """For each slot that only later convolutions read: the type that those work in."""
     types: dict[int, Any] = dict.fromkeys(held)
     for slot in reversed(range(end, len(record))):
         for order, read in enumerate(_reads(entry := record[slot])):

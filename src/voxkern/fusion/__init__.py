@@ -1,1 +1,1 @@
-"""From a graph of ops to a program of fused kernels. It knows nothing of models or their classes."""
+"""From a graph of ops to a program of fused kernels. It knows nothing of models."""

@@ -82,7 +82,7 @@ def _is_per_channel(node: Node) -> bool:
 
 
 def _along_first_axis(node: Node, rank: int) -> Node:
-    """A value for each channel, or for all. No view gets between its ops, so one pass takes them."""
+    """Of a value for each channel. No view gets between its ops, so one pass takes them all."""
     shape = (math.prod(node.shape), *[1] * (rank - 1))
     if node.op not in POINTWISE:
         return reshaped(node, shape)

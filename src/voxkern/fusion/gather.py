@@ -76,8 +76,10 @@ def trace(node: Node, dtype: torch.dtype, depth: int = 16) -> Gather:
         found = trace(node.inputs[0], dtype, depth)
     elif depth and node.op in ("view", "pad", "cat"):
         parts = [trace(source, dtype, depth - 1) for source in node.inputs]
-        follow = {"view": _through_view, "pad": _through_pad, "cat": _through_cat}[node.op]
-        found = follow(node, *parts)
+        if node.op == "cat":
+            found = _through_cat(node, *parts)
+        else:
+            found = (_through_view if node.op == "view" else _through_pad)(node, parts[0])
     return found or Gather.whole(node)
 
 
@@ -158,7 +160,7 @@ def _through_view(node: Node, inner: Gather) -> Gather | None:
 
 
 def _only_repeats(node: Node) -> Gather | None:
-    """A view that mixes its source's axes is a source of its own, but for repeats of each element."""
+    """A view that mixes axes is a source of its own, apart from repeats of each element."""
     counts = inner_repeats(node.settings)
     if max(counts) == 1:
         return None

@@ -1,4 +1,4 @@
-"""From a rewritten graph to a program: a kernel for each op or pass, and a layout for each result."""
+"""From a rewritten graph to a program: a kernel for each op or pass, and its result's layout."""
 
 import functools
 import math
@@ -41,7 +41,7 @@ class Lowering:
         target: Target,
         device: torch.device,
     ) -> None:
-        """`visible` has a layout for each output that the model is to get, and None for the rest."""
+        """`visible` has a layout for each output that the model is to get, or else None."""
         self._graph, self._visible, self._target = graph, visible, target
         self._order = graph.nodes()
         self._placement = Placement(inputs, device)

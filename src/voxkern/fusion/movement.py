@@ -104,4 +104,5 @@ def _add_before_slicing(node: Node) -> Node | None:
     alike = first.settings == second.settings and count == math.prod(other.shape)
     if not alike or not 1 < count / math.prod(node.shape) <= 2:
         return None
-    return first.over(Node("add", (whole, reshaped(other, whole.shape)), whole.shape, node.dtype))
+    total = Node("add", (whole, reshaped(other, whole.shape)), whole.shape, node.dtype)
+    return view(total, first.settings)

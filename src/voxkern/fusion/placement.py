@@ -14,7 +14,7 @@ from voxkern.permute.plan import copy_launch
 from voxkern.runtime import trace
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Buffer, Pipeline
-from voxkern.runtime.strided import Strided
+from voxkern.runtime.strided import Run, Strided
 
 
 class Placed(NamedTuple):
@@ -103,7 +103,7 @@ class Placement:
 
     def layout_of_runs(self, placed: Placed) -> Layout:
         """With an axis for each run."""
-        runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [(1, 1)]
+        runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [Run(1, 1)]
         shape, strides = zip(*runs, strict=True)
         return Layout(
             shape, strides, self.tensors[placed.slot].layout.dtype, self.is_aligned(placed)

@@ -22,7 +22,7 @@ def accelerate(model: Model) -> Model:
     Classes, parameters, `state_dict` keys and hooks stay. Results keep their strides.
     """
     _check(model)
-    outermost = {model}
+    outermost: set[nn.Module] = {model}
     for module in model.modules():
         unpickling.strip(module)
         if not mark(module, module in outermost) and module in outermost:

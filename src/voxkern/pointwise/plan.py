@@ -33,7 +33,8 @@ def plan(problem: Problem) -> Pipeline:
     sides = _tile_shape(pixels, channels, directions, problem.summed_axis is not None)
     tile = Tile(
         *sides,
-        *zip(*accesses, strict=True),  # type: ignore[arg-type]
+        along_channels=tuple([along for along, _ in accesses]),
+        vectors=tuple([vector for _, vector in accesses]),
         loops=False,
         index=index_type(pixels + sides[0], channels + sides[1], images * pixels * channels // 16),
         offset=index_type(*(tensor.strided.span for tensor in tensors)),

@@ -1,4 +1,4 @@
-"""Resampling, in Triton. Bound by memory: neighbouring outputs find their shared inputs in L1 or L2.
+"""Resampling, in Triton. Bound by memory: neighbouring outputs share their inputs in the caches.
 
 A tile is output pixels by channels. The output is dense and channels-last.
 """
@@ -77,7 +77,7 @@ def average_pool(
             inside &= (at >= 0) & (at < in_size[axis])
             offset += at * strides[2 + axis]
         sums += tl.load(input + offset, inside, 0.0).to(tl.float32)
-    tl.store(output + pixel * channels + channel, sums / count.to(tl.float32), exists)
+    tl.store(output + pixel * channels + channel, sums / tl.cast(count, tl.float32), exists)
 
 
 @triton.jit

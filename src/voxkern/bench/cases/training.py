@@ -1,4 +1,4 @@
-"""The training steps and predictions that are measured: networks at real sizes, with seeded random weights."""
+"""The training steps and predictions that are measured, at real sizes, with random weights."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

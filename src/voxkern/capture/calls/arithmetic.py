@@ -97,7 +97,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda input, negative_slope=0.01: pointwise("leaky_relu", input, negative_slope),
     "elu": lambda input, alpha=1.0: pointwise("elu", input, alpha),
     "gelu": _gelu,
-} | {op: _unary(op) for op in "abs exp sqrt rsqrt sigmoid tanh relu silu mish".split()}
+    **{op: _unary(op) for op in ("abs", "exp", "sqrt", "rsqrt")},
+    **{op: _unary(op) for op in ("sigmoid", "tanh", "relu", "silu", "mish")},
+}
 # PyTorch makes tensors of their Python numbers, which then have a say in the result's strides.
 _WRAP_SCALARS = {"add", "sub", "mul", "div", "__rsub__", "__rtruediv__"}
 

@@ -111,7 +111,7 @@ class _WithoutData(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Unknown("PyTorch needs its data to choose a format")
 
 
@@ -139,5 +139,5 @@ def _is_channels_last(
     stride = window.spread if window.transposed else window.stride
     geometry = stride, padding, window.dilation, window.transposed, added, window.groups
     kernel = _parsed(torch._C._select_conv_backend, *tensors, None, *geometry)
-    memory_format = torch._C._conv_determine_backend_memory_format(*tensors, kernel)
+    memory_format = _parsed(torch._C._conv_determine_backend_memory_format, *tensors, kernel)
     return bool(memory_format != torch.contiguous_format)

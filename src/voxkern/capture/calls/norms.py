@@ -10,6 +10,7 @@ from voxkern.capture.calls.translation import (
     Call,
     Computed,
     Operand,
+    Unknown,
     axis_of,
     like_sample,
     require,
@@ -65,13 +66,14 @@ def _batch_norm(
 ) -> Computed:
     require(not training, "it is in training mode")
     sample, rank = _sample(call, input), len(input.shape)
-    assert running_mean and running_var  # or PyTorch has refused the sample
+    if running_mean is None or running_var is None:
+        raise Unknown("it has no statistics")
     scale = pointwise("rsqrt", pointwise("add", _per_channel(running_var, rank), eps))
     if weight:
         scale = pointwise("mul", scale, _per_channel(weight, rank))
     node = pointwise("sub", input.node, _per_channel(running_mean, rank), dtype=sample.dtype)
     node = pointwise("mul", node, scale, dtype=sample.dtype)
-    return like_sample(_affine(node, None, bias and _per_channel(bias, rank)), sample)
+    return like_sample(_affine(node, None, bias, rank - 2), sample)
 
 
 def _measured(
@@ -79,8 +81,7 @@ def _measured(
 ) -> Computed:
     sample, rank = _sample(call, input), len(input.shape)
     node = Node("standardize", (input.node,), input.shape, sample.dtype, norm)
-    affine = [operand and _per_channel(operand, rank) for operand in (weight, bias)]
-    return like_sample(_affine(node, *affine), sample)
+    return like_sample(_affine(node, weight, bias, rank - 2), sample)
 
 
 def _sample(call: Call, input: Operand) -> torch.Tensor:
@@ -92,9 +93,12 @@ def _per_channel(operand: Operand, rank: int) -> Node:
     return reshaped(operand.node, (1, operand.meta.numel, *[1] * (rank - 2)))
 
 
-def _affine(node: Node, weight: Node | None, bias: Node | None) -> Node:
-    node = pointwise("mul", node, weight, dtype=node.dtype) if weight else node
-    return pointwise("add", node, bias, dtype=node.dtype) if bias else node
+def _affine(node: Node, weight: Operand | None, bias: Operand | None, later_axes: int) -> Node:
+    for op, operand in (("mul", weight), ("add", bias)):
+        if operand:
+            values = reshaped(operand.node, (operand.meta.numel, *[1] * later_axes))
+            node = pointwise(op, node, values, dtype=node.dtype)
+    return node
 
 
 @translates("normalize", F)
@@ -123,7 +127,7 @@ def _rms_norm(
     require(eps is not None, "its default eps differs between PyTorch's versions")
     sample = _sample_for_last_axis(call, input, normalized_shape)
     node = _rms_norm_node(input.node, len(input.shape) - 1, RmsNorm(float(eps)))
-    return like_sample(_affine(node, weight and weight.node, None), sample)
+    return like_sample(_affine(node, weight, None, 0), sample)
 
 
 @translates("layer_norm", F)
@@ -138,7 +142,7 @@ def _layer_norm(
     sample, axis = _sample_for_last_axis(call, input, normalized_shape), len(input.shape) - 1
     mean = pointwise("div", summed(input.node, axis), input.shape[axis])
     node = _rms_norm_node(pointwise("sub", input.node, mean), axis, RmsNorm(float(eps)))
-    return like_sample(_affine(node, weight and weight.node, bias and bias.node), sample)
+    return like_sample(_affine(node, weight, bias, 0), sample)
 
 
 def _sample_for_last_axis(call: Call, input: Operand, normalized_shape: Any) -> torch.Tensor:
