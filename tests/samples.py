@@ -14,6 +14,7 @@ import pytest
 import torch
 import unets
 from support import BF16, DEVICE, channels_last, randn
+from torch import nn
 
 import voxkern
 from voxkern.bench import accuracy
@@ -111,6 +112,14 @@ def unet_step():
     return torch.autograd.grad(loss, [*network.parameters()])
 
 
+@torch.no_grad()
+def prediction():
+    """It has the kernels that only recorded calls launch."""
+    torch.manual_seed(0)
+    layers = nn.Conv3d(2, 8, 3), nn.Upsample(None, 2, "trilinear"), nn.Tanh(), nn.AvgPool3d(3, 2, 1)
+    return [voxkern.accelerate(nn.Sequential(*layers).to(DEVICE))(randn(2, 2, 5, 6, 7))]
+
+
 def digest(results):
     values = torch.cat([result.flatten().float() for result in results])
     return hashlib.sha256(values.cpu().numpy().tobytes()).hexdigest()
@@ -124,7 +133,7 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        print(*map(run, SAMPLES), digest(unet_step()))
+        print(*map(run, SAMPLES), digest(unet_step()), digest(prediction()))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def hopper_takes(problem):
 
 
 def triton_kernels():
-    """The names of the package's Triton functions that no other calls."""
+    """The names of the package's Triton functions that no other calls, and of the generated one."""
     modules = (ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py"))
     functions = [
         node
@@ -58,7 +58,8 @@ def triton_kernels():
     ]
     nodes = (node for function in functions for node in ast.walk(function))
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    return {function.name for function in functions} - called
+    helpers = {"load_channels", "load_pixels", "store_pixels", "sum_channels", "elu", "mish"}
+    return {function.name for function in functions} - called - helpers | {"pointwise"}
 
 
 def shapes(family):

@@ -22,18 +22,27 @@ from voxkern.norm.problem import Backward as NormBackward
 from voxkern.norm.problem import Norm, statistics_layout
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
+from voxkern.pointwise import plan as pointwise
+from voxkern.pointwise.problem import Instruction, Operand
+from voxkern.pointwise.problem import Problem as Pass
+from voxkern.pointwise.source import FORMULAS
 from voxkern.pool import plan as pool
 from voxkern.pool.problem import Problem as Pooling
 from voxkern.pool.problem import parse_window
 from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
+from voxkern.resample import plan as resample
+from voxkern.resample.problem import Average, Linear
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import SILU
 from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.strided import Strided
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120", "gfx942")
 CAUSAL = problem_of((1, 128, 4, 64, 64), (128, 128, 3, 3, 3), padding=[(0, 0), 1, 1])
 EARLIER = Layout.dense((1, 128, 2, 64, 64), BF16, channels_last=True)
+JOINED = problem_of((1, 64, 8, 64, 64), (64, 128, 3, 3, 3), padding=1, padding_mode="reflect")
+JOINED = JOINED._replace(earlier=JOINED.input, joins_channels=True)
 PROBLEMS = {
     "wide": problem_of((1, 256, 8, 64, 64), (256, 256, 3, 3, 3), last=False, padding=1),
     "medium": problem_of(
@@ -102,6 +111,23 @@ def pipelines(device):
         weight = Layout((96,), (1,), BF16)
         operands = input, weight, weight, None, None, input if last else None
         yield op, norm.plan(Normalization(*operands, Norm(op, 1e-6, SILU, 32), input), device)
+    for last in (False, True):
+        yield "pass", pointwise.plan(every_formula(last))
+    yield "cat", plan(JOINED, device, "triton")
+    small, large = (Layout.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
+    yield "linear", resample.plan(small, large, Linear((0.5,) * 3, (-0.25,) * 3))
+    yield "average", resample.plan(large, small, Average((3,) * 3, (2,) * 3, (1,) * 3, False))
+
+
+def every_formula(channels_last):
+    """Of a whole operand, one for each channel and one for each pixel."""
+    shapes = (2, 96, 64, 64), (2, 96, 1, 1), (2, 1, 64, 64)
+    layouts = [Layout.dense(shape, BF16, channels_last=channels_last) for shape in shapes]
+    operands = tuple(Operand(Strided.of(*layout[:2]), BF16, True) for layout in layouts)
+    code = [*(Instruction("operand", (at,)) for at in (2, 1, 0)), Instruction("scalar", (0,))]
+    for turn, op in enumerate(FORMULAS):
+        code.append(Instruction(op, (len(code) - 1, 2 - turn % 3)))
+    return Pass(shapes[0], layouts[0], operands, (0.5,), tuple(code), 1)
 
 
 def spilled(kernel):

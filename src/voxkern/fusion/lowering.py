@@ -52,7 +52,12 @@ class Lowering:
             if layout and graph.readers[node] == 1
         }
         self._passes: dict[Node, passes.Pass] = {}
-        self._feeding_convs: set[Node] = set()
+        # A hidden volume most likely goes to a convolution of a later program.
+        self._feeding_convs = {
+            node
+            for node, layout in zip(graph.outputs, visible, strict=True)
+            if layout is None and len(node.shape) == 5
+        }
         self._idle_elements = 0
 
     def program(self) -> Program:
@@ -257,7 +262,10 @@ class Lowering:
         return self._unary(node, "max_pool3d", pipeline, placed, problem.output())
 
     def _resample(self, node: Node) -> Placed:
-        placed, result = self._placement.plain(node.inputs[0]), channels_last(node)
+        (source,), result = node.inputs, channels_last(node)
+        placed = self._placement.plain(source)
+        if source.shape[1] > 4 and placed.strided.axes[1][0].stride != 1:  # each tap would stride
+            placed = self._placement.copy(source, channels_last(source))
         pipeline = resample.plan(self._placement.layout(placed), result, node.settings)
         return self._unary(node, node.origin.name if node.origin else "", pipeline, placed, result)
 
