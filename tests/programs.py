@@ -111,7 +111,7 @@ def upsample(model, x):
         return None
     linear = "bilinear" if x.dim() == 4 else "trilinear"
     mode = model.draw.choice(["nearest", "nearest", "nearest-exact", linear])
-    factors = [model.draw.choice([1.0, 2.0]), 2.0, 2.0][2 - x.dim() :]
+    factors = [model.draw.choice([1.0, 2.0]), 2.0, 0.5 if x.shape[-1] == 5 else 2.0][2 - x.dim() :]
     corners = model.draw.random() < 0.5 if mode == linear else None
     return F.interpolate(x, scale_factor=factors, mode=mode, align_corners=corners)
 

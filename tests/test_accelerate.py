@@ -482,3 +482,28 @@ with torch.no_grad(), voxkern.backend("triton"):
     print(voxkern.explain(model, torch.ones(1, 3, 5, 5, device={DEVICE!r}))[0].fused)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "relu\n"
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def forward(self, input, *, scale=2.0, **more):
+        return self.conv(input) * scale
+
+    @torch.no_grad()
+    def decode(self, input):
+        return self.conv(input).relu()
+
+
+def test_other_instances_of_a_class_are_as_they_were():
+    stock, fast = pair(Keywords())
+
+    class Borrowing(nn.ModuleList):
+        forward = nn.Sequential.forward
+
+    input = randn(1, 3, 5, 5)
+    torch.testing.assert_close(torch.fx.symbolic_trace(stock)(input, 3.0), fast(input, scale=3.0))
+    torch.testing.assert_close(Borrowing([stock])(input), fast(input=input))
+    assert voxkern.explain(fast.decode, input)[0].backend == "triton"

@@ -87,6 +87,27 @@ VOLUME_RULES = {
         lambda m, x: F.prelu(F.group_norm(x, 4, m.gain), m.bias) * x.sigmoid(),
         ["group_norm", "pointwise: group_norm prelu sigmoid mul"],
     ),
+    "a cast that takes only a type": (
+        lambda m, x: F.silu(m.second(torch.as_tensor(x)) + m.per_channel(m.bias).to(x)),
+        ["pointwise: add", "conv3d: add silu"],
+    ),
+    "a pad of no frames": (
+        lambda m, x: m.pointwise(torch.cat([x[:, :, :1].repeat(1, 1, 0, 1, 1), x], 2)),
+        ["conv3d"],
+    ),
+    "a cat of cats": (lambda m, x: torch.cat([torch.cat([x, x[:, :3]], 1), x], 1), ["cat"]),
+    "an activation after a reshape": (
+        lambda m, x: F.silu(m.second(x).transpose(1, 2).flatten(0, 1).flatten(2)),
+        ["conv3d: silu"],
+    ),
+    "a length over space": (
+        lambda m, x: x / torch.norm(x, p=2, dim=(2, 3, 4), keepdim=True),
+        ["instance_norm", "pointwise: norm div"],
+    ),
+    "nearest downsampling": (
+        lambda m, x: m.pointwise(F.interpolate(x, None, (0.5, 0.25, 2), "nearest-exact")),
+        ["conv3d: upsample", "copy: repeat"],
+    ),
     "linear upsampling": (
         lambda m, x: F.interpolate(x, (4, 9, 5), mode="trilinear"),
         ["interpolate"],
@@ -220,3 +241,9 @@ def test_strides_compose_as_views_do(seed):
                 read(both, memory), read(outer, read(inner, memory).flatten().clone())
             )
     assert composed > 10
+
+
+def test_an_infinite_scale_stays_out_of_the_weights():
+    assert (
+        after_the_first(lambda m, x: m.second(x) * math.inf, (4, CHANNELS, 24, 24))[0] == "conv2d"
+    )

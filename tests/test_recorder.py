@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from monai.data import MetaTensor
 from recorded import CHANNELS, as_stock, explained, pair
 from support import BF16, DEVICE, F16, randn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -336,3 +337,58 @@ def test_a_model_that_the_first_release_pickled():
             torch.testing.assert_close(result, stored["output"], rtol=1e-4, atol=1e-4)
     assert any(call.fused for call in calls)
     assert not any("forward" in vars(module) for module in stored["model"].modules())
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_that_the_call_itself_captures():
+    def code(model, x):
+        hidden = model.first(x)
+        model.second(hidden.relu()).cpu()  # compiles the kernels
+        with torch.cuda.graph(graph):
+            output = model.second(hidden.relu())
+        return hidden, output
+
+    graph, (stock, fast) = torch.cuda.CUDAGraph(), pair(code)
+    (hidden, output), _ = explained(fast, randn(*SHAPE))
+    hidden.normal_()
+    graph.replay()
+    torch.testing.assert_close(output, stock.second(hidden.relu()), rtol=1e-4, atol=1e-4)
+
+
+def test_forward_mode_gradients_that_begin_inside_it():
+    def code(model, x):
+        hidden = model.first(x)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(hidden, torch.ones_like(x))
+            return forward_ad.unpack_dual(model.second(dual) + dual).tangent
+
+    as_stock(code, randn(*SHAPE))
+
+
+def test_monai_metadata_is_that_of_its_line():
+    def code(model, x):
+        first, second = model.first(x), model.second(x)
+        x.meta["later"], second.affine = True, 3 * torch.eye(4)
+        return first, second, model.first(x.as_tensor()).type_as(x)
+
+    first, second, third = explained(pair(code)[1], MetaTensor(randn(*SHAPE)))[0]
+    assert ("later" in first.meta, second.affine[0, 0], type(third)) == (False, 3, MetaTensor)
+
+
+def test_a_frozen_models_views_take_gradients_later():
+    def code(model, x):
+        hidden = model.first(x)
+        return hidden.flatten(2).transpose(1, 2), hidden.detach()
+
+    tokens, detached = explained(pair(code)[1], randn(*SHAPE))[0]
+    position = torch.zeros(CHANNELS, device=DEVICE, requires_grad=True)
+    tokens += position
+    assert torch.autograd.grad(tokens.sum(), position)[0].tolist() == [48] * CHANNELS
+    assert not detached.detach_().requires_grad
+
+
+def test_a_child_that_holds_its_parent():
+    _, fast = pair(lambda model, x: model.first(x))
+    fast.second.parent = fast
+    with torch.no_grad():
+        assert explained(fast, randn(*SHAPE))[1][0].backend == "triton"

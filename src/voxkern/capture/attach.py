@@ -30,21 +30,44 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
     stock = vars(owner)[name]
     if stock in _wrappers:
         return
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._voxkern is None:
-            return stock(self, *args, **kwargs)
-        return handler(wrapper, stock, self, args, kwargs)
-
+    scope: dict[str, Any] = {}
+    exec(compile(_source(stock), f"<voxkern {stock.__qualname__}>", "exec"), scope)
+    method = scope["define"](stock, lambda *call: handler(wrapper, stock, *call))
     # TorchScript compiles the stock source, but looks its names up in the wrapper's globals.
-    # Dynamo limits the recompiles of a code object, so each wrapper has its own.
     code = method.__code__.replace(co_name=name, co_qualname=stock.__qualname__)
-    wrapper: Any = FunctionType(code, stock.__globals__, closure=method.__closure__)
-    functools.update_wrapper(wrapper, stock)
-    wrapper.__signature__ = inspect.signature(stock)  # `getfullargspec` does not unwrap
-    _wrappers.add(wrapper)
-    setattr(owner, MARK, None)
+    wrapper: Any = FunctionType(
+        code, stock.__globals__, None, stock.__defaults__, method.__closure__
+    )
+    wrapper.__kwdefaults__ = stock.__kwdefaults__
+    _wrappers.add(functools.update_wrapper(wrapper, stock))  # type: ignore[arg-type]
+    setattr(owner, MARK, None)  # so that asking an unmarked instance is quick
     setattr(owner, name, wrapper)
+
+
+def _source(stock: FunctionType) -> str:
+    """With the stock parameters. `torch.fx` edits the code object to take each of them by
+    position, and then passes a proxy for `*args` or `**kwargs`, which stands for none.
+    """
+    signature = inspect.signature(FunctionType(stock.__code__, {}, closure=stock.__closure__))
+    positional, named = "", ""
+    for name, parameter in signature.parameters.items():
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            positional += f"*({name} if isinstance({name}, tuple) else ()), "
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            named += f"**({name} if isinstance({name}, dict) else {{}})"
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            named += f"{name!r}: {name}, "
+        else:
+            positional += f"{name}, "
+    return f"""
+def define(_stock, _handle):
+    def method{signature}:
+        _args, _kwargs = ({positional}), {{{named}}}
+        if getattr(_args[0], {MARK!r}, None) is None:
+            return _stock(*_args, **_kwargs)
+        return _handle(_args[0], _args[1:], _kwargs)
+    return method
+"""
 
 
 def unwrapped(function: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -51,9 +50,10 @@ def call_without_gradients(
 
 def _has_compiled_part(model: nn.Module) -> bool:
     """Dynamo cannot take a placeholder."""
-    waiting = list(model._modules.values())
+    waiting, seen = list(model._modules.values()), {id(None)}
     for module in waiting:
-        if module is not None:
+        if id(module) not in seen:
+            seen.add(id(module))
             state = vars(module)
             if state.get("_compiled_call_impl") or "_orig_mod" in state["_modules"]:
                 return True
@@ -63,11 +63,11 @@ def _has_compiled_part(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _recording(model: nn.Module) -> Iterator[None]:
-    _guard_scripts()
-    if dynamo := sys.modules.get("torch._dynamo"):
-        callbacks = dynamo.callback_handler
-        if _before_compiling not in callbacks.start_callbacks:  # `reset` removes it
-            callbacks.register_start_callback(_before_compiling)
+    from torch._dynamo.callback import callback_handler  # slow, so not with `import voxkern`
+
+    _guard_unseen_calls()
+    if _before_compiling not in callback_handler.start_callbacks:  # `reset` removes it
+        callback_handler.register_start_callback(_before_compiling)
     thread.recorder = recorder = Recorder()
     try:
         with recorder:
@@ -93,12 +93,12 @@ class _Stopped(Recorder):
 def _before_compiling(*_: Any) -> None:
     """A compiled function shows only when Dynamo is about to look at its arguments."""
     if recorder := thread.recorder:
-        recorder.record.finish()
+        recorder.start_over()
         recorder.__class__ = _Stopped
 
 
 def _obstacle() -> str:
-    if is_transformed() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transformed():
         return "a tracer, a transform or a dispatch mode is active"
     if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
         return "a torch function mode is active"
@@ -117,17 +117,24 @@ def _patch_among(_: tuple[int, ...]) -> str:
 
 
 @functools.cache
-def _guard_scripts() -> None:
-    """No mode sees a call of TorchScript, whose fused kernels take their operands' addresses."""
+def _guard_unseen_calls() -> None:
+    """No mode sees these. TorchScript's fused kernels take their operands' addresses, and a CUDA
+    graph must hold the kernels of just those calls that were made during its capture.
+    """
+    for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        _precede(script, "__call__", lambda recorder, *call: recorder.prepare(*call, pure=False))
+    for name in ("capture_begin", "capture_end"):
+        _precede(torch.cuda.CUDAGraph, name, lambda recorder, *_: recorder.start_over())
 
-    def guarded(call: Callable[..., Any]) -> Callable[..., Any]:
-        def prepared(script: Any, *args: Any, **kwargs: Any) -> Any:
-            if recorder := thread.recorder:
-                with recorder.record.lock:
-                    recorder.prepare(args, kwargs, pure=False)
-            return call(script, *args, **kwargs)
 
-        return prepared
+def _precede(kind: type, name: str, step: Callable[[Recorder, Any, Any], object]) -> None:
+    method = getattr(kind, name)
 
-    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-        kind.__call__ = guarded(kind.__call__)  # type: ignore[method-assign]
+    @functools.wraps(method)
+    def preceded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder := thread.recorder:
+            with recorder.record.lock:
+                step(recorder, args, kwargs)
+        return method(self, *args, **kwargs)
+
+    setattr(kind, name, preceded)

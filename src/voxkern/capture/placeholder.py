@@ -53,6 +53,8 @@ class Placeholder(Tensor):
     _memory: Memory
     _meta: Meta = None  # type: ignore[assignment]  # None once another tensor has taken its place
 
+    _detached = _with_gradients = False  # how a view was made, which autograd may ask later
+
     # The recorder sees the Python calls of its own thread. Any others reach the dispatcher.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -70,6 +72,14 @@ class Placeholder(Tensor):
         if memory is None or memory.wrapper is None or not hasattr(memory.wrapper, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         return getattr(_as_tensor(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The subclass may have a property of that name."""
+        memory = vars(self).get("_memory")
+        if memory is None or memory.wrapper is None:
+            super().__setattr__(name, value)
+        else:
+            setattr(_as_tensor(self), name, value)
 
 
 def _revealing(name: str) -> Callable[..., Any]:
@@ -93,8 +103,16 @@ def new_placeholder(memory: Memory, meta: Meta) -> Placeholder:
         Placeholder, meta.shape, meta.strides, meta.offset, dtype=meta.dtype, device=meta.device
     )
     _forbid_raw_access(handle)  # C code would otherwise read address zero
-    handle._memory, handle._meta = memory, meta
+    state = handle.__dict__
+    state["_memory"], state["_meta"] = memory, meta
     memory.handles.append(weakref.ref(handle))
+    return handle
+
+
+def new_view(memory: Memory, meta: Meta, detached: bool) -> Placeholder:
+    handle = new_placeholder(memory, meta)
+    if detached or torch.is_grad_enabled():
+        vars(handle).update(_detached=detached, _with_gradients=torch.is_grad_enabled())
     return handle
 
 
@@ -117,7 +135,7 @@ def fill(memory: Memory, data: Tensor) -> list[Placeholder]:
             data = empty.set_(data.untyped_storage(), 0, shape, strides)
         handles = [(position, reference()) for position, reference in enumerate(memory.handles)]
         tensors = [
-            (handle, _wrapped(memory, _view(data, handle._meta) if position else data))
+            (handle, as_subclass_of(memory.wrapper, _view(data, handle) if position else data))
             for position, handle in handles
             if handle is not None
         ]
@@ -133,20 +151,23 @@ def retire(former: Placeholder) -> None:
     _become(former, vars(former)["_successor"].detach())
 
 
-def _view(data: Tensor, meta: Meta) -> Tensor:
-    return data.as_strided(meta.shape, meta.strides, meta.offset)
+def _view(data: Tensor, handle: Placeholder) -> Tensor:
+    meta = handle._meta
+    with torch.set_grad_enabled(handle._with_gradients):
+        view = data.as_strided(meta.shape, meta.strides, meta.offset)
+    return view.detach() if handle._detached else view
 
 
-def _wrapped(memory: Memory, tensor: Tensor) -> Tensor:
-    """As the subclass would have returned the result of an op on its tensor."""
-    if memory.wrapper is None:
-        return tensor
-    kind = type(memory.wrapper)
-    return kind.__torch_function__(lambda _: tensor, (kind,), (memory.wrapper,))  # type: ignore[no-any-return]
+def as_subclass_of(operand: Tensor | None, result: Tensor) -> Tensor:
+    """As that operand's subclass would have returned the result of an op."""
+    if operand is None:
+        return result
+    kind = type(operand)
+    return kind.__torch_function__(lambda _: result, (kind,), (operand,))  # type: ignore[no-any-return]
 
 
 def _become(handle: Any, tensor: Any) -> Any:
-    for name in ("_memory", "_meta", "_successor"):
+    for name in ("_memory", "_meta", "_detached", "_with_gradients", "_successor"):
         vars(handle).pop(name, None)
     vars(handle).update(vars(tensor) | vars(handle))
     held_elsewhere = handle._use_count() > 1

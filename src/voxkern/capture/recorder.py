@@ -25,7 +25,14 @@ from voxkern.capture import fallbacks
 from voxkern.capture.calls import KNOWN, convolutions
 from voxkern.capture.calls.translation import Known, Unknown
 from voxkern.capture.meta import Meta, meta_of
-from voxkern.capture.placeholder import Memory, Placeholder, new_placeholder, placeholders_in
+from voxkern.capture.placeholder import (
+    Memory,
+    Placeholder,
+    as_subclass_of,
+    new_placeholder,
+    new_view,
+    placeholders_in,
+)
 from voxkern.capture.purity import QUESTIONS, is_pure
 from voxkern.capture.record import Record, is_transformed
 from voxkern.capture.signature import Signature, translate
@@ -79,6 +86,13 @@ class Recorder(TorchFunctionMode):
         if not pure:
             self.record.run_all()
         return bool(memories)
+
+    def start_over(self) -> None:
+        """Nothing that came before stays hidden, and no later stream waits for it."""
+        self.record.finish()
+        if self._raw_stream is not None:
+            self._switch(self.record.device)
+        self.record, self._raw_stream = Record(), None
 
     def _defer(self, function: Any, known: Known, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors: list[Any] = []
@@ -151,7 +165,7 @@ class Recorder(TorchFunctionMode):
                     tensor = tensor.detach() if type(tensor) is not Tensor else tensor
                     if type(tensor._base) is Parameter:
                         pass
-                    elif _is_worth_copying(signature, meta, result):
+                    elif _is_worth_copying(signature, position, result):
                         tensor = tensor.clone()
                         meta = _meta_of(tensor)
                     else:
@@ -161,6 +175,8 @@ class Recorder(TorchFunctionMode):
         if signature.in_place:
             handle = tensors[0]
         else:
+            if wrapper is not None and any(wrapper is tensor for tensor in tensors):
+                wrapper = as_subclass_of(wrapper, torch.empty(0))  # its metadata as it is now
             handle = new_placeholder(Memory(record, result, wrapper), result)
         trace.recording.deferred += signature.convolves
         record.add(signature, slots, handle._memory)
@@ -173,18 +189,30 @@ class Recorder(TorchFunctionMode):
         self._raw_stream = None if device.index is None else _raw_stream(device)
 
 
-def _is_worth_copying(signature: Signature, operand: Meta, result: Meta) -> bool:
-    """So that the call can wait. A pad would copy it anyway, and can then be fused."""
-    return signature.name == "pad" or operand.numel <= max(_SMALL, result.numel // _LEAST_GROWTH)
+def _is_worth_copying(signature: Signature, position: int, result: Meta) -> bool:
+    """So that the call can wait, and be fused. A pad or a weight would be copied anyway."""
+    if signature.name == "pad" or (signature.convolves and position > 0):
+        return True
+    return signature.operands[position].numel <= max(_SMALL, result.numel // _LEAST_GROWTH)
 
 
 def _viewed(signature: Signature, tensor: Any, wrapper: Tensor | None) -> Any:
-    if type(tensor) is not Placeholder or (wrapper is not None and signature.name in _INDEXING):
+    views = signature.views
+    if views is None and wrapper is None:  # also `own.to(hidden)`, which needs only its type
+        return tensor
+    if type(tensor) is not Placeholder:
         raise Unknown("it is a view of the model's own tensor")
-    views, memory = signature.views, tensor._memory
-    if type(views) is Meta:
-        return new_placeholder(memory, views)
-    return tensor if views is None else tuple([new_placeholder(memory, meta) for meta in views])  # type: ignore[union-attr]
+    memory = tensor._memory
+    if wrapper is not memory.wrapper or (wrapper is not None and signature.name in _INDEXING):
+        raise Unknown("it changes a tensor subclass's metadata")
+    if views is None:
+        return tensor
+    if memory.inference != torch.is_inference_mode_enabled():
+        raise Unknown("it views a tensor of another inference mode")
+    detached = tensor._detached or signature.name == "detach"
+    if isinstance(views, Meta):
+        return new_view(memory, views, detached)
+    return tuple([new_view(memory, meta, detached) for meta in views])
 
 
 def _check_write(tensors: list[Any], wrapper: Tensor | None) -> None:

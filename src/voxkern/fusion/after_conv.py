@@ -67,7 +67,8 @@ def _with_affine(graph: Graph, node: Node, conv: Node, operand: Node) -> Node | 
     if node.op == "mul":
         # In fp16 a scaled weight could leave the range that the scaled result stays in.
         few = math.prod(conv.shape) < _LEAST_OUTPUTS_PER_WEIGHT * math.prod(weight.shape)
-        if few or conv.dtype == torch.float16 or conv.settings.window.transposed:
+        extreme = operand.op == "constant" and not 1e-12 < abs(operand.settings) < 1e12
+        if few or extreme or conv.dtype == torch.float16 or conv.settings.window.transposed:
             return None
         scale = _along_first_axis(operand, len(weight.shape))
         weight = pointwise("mul", weight, scale, dtype=conv.dtype)

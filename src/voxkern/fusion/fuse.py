@@ -19,7 +19,7 @@ from voxkern.runtime.layout import Layout
 
 
 def rewrite(graph: Graph, target: Target) -> None:
-    graph.rewrite(simplify_movement)
+    graph.rewrite(partial(simplify_movement, graph))
     graph.rewrite(permute_last)
     graph.rewrite(partial(simplify_arithmetic, graph))
     graph.rewrite(partial(absorb_inputs, target))

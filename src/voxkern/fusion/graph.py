@@ -116,9 +116,9 @@ def ancestors(outputs: Iterable[Node]) -> list[Node]:
 
 def stamped(node: Node, origin: Origin | None) -> Node:
     """New nodes take the origin of the one that they stand for."""
-    if node.origin is None and origin:
-        node.origin = origin
-        for source in filter(None, node.inputs):
+    node.origin = node.origin or origin
+    for source in node.inputs:
+        if origin and source and source.origin is None:
             stamped(source, origin)
     return node
 

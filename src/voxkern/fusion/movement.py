@@ -4,6 +4,7 @@ import itertools
 import math
 
 from voxkern.fusion.graph import (
+    Graph,
     Node,
     Padding,
     cast,
@@ -24,7 +25,7 @@ from voxkern.runtime.strided import (
 )
 
 
-def simplify_movement(node: Node) -> Node | None:
+def simplify_movement(graph: Graph, node: Node) -> Node | None:
     source = node.inputs[0] if node.inputs else node
     if node.op == "cast" and is_widening(source):
         return cast(source.inputs[0], node.dtype)
@@ -33,7 +34,8 @@ def simplify_movement(node: Node) -> Node | None:
     if node.op == "view" and source.op == "cat":
         return _view_of_one_part(node.settings, source)
     if node.op == "cat":
-        return _cat_of_zeros(node) or _cat_as_view(node) or _cat_before_repeating(node)
+        node = _flattened(graph, node)
+        return _cat_of_zeros(node) or _cat_as_view(node) or _cat_before_repeating(node) or node
     if node.op == "add":
         return _add_before_slicing(node)
     return None
@@ -53,6 +55,15 @@ def _view_of_one_part(strided: Strided, joined: Node) -> Node | None:
             return view(part, Strided.from_digits(axes, starts, strides))
         starts[digit] -= size
     return None
+
+
+def _flattened(graph: Graph, node: Node) -> Node:
+    """A cat of cats copies once."""
+    parts: list[Node] = []
+    for part in node.inputs:
+        inner = graph.is_sole(part, "cat") and part.settings == node.settings
+        parts += part.inputs if inner else [part]
+    return node if len(parts) == len(node.inputs) else cat(parts, node.settings)
 
 
 def _cat_of_zeros(node: Node) -> Node | None:

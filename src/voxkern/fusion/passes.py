@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, reshaped
+from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MOST_OPERANDS, Instruction
 
 _MOST_REPEATED = 8192  # elements of a value that each pass may as well work out for itself
@@ -86,16 +87,20 @@ def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
     return Pass(shape, axis, members[::-1], operands[::-1])
 
 
+def statistics_of(node: Node, norm: Norm) -> list[Node]:
+    """For each image and channel: the mean, the variance, and what the mean lost in rounding."""
+    images, channels, *size = node.shape
+    statistics = Node("statistics", (node,), (3, images, channels), torch.float32, norm)
+    shape = images, channels, *[1] * len(size)
+    return [reshaped(narrowed(statistics, 0, row, 1), shape) for row in range(3)]
+
+
 def split_norms(node: Node) -> Node | None:
     """A norm over space is its statistics, and then pointwise ops like any other."""
     if node.op != "standardize":
         return None
-    (input,), (images, channels, *size) = node.inputs, node.shape
-    statistics = Node("statistics", (input,), (3, images, channels), torch.float32, node.settings)
-    mean, variance, remainder = (
-        reshaped(narrowed(statistics, 0, row, 1), (images, channels, *[1] * len(size)))
-        for row in range(3)
-    )
+    (input,) = node.inputs
+    mean, variance, remainder = statistics_of(input, node.settings)
     centered = pointwise("sub", pointwise("sub", input, mean), remainder)
     factor = pointwise("rsqrt", pointwise("add", variance, node.settings.eps))
     return pointwise("mul", centered, factor, dtype=node.dtype)

@@ -26,7 +26,7 @@ def permute_last(node: Node) -> Node | None:
     whole = max(node.inputs, key=lambda source: math.prod(source.shape))
     order = _permutation(whole)
     if order is None:
-        return None
+        return _view_last(node, whole)
     back = [order.index(axis) for axis in range(len(order))]
     settings = node.settings
     if node.op == "sum":
@@ -36,6 +36,18 @@ def permute_last(node: Node) -> Node | None:
     inputs = [permuted(source, back) for source in node.inputs]
     shape = tuple([node.shape[axis] for axis in back])
     return permuted(Node(node.op, inputs, shape, node.dtype, settings), order)
+
+
+def _view_last(node: Node, whole: Node) -> Node | None:
+    """An op of one tensor may come before a reshape or a repeat, and join the kernel there."""
+    alone = all(source is whole or source.op == "constant" for source in node.inputs)
+    if whole.op != "view" or node.op not in POINTWISE or not alone or whole.shape != node.shape:
+        return None
+    source = whole.inputs[0]
+    if source.op in ("input", "view") or math.prod(source.shape) > math.prod(node.shape):
+        return None
+    inputs = [source if each is whole else each.settings for each in node.inputs]
+    return whole.over(pointwise(node.op, *inputs, dtype=node.dtype))
 
 
 def _permutation(node: Node) -> list[int] | None:

@@ -21,6 +21,8 @@ from voxkern.capture.calls.translation import (
 )
 from voxkern.capture.meta import dense_strides, pointwise_strides
 from voxkern.fusion.graph import Node, cast, pointwise, reshaped, summed
+from voxkern.fusion.passes import statistics_of
+from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MOST_SUMMED
 
 
@@ -185,9 +187,17 @@ def _length(
     out: None = None,
     dtype: None = None,
 ) -> Computed:
-    axis = axis_of(dim, len(input.shape))
-    usual = p in (2, "fro") and keepdim and out is None and dtype is None
-    require(usual and input.shape[axis] <= MOST_SUMMED, "it is no 2-norm over one short axis")
-    squares = summed(pointwise("mul", input.node, input.node), axis)
-    node = pointwise("sqrt", squares, dtype=call.sample(input, [2] * len(input.shape)).dtype)
+    rank = len(input.shape)
+    axes = sorted(
+        axis_of(each, rank) for each in (dim if isinstance(dim, (list, tuple)) else [dim])
+    )
+    require(p in (2, "fro") and keepdim and out is dtype is None, "it is no plain 2-norm")
+    count = math.prod(input.shape[axis] for axis in axes)
+    if len(axes) == 1 and count <= MOST_SUMMED:
+        squares = summed(pointwise("mul", input.node, input.node), axes[0])
+    else:
+        require(axes == list(range(2, rank)), "it is not over one short axis, or over space")
+        mean, variance, _ = statistics_of(input.node, Norm("instance_norm", 0.0))
+        squares = pointwise("mul", pointwise("add", variance, _power(mean, 2)), count)
+    node = pointwise("sqrt", squares, dtype=call.sample(input, [2] * rank).dtype)
     return Computed(node, dense_strides(node.shape))

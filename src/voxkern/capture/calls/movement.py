@@ -133,18 +133,31 @@ def _to(
     return _copy(input, dtype, memory_format)
 
 
+@translates("as_tensor", torch)
+def _as_tensor(call: Call, data: Operand, dtype: Any = None, device: Any = None) -> Any:
+    require(isinstance(data, Operand), "it makes a new tensor")
+    return _to(call, data, dtype=dtype, device=device)
+
+
 @translates("cat concat concatenate", torch)
 def _cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
     axis = axis_of(dim, len(tensors[0].shape))
     others = {graph.resized(tensor.shape, axis, 0) for tensor in tensors}
     require(len(others) == len({len(t.shape) for t in tensors}) == 1, "its shapes differ")
-    dtype = functools.reduce(torch.promote_types, [tensor.meta.dtype for tensor in tensors])
+    dtype = _joined_type(call, tensors)
     parts = [cast(tensor.node, dtype) for tensor in tensors if tensor.meta.numel]
     require(parts, "it is empty")
     node = graph.cat(parts, axis)
     return Computed(
         node, dense_strides(node.shape, all(t.meta.looks_channels_last for t in tensors))
     )
+
+
+def _joined_type(call: Call, tensors: Sequence[Operand]) -> torch.dtype:
+    types = {tensor.meta.dtype for tensor in tensors}
+    if torch.is_autocast_enabled(kind := call.device.type):
+        require(types <= {torch.float32, torch.get_autocast_dtype(kind)}, "autocast may refuse it")
+    return functools.reduce(torch.promote_types, types)
 
 
 @translates("stack", torch)
@@ -158,14 +171,19 @@ def _stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
     # PyTorch joins the operands, or else their unsqueezed views, and may keep their format.
     last = _meta_like(_on_meta_device(first).unsqueeze(axis), call.device).looks_channels_last
     require(not (last or first.meta.looks_channels_last), "its input looks channels-last")
+    _joined_type(call, tensors)
     shape = (*first.shape[:axis], 1, *first.shape[axis:])
     node = graph.cat([reshaped(tensor.node, shape) for tensor in tensors], axis)
     return Computed(node, dense_strides(node.shape))
 
 
 @translates("repeat", Tensor)
-def _repeat(call: Call, input: Operand, *repeats: Any) -> Computed:
+def _repeat(call: Call, input: Operand, *repeats: Any) -> Computed | Viewed:
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (list, tuple)) else repeats
+    if len(counts) == len(input.shape) and 0 in counts and _are_counts([n or 1 for n in counts]):
+        # Some causal layers pad with no frames. An empty tensor is a view of any other.
+        shape = tuple([size * count for size, count in zip(input.shape, counts, strict=True)])
+        return Viewed(meta_of(shape, dense_strides(shape), input.meta.dtype, call.device))
     require(len(counts) >= len(input.shape) and _are_counts(counts), "its counts are unusual")
     node = reshaped(input.node, (1,) * (len(counts) - len(input.shape)) + input.shape)
     node = graph.repeated(node, [1] * len(counts), counts)

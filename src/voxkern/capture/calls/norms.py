@@ -101,7 +101,7 @@ def _affine(node: Node, weight: Operand | None, bias: Operand | None, later_axes
     return node
 
 
-@translates("normalize", F)
+@translates("normalize", F, starts=True)
 def _normalize(
     call: Call, input: Operand, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> Computed:

@@ -16,9 +16,10 @@ from voxkern.capture.calls.translation import (
     require,
     translates,
 )
-from voxkern.fusion.graph import Node, repeated, reshaped
+from voxkern.fusion.graph import Node, repeated, reshaped, view
 from voxkern.pool.problem import parse_window
 from voxkern.resample.problem import MOST_TAPS, Average, Linear
+from voxkern.runtime.strided import Strided, contiguous_strides
 
 
 @translates("interpolate", F, starts=True)
@@ -40,8 +41,14 @@ def _interpolate(
     if mode.startswith("nearest"):
         # At other factors, the rounding of PyTorch's own fp32 arithmetic picks the pixel.
         exact = all(factor == 3 or math.log2(factor) % 1 == 0 for factor in factors)
-        require(exact and min(factors) >= 1, "it does not repeat each pixel 3 or 2^n times")
-        return like_sample(repeated(input.node, [1, 1, *map(int, factors)]), sample)
+        require(exact, "its factors are not 3 or powers of two")
+        steps = [1, 1, *(max(round(1 / factor), 1) for factor in factors)]
+        strides = contiguous_strides(input.shape)
+        shape = [size // step for size, step in zip(input.shape, steps, strict=True)]
+        moves = [step * stride for step, stride in zip(steps, strides, strict=True)]
+        middle = sum(step // 2 * stride for step, stride in zip(steps, strides, strict=True))
+        kept = view(input.node, Strided.of(shape, moves, middle * (mode == "nearest-exact")))
+        return like_sample(repeated(kept, [1, 1, *(max(int(f), 1) for f in factors)]), sample)
 
     require(mode.endswith("linear") and not antialias, f"voxkern has no {mode} interpolation")
     require(
@@ -49,11 +56,11 @@ def _interpolate(
         "it scales without resizing",
     )
     if align_corners:
-        steps = [(old - 1) / (new - 1) if new > 1 else 0.0 for old, new in sizes]
+        spacing = [(old - 1) / (new - 1) if new > 1 else 0.0 for old, new in sizes]
     else:
-        steps = [1 / factor for factor in factors]
-    starts = [0.0 if align_corners else (step - 1) / 2 for step in steps]
-    return _in_3d(input, "resample", Linear(_lifted(steps, 1.0), _lifted(starts, 0.0)), sample)
+        spacing = [1 / factor for factor in factors]
+    starts = [0.0 if align_corners else (step - 1) / 2 for step in spacing]
+    return _in_3d(input, "resample", Linear(_lifted(spacing, 1.0), _lifted(starts, 0.0)), sample)
 
 
 @translates("avg_pool1d avg_pool2d avg_pool3d", F)
