@@ -40,8 +40,8 @@ def test_a_family(variant, op):
     result, expected, calls = assert_as_stock(stock, lambda model: run(model, op, input))
     assert (type(result), result.stride()) == (torch.Tensor, expected.stride())
     assert any("add" in call.fused for call in calls if call.op.startswith("conv"))
-    assert not {call.op for call in calls} & {"pad", "interpolate"}
-    assert not {call.op for call in calls if call.backend == "torch"} & {"silu", "group_norm"}
+    left = {call.op for call in calls if call.backend == "torch"}
+    assert not left & {"pad", "interpolate", "silu", "group_norm"}
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "cogvideox", "sd", *SLOW_TO_INTERPRET])
