@@ -95,6 +95,14 @@ VOLUME_RULES = {
         lambda m, x: m.pointwise(torch.cat([x[:, :, :1].repeat(1, 1, 0, 1, 1), x], 2)),
         ["conv3d"],
     ),
+    "a window over a cat in time": (
+        lambda m, x: m.unpadded(torch.cat([m.pointwise(x), x], 2)[:, :, 2:5]),
+        ["conv3d", "conv3d: cat"],
+    ),
+    "passes that write into a cat": (
+        lambda m, x: torch.cat([x.tanh(), x, x[:, :3] * 2], 1),
+        ["cat: tanh mul"],
+    ),
     "a cat of cats": (lambda m, x: torch.cat([torch.cat([x, x[:, :3]], 1), x], 1), ["cat"]),
     "an activation after a reshape": (
         lambda m, x: F.silu(m.second(x).transpose(1, 2).flatten(0, 1).flatten(2)),

@@ -253,7 +253,7 @@ def test_a_call_past_the_largest_grid_is_refused_as_it_is_planned():
     def planned(images):
         input = Layout.dense((images, 1, 2), BF16, channels_last=False)
         return plan_norm(
-            Normalization(input, *[None] * 6, Norm("instance_norm", 1e-5), input), H100
+            Normalization(input, *[None] * 5, Norm("instance_norm", 1e-5), input), H100
         )
 
     assert planned(2**31 - 1).steps[-1][0].programs == 2**31 - 1

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -281,6 +281,29 @@ def test_a_second_call_plans_nothing_and_gives_the_same_bits():
     planned = stretch.plan.cache_info().misses
     assert torch.equal(explained(fast, input)[0], first)
     assert stretch.plan.cache_info().misses == planned
+
+
+def test_recording_goes_on_while_kernels_compile(monkeypatch):
+    events, run = [], Program.run
+    monkeypatch.setattr(
+        Program, "begin_compiling", lambda _: events.append("compile") or [Future()]
+    )
+    monkeypatch.setattr(Program, "run", lambda *call: events.append("run") or run(*call))
+    stretch.plan.cache_clear()
+
+    def code(model, x):
+        x = F.max_pool3d(x, 1)
+        events.clear()
+        for _ in range(5):
+            x = x + model.second(model.first(x).relu())
+        return x
+
+    stock, fast = pair(code)
+    input = randn(1, *SHAPE[1:])
+    expected = stock(input)
+    torch.testing.assert_close(explained(fast, input)[0], expected, rtol=1e-4, atol=1e-4)
+    assert events == sorted(events)  # every program had begun compiling before the first ran
+    assert events.count("compile") > 2
 
 
 def test_a_long_chain_with_no_convolution():

@@ -11,13 +11,14 @@ from voxkern.conv.arguments import op_name
 from voxkern.fusion import fallback, passes
 from voxkern.fusion.convolution import Target
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
-from voxkern.fusion.placement import Placed, Placement, channels_last
+from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
 from voxkern.fusion.program import Argument, Program, Step, Stored
 from voxkern.norm.plan import plan_statistics
 from voxkern.norm.problem import statistics_layout
 from voxkern.permute.plan import copy_launch
 from voxkern.pointwise import plan as pointwise
-from voxkern.pointwise import problem as pointwise_problem
+from voxkern.pointwise.problem import Operand
+from voxkern.pointwise.problem import Problem as PassProblem
 from voxkern.pool import plan as pool
 from voxkern.pool.problem import Problem as Pooling
 from voxkern.reduce import plan as reduce
@@ -25,7 +26,7 @@ from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.runtime import trace
 from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.strided import Strided
 
 _plan_pass = functools.lru_cache(maxsize=4096)(pointwise.plan)
@@ -58,6 +59,7 @@ class Lowering:
             for node, layout in zip(graph.outputs, visible, strict=True)
             if layout is None and len(node.shape) == 5
         }
+        self._written_by_a_cat: set[Node] = set()
         self._idle_elements = 0
 
     def program(self) -> Program:
@@ -83,6 +85,10 @@ class Lowering:
                 needed.update(self._passes[node].operands)
             elif node in needed:
                 needed.update(node.inputs)
+                if node.op == "cat":
+                    sole = (part for part in node.inputs if self._graph.is_sole(part, *IN_A_PASS))
+                    self._written_by_a_cat.update(sole)
+        needed -= self._written_by_a_cat
         lazy = {"input", "constant", "view"}
         return [
             n for n in self._order if n in needed and (n.op not in lazy or n in self._graph.outputs)
@@ -162,25 +168,34 @@ class Lowering:
         return self._placement.dense(node, Layout(node.shape, (1,), node.dtype))
 
     def _pass(self, node: Node) -> Placed:
-        placement, found = self._placement, self._passes[node]
-        if not found.operands:  # a launch takes its device from its first operand
-            found = found._replace(operands=[constant(0, (1,) * len(node.shape))])
-        places = list(map(self._readable, found.operands))
+        places = self._operands_of(node)
         result = self._wanted.get(node) or self._layout_like(node, places)
+        pipeline, fused = self._planned_pass(node, places, result)
+        described = trace.described(node.dtype, self._passes[node].shape)
+        report = trace.Call("pointwise", described, "triton", pipeline.kernel, fused=fused)
+        arguments = list(map(self._placement.address, places))
+        return self._placement.add(node, pipeline, arguments, result, report)
+
+    def _operands_of(self, node: Node) -> list[Placed]:
+        if not self._passes[node].operands:  # a launch takes its device from its first operand
+            self._passes[node].operands.append(constant(0, (1,) * len(node.shape)))
+        return list(map(self._readable, self._passes[node].operands))
+
+    def _planned_pass(
+        self, node: Node, places: Sequence[Placed], result: Layout
+    ) -> tuple[Pipeline, str]:
+        """With the names of the model's calls that it runs."""
+        found, placement = self._passes[node], self._placement
         operands = tuple(
-            pointwise_problem.Operand(
-                placed.strided._replace(offset=0), *placement.layout_of_runs(placed)[2:]
-            )
+            Operand(placed.strided._replace(offset=0), *placement.layout_of_runs(placed)[2:])
             for placed in places
         )
         instructions, scalars = found.code()
-        problem = found.shape, result, operands, scalars, instructions, found.summed_axis
-        pipeline = _plan_pass(pointwise_problem.Problem(*problem))
+        problem = PassProblem(
+            found.shape, result, operands, scalars, instructions, found.summed_axis
+        )
         calls = sorted({member.origin for member in found.members if member.origin})
-        fused = " ".join(dict.fromkeys(call.name for call in calls))
-        described = trace.described(node.dtype, found.shape)
-        report = trace.Call("pointwise", described, "triton", pipeline.kernel, fused=fused)
-        return placement.add(node, pipeline, list(map(placement.address, places)), result, report)
+        return _plan_pass(problem), " ".join(dict.fromkeys(call.name for call in calls))
 
     def _readable(self, node: Node) -> Placed:
         """A pass would read a pixel shuffle one element at a time. The copy kernel turns tiles."""
@@ -203,14 +218,31 @@ class Lowering:
         return Layout.ordered(node.shape, node.dtype, sorted(range(rank), key=steps.__getitem__))
 
     def _cat(self, node: Node) -> Placed:
-        places = [self._placement.find(part) for part in node.inputs]
-        largest = max(places, key=lambda placed: math.prod(placed.strided.shape))
-        result = self._wanted.get(node) or self._layout_of_parts(node, largest)
-        parts, start = [], 0
+        """A pass that only the cat reads writes straight into its part."""
+        placement, axis = self._placement, node.settings
+        copied = [part for part in node.inputs if part not in self._written_by_a_cat]
+        result = self._wanted.get(node) or channels_last(node)
+        if copied and node not in self._wanted:
+            largest = max(copied, key=lambda part: math.prod(part.shape))
+            result = self._layout_of_parts(node, placement.find(largest))
+        writers, fused, start = [], [], 0
         for part in node.inputs:
-            parts.append((part, start * result.strides[node.settings]))
-            start += part.shape[node.settings]
-        return self._placement.assemble(node, result, parts, "cat")
+            first = start * result.strides[axis]
+            start += part.shape[axis]
+            if part in copied:
+                writers.append(placement.copier(part, result, first))
+                continue
+            box = Buffer(result, "output", 0).part(result._replace(shape=part.shape), first)
+            places = self._operands_of(part)
+            pipeline, names = self._planned_pass(part, places, box.layout)
+            writers.append(Writer(pipeline.steps[0][0], box, places))
+            fused += names.split()
+        described = trace.described(node.dtype, *(part.shape for part in node.inputs))
+        kernel = "copy_tiles" if copied else "pointwise"
+        report = trace.Call(
+            "cat", described, "triton", kernel, fused=" ".join(dict.fromkeys(fused))
+        )
+        return placement.assemble(node, result, writers, report)
 
     def _layout_of_parts(self, node: Node, largest: Placed) -> Layout:
         along_rows = any(run.stride == 1 and run.size > 4 for run in largest.strided.axes[-1][:1])
@@ -226,7 +258,11 @@ class Lowering:
                 before * step for (before, _), step in zip(sides, result.strides, strict=True)
             )
             parts = [(constant(value, node.shape, node.dtype), 0), (source, first)]
-            return placement.assemble(node, result, parts, "pad")
+            writers = [placement.copier(part, result, at) for part, at in parts]
+            report = trace.Call(
+                "pad", trace.described(node.dtype, source.shape), "triton", "copy_tiles"
+            )
+            return placement.assemble(node, result, writers, report)
         placed = placement.plain(source)
         if mode != "replicate":
             reason = f"no convolution reads this {mode} padding in place"

@@ -17,6 +17,7 @@ from voxkern.fusion.graph import (
 )
 from voxkern.runtime.strided import (
     Run,
+    Step,
     Strided,
     contiguous_strides,
     inner_repeats,
@@ -32,7 +33,7 @@ def simplify_movement(graph: Graph, node: Node) -> Node | None:
     if node.op == "view" and is_widening(source):
         return cast(node.over(source.inputs[0]), node.dtype)
     if node.op == "view" and source.op == "cat":
-        return _view_of_one_part(node.settings, source)
+        return _view_of_parts(node.settings, source)
     if node.op == "cat":
         node = _flattened(graph, node)
         return _cat_of_zeros(node) or _cat_as_view(node) or _cat_before_repeating(node) or node
@@ -41,20 +42,26 @@ def simplify_movement(graph: Graph, node: Node) -> Node | None:
     return None
 
 
-def _view_of_one_part(strided: Strided, joined: Node) -> Node | None:
-    """As when a causal layer keeps the last frames of its joined input."""
+def _view_of_parts(strided: Strided, joined: Node) -> Node | None:
+    """A view of one part, or a slice across some, as of the frames that a causal layer joins."""
     found = strided.in_digits(joined.shape[::-1])
     if found is None:
         return None
     (axes, starts), digit = found, len(joined.shape) - 1 - joined.settings
+    along = [axis for axis, steps in enumerate(axes) if any(s.digit == digit for s in steps)]
     reach = sum((s.size - 1) * s.distance for steps in axes for s in steps if s.digit == digit)
+    is_slice = len(along) == 1 and axes[along[0]] == [Step(reach + 1, digit, 1)]
+    pieces, first = [], starts[digit]
     for part in joined.inputs:
-        size = part.shape[joined.settings]
-        if 0 <= starts[digit] < size - reach:
-            strides = contiguous_strides(part.shape)[::-1]
+        size, strides = part.shape[joined.settings], contiguous_strides(part.shape)[::-1]
+        starts[digit] = max(first, 0)
+        if 0 <= first < size - reach:
             return view(part, Strided.from_digits(axes, starts, strides))
-        starts[digit] -= size
-    return None
+        if is_slice and (count := min(first + reach + 1, size) - starts[digit]) > 0:
+            cut = [*axes[: along[0]], [Step(count, digit, 1)], *axes[along[0] + 1 :]]
+            pieces.append(view(part, Strided.from_digits(cut, starts, strides)))
+        first -= size
+    return cat(pieces, along[0]) if pieces and reach + 1 < joined.shape[joined.settings] else None
 
 
 def _flattened(graph: Graph, node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Where each value of a program lies. A view costs nothing until a kernel cannot read it so."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from voxkern.fusion.graph import Node
 from voxkern.fusion.program import Argument, Step, Stored
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime import trace
+from voxkern.runtime.launch import Launch
 from voxkern.runtime.layout import VECTOR_BYTES, Layout
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.strided import Run, Strided
@@ -20,6 +22,14 @@ from voxkern.runtime.strided import Run, Strided
 class Placed(NamedTuple):
     slot: int
     strided: Strided  # in that tensor's memory, from its first element
+
+
+class Writer(NamedTuple):
+    """A launch that fills a box of a new tensor."""
+
+    launch: Launch
+    box: Buffer
+    sources: Sequence[Placed]
 
 
 def channels_last(node: Node) -> Layout:
@@ -74,21 +84,26 @@ class Placement:
         )
 
     def copy(self, node: Node, layout: Layout) -> Placed:
-        return self.assemble(node, layout, [(node, 0)], "copy")
+        writer, described = self.copier(node, layout, 0), trace.described(node.dtype, node.shape)
+        cause = _why_copied(writer.sources[0].strided, layout)
+        report = trace.Call("copy", described, "triton", "copy_tiles", fused=cause)
+        return self.assemble(node, layout, [writer], report)
+
+    def copier(self, part: Node, whole: Layout, first: int) -> Writer:
+        """To a box of the part's shape, which begins at that element of a new tensor."""
+        source = self.find(part)
+        box = _box(Buffer(whole, "output", 0), source.strided, first)
+        return Writer(copy_launch(box.layout, self.layout_of_runs(source)), box, [source])
 
     def assemble(
-        self, node: Node, layout: Layout, parts: Sequence[tuple[Node, int]], op: str
+        self, node: Node, layout: Layout, writers: Sequence[Writer], report: trace.Call
     ) -> Placed:
-        """A new tensor, with each part copied to a box in it that begins at the given element."""
-        sources = [self.find(part) for part, _ in parts]
+        sources = [source for writer in writers for source in writer.sources]
         pipeline = Pipeline("triton", *map(self.layout_of_runs, sources))
-        whole = pipeline.output(layout)
-        for (_, first), placed, source in zip(parts, sources, pipeline.inputs, strict=True):
-            target = _box(whole, placed.strided, first)
-            pipeline.add(copy_launch(target.layout, source.layout), target, source)
-        described = trace.described(node.dtype, *(part.shape for part, _ in parts))
-        reason = "" if op != "copy" else _why_copied(sources[0].strided, layout)
-        report = trace.Call(op, described, "triton", "copy_tiles", fused=reason)
+        pipeline.output(layout)
+        inputs = iter(pipeline.inputs)
+        for launch, box, own in writers:
+            pipeline.add(launch, box, *itertools.islice(inputs, len(own)))
         return self.add(node, pipeline, list(map(self.address, sources)), layout, report)
 
     def layout(self, placed: Placed) -> Layout:

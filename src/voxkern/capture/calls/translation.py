@@ -101,6 +101,8 @@ class Call:
         small = Layout.ordered(shape, input.meta.dtype, _inner_first(input.meta.layout))
         if not input.meta.is_dense:  # some kernels keep the format only of a tensor with no gaps
             small = small._replace(strides=tuple([2 * stride for stride in small.strides]))
+        if len(shape) in (4, 5) and small.looks_channels_last() != input.meta.looks_channels_last:
+            raise Unknown("its input's format is ambiguous")
 
         def stand_in(operand: Operand) -> Tensor:
             if operand is input:
