@@ -106,8 +106,8 @@ class Lowering:
     def _would_waste(self, node: Node, whole: Stored) -> bool:
         """A causal layer's cache is a part of its input, which it would keep alive.
 
-        Copying every one costs a Wan decode 5% more time, and copying none more memory than stock
-        takes. So a program keeps about as many idle elements as it frees.
+        Each copy is a pass over memory, but with none, a Wan decode's planned tensors outgrow the
+        stock model's peak. So a program keeps about as many idle elements as it frees.
         """
         idle = whole.capacity - math.prod(node.shape)
         if node.op == "constant" or 2 * idle > whole.capacity:
