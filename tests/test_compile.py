@@ -34,7 +34,7 @@ VARIANTS = {
     "reflected": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, padding_mode="reflect"),
     "joined": PLAIN._replace(earlier=PLAIN.input, joins_channels=True),
     "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
-    "amplified": PLAIN._replace(gain=PLAIN.bias, activation=SILU),
+    "amplified": PLAIN._replace(gain=PLAIN.bias, shift=PLAIN.bias, activation=SILU),
     "shuffled": PLAIN._replace(shuffle=(2, 2, 2)),
     "tallied": PLAIN._replace(measured_groups=8),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
@@ -61,11 +61,17 @@ def builds():
             yield pytest.param(tile, variant, marks=marks, id=f"{tile}-{variant}")
 
 
+def parked_with_a_gain(tile):
+    """Bytes. Beside 128 accumulators or more, ptxas spills while it loads the gains and shifts."""
+    return {256: 64, 320: 64, 384: 128}.get(tile.patches * tile.columns, 0)
+
+
 @pytest.mark.parametrize(("tile", "variant"), list(builds()))
 def test_hopper_tile(tile, variant):
     # Beside 192 accumulators, ptxas parks a few addresses while these epilogues read a residual.
-    crowded = variant in ("amplified", "shuffled", "tallied") and tile.patches * tile.columns == 384
-    assert_builds_cleanly(source(tile, VARIANTS[variant]), spilled_bytes=64 * crowded)
+    crowded = variant in ("shuffled", "tallied") and tile.patches * tile.columns == 384
+    parked = parked_with_a_gain(tile) if variant == "amplified" else 64 * crowded
+    assert_builds_cleanly(source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +86,7 @@ def test_hopper_weight_gradient_tile(kernel, tile):
 @pytest.mark.parametrize("variant", ["fused", pytest.param("amplified", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("tile", im2col.TILES, ids=str)
 def test_im2col_tile(tile, variant):
-    # With a gain, ptxas parks a few addresses beside the largest accumulators.
-    parked = {256: 8, 384: 64}.get(tile.patches * tile.columns, 0) * (variant == "amplified")
+    parked = parked_with_a_gain(tile) * (variant == "amplified")
     assert_builds_cleanly(im2col.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
@@ -103,6 +108,16 @@ def without_nvrtcs_own_cache(monkeypatch):
     """It has one where there is a driver, and a kernel that comes from it has no report."""
     if nvrtc.version() >= (12, 9):
         monkeypatch.setattr(nvrtc, "_FLAGS", (*nvrtc._FLAGS, "--no-cache"))
+
+
+@pytest.mark.parametrize("case", DIRECT_LAYERS)
+def test_a_direct_kernel_with_a_gain(case):
+    geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
+    problem = problem_of(case.input, case.weight, **geometry)
+    problem = problem._replace(gain=problem.bias._replace(dtype=F32), shift=problem.bias)
+    for launch, _ in plan(problem, H100, "hopper").steps:
+        if hasattr(launch, "source"):
+            assert_builds_cleanly(launch.source)
 
 
 def assert_builds_cleanly(code, spilled_bytes=0):

@@ -21,6 +21,7 @@ from support import (
 
 from voxkern.conv.hopper import halo, im2col, statistics
 from voxkern.conv.hopper.schedule import Work
+from voxkern.conv.plan import plan
 from voxkern.conv.portable import plan as portable
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Layout
@@ -52,6 +53,17 @@ def truth_of(input, weight, bias=None, **options):
         return pytorch_conv(input.float(), weight.float(), bias, **options)
 
 
+def gain_and_shift(channels):
+    """Of two types. A fifth of the gains are zero, and one is infinite."""
+    gain = integers(channels)
+    gain[1] = -math.inf
+    return gain, integers(channels, dtype=BF16)
+
+
+def scaled(sums, gain, shift):
+    return sums * gain.view(-1, 1, 1, 1) + shift.view(-1, 1, 1, 1)
+
+
 def on_hopper(*cases):
     return [pytest.param(*case, marks=pytest.mark.hopper, id=str(case[1:])) for case in cases]
 
@@ -64,18 +76,40 @@ def on_hopper(*cases):
         *on_hopper(*[(im2col, tile, 8) for tile in im2col.TILES[::3]]),
     ],
 )
-def test_a_gain_comes_before_the_bias(planner, tile, extra_channels):
+def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channels):
     shape = (2, 16, 3, 35, 29) if tile else (1, 16, 2, 5, 4)
     channels = (tile.out_channels if tile else 16) + extra_channels
     problem, options, (input, weight, bias) = layer(shape, channels, tile.side if tile else 2)
-    gain, bias = integers(channels), bias.float()  # a fifth of the gains are zero
+    gain, shift = gain_and_shift(channels)
     residual = channels_last(integers(*problem.output().shape, dtype=F16))
     problem = problem._replace(
-        bias=Layout.of(bias), gain=Layout.of(gain), residual=problem.output()
+        gain=Layout.of(gain), shift=Layout.of(shift), residual=problem.output()
     )
-    (result,) = planned(planner, tile, problem)(input, weight, bias, None, residual, gain)
-    scaled = truth_of(input, weight, **options) * gain.view(-1, 1, 1, 1)
-    assert_identical(result, (scaled + bias.view(-1, 1, 1, 1) + residual).half())
+    (result,) = planned(planner, tile, problem)(input, weight, bias, None, residual, gain, shift)
+    truth = scaled(truth_of(input, weight, bias.float(), **options), gain, shift)
+    assert_identical(result, (truth + residual).half())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("kernel", "weight", "groups"),
+    [
+        ("depthwise", (40, 1, 3, 3, 3), 40),
+        ("widen", (72, 3, 3, 3, 3), 1),
+        ("narrow", (3, 32, 3, 3, 3), 1),
+    ],
+)
+def test_a_gain_in_a_direct_kernel(kernel, weight, groups):
+    shapes, options = ((2, weight[1] * groups, 5, 19, 21), weight), {"padding": 1, "groups": groups}
+    input, weight = (channels_last(integers(*shape, dtype=F16)) for shape in shapes)
+    bias, (gain, shift) = integers(len(weight), dtype=F16), gain_and_shift(len(weight))
+    problem = problem_of(*shapes, F16, **options)
+    problem = problem._replace(gain=Layout.of(gain), shift=Layout.of(shift))
+    pipeline = plan(problem, H100, "hopper")
+    assert pipeline.kernel.startswith(kernel)
+    (result,) = pipeline(input, weight, bias, None, None, gain, shift)
+    truth = scaled(truth_of(input, weight, bias.float(), **options), gain, shift)
+    assert_identical(result, truth.half())
 
 
 @pytest.mark.parametrize("factors", [(2, 2, 2), (1, 3, 2), (3, 1, 1)], ids=str)

@@ -342,10 +342,31 @@ def test_strides_compose_as_views_do(seed):
     assert composed > 10
 
 
-def test_an_infinite_scale_stays_out_of_the_weights():
-    assert (
-        after_the_first(lambda m, x: m.second(x) * math.inf, (4, CHANNELS, 24, 24))[0] == "conv2d"
-    )
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("scale", [math.inf, -math.inf, 3e38, 0.0])
+def test_an_extreme_scale_gives_stocks_values(scale, backend):
+    """In the weights or the bias, it would give NaN."""
+
+    def body(model, x):
+        wide = model.second(F.max_pool2d(model.first(x), 1))
+        return wide * model.per_channel(model.gain) + model.per_channel(model.bias)
+
+    stock, fast = pair(body, 2, BF16)
+    for model in (stock, fast):
+        model.gain.data.fill_(scale)
+        model.first.weight.data.zero_()
+        model.first.bias.data.fill_(1)
+        model.second.weight.data.sign_().mul_(2)
+        model.second.bias.data.fill_(-3)
+    input = randn(4, CHANNELS, 24, 24, dtype=BF16)
+    result, calls = explained(fast, input, backend=backend)
+    assert "mul add" in [call.fused for call in calls if call.op == "conv2d"]
+    torch.testing.assert_close(result, stock(input))
+
+
+def test_a_second_scale_is_a_pass():
+    kernels = after_the_first(lambda m, x: (m.second(x) * 1e-30 + x.mean((2, 3, 4), True)) * 3)
+    assert kernels[-2:] == ["conv3d: mul add", "pointwise: mul"]
 
 
 def test_a_bias_whose_ops_have_several_readers_is_computed_once():

@@ -90,7 +90,7 @@ class Operands:
         self._volume = volume = problem.as_volume()
         self._pipeline = pipeline = Pipeline(backend, *volume.operands)
         self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs[:5]
-        self.gain: Buffer | None = pipeline.inputs[5] if problem.gain else None
+        self._gain, self._shift = [*pipeline.inputs[5:], None, None][:2]
         self.scales: Buffer | None = None  # of folded filters
 
         if repacks_weight:
@@ -162,8 +162,8 @@ class Operands:
         writes_any_layout: bool = False,
         pieces: int = 1,
     ) -> Pipeline:
-        """`launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes
-        and the residual, and then `more`.
+        """`launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes,
+        the residual, the gain and the shift, and then `more`.
 
         Storing many channels first from the kernels measured no faster than a separate pass.
         """
@@ -172,7 +172,7 @@ class Operands:
         written = output = pipeline.output(self._output)
         if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
             written = pipeline.scratch(self.channels_last_output)
-        others = (self._earlier, self._residual) if fused else ()
+        others = (self._earlier, self._residual, self._gain, self._shift) if fused else ()
         operands = self._input, self.weight, self._bias, *others, *more
         if pieces > 1:
             flat = Layout.dense((1, self._output.numel), self._dtype, channels_last=False)

@@ -25,9 +25,9 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
     if problem.joins_channels and not _joins_whole_vectors(problem):
         return LeftToTorch("we read a cat of channels in place only as whole vectors, ungrouped")
     if problem.rms_norm is not None:  # without the Hopper kernel, the caller runs the norm apart
-        bias = problem.bias or problem.input._replace(dtype=problem.dtype)
-        fits = backend != "triton" and (problem.gain or bias).dtype == bias.dtype
-        return _plan_hopper(problem, device, "auto") if fits else LeftToTorch("no fused norm")
+        if backend == "triton":
+            return LeftToTorch("no fused norm")
+        return _plan_hopper(problem, device, "auto")
 
     features = problem.output() if problem.window.transposed else problem.input
     if backend == "auto" and is_contiguous_head(problem.weight, features, problem.window):

@@ -41,7 +41,10 @@ class Problem(NamedTuple):
     residual: Layout | None = None
     activation: Nonlinearity = IDENTITY
     rms_norm: RmsNorm | None = None  # it comes before the activation, and replaces the residual
-    gain: Layout | None = None  # that norm's weight, or else each channel's factor before the bias
+    # Each channel's factor, after the bias and any norm, and then its term. Folding them into the
+    # weight and the bias could overflow, or subtract infinities, where the model does not.
+    gain: Layout | None = None
+    shift: Layout | None = None  # only with a gain, and with no norm
     joins_channels: bool = False  # `earlier` holds the first channels, and not the first planes
     # A pixel shuffle's factor for each axis. The filters count the result's channels fastest, then
     # columns, rows and planes. The residual has the shuffled shape.
@@ -53,7 +56,7 @@ class Problem(NamedTuple):
     def operands(self) -> tuple[Layout | None, ...]:
         """In the order that a plan takes their tensors."""
         usual = self.input, self.weight, self.bias, self.earlier, self.residual
-        return (*usual, self.gain) if self.gain else usual
+        return (*usual, *filter(None, (self.gain, self.shift)))
 
     @property
     def joined_shape(self) -> tuple[int, ...]:

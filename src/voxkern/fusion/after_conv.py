@@ -1,19 +1,16 @@
-"""Rules that move the ops after a convolution into its epilogue, in this order: scale and bias,
-a pixel shuffle, a residual or an RMS norm, then an activation. The op must be its only reader.
+"""Rules that move the ops after a convolution into its epilogue, in this order: bias, scale and
+shift, a pixel shuffle, a residual or an RMS norm, then an activation. The op must be its only
+reader.
 """
 
 import functools
 import math
 
-import torch
-
-from voxkern.fusion.convolution import Target, changed
-from voxkern.fusion.graph import POINTWISE, Graph, Node, cast, constant, pointwise, reshaped, view
+from voxkern.fusion.convolution import Target, changed, operand
+from voxkern.fusion.graph import POINTWISE, Graph, Node, constant, pointwise, reshaped, view
 from voxkern.fusion.shuffle import with_shuffle
 from voxkern.runtime.nonlinearity import IDENTITY, NAMES, SILU, Nonlinearity
 from voxkern.runtime.strided import Strided, contiguous_strides
-
-_LEAST_OUTPUTS_PER_WEIGHT = 4  # for a pass over the weight to be the cheaper one
 
 
 def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
@@ -41,7 +38,7 @@ def _is_bare(graph: Graph, conv: Node) -> bool:
 
 
 def _takes_a_residual(graph: Graph, conv: Node) -> bool:
-    return graph.is_sole(conv, "conv") and not conv.inputs[4] and _is_linear(conv)
+    return graph.is_sole(conv, "conv") and not operand(conv, "residual") and _is_linear(conv)
 
 
 def _is_linear(conv: Node) -> bool:
@@ -56,58 +53,48 @@ def _without_bias(graph: Graph, node: Node) -> Node | None:
     """A norm that subtracts each channel's own mean takes the bias out again."""
     conv, norm = node.inputs[0], node.settings
     each_channel = norm.op == "instance_norm" or norm.groups == node.shape[1]
-    if each_channel and _is_bare(graph, conv) and conv.inputs[2]:
+    if each_channel and _is_bare(graph, conv) and operand(conv, "bias"):
         return node.over(changed(conv, bias=None))
     return None
 
 
-def _with_affine(
-    graph: Graph, target: Target, node: Node, conv: Node, operand: Node
-) -> Node | None:
-    """An added bias, a scale, or a batch norm in eval mode."""
+def _with_affine(graph: Graph, target: Target, node: Node, conv: Node, other: Node) -> Node | None:
+    """An added bias, a scale, or a batch norm in eval mode, in the model's own order."""
     if not _is_bare(graph, conv) or (node.shape, node.dtype) != (conv.shape, conv.dtype):
         return None
-    bias, gain, name = conv.inputs[2], conv.inputs[5], node.origin.name if node.origin else node.op
-    if not _is_per_channel(operand) or (
-        bias is None and node.op != "mul" and operand.shape[1] == 1
-    ):
+    if not _is_per_channel(other):
         return None
+    name, scaled = node.origin.name if node.origin else node.op, operand(conv, "gain")
+    values = _along_channels(other)
     if node.op == "mul":
-        return _with_scale(target, conv, operand, name)
-    values = _along_first_axis(operand, 1)
-    if bias is None and gain is None and node.op == "add":
-        return changed(conv, name, bias=values)
-    return changed(conv, name, bias=pointwise(node.op, bias or 0.0, values))
-
-
-def _with_scale(target: Target, conv: Node, scale: Node, name: str) -> Node | None:
-    """In the weights it costs the kernel nothing. Otherwise it is the epilogue's gain."""
-    _, weight, bias, *_, gain = conv.inputs
-    few = math.prod(conv.shape) < _LEAST_OUTPUTS_PER_WEIGHT * math.prod(weight.shape)
-    extreme = scale.op == "constant" and not 1e-12 < abs(scale.settings) < 1e12
-    if few or extreme or conv.settings.window.transposed:
+        if scaled or conv.settings.window.transposed:  # a product of two scales could overflow
+            return None
+        fused = changed(conv, name, gain=_for_each_filter(conv, values))
+        return fused if target.prefers(fused, conv) else None
+    role = "shift" if scaled else "bias"
+    earlier = operand(conv, role)
+    if earlier is None and values.shape != conv.shape[1:2]:
         return None
-    bias = bias and pointwise("mul", bias, _along_first_axis(scale, 1))
-    # In fp16 a scaled weight could leave the range that the scaled result stays in.
-    if conv.dtype != torch.float16:
-        factors = _along_first_axis(scale, len(weight.shape))
-        weight = pointwise("mul", weight, factors, dtype=conv.dtype)
-        return changed(conv, name, weight=weight, bias=bias)
-    gain = pointwise("mul", gain or constant(1, conv.shape[1:2]), _along_first_axis(scale, 1))
-    fused = changed(conv, name, gain=gain, bias=bias)
-    return fused if target.prefers(fused, conv) else None
+    if earlier or node.op == "sub":
+        values = pointwise(node.op, earlier or 0.0, values)
+    return changed(conv, name, **{role: values})
+
+
+def _for_each_filter(conv: Node, values: Node) -> Node:
+    channels = conv.shape[1:2]
+    return values if values.shape == channels else pointwise("mul", constant(1, channels), values)
 
 
 def _is_per_channel(node: Node) -> bool:
     return math.prod(node.shape) == node.shape[1]
 
 
-def _along_first_axis(node: Node, rank: int) -> Node:
+def _along_channels(node: Node) -> Node:
     """Of a value for each channel. No view gets between its ops, so one pass takes them all."""
 
     @functools.cache  # an op may have several readers
     def moved(node: Node) -> Node:
-        shape = (math.prod(node.shape), *[1] * (rank - 1))
+        shape = (math.prod(node.shape),)
         if node.op not in POINTWISE:
             return reshaped(node, shape)
         return Node(node.op, list(map(moved, node.inputs)), shape, node.dtype, None, node.origin)
@@ -173,14 +160,11 @@ def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
     conv = norm.inputs[0]
     if not _is_bare(graph, conv) or conv.settings.window.transposed or node.dtype != conv.dtype:
         return None
-    if conv.inputs[5]:  # a scale has taken the gain's place
+    if operand(conv, "gain"):  # a scale has taken the gain's place
         return None
     if gain and not (_is_per_channel(gain) and gain.shape[1] == conv.shape[1]):
         return None
-    bias = conv.inputs[2]
-    gain = gain and _along_first_axis(gain, 1)
-    if gain and (bias or conv).dtype == torch.float32:  # the kernel reads both in one type
-        gain = cast(gain, torch.float32)
+    gain = gain and _along_channels(gain)
     fused = changed(
         conv, "rms_norm", "silu", rms_norm=norm.settings.norm, activation=SILU, gain=gain
     )

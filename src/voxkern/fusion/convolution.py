@@ -17,7 +17,8 @@ from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 from voxkern.runtime.pipeline import Pipeline
 
-OPERANDS = "input", "weight", "bias", "earlier", "residual", "gain"
+OPERANDS = "input", "weight", "bias", "earlier", "residual", "gain", "shift"
+PER_FILTER = "weight", "bias", "gain", "shift"
 
 
 class Conv(NamedTuple):
@@ -43,11 +44,11 @@ class Target(NamedTuple):
         channels_last: bool = True,
         measured_groups: int = 0,
     ) -> Plan:
-        input, weight, bias, earlier, residual, gain = operands
+        input, weight, bias, earlier, residual, gain, shift = operands
         window, cudnn, activation, rms_norm, joins_channels, shuffle, _ = node.settings
         tf32 = node.dtype == torch.float32 and cudnn.allows_tf32 and self.device.has_tf32
         tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
-        fused = earlier, residual, activation, rms_norm, gain, joins_channels, shuffle
+        fused = earlier, residual, activation, rms_norm, gain, shift, joins_channels, shuffle
         problem = Problem(input, weight, bias, window, node.dtype, tf32, channels_last, *fused)
         problem = problem._replace(measured_groups=measured_groups)
         backend = "triton" if window.transposed and self.backend == "hopper" else self.backend
@@ -56,7 +57,8 @@ class Target(NamedTuple):
     def backend_of(self, node: Node) -> str | None:
         """Whose kernel would run it, on channels-last activations. None is PyTorch's."""
         operands = [
-            source and Layout.dense(source.shape, source.dtype, channels_last=name not in _PACKED)
+            source
+            and Layout.dense(source.shape, source.dtype, channels_last=name not in PER_FILTER)
             for name, source in zip(OPERANDS, node.inputs, strict=True)
         ]
         try:
@@ -71,12 +73,14 @@ class Target(NamedTuple):
         return backend == "hopper" or (backend is not None and self.backend_of(plain) != "hopper")
 
 
-_PACKED = "weight", "bias", "gain"
-
-
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
     return plan(problem, device, backend)
+
+
+def operand(node: Node, name: str) -> Node | None:
+    found: Node | None = node.inputs[OPERANDS.index(name)]
+    return found
 
 
 def changed(node: Node, *fused: str, **changes: Any) -> Node:

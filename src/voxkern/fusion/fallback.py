@@ -22,14 +22,13 @@ def convolve(
     earlier: Tensor | None,
     residual: Tensor | None,
     gain: Tensor | None,
+    shift: Tensor | None,
 ) -> list[Tensor]:
     """The rules fuse only where our kernels run, but they cannot foresee every layout."""
     dtype = result.dtype
     with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
         if earlier is not None:
             input = torch.cat([earlier.to(dtype), input.to(dtype)], 1 if conv.joins_channels else 2)
-        # A gain that is no norm's comes before the bias.
-        late_bias, bias = (None, bias) if gain is None or conv.rms_norm else (bias, None)
         if product.unless_imprecise(why, dtype) is product.AS_PRODUCT and not conv.shuffle:
             output = product.convolve(input, weight, bias, result)
         else:
@@ -41,8 +40,8 @@ def convolve(
             output = output * torch.rsqrt(mean + conv.rms_norm.eps)
         if gain is not None:
             output = output * gain.view(-1, *[1] * (output.dim() - 2))
-        if late_bias is not None:
-            output = output + late_bias.view(-1, *[1] * (output.dim() - 2))
+        if shift is not None:
+            output = output + shift.view(-1, *[1] * (output.dim() - 2))
         if conv.shuffle:
             output = _shuffled(output, conv.shuffle).reshape(result.shape)
         return [_lying_as(result, reference.finished(output, residual, conv.activation))]

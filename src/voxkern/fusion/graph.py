@@ -11,7 +11,7 @@ no aliases and no writes.
 | cast, and those in `POINTWISE` | operands of its rank, or constants | |
 | sum, rms_norm | source | The axis, which stays; an `AxisNorm` |
 | standardize, statistics | source | A `Norm` |
-| conv | input, weight, bias, earlier, residual, gain | A `Conv` |
+| conv | input, weight, bias, earlier, residual, gain, shift | A `Conv` |
 | mean | source | The axes, which stay |
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
 """

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from voxkern.fusion.convolution import Target, changed
+from voxkern.fusion.convolution import PER_FILTER, Target, changed, operand
 from voxkern.fusion.graph import Graph, Node, view
 from voxkern.runtime.strided import Run, Step, Strided, contiguous_strides, merged
 
@@ -39,10 +39,8 @@ def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
 
     factors = tuple([step.size for step in reversed(moved)])
     shape = conv.shape[0], channels, *map(int.__mul__, conv.shape[2:], factors)
-    _, weight, bias, *_, gain = conv.inputs
     reordered = {
-        name: operand and _reordered(operand, order)
-        for name, operand in (("weight", weight), ("bias", bias), ("gain", gain))
+        name: _reordered(values, order) for name in PER_FILTER if (values := operand(conv, name))
     }
     fused = changed(conv, "shuffle", shape=shape, shuffle=factors, **reordered)
     if not target.prefers(fused, conv):
@@ -55,7 +53,7 @@ def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
 def _can_shuffle(conv: Node) -> bool:
     settings, window = conv.settings, conv.settings.window
     ordinary = window.groups == window.phases == 1 and not window.transposed
-    return ordinary and not (conv.inputs[4] or settings.rms_norm or settings.shuffle)
+    return ordinary and not (operand(conv, "residual") or settings.rms_norm or settings.shuffle)
 
 
 def _is_whole(order: Sequence[Step], conv: Node) -> bool:
@@ -64,10 +62,10 @@ def _is_whole(order: Sequence[Step], conv: Node) -> bool:
     return merged(runs) == (Run(conv.shape[1], 1),)
 
 
-def _reordered(operand: Node, order: Sequence[Step]) -> Node:
-    each = math.prod(operand.shape[1:])
+def _reordered(values: Node, order: Sequence[Step]) -> Node:
+    each = math.prod(values.shape[1:])
     filters = merged(Run(step.size, step.distance * each) for step in order)
-    return view(operand, Strided((filters, *Strided.contiguous(operand.shape).axes[1:])))
+    return view(values, Strided((filters, *Strided.contiguous(values.shape).axes[1:])))
 
 
 def _same_view(

@@ -93,9 +93,7 @@ def _convolution(
         )
     batch = reshaped(input.node, (1,) * unbatched + input.shape)
     shape = _parsed(output_shape, batch.shape, weight.shape, bias and bias.shape, conv.window)
-    node = Node(
-        "conv", (batch, weight.node, bias and bias.node, None, None, None), shape, dtype, conv
-    )
+    node = Node("conv", (batch, weight.node, bias and bias.node, *[None] * 4), shape, dtype, conv)
     strides = dense_strides(shape, _is_channels_last(call, input, weight, conv.window, dtype))
     return Computed(reshaped(node, shape[unbatched:]), strides[unbatched:])
 

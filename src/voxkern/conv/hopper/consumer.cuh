@@ -49,7 +49,7 @@ struct Consumer {
   template <int SLOT>
   DEVICE void start(Accumulators& sums, const Item& item) const {
     epilogue.start<SLOT>(sums, item.first_channel);
-    if (SCALED && HAS_BIAS && !AMPLIFIED && has_scales) epilogue.rescale<SLOT, true>(sums, item.first_channel);
+    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(sums, item.first_channel);
   }
 
   template <int SLOT>

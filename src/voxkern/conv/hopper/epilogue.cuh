@@ -96,7 +96,8 @@ struct Epilogue {
   const Element* residual;  // laid out like the output, or null: one binary serves both
   const Bias* bias;
   const float* scales;  // of folded filters: see fold.py
-  const Bias* gain;     // of the RMS norm, or null. If AMPLIFIED, each channel's factor before the bias.
+  const Gain* gain;     // each channel's factor, if AMPLIFIED. That of an RMS norm may be null.
+  const Shift* shift;   // each channel's term after that
   float2* tallies;      // see statistics.py
   int channels, depth, height, width;
   float slope, eps, floor;
@@ -111,7 +112,7 @@ struct Epilogue {
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
       const int channel = i / 4 * 8 + i % 2;
       const bool exists = RAGGED ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
-      const float value = HAS_BIAS && !AMPLIFIED && exists ? bias[lane_channel + channel].widen() : 0;
+      const float value = HAS_BIAS && exists ? bias[lane_channel + channel].widen() : 0;
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] = value;
     }
@@ -173,10 +174,8 @@ struct Epilogue {
     const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const int channel = i / 4 * 8 + i % 2;
-      const bool exists = RAGGED ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
-      const float factor = exists ? (gain + lane_channel)[channel].widen() : 0;
-      const float term = HAS_BIAS && exists ? (bias + lane_channel)[channel].widen() : 0;
+      const int channel = min(lane_channel + i / 4 * 8 + i % 2, channels - 1);
+      const float factor = gain[channel].widen(), term = HAS_SHIFT ? shift[channel].widen() : -0.f;
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] = sums[p][SLOT * PLANE_REGISTERS + i] * factor + term;
     }

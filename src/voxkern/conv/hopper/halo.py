@@ -152,9 +152,9 @@ def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
     )
     name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_norm is not None)
     if not problem.measured_groups:
-        return operands.finish(name, launch, operands.scales, operands.gain, None)
+        return operands.finish(name, launch, operands.scales, None)
     tallies = operands.scratch(statistics.tallies_layout(problem, schedule))
-    pipeline = operands.finish(name, launch, operands.scales, operands.gain, tallies)
+    pipeline = operands.finish(name, launch, operands.scales, tallies)
     statistics.add_statistics(pipeline, tallies, problem, schedule)
     return pipeline
 

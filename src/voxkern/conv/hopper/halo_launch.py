@@ -56,8 +56,9 @@ class _Arguments:
         bias: int | None,
         earlier: int,
         residual: int | None,
-        scales: int | None,
         gain: int | None,
+        shift: int | None,
+        scales: int | None,
         tallies: int | None,
     ) -> tuple[Any, ...]:
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
@@ -65,7 +66,7 @@ class _Arguments:
         residual_map = (
             self.residual_map.at(residual) if self.residual_map and residual else input_map
         )
-        epilogue = Epilogue(output, residual, bias, scales, gain, tallies, *self.epilogue)
+        epilogue = Epilogue(output, residual, bias, scales, gain, shift, tallies, *self.epilogue)
         maps = input_map, earlier_map, weight_map, residual_map
         return *maps, epilogue, self.schedule, self.window
 

@@ -89,8 +89,9 @@ class _Arguments:
         earlier: None,
         residual: int | None,
         gain: int | None,
+        shift: int | None,
     ) -> tuple[Any, ...]:
-        epilogue = Epilogue(output, residual, bias, None, gain, None, *self.epilogue)
+        epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
         return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.runs
 
 
@@ -156,7 +157,7 @@ def plan(problem: Problem, device: Device, schedule: InPieces[Tile]) -> Pipeline
     )
     name = f"im2col_conv {_tile_pixels(tile)}x{_tile_channels(tile)}x{tile.pixel_bytes}B"
     name += f" in {pieces} pieces" * (pieces > 1)
-    return operands.finish(name, launch, operands.gain, pieces=pieces)
+    return operands.finish(name, launch, pieces=pieces)
 
 
 def tile_source(tile: Tile, problem: Problem) -> Source:

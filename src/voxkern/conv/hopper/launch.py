@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from voxkern.conv.hopper.statistics import tally_scale
 from voxkern.conv.hopper.tile import CONSUMERS, Tile
 from voxkern.conv.problem import Problem
@@ -32,7 +34,7 @@ class Shuffle(ctypes.Structure):
 
 class Epilogue(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "output residual bias scales gain tallies"),
+        *fields(c_void_p, "output residual bias scales gain shift tallies"),
         *fields(c_int, "channels depth height width"),
         *fields(c_float, "slope eps floor"),
         ("prefetches", c_int),
@@ -59,11 +61,9 @@ def source(
     dtype, bias = problem.dtype, problem.bias
     mended, scaled = any(problem.window.replicate[-2:]), problem.window.phases > 1
     amplified = bool(problem.gain) and problem.rms_norm is None
-    per_channel = bias or problem.gain  # they have one type
     in_depth, *in_plane = (mode == "reflect" for mode in problem.window.as_volume().modes)
     config = f"""#pragma once
-using Element = {str(dtype).removeprefix("torch.")};
-using Bias = {str(per_channel.dtype if per_channel else dtype).removeprefix("torch.")};
+{type_names({"Element": dtype} | per_channel_types(problem))}
 constexpr auto ACTIVATION = Nonlinearity::{problem.activation.name};
 constexpr bool HAS_BIAS = {int(bias is not None)}, MARCHING = {int(tile.marching)};
 constexpr bool RAGGED = {int(is_ragged(problem))}, MENDED = {int(mended)};
@@ -71,7 +71,7 @@ constexpr bool NORMALIZED = {int(problem.rms_norm is not None)}, SCALED = {int(s
 constexpr bool REFLECTS_DEPTH = {int(in_depth)}, REFLECTS_PLANE = {int(any(in_plane))};
 constexpr bool JOINS_CHANNELS = {int(problem.joins_channels)};
 constexpr bool AMPLIFIED = {int(amplified)}, SHUFFLED = {int(bool(problem.shuffle))};
-constexpr bool TALLIED = {int(problem.measured_groups > 0)};
+constexpr bool HAS_SHIFT = {int(bool(problem.shift))}, TALLIED = {int(problem.measured_groups > 0)};
 constexpr float TALLY_SCALE = {tally_scale(dtype)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};
@@ -79,6 +79,18 @@ constexpr int HALO_STAGES = {halo_stages}, WEIGHT_STAGES = {weight_stages};
 """
     headers = (("config.cuh", config), ("wgmma.cuh", wgmma_header(tile.columns, dtype)))
     return Source(Path(__file__).with_name(f"{kernel}.cu"), headers)
+
+
+def per_channel_types(problem: Problem) -> dict[str, torch.dtype]:
+    operands = {"Bias": problem.bias, "Gain": problem.gain, "Shift": problem.shift}
+    return {name: (operand or problem).dtype for name, operand in operands.items()}
+
+
+def type_names(types: dict[str, torch.dtype]) -> str:
+    """numbers.cuh names its types as PyTorch does."""
+    return "\n".join(
+        f"using {name} = {str(dtype).removeprefix('torch.')};" for name, dtype in types.items()
+    )
 
 
 def is_ragged(problem: Problem) -> bool:

@@ -26,8 +26,6 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
             return LeftToTorch(reason)
         return halo.plan(problem, device, halo.schedules(problem, device)[0])
     special = direct.plan(problem, device, backend)
-    if isinstance(special, Pipeline) and (problem.gain or problem.shuffle):
-        return LeftToTorch("Hopper's stems, heads and depthwise layers take no gain and no shuffle")
     if isinstance(special, Pipeline):
         return special
 

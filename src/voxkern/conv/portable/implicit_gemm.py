@@ -27,8 +27,9 @@ def implicit_gemm(
     bias,
     earlier,  # the planes, or if JOINS_CHANNELS the channels, before the input's
     residual,  # laid out like the output
-    scales,  # of folded filters, one for each out channel
-    gain,  # the model's own, likewise
+    gain,  # this and the next two have a value for each out channel
+    shift,
+    scales,  # of folded filters
     pixels,  # of one phase of the output, over the whole batch
     groups,
     group_out_channels,
@@ -122,10 +123,12 @@ def implicit_gemm(
 
     if scales is not None:
         sums *= tl.load(scales + filters)[None, :]
-    if gain is not None:
-        sums *= tl.load(gain + filters).to(tl.float32)[None, :]
     if bias is not None:
         sums += tl.load(bias + filters).to(tl.float32)[None, :]
+    if gain is not None:
+        sums *= tl.load(gain + filters).to(tl.float32)[None, :]
+    if shift is not None:
+        sums += tl.load(shift + filters).to(tl.float32)[None, :]
     stored = pixel < pixels
     if PHASES > 1:
         pixel, position = _locate(pixel, phase, out_size, UPSAMPLE)

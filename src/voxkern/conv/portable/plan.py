@@ -144,9 +144,9 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
         ),
     )
     bias = problem.bias and Layout((out_channels,), (1,), problem.bias.dtype, aligned=False)
-    gain = problem.gain and problem.gain._replace(aligned=False)
+    gain, shift = (each and each._replace(aligned=False) for each in (problem.gain, problem.shift))
     scales = operands.scales and operands.scales.layout
-    tensors = (output, input, weight, bias, earlier, problem.residual, scales, gain)
+    tensors = (output, input, weight, bias, earlier, problem.residual, gain, shift, scales)
     programs = _programs(tile, problem)
     launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
-    return operands.finish(f"implicit_gemm {tile}", launch, operands.scales, operands.gain)
+    return operands.finish(f"implicit_gemm {tile}", launch, operands.scales)

@@ -91,6 +91,10 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise
       release(ring);
     }
 
+#pragma unroll
+    for (int i = 0; i < sizeof(Sums) / sizeof(float); ++i)
+      (&sums[0][0][0])[i] = finish.amplified((&sums[0][0][0])[i], channel, output.channels);
+
     const Position tile = tiles.at(index);
     const Position at{(tile.column * ACROSS + patch.across) * Width::OUTPUTS, (tile.row * DOWN + patch.down) * Height::OUTPUTS,
                       tile.plane * Depth::OUTPUTS, tile.image * IMAGES + patch.image};

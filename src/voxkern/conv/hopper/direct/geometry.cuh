@@ -89,10 +89,17 @@ struct Filter {
 struct Finish {
   const Bias* bias;         // or null
   const Element* residual;  // laid out like the output
+  const Gain* gain;
+  const Shift* shift;
   float slope;
 
   DEVICE float start(int channel, int channels) const {
     return bias && channel < channels ? bias[channel].widen() : 0;
+  }
+  DEVICE float amplified(float sum, int channel, int channels) const {
+    channel = min(channel, channels - 1);
+    if (HAS_GAIN) sum *= gain[channel].widen();
+    return HAS_SHIFT ? sum + shift[channel].widen() : sum;
   }
   DEVICE float result(float sum) const { return activate<ACTIVATION>(sum, slope); }
 };

@@ -73,9 +73,11 @@ def source(
     **settings: int | torch.dtype,
 ) -> Source:
     """A weight gradient has no `problem`, as it takes no weight, bias or activation."""
-    weight, bias = (problem.weight, problem.bias) if problem else (None, None)
-    settings |= {"Element": dtype, "Weight": weight.dtype if weight else dtype}
-    settings |= {"Bias": bias.dtype if bias else settings["Weight"]}
+    names = "Weight", "Bias", "Gain", "Shift"
+    operands = (*problem[1:3], problem.gain, problem.shift) if problem else (None,) * 4
+    settings |= {"Element": dtype, "HAS_GAIN": bool(operands[2]), "HAS_SHIFT": bool(operands[3])}
+    for name, operand in zip(names, operands, strict=True):
+        settings[name] = operand.dtype if operand else dtype
     activation = problem.activation.name if problem else "identity"
     lines = [f"constexpr auto ACTIVATION = Nonlinearity::{activation};"]
     for name, axis in zip(("Depth", "Height", "Width"), axes, strict=True):
@@ -132,7 +134,7 @@ class _Filter(ctypes.Structure):
 
 
 class _Finish(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "bias residual"), ("slope", c_float))
+    _fields_ = (*fields(c_void_p, "bias residual gain shift"), ("slope", c_float))
 
 
 @dataclass(frozen=True)
@@ -166,12 +168,14 @@ class ForwardArguments:
         bias: int | None,
         earlier: None,
         residual: int | None,
+        gain: int | None,
+        shift: int | None,
     ) -> tuple[Any, ...]:
         read = self.input
         return (
             volume_argument(output, self.output),
             read.at(input) if isinstance(read, TensorMap) else volume_argument(input, read),
             _Filter(weight + self.first_tap, *self.filter_steps),
-            _Finish(bias, residual, self.slope),
+            _Finish(bias, residual, gain, shift, self.slope),
             *self.rest,
         )

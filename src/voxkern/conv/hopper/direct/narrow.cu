@@ -121,7 +121,8 @@ DEVICE void close_plane(Sums& sums, bool wanted, const Volume<Element>& output, 
 #pragma unroll
       for (int channel = 0; channel < THIN_CHANNELS; ++channel) {
         Element* const target = moved(pixel, channel, output.channel_step);
-        if (exists) *target = Element::narrow(finish.result(sums[0][channel][y][x] + biases[channel]));
+        const float sum = finish.amplified(sums[0][channel][y][x] + biases[channel], channel, THIN_CHANNELS);
+        if (exists) *target = Element::narrow(finish.result(sum));
 #pragma unroll
         for (int z = 0; z < OPEN_PLANES; ++z) sums[z][channel][y][x] = z + 1 < OPEN_PLANES ? sums[z + 1][channel][y][x] : 0;
       }

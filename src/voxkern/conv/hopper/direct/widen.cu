@@ -18,6 +18,9 @@ using Sums = float[WARP_LINES][CHANNELS / 8][4];
 // The i-th of the four terms that a lane holds in a step.
 DEVICE int term_of(int step, int lane, int i) { return step * 16 + i * 4 + lane % 4; }
 
+// The channel of a lane's i-th sum in the n-th mma.
+DEVICE int channel_of(int n, int lane, int i) { return n / 4 * 32 + lane % 4 * 8 + n % 4 * 2 + i % 2; }
+
 DEVICE void load_weights(uint4* weights, const Filter& filter, int first_channel, int channels) {
 #pragma unroll 2
   for (int index = threadIdx.x; index < STEPS * STEP_VECTORS; index += THREADS) {
@@ -113,8 +116,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void widen(
 #pragma unroll
       for (int n = 0; n < CHANNELS / 8; ++n)
 #pragma unroll
-        for (int i = 0; i < WARP_LINES * 4; ++i) sums[i / 4][n][i % 4] = biases[n / 4 * 32 + lane % 4 * 8 + n % 4 * 2 + i % 2];
+        for (int i = 0; i < WARP_LINES * 4; ++i) sums[i / 4][n][i % 4] = biases[channel_of(n, lane, i)];
       multiply(sums, halo + line_offset(line) + lane / 4 * Width::STRIDE, reinterpret_cast<const int4*>(offsets), weights);
+#pragma unroll
+      for (int n = 0; n < CHANNELS / 8; ++n)
+#pragma unroll
+        for (int i = 0; i < WARP_LINES * 4; ++i)
+          sums[i / 4][n][i % 4] = finish.amplified(sums[i / 4][n][i % 4], first_channel + channel_of(n, lane, i), output.channels);
       store(output, sums, at, first_channel + lane % 4 * 8, finish);
     }
     __syncthreads();
