@@ -4,7 +4,10 @@ import contextlib
 import gc
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partialmethod
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -19,7 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import voxkern
 from voxkern.capture import recorder, stretch
+from voxkern.capture.calls import translation
+from voxkern.fusion import convolution
 from voxkern.fusion.program import Program
+from voxkern.runtime.backend import LeftToTorch
 
 SHAPE = 2, CHANNELS, 2, 3, 4
 
@@ -208,7 +214,7 @@ def doubled(owner, name):
 
 def calls_patched_functions(model, x):
     x = F.group_norm(F.silu(model.first(x)), 2).sigmoid()
-    return 1 - x.norm(dim=1)
+    return 1 - F.relu(x.norm(dim=1), inplace=True) * (x > 0).float().unique().sum()
 
 
 PATCHED = {
@@ -216,8 +222,9 @@ PATCHED = {
     "torch.Tensor.sigmoid": (torch.Tensor, "sigmoid"),
     "torch.Tensor.norm": (torch.Tensor, "norm"),
     "torch.Tensor.__rsub__": (torch.Tensor, "__rsub__"),
-    "torch.group_norm": (torch, "group_norm"),
+    "torch.Tensor.unique": (torch.Tensor, "unique"),
 }
+BEHIND = [(torch, "group_norm"), (torch, "relu_"), (torch._C._nn, "silu"), (torch, "norm")]
 
 
 @pytest.mark.parametrize("name", PATCHED)
@@ -229,13 +236,85 @@ def test_a_patched_function_runs_once(name):
     assert calls[0].reason == f"{name} is patched"
 
 
-@pytest.mark.parametrize("name", list(PATCHED)[:-1])
-def test_a_function_that_the_call_itself_patches_runs_once(name):
+@pytest.mark.parametrize(("owner", "name"), [*PATCHED.values(), *BEHIND])
+def test_a_function_that_the_call_itself_patches_runs_once(owner, name):
     def code(model, x):
-        with doubled(*PATCHED[name]):
+        with doubled(owner, name):
             return calls_patched_functions(model, x)
 
     as_stock(code, randn(*SHAPE))
+
+
+@pytest.mark.parametrize(("owner", "name"), BEHIND)
+def test_a_patch_behind_a_known_function_is_not_skipped(owner, name):
+    with doubled(owner, name):
+        as_stock(calls_patched_functions, randn(*SHAPE))
+
+
+class Doubler:
+    def silu(self, x, inplace=False, stock=F.silu):
+        return 2 * stock(x)
+
+
+@pytest.mark.parametrize("during", [False, True])
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (F, "silu", Doubler().silu),
+        (F, "silu", torch.no_grad()(Doubler().silu)),
+        (torch.Tensor, "sigmoid", partialmethod(lambda x, f: 2 * f(x), torch.Tensor.sigmoid)),
+    ],
+    ids=["bound", "decorated", "partial"],
+)
+def test_a_patch_that_is_no_plain_function_runs_once(patch, during):
+    def code(model, x):
+        with mock.patch.object(*patch) if during else nullcontext():
+            return calls_patched_functions(model, x)
+
+    (stock, fast), input = pair(code), randn(*SHAPE)
+    with nullcontext() if during else mock.patch.object(*patch):
+        torch.testing.assert_close(explained(fast, input)[0], stock(input), rtol=1e-4, atol=1e-4)
+
+
+def test_one_patch_for_two_functions_during_a_call_is_an_error():
+    def code(model, x):
+        patch = Doubler().silu
+        with mock.patch.multiple(F, silu=patch, relu=patch):
+            return F.silu(model.first(x))
+
+    with pytest.raises(RuntimeError, match="one patch has replaced relu and silu"):
+        explained(pair(code)[1], randn(*SHAPE))
+
+
+def test_another_op_under_a_known_name_is_not_translated_as_that(monkeypatch):
+    monkeypatch.setattr(translation, "KNOWN", {})
+    translation.translates("relu silu", SimpleNamespace(relu=F.relu, silu=F.relu))(print)
+    assert [known.name for known in translation.KNOWN.values()] == ["relu"]
+
+
+def test_what_is_left_to_pytorch_skips_patches(monkeypatch):
+    def code(model, x):
+        with doubled(F, "conv3d"), doubled(F, "pad"):
+            padded = F.pad(model.first(x), (1,) * 6, "reflect")
+            return padded.cumsum(1).sum() + model.second(x).cumsum(1)
+
+    monkeypatch.setattr(convolution, "_cached_plan", lambda *_: LeftToTorch("cuDNN is faster"))
+    (stock, fast), input = pair(code), randn(1, CHANNELS, 3, 3, 5)
+    result, calls = explained(fast, input)
+    stretch.plan.cache_clear()
+    torch.testing.assert_close(result, stock(input), rtol=1e-4, atol=1e-4)
+    assert [call.backend for call in calls if call.op in ("conv3d", "pad")] == ["torch"] * 3
+
+
+@pytest.mark.parametrize("wait", [lambda x: x.sum().item(), torch.Tensor.cpu])
+def test_a_copy_to_the_host_runs_the_waiting_layers(wait):
+    def code(model, x):
+        hidden = model.second(model.first(x).relu())
+        wait(x)
+        return hidden, run.call_count
+
+    with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run:
+        assert explained(pair(code)[1], randn(*SHAPE))[0][1] == run.call_count - 1 > 0
 
 
 def in_another_thread(model, x):

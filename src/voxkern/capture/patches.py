@@ -1,55 +1,102 @@
 """Functions of PyTorch's that someone has replaced.
 
 PyTorch's Python functions, and a tensor's methods, hand themselves to a mode by name. The mode is
-then given the patch that has just called them, and would run it a second time.
+then given the patch that has just called them, and would run it a second time. A builtin function
+hands over itself, so its patch runs once, unless a translation skips the code that calls it.
 """
 
 import functools
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from inspect import isclass
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxkern.capture.calls import KNOWN
-
-# A builtin function hands over itself, so its replacement is called once.
 _BUILTINS = {name for name, value in vars(F).items() if isinstance(value, BuiltinFunctionType)}
-# A known function calls its namesake in `torch`, and its translation would skip a patch of that.
-_BEHIND_KNOWN = sorted(
-    {
-        known.name
-        for function, known in KNOWN.items()
-        if getattr(F, known.name, None) is function and known.name not in _BUILTINS
-    }.intersection(vars(torch))
+# Those that no builtin is behind. Libraries also add methods, but those never reach a mode.
+_PYTHON_METHODS = (
+    "backward dim_order is_shared lu module_load register_hook resize resize_as share_memory_ "
+    "storage unique unique_consecutive"
 )
 _ONLY_FOR_SHOW = "__repr__", "__str__", "__format__"
+_NATIVE = BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType, type(object.__init__)
+_OWNERS_OF_OPS = torch, torch._C._nn, torch.linalg, F, Tensor
 
 _unpatched: dict[Any, dict[str, Any]] = {}  # the attributes of F and Tensor, before any patch
 
 
+class Callees(NamedTuple):
+    """The ops that a Python function of PyTorch's looks up as it runs."""
+
+    owners: tuple[Any, ...]
+    names: tuple[str, ...]
+    stock: list[Any]  # None for one that was already patched
+
+    @classmethod
+    def of(cls, function: Any) -> "Callees | None":
+        found: dict[tuple[Any, str], Any] = {}
+        waiting = [function]
+        while waiting:
+            for owner, name in _named_in(waiting.pop()):
+                if (owner, name) not in found:
+                    value = getattr(owner, name)
+                    found[owner, name] = None if is_foreign(value) else value
+                    waiting.append(found[owner, name])
+        if not found:
+            return None
+        owners, names = zip(*found, strict=True)
+        return cls(owners, names, list(found.values()))
+
+    def are_patched(self) -> bool:
+        return list(map(getattr, self.owners, self.names)) != self.stock
+
+
+def _named_in(function: Any) -> Iterator[tuple[Any, str]]:
+    """Code does not say whose attribute a name is, so this takes every owner that has it."""
+    if type(function) is FunctionType:
+        for name in function.__code__.co_names:
+            for owner in _OWNERS_OF_OPS:
+                value = getattr(owner, name, None)
+                if callable(value) and not isclass(value) and hasattr(torch.ops.aten, name):
+                    yield owner, name
+
+
 def obstacle() -> str:
-    behind = map(vars(torch).get, _BEHIND_KNOWN)
-    return _obstacle_among(tuple(map(id, (*vars(F).values(), *vars(Tensor).values(), *behind))))
+    return _obstacle_among(tuple(map(id, (*vars(F).values(), *vars(Tensor).values()))))
 
 
 def stock_of(function: Any) -> Any:
     """The function that a patch has replaced since the recording began."""
-    if isinstance(function, BuiltinFunctionType) or not _is_foreign(function):
+    if type(function) in _NATIVE or not is_foreign(function):
         return function
-    for owner, before in _unpatched.items():
-        for name, value in vars(owner).items():
-            if value is function:
-                return before.get(name) or getattr(torch._C.TensorBase, name, function)
-    return function
+    replaced = {
+        name: before.get(name) or getattr(torch._C.TensorBase, name, function)
+        for owner, before in _unpatched.items()
+        for name, value in vars(owner).items()
+        if value is not before.get(name) and _is_handed_over_as(function, value)
+    }
+    if len(set(replaced.values())) > 1:
+        raise RuntimeError(
+            f"one patch has replaced {' and '.join(replaced)} during an accelerated call, so "
+            f"voxkern cannot tell which of them it called. Give each its own function."
+        )
+    return next(iter(replaced.values()), function)
+
+
+def _is_handed_over_as(function: Any, value: Any) -> bool:
+    """A `partialmethod` makes a new function at each look, which names it in an attribute."""
+    if isinstance(value, functools.partialmethod):
+        return value in getattr(function, "__dict__", {}).values()
+    return value is function
 
 
 @functools.lru_cache(maxsize=1)
 def _obstacle_among(_: tuple[int, ...]) -> str:
     for name, value in _overridable():
-        if _is_foreign(value):
+        if is_foreign(value):
             return f"{name} is patched"
     _unpatched.update({owner: dict(vars(owner)) for owner in (F, Tensor)})
     return ""
@@ -61,14 +108,20 @@ def _overridable() -> Iterator[tuple[str, Any]]:
             yield f"torch.nn.functional.{name}", value
     for name, value in vars(Tensor).items():
         is_operator = name.startswith("__") and name not in _ONLY_FOR_SHOW
-        if is_operator or (name[0] != "_" and hasattr(torch._C.TensorBase, name)):
+        is_stocks = hasattr(torch._C.TensorBase, name) or name in _PYTHON_METHODS.split()
+        if is_operator or (name[0] != "_" and is_stocks):
             yield f"torch.Tensor.{name}", value
-    for name in _BEHIND_KNOWN:
-        yield f"torch.{name}", vars(torch)[name]
 
 
-def _is_foreign(value: Any) -> bool:
-    """By its globals, since `functools.wraps` copies a function's module."""
-    home = value.__globals__.get("__name__") if type(value) is FunctionType else None
-    package = (home or type(value).__module__).partition(".")[0]
-    return callable(value) and package not in ("torch", "builtins", "typing")
+def is_foreign(value: Any) -> bool:
+    """Whether calling it runs code from outside PyTorch. `functools.wraps` copies a function's
+    module, so this goes by its globals, and PyTorch's own decorators may wrap a patch.
+    """
+    if type(value) is FunctionType:
+        package = value.__globals__.get("__name__", "").partition(".")[0]
+        return package != "torch" or is_foreign(getattr(value, "__wrapped__", None))
+    if isinstance(value, property):
+        return is_foreign(value.fget)
+    if isinstance(value, (classmethod, staticmethod)):
+        return is_foreign(value.__func__)
+    return not isinstance(value, _NATIVE) and (callable(value) or hasattr(value, "__get__"))

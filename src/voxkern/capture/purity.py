@@ -24,6 +24,7 @@ QUESTIONS = frozenset(
 
 # No schema says that these update statistics, renormalize a weight, or pass a tensor on.
 _UNDECLARED = "norm", "embedding", "rrelu", "observer", "backward", "stream"
+_WAITS = "item", "cpu"  # after which a model may free the weights that its layers have read
 _READERS = {
     "__get__",
     "__getitem__",
@@ -31,7 +32,6 @@ _READERS = {
     "half",
     "bfloat16",
     "double",
-    "cpu",
     "cuda",
     "interpolate",
 }
@@ -48,7 +48,9 @@ def _reads_only(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     if getattr(function, "__module__", None) not in _OWNERS or name in _READERS:
         return name in _READERS
-    if name.startswith("_") or name.endswith("_") or any(word in name for word in _UNDECLARED):
+    if name.startswith("_") or name.endswith("_") or name in _WAITS:
+        return False
+    if any(word in name for word in _UNDECLARED):
         return False
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     arguments = [argument for schema in schemas for argument in schema.arguments]

@@ -121,6 +121,8 @@ class Recorder(TorchFunctionMode):
             raise Unknown(
                 "a tracer, a transform, a dispatch mode or an autograd function is active"
             )
+        if known.callees and known.callees.are_patched():
+            raise Unknown("an op that it calls is patched")
         key: list[Any] = [function, backend]
         tensors: list[Any] = []
         _add_to_key(key, args, tensors)

@@ -16,6 +16,7 @@ from voxkern.conv.precision import cublas_sums_in_fp32
 from voxkern.conv.problem import Problem
 from voxkern.permute.ops import contiguous
 from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.builtin import ops
 from voxkern.runtime.layout import Layout
 
 AS_PRODUCT = LeftToTorch("it is a matrix product, and cuBLAS runs it")
@@ -61,7 +62,7 @@ def unless_imprecise(chosen: _Chosen, dtype: torch.dtype) -> _Chosen | LeftToTor
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, output: Layout) -> Tensor:
     last, dtype = _is_last(input), output.dtype
     rows, filters = _rows(input.to(dtype), weight.shape[2:], last), _filters(weight, dtype, last)
-    sums = rows @ filters.T if bias is None else torch.addmm(bias.to(dtype), rows, filters.T)
+    sums = rows @ filters.T if bias is None else ops.addmm(bias.to(dtype), rows, filters.T)
     return _as(output, sums.view(output.shape[0], *output.shape[2:], -1).movedim(-1, 1))
 
 

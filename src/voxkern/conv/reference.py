@@ -1,13 +1,14 @@
 """The same convolution from PyTorch's own ops: the `torch` backend, and its gradients."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.conv.arguments import Window
+from voxkern.runtime.builtin import aten, ops
 from voxkern.runtime.nonlinearity import Nonlinearity
 
 
@@ -21,16 +22,17 @@ def convolve(
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     if window.transposed:
-        transposed = F.conv_transpose2d if weight.dim() == 4 else F.conv_transpose3d
+        transposed = ops.conv_transpose2d if weight.dim() == 4 else ops.conv_transpose3d
         stride, cropped, added = _transposed_arguments(weight, window)
-        return transposed(
-            input, weight, bias, stride, cropped, added, window.groups, window.dilation
-        )
+        geometry = stride, cropped, added, window.groups, window.dilation
+        return cast(Tensor, transposed(input, weight, bias, *geometry))
     input, padding = upsampled(input, window), window.before
     if window.needs_padded_copy:
         input, padding = pad(input, window), (0,) * len(padding)
-    op = F.conv2d if weight.dim() == 4 else F.conv3d
-    return op(input, weight, bias, window.stride, padding, window.dilation, window.groups)
+    op = ops.conv2d if weight.dim() == 4 else ops.conv3d
+    return cast(
+        Tensor, op(input, weight, bias, window.stride, padding, window.dilation, window.groups)
+    )
 
 
 def gradients(
@@ -99,7 +101,8 @@ def upsampled(input: Tensor, window: Window) -> Tensor:
         return input
     size = [n * factor for n, factor in zip(input.shape[2:], window.upsample, strict=True)]
     with torch.autocast(input.device.type, enabled=False):  # which would widen it
-        result: Tensor = F.interpolate(input, size)
+        nearest = aten.upsample_nearest2d if len(size) == 2 else aten.upsample_nearest3d
+        result: Tensor = nearest(input, size)
     return result
 
 
@@ -114,7 +117,8 @@ def pad(
         axes = zip(window.padding[::-1], window.modes[::-1], strict=True)
         sides = [side if kind == mode else 0 for pair, kind in axes for side in pair]
         if any(sides):
-            input = F.pad(input, sides, mode)
+            # Only `F.pad` knows of a deterministic gradient.
+            input = (F.pad if input.requires_grad else aten.pad)(input, sides, mode)
     return input
 
 

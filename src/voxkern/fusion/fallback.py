@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.conv import product, reference
 from voxkern.fusion.convolution import Conv
 from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.builtin import aten, ops
 from voxkern.runtime.layout import Layout
 
 
@@ -28,7 +28,7 @@ def convolve(
     dtype = result.dtype
     with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
         if earlier is not None:
-            input = torch.cat([earlier.to(dtype), input.to(dtype)], 1 if conv.joins_channels else 2)
+            input = ops.cat([earlier.to(dtype), input.to(dtype)], 1 if conv.joins_channels else 2)
         if product.unless_imprecise(why, dtype) is product.AS_PRODUCT and not conv.shuffle:
             output = product.convolve(input, weight, bias, result)
         else:
@@ -37,7 +37,7 @@ def convolve(
             output = reference.convolve(input, weight, bias, conv.window, dtype)
         if conv.rms_norm:
             mean = output.float().square().mean(1, keepdim=True).clamp_min(conv.rms_norm.floor)
-            output = output * torch.rsqrt(mean + conv.rms_norm.eps)
+            output = output * ops.rsqrt(mean + conv.rms_norm.eps)
         if gain is not None:
             output = output * gain.view(-1, *[1] * (output.dim() - 2))
         if shift is not None:
@@ -51,12 +51,12 @@ def _shuffled(output: Tensor, factors: Sequence[int]) -> Tensor:
     """With each spatial axis still in two."""
     rank = len(factors)
     pairs = [dim for axis in range(rank) for dim in (2 + rank + axis, 1 + axis)]
-    return torch.unflatten(output, 1, (*factors, -1)).permute(0, 1 + rank, *pairs)
+    return output.view(len(output), *factors, -1, *output.shape[2:]).permute(0, 1 + rank, *pairs)
 
 
 def pad(sides: Sequence[tuple[int, int]], mode: str, result: Layout, input: Tensor) -> list[Tensor]:
     with torch.autocast(input.device.type, enabled=False):
-        padded = F.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
+        padded = aten.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
     return [_lying_as(result, padded)]
 
 

@@ -3,9 +3,9 @@
 import numbers
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from voxkern.runtime.builtin import aten
 
 NAMES = ("silu", "relu", "leaky_relu", "gelu")
 
@@ -17,15 +17,14 @@ class Nonlinearity(NamedTuple):
     slope: float = 0.0  # of a leaky ReLU, below zero
 
     def __call__(self, input: Tensor) -> Tensor:
-        if self.name == "leaky_relu":
-            return F.leaky_relu(input, self.slope)
-        return input if self.name == "identity" else getattr(F, self.name)(input)
+        slope = [self.slope] * (self.name == "leaky_relu")
+        return input if self.name == "identity" else getattr(aten, self.name)(input, *slope)
 
     def gradient_by_result(self, gradient: Tensor, result: Tensor) -> Any:
         """Of a ReLU, or a leaky one with a positive slope: its result keeps its input's sign."""
         if self.name == "relu":
-            return torch.ops.aten.threshold_backward(gradient, result, 0)
-        return torch.ops.aten.leaky_relu_backward(gradient, result, self.slope, True)
+            return aten.threshold_backward(gradient, result, 0)
+        return aten.leaky_relu_backward(gradient, result, self.slope, True)
 
 
 IDENTITY, SILU = Nonlinearity(), Nonlinearity("silu")
