@@ -129,3 +129,10 @@ def test_the_registered_op(arrange, backend):
         torch.ops.voxkern.convolution, (*tensors, *window, "relu", 0.0, input.dtype, backend, False)
     )
     assert set(report.values()) == {"SUCCESS"}
+
+
+def test_a_trace_of_upsampling_takes_another_size():
+    weight, small, large = randn(4, 4, 3, 3), randn(1, 4, 4, 4), randn(1, 4, 6, 5)
+    traced = torch.jit.trace(lambda x: voxkern.conv2d(x, weight, padding=1, upsample=2), small)
+    expected = pytorch_conv(large, weight, padding=1, upsample=2)
+    torch.testing.assert_close(traced(large), expected)

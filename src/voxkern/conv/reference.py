@@ -99,10 +99,10 @@ def joined(input: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
 def upsampled(input: Tensor, window: Window) -> Tensor:
     if max(window.upsample) == 1:
         return input
-    size = [n * factor for n, factor in zip(input.shape[2:], window.upsample, strict=True)]
+    factors = [float(factor) for factor in window.upsample]  # a trace would fix sizes
     with torch.autocast(input.device.type, enabled=False):  # which would widen it
-        nearest = aten.upsample_nearest2d if len(size) == 2 else aten.upsample_nearest3d
-        result: Tensor = nearest(input, size)
+        nearest = aten.upsample_nearest2d if len(factors) == 2 else aten.upsample_nearest3d
+        result: Tensor = nearest(input, None, factors)
     return result
 
 
