@@ -16,12 +16,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import voxkern
-from voxkern.models.activation import Activation
 
 
 @pytest.fixture(autouse=True)
-def our_kernels(monkeypatch):
-    monkeypatch.setattr(Activation, "met_compiler", False)
+def our_kernels():
     with voxkern.backend("triton"):
         yield
 
@@ -109,7 +107,7 @@ def test_a_long_skip_connection_is_joined_by_our_copy(monkeypatch):
         def forward(self, input):
             return torch.cat([self.first(input), self.second(input), self.first(-input)], dim=1)
 
-    monkeypatch.setattr("voxkern.models.activation._LONG_JOIN", 0)
+    monkeypatch.setattr("voxkern.permute.join._LEAST_ELEMENTS", 0)
     stock, input = Skip().to(DEVICE), randn(2, 3, 6, 7).requires_grad_()
     fast = voxkern.accelerate(copy.deepcopy(stock))
     with voxkern.backend("triton"):
@@ -117,15 +115,6 @@ def test_a_long_skip_connection_is_joined_by_our_copy(monkeypatch):
         outputs = fast(input), stock(input)
     torch.testing.assert_close(*outputs, check_stride=True)
     torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), input) for out in outputs))
-
-
-def test_with_gradients_activations_travel_channels_last():
-    _, fast = pair(Classifier().eval())
-    marks = []
-    for layer in fast.features:
-        layer.register_forward_hook(lambda _, __, output: marks.append(type(output)))
-    fast(randn(2, 3, 6, 6))
-    assert marks == [Activation] * 4 + [torch.Tensor, Activation]  # one pool is unbatched
 
 
 def write_through_a_view(a, b):

@@ -19,6 +19,7 @@ from voxkern.conv.hopper.halo import TILES
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.plan import plan
 from voxkern.conv.problem import RmsNorm
+from voxkern.norm.problem import Measure
 from voxkern.runtime.hopper import nvrtc
 from voxkern.runtime.nonlinearity import SILU
 
@@ -36,7 +37,7 @@ VARIANTS = {
     "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
     "amplified": PLAIN._replace(gain=PLAIN.bias, shift=PLAIN.bias, activation=SILU),
     "shuffled": PLAIN._replace(shuffle=(2, 2, 2)),
-    "tallied": PLAIN._replace(measured_groups=8),
+    "tallied": PLAIN._replace(measure=Measure(8)),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }
 

@@ -23,7 +23,7 @@ from support import (
 from test_conv_gradients import arranged, assert_all_accurate, assert_all_exact
 
 import voxkern
-from voxkern.conv import ops
+from voxkern.conv import forward as conv_forward
 from voxkern.conv.hopper.direct import depthwise, depthwise_tile, thin_wgrad, widen
 from voxkern.conv.problem import WeightProblem
 
@@ -177,7 +177,7 @@ def test_every_tile(planner, tile, problem, forward):
     )
     options = {"padding": 1, "groups": forward.window.groups}
     output, _, of_weight = pytorch_gradients(pytorch_conv, (input, weight), gradient, **options)
-    pipeline = planner(problem, ops.describe(input.device), tile)
+    pipeline = planner(problem, conv_forward.describe(input.device), tile)
     if problem is forward:
         assert_identical(pipeline(input, weight, None, None, None)[0], output.round().to(BF16))
     else:

@@ -23,6 +23,7 @@ from voxkern.conv.hopper import halo, im2col, statistics
 from voxkern.conv.hopper.schedule import Work
 from voxkern.conv.plan import plan
 from voxkern.conv.portable import plan as portable
+from voxkern.norm.problem import Measure
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Pipeline
@@ -152,7 +153,7 @@ def test_statistics_in_a_tile(tile):
     ):
         channels = tile.out_channels + 8
         problem, options, operands = layer(shape, channels, tile.side, dtype)
-        problem = problem._replace(residual=problem.output(), measured_groups=groups or channels)
+        problem = problem._replace(residual=problem.output(), measure=Measure(groups or channels))
         if not statistics.can_tally(problem, halo.schedules(problem, H100, [tile])[0]):
             assert shape[0] == 7
             continue
@@ -168,7 +169,7 @@ def test_statistics_in_a_tile(tile):
 def test_statistics_of_hard_channels(dtype):
     """A large mean, no spread, a variance near overflow, small numbers, and a NaN in one image."""
     problem, _, (input, weight, bias) = layer((2, 16, 4, 64, 72), 16, dtype=dtype)
-    problem = problem._replace(residual=problem.output(), measured_groups=16)
+    problem = problem._replace(residual=problem.output(), measure=Measure(16))
     residual = channels_last(randn(*problem.residual.shape))
     large, small = (1e19, 1e-8) if dtype == BF16 else (1e4, 1e-6)
     for channel, (spread, mean) in enumerate([(2, 300), (0, 1234), (large, 0), (small, 0)]):
@@ -185,7 +186,7 @@ def test_statistics_of_hard_channels(dtype):
 def test_statistics_of_a_spike_on_a_flat_channel(level, spike):
     """Each level needs all of fp16's bits, so a sum that truncates its squares is biased."""
     problem, _, operands = layer((1, 16, 16, 128, 128), 32)
-    problem = problem._replace(residual=problem.output(), measured_groups=32)
+    problem = problem._replace(residual=problem.output(), measure=Measure(32))
     residual = problem.residual.empty(DEVICE).fill_(level)
     residual[:, :, 3, 5, 7] += spike
     plan = planned(halo, halo.Tile(32, 4, 64), problem)
@@ -217,7 +218,7 @@ def tallies_of(stored, problem, schedule):
 @pytest.mark.parametrize("groups", [1, 4, 40])
 def test_tallies_add_up_to_each_images_statistics(size, full_groups, groups):
     problem = problem_of((3, 16, 9, *size), (40, 16, 3, 3, 3), padding=1)
-    problem = problem._replace(measured_groups=groups)
+    problem = problem._replace(measure=Measure(groups))
     (schedule,) = halo.schedules(problem, H100, [halo.Tile(64, 3, 64)])
     schedule = schedule._replace(full_groups=full_groups)
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()

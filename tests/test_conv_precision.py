@@ -22,7 +22,7 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import backward, ops, precision
+from voxkern.conv import backward, forward, precision
 from voxkern.conv.backward_plan import plan_backward
 from voxkern.conv.plan import plan
 
@@ -65,9 +65,9 @@ def test_both_passes_are_planned_in_tf32_only_where_pytorchs_are(
     torch.backends.cudnn.allow_tf32 = True
     monkeypatch.setattr(precision, "describe", lambda _: H100)
     planners = mock.Mock(wraps=plan), mock.Mock(wraps=plan_backward)
-    monkeypatch.setattr(ops, "plan", planners[0])
+    monkeypatch.setattr(forward, "plan", planners[0])
     monkeypatch.setattr(backward, "plan_backward", planners[1])
-    for module in (ops, backward):
+    for module in (forward, backward):
         module._cached_plan.cache_clear()
     with setting(), voxkern.backend("torch"):
         input = randn(1, 16, 5, 5).requires_grad_()

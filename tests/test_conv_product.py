@@ -20,17 +20,17 @@ from support import (
 )
 
 import voxkern
-from voxkern.conv import backward, ops, product
+from voxkern.conv import backward, forward, product
 
 
 @pytest.fixture(autouse=True)
 def planned_for_an_h100(monkeypatch):
     """The products themselves run anywhere."""
     if not has_hopper():
-        for module in (ops, backward):
+        for module in (forward, backward):
             monkeypatch.setattr(module, "describe", lambda _: H100._replace(no_hopper="absent"))
     yield
-    for module in (ops, backward):
+    for module in (forward, backward):
         module._cached_plan.cache_clear()
 
 
@@ -65,7 +65,7 @@ def test_a_patch_embedding_in_both_passes(input, weight, seed):
 
 
 def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
-    monkeypatch.setattr(ops, "describe", lambda _: H100._replace(no_hopper="absent"))
+    monkeypatch.setattr(forward, "describe", lambda _: H100._replace(no_hopper="absent"))
     operands = channels_last(integers(2, 1024, 5, 7)), integers(24, 1024, 1, 1), integers(24)
     with torch.autocast(operands[0].device.type, BF16):
         (call,) = voxkern.explain(voxkern.conv2d, *operands)

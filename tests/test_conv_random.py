@@ -19,7 +19,7 @@ from test_conv_gradients import ops_for
 from wide_calls import MOST_DILATION, MOST_FILTER, MOST_PADDING, MOST_STRIDE, draw_calls
 
 import voxkern
-from voxkern.conv import ops
+from voxkern.conv import forward as conv_forward
 from voxkern.conv.arguments import parse_transposed_window, parse_window
 from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.plan import plan
@@ -40,9 +40,9 @@ def hopper_or_triton(problem, device, backend):
 @pytest.fixture
 def backend(monkeypatch):
     """Each of the three products runs on Hopper if it can, whatever the other two run on."""
-    monkeypatch.setattr(ops, "plan", hopper_or_triton)
+    monkeypatch.setattr(conv_forward, "plan", hopper_or_triton)
     yield "hopper" if has_hopper() else "triton"
-    ops._cached_plan.cache_clear()
+    conv_forward._cached_plan.cache_clear()
 
 
 def check(call, backend):

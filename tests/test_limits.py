@@ -252,9 +252,7 @@ def test_a_launch_past_a_limit_cannot_be_made(changes):
 def test_a_call_past_the_largest_grid_is_refused_as_it_is_planned():
     def planned(images):
         input = Layout.dense((images, 1, 2), BF16, channels_last=False)
-        return plan_norm(
-            Normalization(input, *[None] * 5, Norm("instance_norm", 1e-5), input), H100
-        )
+        return plan_norm(Normalization(Norm("instance_norm", 1e-5), input, False, input), H100)
 
     assert planned(2**31 - 1).steps[-1][0].programs == 2**31 - 1
     with pytest.raises(RuntimeError, match="2,147,483,648 thread blocks"):

@@ -19,7 +19,7 @@ from voxkern.conv.plan import plan
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
 from voxkern.norm.problem import Backward as NormBackward
-from voxkern.norm.problem import Norm, statistics_layout
+from voxkern.norm.problem import Measure, Norm, statistics_layout
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pointwise import plan as pointwise
@@ -34,8 +34,7 @@ from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.resample.problem import Average, Linear
 from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import SILU
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.nonlinearity import SILU, Nonlinearity
 from voxkern.runtime.strided import Strided
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120", "gfx942")
@@ -76,11 +75,16 @@ def pipelines(device):
     for op in ("group_norm", "rms_norm"):
         input = Layout.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
         affine = [Layout((32,), (1,), F32)] * 2
-        statistics = None, None, statistics_layout(op, input.shape) if op == "group_norm" else None
-        backward = NormBackward(
-            input, input, *affine, *statistics, Norm(op, 1e-6, SILU, 8), (True,) * 3
-        )
+        statistics = statistics_layout(op, input.shape) if op == "group_norm" else None
+        wanted = True, True, True, False
+        backward = NormBackward(Norm(op, 1e-6, SILU, 8), wanted, input, input, *affine)
+        backward = backward._replace(statistics=statistics)
         yield f"{op} backward", norm_backward.plan_backward(backward, device)
+    leaky = Norm("instance_norm", 1e-6, Nonlinearity("leaky_relu", 0.1))
+    backward = NormBackward(leaky, (True,) * 4, input, input, *affine, None, None, affine[0])
+    statistics = statistics_layout(leaky.op, input.shape)
+    backward = backward._replace(statistics=statistics, kept=input, added=input)
+    yield "prelu backward", norm_backward.plan_backward(backward, device)
     for name, problem in PROBLEMS.items():
         yield name, plan(problem, device, "triton")
     for shape, strides in (
@@ -89,9 +93,6 @@ def pipelines(device):
         ((99, 64, 64), (64, 6336, 1)),
     ):
         yield "permute", permute.plan(Layout(shape, strides, BF16))
-    zeros = Pipeline("triton")
-    zeros.add(permute.zeros_launch(Layout((320,), (1,), F32)))
-    yield "zeros", zeros
     matrix = Layout.dense((2**16, 4096), BF16, channels_last=False)
     for dims in ((0,), (1,)):
         for op, dtype in (("amax", BF16), ("argmin", torch.int64), ("var_mean", BF16)):
@@ -109,12 +110,13 @@ def pipelines(device):
     for op, last in itertools.product(("group_norm", "rms_norm"), (False, True)):
         input = Layout.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
         weight = Layout((96,), (1,), BF16)
-        operands = input, weight, weight, None, None, input if last else None
-        yield op, norm.plan(Normalization(*operands, Norm(op, 1e-6, SILU, 32), input), device)
+        problem = Normalization(Norm(op, 1e-6, SILU, 32), input, False, input, weight, weight)
+        residual = input if last and op == "group_norm" else None
+        yield op, norm.plan(problem._replace(residual=residual), device)
     for last in (False, True):
         yield "pass", pointwise.plan(every_formula(last))
     yield "shuffle", plan(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")
-    measuring = plan(CAUSAL._replace(measured_groups=32), H100, "hopper")
+    measuring = plan(CAUSAL._replace(measure=Measure(32)), H100, "hopper")
     del measuring.steps[0]  # the convolution is no Triton kernel
     yield "tallies", measuring
     yield "cat", plan(JOINED, device, "triton")

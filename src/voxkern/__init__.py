@@ -1,8 +1,8 @@
 """GPU kernels for 3D and video networks. The names below are the whole public API."""
 
+from voxkern.capture.accelerate import accelerate, restore
+from voxkern.capture.explain import explain
 from voxkern.conv.ops import conv2d, conv3d, conv_transpose2d, conv_transpose3d
-from voxkern.models.accelerate import accelerate, restore
-from voxkern.models.explain import explain
 from voxkern.norm.ops import batch_norm, group_norm, instance_norm, rms_norm
 from voxkern.permute.ops import permute
 from voxkern.pool.ops import max_pool3d

@@ -14,8 +14,8 @@ from typing import Any
 
 MARK = "_voxkern"
 
-# It takes the wrapper, the stock function, the module, and the call's arguments and keywords.
-Handler = Callable[[Any, Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+# It takes the stock function, the module, and the call's arguments and keywords.
+Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _wrappers: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
@@ -32,7 +32,7 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
         return
     scope: dict[str, Any] = {}
     exec(compile(_source(stock), f"<voxkern {stock.__qualname__}>", "exec"), scope)
-    method = scope["define"](stock, lambda *call: handler(wrapper, stock, *call))
+    method = scope["define"](stock, handler)
     # TorchScript compiles the stock source, but looks its names up in the wrapper's globals.
     code = method.__code__.replace(co_name=name, co_qualname=stock.__qualname__)
     wrapper: Any = FunctionType(
@@ -65,11 +65,6 @@ def define(_stock, _handle, _getattr=getattr, _isinstance=isinstance, _tuple=tup
         _args, _kwargs = ({positional}), {{{named}}}
         if _getattr(_args[0], {MARK!r}, None) is None:
             return _stock(*_args, **_kwargs)
-        return _handle(_args[0], _args[1:], _kwargs)
+        return _handle(_stock, _args[0], _args[1:], _kwargs)
     return method
 """
-
-
-def unwrapped(function: Any) -> Any:
-    ours = isinstance(function, FunctionType) and function in _wrappers
-    return function.__wrapped__ if ours else function

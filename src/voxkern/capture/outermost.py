@@ -5,11 +5,11 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -21,9 +21,8 @@ from voxkern.runtime.routing import is_transformed
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stock = False  # modules run their own code: a recorder sees it, or nobody may
-        self.trains = False
         self.recorder: Recorder | None = None
-        self.reason = ""  # why a call that needs no gradients is not recorded
+        self.reason = ""  # why the last call was not recorded or captured
 
 
 _WAITS = (
@@ -41,9 +40,9 @@ _searched: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary
 def call_without_gradients(
     method: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    if _has_compiled_part(model):
+    if has_compiled_part(model):
         return method(model, *args, **kwargs)  # its other parts are outermost calls of their own
-    thread.stock, thread.reason = True, _obstacle()
+    thread.stock, thread.reason = True, obstacle()
     try:
         if thread.reason:
             return method(model, *args, **kwargs)
@@ -53,7 +52,15 @@ def call_without_gradients(
         thread.stock, thread.recorder = False, None
 
 
-def _has_compiled_part(model: nn.Module) -> bool:
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from tensors_in(value.values() if isinstance(value, dict) else value)
+
+
+def has_compiled_part(model: nn.Module) -> bool:
     """Dynamo cannot take a placeholder.
 
     Looking takes as long as several layers do, so a model with no such part is not searched again
@@ -108,7 +115,7 @@ def _before_compiling(*_: Any) -> None:
         recorder.__class__ = _Stopped
 
 
-def _obstacle() -> str:
+def obstacle() -> str:
     if is_transformed():
         return "a tracer, a transform or a dispatch mode is active"
     if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):

@@ -293,13 +293,17 @@ def _add_to_key(key: list[Any], values: Iterable[Any], tensors: list[Any]) -> No
             raise Unknown(f"an argument is a {kind.__name__}")
 
 
+def only_passes_metadata(tensor: Tensor) -> bool:
+    """Whether it has a subclass that just hands its type and its metadata on to results."""
+    kind = type(tensor)
+    passive = kind.__torch_function__.__module__ in ("torch._tensor", "monai.data.meta_tensor")
+    return passive and kind is not Tensor and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _meta_of(tensor: Tensor) -> Meta:
     kind = type(tensor)
-    if kind is not Parameter and kind is not Tensor:
-        # Those that only pass their type and their metadata on to results.
-        passive = kind.__torch_function__.__module__ in ("torch._tensor", "monai.data.meta_tensor")
-        if not passive or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise Unknown(f"{kind.__name__} is a tensor subclass")
+    if kind is not Parameter and kind is not Tensor and not only_passes_metadata(tensor):
+        raise Unknown(f"{kind.__name__} is a tensor subclass")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unknown("an operand is not plain strided memory")
     return meta_of(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)

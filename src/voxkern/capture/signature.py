@@ -21,7 +21,7 @@ from voxkern.capture.calls.translation import (
     require,
 )
 from voxkern.capture.meta import Meta, meta_of
-from voxkern.fusion.graph import Node, ancestors
+from voxkern.fusion.graph import Node, Origin, ancestors, stamped
 from voxkern.runtime import routing
 
 
@@ -40,6 +40,16 @@ class Signature:
     flops: int = 0  # of its convolution
     views: Meta | tuple[Meta, ...] | None = None
 
+    def applied_to(self, operands: Mapping[int, Node], position: int) -> Node:
+        """Its node, with these in place of the operands that it reads."""
+        built: dict[Any, Any] = {None: None}
+        for node in ancestors([self.node] if self.node else []):
+            inner = node.op != "operand"
+            built[node] = (
+                node.over(*map(built.get, node.inputs)) if inner else operands[node.settings]
+            )
+        return stamped(built[self.node], Origin(position, self.name))
+
 
 def translate(
     function: Any,
@@ -48,6 +58,7 @@ def translate(
     kwargs: Mapping[str, Any],
     metas: Sequence[Meta],
     backend: str,
+    differentiable: bool = False,
 ) -> Signature | str:
     """A string says why the call runs as stock."""
     positions = iter(range(len(metas)))
@@ -62,7 +73,8 @@ def translate(
 
     args, kwargs = list(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
     try:
-        call = Call(function, known.name, args, kwargs, _device_of(metas, kwargs, backend))
+        device = _device_of(metas, kwargs, backend)
+        call = Call(function, known.name, args, kwargs, device, differentiable)
         try:
             inspect.signature(known.translate).bind(call, *args, **kwargs)
         except TypeError:

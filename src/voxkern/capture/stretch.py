@@ -133,13 +133,7 @@ def _nodes(record: Sequence[Any]) -> tuple[list[Node], list[int]]:
             position: _seen_as(nodes[read], record[read], signature.operands[position])
             for position, read in zip(signature.reads, entry[1:], strict=True)
         }
-        built: dict[Any, Any] = {None: None}
-        for node in ancestors([signature.node] if signature.node else []):
-            inner = node.op != "operand"
-            built[node] = (
-                node.over(*map(built.get, node.inputs)) if inner else operands[node.settings]
-            )
-        nodes.append(stamped(built[signature.node], Origin(slot, signature.name)))
+        nodes.append(signature.applied_to(operands, slot))
     return nodes, inputs
 
 

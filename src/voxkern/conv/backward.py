@@ -1,12 +1,12 @@
 """A convolution's backward pass, and the op by which `torch.compile` sees it.
 
-The kernels know no fusions. Earlier frames, upsampling and replicate padding are written out for
+Earlier frames, upsampling and replicate padding are written out for
 the weight's gradient, and undone on the input's.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,16 @@ from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.builtin import ops
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
-from voxkern.runtime.pipeline import Pipeline
+
+
+class Call(NamedTuple):
+    window: Window
+    backend: str
+    bias_dtype: torch.dtype | None
 
 
 def gradients(
@@ -30,13 +36,15 @@ def gradients(
     weight: Tensor,
     earlier: Tensor | None,
     needed: Sequence[bool],
-    window: Window,
-    backend: str,
-    bias_dtype: torch.dtype | None,
-    bias_cancels: bool,
+    added: Sequence[Tensor | None],
+    call: Call,
 ) -> list[Tensor | None]:
-    """Of the input, the weight, the bias and the earlier frames, where they are `needed`."""
-    wanted = needed[0] or needed[3], needed[1], needed[2] and not bias_cancels
+    """Of the input, the weight, the bias and the earlier frames, where they are `needed`.
+
+    `added` are the input's and the earlier frames' gradients from their other readers.
+    """
+    window, backend, bias_dtype = call
+    wanted = needed[0] or needed[3], needed[1], needed[2]
     source, plain = reference.joined(input, earlier, input.dtype), window
     expands = window.phases > 1 or any(window.replicate)
     if expands:
@@ -44,28 +52,48 @@ def gradients(
         plain = reference.plain(window)
 
     results: list[Any] = [None] * 3
-    if any(wanted) and routing.backward_needs_torch(gradient):
+    if any(wanted) and routing.backward_needs_torch(gradient, *added):
         results = reference.gradients(gradient, source, weight, plain, wanted)
     elif any(wanted):
         kinds = zip((input.dtype, weight.dtype, bias_dtype), wanted, strict=True)
         dtypes = [dtype if wish else None for dtype, wish in kinds]
-        found = list(_gradients(gradient, source, weight, backend, *dtypes, *plain.flat))
+        fused = None
+        if source is input:
+            fused, added = added[0], (None, None)
+        found = list(_gradients(gradient, source, weight, fused, backend, *dtypes, *plain.flat))
         results = [found.pop(0) if wish else None for wish in wanted]
 
-    of_input, of_weight, of_bias = results
-    if needed[2] and bias_cancels:
-        of_bias = weight.new_zeros(gradient.shape[1], dtype=bias_dtype)
+    (of_input, of_weight, of_bias), of_earlier = results, None
     if wanted[0] and expands:
         of_input = reference.contracted(of_input, window)
     if wanted[0] and earlier is not None:
         of_earlier, of_input = of_input.split([earlier.shape[2], input.shape[2]], 2)
-        return [
-            of_input if needed[0] else None,
-            of_weight,
-            of_bias,
-            of_earlier if needed[3] else None,
-        ]
-    return [of_input, of_weight, of_bias, None]
+    of_input = _plus(of_input, added[0]) if needed[0] else None
+    return [of_input, of_weight, of_bias, _plus(of_earlier, added[1]) if needed[3] else None]
+
+
+def _plus(gradient: Any, added: Tensor | None) -> Any:
+    return gradient if added is None else gradient + added
+
+
+def of_channel_parts(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    earlier: Tensor,
+    needed: Sequence[bool],
+    added: Sequence[Tensor | None],
+    call: Call,
+) -> list[Tensor | None]:
+    """As `gradients`, where `earlier` holds the first channels. Each part is a layer of its own, so
+    the cat is never written, and a skip connection's gradient keeps no other alive.
+    """
+    count = earlier.shape[1]
+    wanted = (needed[3], needed[1], False, False), (*needed[:3], False)
+    first = gradients(gradient, earlier, weight[:, :count], None, wanted[0], added[::-1], call)
+    last = gradients(gradient, input, weight[:, count:], None, wanted[1], added, call)
+    of_weight = ops.cat([first[1], last[1]], 1) if needed[1] else None
+    return [last[0], of_weight, last[2], first[0]]
 
 
 def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: torch.device) -> str:
@@ -87,51 +115,56 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    operands: Sequence[Fingerprint], call: Sequence[Any], tf32: bool, device: torch.device
+    operands: Sequence[Fingerprint | None], call: Sequence[Any], tf32: bool, device: torch.device
 ) -> BackwardPlan:
-    problem = _problem([Layout(*key) for key in operands], call, tf32)
+    problem = _problem([key and Layout(*key) for key in operands], call, tf32)
     return plan_backward(problem, describe(device), call[0])
 
 
-def _problem(layouts: Sequence[Layout], call: Sequence[Any], tf32: bool = False) -> Backward:
-    gradient, input, weight = layouts
+def _problem(layouts: Sequence[Any], call: Sequence[Any], tf32: bool = False) -> Backward:
+    gradient, input, weight, added = layouts
     window = Window(*call[4:])
     tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
-    return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32)
+    return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32, added)
 
 
-def _fake(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> list[Tensor]:
-    results = _problem(list(map(Layout.of_fake, (gradient, input, weight))), call).results()
+def _fake(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *call: Any) -> list[Tensor]:
+    results = _problem([*map(Layout.of_fake, (gradient, input, weight)), None], call).results()
     return [layout.empty(input.device) for layout in results if layout]
 
 
 @opaque(
-    "convolution_gradients(Tensor gradient, Tensor input, Tensor weight, str backend, "
-    f"ScalarType? of_input, ScalarType? of_weight, ScalarType? of_bias, {WINDOW_SCHEMA}) "
-    "-> Tensor[]",
+    "convolution_gradients(Tensor gradient, Tensor input, Tensor weight, Tensor? added, "
+    "str backend, ScalarType? of_input, ScalarType? of_weight, ScalarType? of_bias, "
+    f"{WINDOW_SCHEMA}) -> Tensor[]",
     _fake,
 )
-def _gradients(gradient: Tensor, input: Tensor, weight: Tensor, *call: Any) -> list[Tensor]:
-    operands = fingerprint(gradient), fingerprint(input), fingerprint(weight)
-    device = input.device
-    pipeline, parts = _cached_plan(operands, call, uses_tf32(input.dtype, device), device)
+def _gradients(
+    gradient: Tensor, input: Tensor, weight: Tensor, added: Tensor | None, *call: Any
+) -> list[Tensor]:
+    tensors, device = (gradient, input, weight, added), input.device
+    operands = fingerprints(tensors)
+    pipeline, parts, adds = _cached_plan(operands, call, uses_tf32(input.dtype, device), device)
     if needs_torch := any(type(part) is LeftToTorch for part in parts):
         parts = [product.unless_imprecise(part, gradient.dtype) for part in parts]
-    if trace.recording.calls is not None:
+    if trace.is_listening():
+        op = op_name(Window(*call[4:]))
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:
-                trace.note(f"{op_name(Window(*call[4:]))} {name} gradient", part, input, weight)
-    if not needs_torch:
-        return pipeline(gradient, input, weight)
-
-    problem = _problem([Layout(*key) for key in operands], call)
-    theirs = _in_torch(gradient, input, weight, problem, parts)
-    ours = pipeline(gradient, input, weight) if any(type(p) is Pipeline for p in parts) else []
-    return [
-        ours.pop(0) if found is None else layout.holding(found)
-        for layout, found in zip(problem.results(), theirs, strict=True)
-        if layout
-    ]
+                with trace.labelled("", "add" * (adds and name == "input")):
+                    trace.note(f"{op} {name} gradient", part, input, weight)
+    results = pipeline(*tensors[: len(pipeline.inputs)]) if pipeline.steps else []
+    if needs_torch:
+        problem = _problem([key and Layout(*key) for key in operands], call)
+        theirs = _in_torch(gradient, input, weight, problem, parts)
+        results = [
+            results.pop(0) if found is None else layout.holding(found)
+            for layout, found in zip(problem.results(), theirs, strict=True)
+            if layout
+        ]
+    if added is not None and not adds:
+        results[0].add_(added)
+    return results
 
 
 def _in_torch(

@@ -27,6 +27,7 @@ class Backward(NamedTuple):
     window: Window
     dtypes: tuple[torch.dtype | None, ...]  # of the input's, weight's and bias's, where wanted
     tf32: bool = False
+    added: Layout | None = None  # the input's gradient from its other readers
 
     @property
     def is_channels_last(self) -> bool:
@@ -51,6 +52,7 @@ class Backward(NamedTuple):
 class BackwardPlan(NamedTuple):
     pipeline: Pipeline  # from gradient, input and weight to the results of the parts that are ours
     parts: Sequence[Plan | None]  # for the input, the weight and the bias
+    adds: bool = False  # the pipeline also takes `added`, and its kernel adds that
 
 
 def plan_backward(problem: Backward, device: Device, backend: str) -> BackwardPlan:
@@ -73,11 +75,19 @@ def plan_backward(problem: Backward, device: Device, backend: str) -> BackwardPl
     else:
         parts = _plan_parts(problem, device, backend)
 
+    of_input = [gradient, weight]
+    if problem.added and isinstance(parts[0], Pipeline):
+        adding = _plan_input(problem._replace(gradient=gradient.layout), device, backend, True)
+        # A pass costs less than a change to a kernel that suits the layer less.
+        if isinstance(adding, Pipeline) and adding.family == parts[0].family:
+            parts[0] = adding
+            of_input += None, None, pipeline.add_input(problem.added)
+
     pixels = (gradient, input) if problem.window.transposed else (input, gradient)
-    for part, operands in zip(parts, ((gradient, weight), pixels, (gradient,)), strict=True):
+    for part, operands in zip(parts, (of_input, pixels, (gradient,)), strict=True):
         if isinstance(part, Pipeline):
             pipeline.include(part, *operands)
-    return BackwardPlan(pipeline, parts)
+    return BackwardPlan(pipeline, parts, adds=len(of_input) > 2)
 
 
 def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | None]:
@@ -86,7 +96,7 @@ def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | 
     of_input, of_weight, of_bias = problem.results()
     summed = (0, *range(2, len(problem.gradient.shape)))
     return [
-        of_input and _plan_input(problem, of_input, device, backend),
+        of_input and _plan_input(problem, device, backend),
         of_weight and _plan_weight(problem, of_weight, device, backend),
         of_bias
         and plan_reduction(
@@ -102,11 +112,12 @@ def _is_worth_one_copy(problem: Backward) -> bool:
     return all(problem.dtypes[:2]) and whole_vectors and not gradient.has_channel_vectors()
 
 
-def _plan_input(problem: Backward, result: Layout, device: Device, backend: str) -> Plan:
+def _plan_input(problem: Backward, device: Device, backend: str, adds: bool = False) -> Plan:
     if backend == "auto" and _is_product(problem):
         return product.AS_PRODUCT
     operands = problem.gradient, problem.weight, None, problem.adjoint
-    adjoint = Problem(*operands, result.dtype, problem.tf32, problem.is_channels_last)
+    dtype, added = problem.dtypes[0] or problem.input.dtype, problem.added if adds else None
+    adjoint = Problem(*operands, dtype, problem.tf32, problem.is_channels_last, residual=added)
     try:
         return plan(adjoint, device, backend)
     except Refusal:  # Hopper took the forward pass, and that call cannot fail now

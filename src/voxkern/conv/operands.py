@@ -89,14 +89,14 @@ class Operands:
         self._output, self._dtype = problem.shuffled_output(), problem.dtype
         self._volume = volume = problem.as_volume()
         self._pipeline = pipeline = Pipeline(backend, *volume.operands)
-        self._input, self.weight, self._bias, self._earlier, self._residual = pipeline.inputs[:5]
+        self._input, self.weight, self._bias, self._earlier, self.residual = pipeline.inputs[:5]
         self._gain, self._shift = [*pipeline.inputs[5:], None, None][:2]
         self.scales: Buffer | None = None  # of folded filters
 
         if repacks_weight:
             self._repack_weight()
         if volume.residual and not self._is_dense(volume.residual):
-            self._residual = channels_last_copy(pipeline, self._residual, self._dtype)
+            self.residual = channels_last_copy(pipeline, self.residual, self._dtype)
 
     def _repack_weight(self) -> None:
         """On every call: `weight.data += ...` is invisible to any key that a cache could use."""
@@ -122,7 +122,7 @@ class Operands:
         return self._volume._replace(
             input=self._input.layout,
             earlier=self._earlier and self._earlier.layout,
-            residual=self._residual and self._residual.layout,
+            residual=self.residual and self.residual.layout,
         )
 
     def scratch(self, layout: Layout) -> Buffer:
@@ -172,7 +172,7 @@ class Operands:
         written = output = pipeline.output(self._output)
         if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
             written = pipeline.scratch(self.channels_last_output)
-        others = (self._earlier, self._residual, self._gain, self._shift) if fused else ()
+        others = (self._earlier, self.residual, self._gain, self._shift) if fused else ()
         operands = self._input, self.weight, self._bias, *others, *more
         if pieces > 1:
             flat = Layout.dense((1, self._output.numel), self._dtype, channels_last=False)

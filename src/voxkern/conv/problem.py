@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from voxkern.conv.arguments import Window, output_shape
+from voxkern.norm.problem import Measure
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
@@ -49,8 +50,7 @@ class Problem(NamedTuple):
     # A pixel shuffle's factor for each axis. The filters count the result's channels fastest, then
     # columns, rows and planes. The residual has the shuffled shape.
     shuffle: tuple[int, ...] = ()
-    # A wish: a kernel that can also returns the statistics of so many groups of channels.
-    measured_groups: int = 0
+    measure: Measure | None = None  # a wish: a kernel that can also returns these statistics
 
     @property
     def operands(self) -> tuple[Layout | None, ...]:

@@ -92,8 +92,12 @@ def contracted(gradient: Tensor, window: Window) -> Tensor:
     return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 
-def joined(input: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return input if earlier is None else torch.cat([earlier.to(dtype), input.to(dtype)], 2)
+def joined(
+    input: Tensor, earlier: Tensor | None, dtype: torch.dtype, joins_channels: bool = False
+) -> Tensor:
+    if earlier is None:
+        return input
+    return cast(Tensor, ops.cat([earlier.to(dtype), input.to(dtype)], 1 if joins_channels else 2))
 
 
 def upsampled(input: Tensor, window: Window) -> Tensor:

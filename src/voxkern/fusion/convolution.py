@@ -11,6 +11,7 @@ from voxkern.conv.plan import Plan, plan
 from voxkern.conv.precision import CudnnSettings, always_runs_on_cudnn
 from voxkern.conv.problem import Problem, RmsNorm
 from voxkern.fusion.graph import Node
+from voxkern.norm.problem import Measure, Norm
 from voxkern.runtime.backend import LeftToTorch, Refusal
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout
@@ -19,6 +20,7 @@ from voxkern.runtime.pipeline import Pipeline
 
 OPERANDS = "input", "weight", "bias", "earlier", "residual", "gain", "shift"
 PER_FILTER = "weight", "bias", "gain", "shift"
+_LEAST_EPS = 1e-16
 
 
 class Conv(NamedTuple):
@@ -42,7 +44,7 @@ class Target(NamedTuple):
         node: Node,
         operands: Sequence[Any],
         channels_last: bool = True,
-        measured_groups: int = 0,
+        measure: Measure | None = None,
     ) -> Plan:
         input, weight, bias, earlier, residual, gain, shift = operands
         window, cudnn, activation, rms_norm, joins_channels, shuffle, _ = node.settings
@@ -50,7 +52,7 @@ class Target(NamedTuple):
         tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
         fused = earlier, residual, activation, rms_norm, gain, shift, joins_channels, shuffle
         problem = Problem(input, weight, bias, window, node.dtype, tf32, channels_last, *fused)
-        problem = problem._replace(measured_groups=measured_groups)
+        problem = problem._replace(measure=measure)
         backend = "triton" if window.transposed and self.backend == "hopper" else self.backend
         return _cached_plan(problem, self.device, backend)
 
@@ -81,6 +83,11 @@ def _cached_plan(problem: Problem, device: Device, backend: str) -> Pipeline | L
 def operand(node: Node, name: str) -> Node | None:
     found: Node | None = node.inputs[OPERANDS.index(name)]
     return found
+
+
+def measure_for(norm: Norm, channels: int) -> Measure | None:
+    """An epilogue loses variances that are far below any usual eps."""
+    return Measure.of(norm, channels) if norm.eps >= _LEAST_EPS else None
 
 
 def changed(node: Node, *fused: str, **changes: Any) -> Node:

@@ -27,8 +27,7 @@ def convolve(
     """The rules fuse only where our kernels run, but they cannot foresee every layout."""
     dtype = result.dtype
     with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
-        if earlier is not None:
-            input = ops.cat([earlier.to(dtype), input.to(dtype)], 1 if conv.joins_channels else 2)
+        input = reference.joined(input, earlier, dtype, conv.joins_channels)
         if product.unless_imprecise(why, dtype) is product.AS_PRODUCT and not conv.shuffle:
             output = product.convolve(input, weight, bias, result)
         else:

@@ -12,6 +12,7 @@ no aliases and no writes.
 | sum, rms_norm | source | The axis, which stays; an `AxisNorm` |
 | standardize, statistics | source | A `Norm` |
 | conv | input, weight, bias, earlier, residual, gain, shift | A `Conv` |
+| norm | input, weight, bias, mean, variance, slopes, residual | A `Normalize` |
 | mean | source | The axes, which stay |
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
 """
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple
 import torch
 
 from voxkern.conv.problem import RmsNorm
+from voxkern.norm.problem import Norm
 from voxkern.runtime.strided import Run, Strided, contiguous_strides, merged
 
 _BINARY = "add sub mul div maximum minimum elu leaky_relu"
@@ -47,6 +49,12 @@ class Padding(NamedTuple):
 class AxisNorm(NamedTuple):
     axis: int
     norm: RmsNorm
+
+
+class Normalize(NamedTuple):
+    norm: Norm
+    momentum: float | None  # None where it uses the running statistics, and does not measure
+    fused: tuple[str, ...] = ()  # for `explain`
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -9,13 +9,13 @@ import torch
 
 from voxkern.conv.arguments import op_name
 from voxkern.fusion import fallback, passes
-from voxkern.fusion.convolution import Target
+from voxkern.fusion.convolution import Target, measure_for
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
 from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
 from voxkern.fusion.program import Argument, Program, Stored
 from voxkern.fusion.scheduling import scheduled
 from voxkern.norm.plan import plan_statistics
-from voxkern.norm.problem import Norm, statistics_layout
+from voxkern.norm.problem import statistics_layout
 from voxkern.permute.plan import copy_launch
 from voxkern.pointwise import plan as pointwise
 from voxkern.pointwise.problem import Operand
@@ -29,8 +29,6 @@ from voxkern.runtime import trace
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.strided import Strided
-
-_LEAST_EPS = 1e-16
 
 _plan_statistics = functools.lru_cache(maxsize=4096)(plan_statistics)
 
@@ -158,7 +156,8 @@ class Lowering:
         result = Layout.dense(node.shape, node.dtype, channels_last=last)
         layouts = [placed and placement.layout(placed) for placed in places]
         statistics = self._measuring.get(node)
-        chosen = self._target.plan(node, layouts, last, _measured_groups(statistics))
+        measure = statistics and measure_for(statistics.settings, node.shape[1])
+        chosen = self._target.plan(node, layouts, last, measure)
         described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
         op = op_name(conv.window)
         if isinstance(chosen, Pipeline):
@@ -329,11 +328,3 @@ class Lowering:
 def _plan_pass(problem: PassProblem, _signs: tuple[float, ...]) -> Pipeline:
     """The signs of its scalars are in the key, as 0.0 equals -0.0."""
     return pointwise.plan(problem)
-
-
-def _measured_groups(statistics: Node | None) -> int:
-    """An epilogue loses variances that are far below any usual eps."""
-    if statistics is None or statistics.settings.eps < _LEAST_EPS:
-        return 0
-    norm: Norm = statistics.settings
-    return norm.groups if norm.op == "group_norm" else statistics.shape[-1]

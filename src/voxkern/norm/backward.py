@@ -8,33 +8,63 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import reference
-from voxkern.norm.problem import NORM_SCHEMA, Backward, Norm
+from voxkern.norm.problem import Backward, Norm, keeps_output
+from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
+from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.pipeline import Pipeline
+
+_TENSORS = 10  # of a `Backward`
+
+
+def saved(norm: Norm, operands: Operands, given: Sequence[Any], output: Tensor) -> list[Any]:
+    """What `gradients` needs. `given` are a mean and a variance, or two None."""
+    kept = None
+    if operands.residual is not None and norm.activation != IDENTITY and not norm.residual_last:
+        kept = output if keeps_output(norm, operands.slopes) else operands.residual
+    # Copies: a later call may update the running statistics before this one's backward pass.
+    copies = [None if each is None else each.to(torch.float32, copy=True) for each in given]
+    return [*operands[:4], *copies, kept]
 
 
 def gradients(
     gradient: Tensor,
+    added: Tensor | None,
     norm: Norm,
-    operands: Sequence[Any],
-    given: Sequence[Any],
+    tensors: Sequence[Any],
     measured: Sequence[Tensor] | None,
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Of input, weight and bias. `measured` is None after PyTorch's forward pass."""
-    if not any(needed):
-        return [None] * 3
-    if measured is None or routing.backward_needs_torch(gradient):
-        running = (
-            reference.Running() if given[0] is None else reference.Running(given[0], given[1], None)
-        )
-        return reference.gradients(gradient, norm, operands, running)
-    tensors: Any = operands[0], gradient, *operands[1:], *given, measured[0] if measured else None
-    found = list(_gradients(*tensors, tuple(needed), *norm.flat))
-    return [found.pop(0) if wish else None for wish in needed]
+    """Of the five `Operands`, with `added` in the input's. `tensors` are those that were saved,
+    and `measured` is None after PyTorch's forward pass.
+    """
+    input, weight, bias, slopes, mean, variance, kept = tensors
+    if kept is None and not any(needed[:4]):
+        return [None, None, None, None, gradient]
+    if measured is None or routing.backward_needs_torch(gradient, added):
+        found = _in_torch(gradient, norm, tensors)
+        found[0] = found[0] if added is None else found[0] + added
+    else:
+        statistics = measured[0] if measured else None
+        operands = input, gradient, weight, bias, mean, variance, slopes, statistics, kept, added
+        results = list(_gradients(*operands, tuple(needed[:4]), *norm.flat))
+        found = [results.pop(0) if wish else None for wish in needed[:4]]
+        found.append(gradient if kept is None else results[0])
+    return [each if wish else None for each, wish in zip(found, needed, strict=True)]
+
+
+def _in_torch(gradient: Tensor, norm: Norm, tensors: Sequence[Any]) -> list[Any]:
+    input, weight, bias, slopes, mean, variance, kept = tensors
+    if kept is not None and keeps_output(norm, slopes):
+        gradient, kept = norm.activation.gradient_by_result(gradient, kept), None
+        norm = norm._replace(activation=IDENTITY)
+    running = Running() if mean is None else Running(mean, variance, None)
+    operands = Operands(input, weight, bias, slopes, kept)
+    found = reference.gradients(gradient, norm, operands, running)
+    return [*found[:4], gradient if kept is None else found[4]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,23 +79,25 @@ def _cached_plan(
 
 
 def _problem(layouts: Sequence[Any], call: Sequence[Any]) -> Backward:
-    return Backward._make([*layouts, Norm.from_flat(*call[1:]), call[0]])
+    return Backward(Norm.from_flat(*call[1:]), call[0], *layouts)
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
-    layouts = [None if tensor is None else Layout.of_fake(tensor) for tensor in arguments[:7]]
-    results = _problem(layouts, arguments[7:]).results()
+    layouts = [None if each is None else Layout.of_fake(each) for each in arguments[:_TENSORS]]
+    results = _problem(layouts, arguments[_TENSORS:]).results()
     return [layout.empty(arguments[0].device) for layout in results if layout]
 
 
 @opaque(
     "norm_gradients(Tensor input, Tensor gradient, Tensor? weight, Tensor? bias, Tensor? mean, "
-    f"Tensor? variance, Tensor? statistics, bool[] wanted, {NORM_SCHEMA}) -> Tensor[]",
+    "Tensor? variance, Tensor? slopes, Tensor? statistics, Tensor? kept, Tensor? added, "
+    "bool[] wanted, str op, float eps, str activation, float slope, int groups, int dim, "
+    "float floor, bool residual_last) -> Tensor[]",
     _fake,
 )
 def _gradients(input: Tensor, gradient: Tensor, *arguments: Any) -> list[Tensor]:
     per_channel = [None if tensor is None else tensor.contiguous() for tensor in arguments[:4]]
-    tensors: Any = input, gradient, *per_channel, arguments[4]
-    pipeline = _cached_plan(fingerprints(tensors), arguments[5:], input.device)
-    trace.note(f"{arguments[6]} gradients", pipeline, input)
+    tensors: Any = input, gradient, *per_channel, *arguments[4:8]
+    pipeline = _cached_plan(fingerprints(tensors), arguments[8:], input.device)
+    trace.note(f"{arguments[9]} gradients", pipeline, input)
     return pipeline(*tensors)

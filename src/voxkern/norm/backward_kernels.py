@@ -4,28 +4,33 @@ With x the standardized input, and g the gradient once it has passed the activat
 
     of the bias      sum(g)
     of the weight    sum(g x)
+    of a residual    g
     of the input     (weight g - mean(weight g) - x mean(weight g x)) / deviation
 
 The means span what the statistics do. So one pass sums g and g x for each channel, and a second
-writes the input's gradient. Tiles are as in portable.py: `axes` has the input, the gradient that
-comes in, and the one that goes out.
+writes the input's gradient. With a residual the first pass also writes g, for the second to read.
+Tiles are as in portable.py: `axes` has the input, the gradient that comes in, the one that goes
+out, and then any further tensor.
 """
 
 import triton
 import triton.language as tl
 
-from voxkern.norm.portable import load, locate, per_channel, store
+from voxkern.norm.portable import load, locate, per_channel, slope_of, store
 from voxkern.runtime.activate import pass_back
 from voxkern.runtime.indexing import tiles_over
 
 
 @triton.jit
-def sum_slopes(
-    sums,  # image, piece, g or g x, channel
+def sum_gradients(
+    sums,  # image, piece, term, channel. The terms are g, g x, and that of a PReLU's slope.
+    passed,  # g, with `kept`
     input,
     gradient,
     weight,
     bias,
+    slopes,
+    kept,  # the output if KEEPS_OUTPUT, or else the residual
     means,
     variances,
     remainders,
@@ -35,8 +40,10 @@ def sum_slopes(
     axes,
     eps,
     slope,
+    slope_step,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    KEEPS_OUTPUT: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     program, channel_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[1], TILE.channels)
@@ -44,6 +51,7 @@ def sum_slopes(
     row = program // channel_tiles
     image, piece = row // pieces, row % pieces
     gain, shift = _affine(weight, bias, channel, space)
+    leak = slope_of(slopes, slope, slope_step, channel, space)
     if factors is None:
         mean, remainder, factor = _statistics(
             means, variances, remainders, image, channel, space, eps
@@ -51,6 +59,7 @@ def sum_slopes(
 
     of_bias = tl.full(TILE.shape, 0, tl.float32)
     of_weight = tl.full(TILE.shape, 0, tl.float32)
+    of_slope = tl.full(TILE.shape, 0, tl.float32)
     for step in tl.range(piece, tiles_over(space[0], TILE.pixels), pieces, num_stages=STAGES):
         at = (step * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
         x = load(input, at, space, axes, 0, TILE)
@@ -58,18 +67,30 @@ def sum_slopes(
             x = tl.where((at[0] < space[0])[:, None], (x - mean - remainder) * factor, 0.0)
         else:
             x *= tl.load(factors + at[0], at[0] < space[0], 0.0)[:, None]
-        g = pass_back(load(gradient, at, space, axes, 1, TILE), x * gain + shift, slope, ACTIVATION)
+        g, values = load(gradient, at, space, axes, 1, TILE), x * gain + shift
+        if kept is not None:
+            other = load(kept, at, space, axes, 3, TILE)
+            values = other if KEEPS_OUTPUT else values + other
+        if slopes is not None:
+            of_slope += tl.where(values > 0, 0.0, g * values)
+        g = pass_back(g, values, leak, ACTIVATION)
+        if kept is not None:
+            g = g.to(passed.dtype.element_ty).to(tl.float32)  # as the second pass reads it
+            store(passed, g, at, space, axes, 2, TILE)
         of_bias += g
         of_weight += g * x
-    sums += row.to(tl.int64) * 2 * space[1] + channel
+    sums += row.to(tl.int64) * (2 + (slopes is not None)) * space[1] + channel
     tl.store(sums, tl.sum(of_bias, 0), channel < space[1])
     tl.store(sums + space[1], tl.sum(of_weight, 0), channel < space[1])
+    if slopes is not None:
+        tl.store(sums + 2 * space[1], tl.sum(of_slope, 0), channel < space[1])
 
 
 @triton.jit
-def total_slopes(
+def total_gradients(
     of_weight,
     of_bias,
+    of_slopes,
     centres,  # mean(weight g) for each image and group, and then mean(weight g x)
     sums,
     weight,
@@ -78,9 +99,10 @@ def total_slopes(
     channels,
     count,  # of the values behind a group's means
     MEMBERS: tl.constexpr,  # of a group
+    TERMS: tl.constexpr,  # in a row of `sums`
     TILE: tl.constexpr,  # rows of `sums`, groups, members
 ):
-    """For each tile of groups, one program an image, and one more for the weight and the bias."""
+    """For each tile of groups, one program an image, and one more for the parameters."""
     program, groups = tl.program_id(0).to(tl.int64), channels // MEMBERS
     image = program // tl.cdiv(groups, TILE[1]) + (images if centres is None else 0)
     group = program % tl.cdiv(groups, TILE[1]) * TILE[1] + tl.arange(0, TILE[1])
@@ -93,20 +115,25 @@ def total_slopes(
         channel = group[:, None] * MEMBERS + member
         exists = (member < MEMBERS) & (channel < channels)
         lanes, x_lanes = tl.zeros(TILE, tl.float32), tl.zeros(TILE, tl.float32)
+        slope_lanes = tl.zeros(TILE, tl.float32)
         for first in range(first_row, end_row, TILE[0]):
             row = (first + tl.arange(0, TILE[0]).to(tl.int64))[:, None, None]
             source, inside = (
-                sums + row * 2 * channels + channel[None],
+                sums + row * TERMS * channels + channel[None],
                 (row < end_row) & exists[None],
             )
             lanes += tl.load(source, inside, 0.0)
             x_lanes += tl.load(source + channels, inside, 0.0)
+            if of_slopes is not None:
+                slope_lanes += tl.load(source + 2 * channels, inside, 0.0)
         g, g_x = tl.sum(lanes, 0), tl.sum(x_lanes, 0)
         if image == images:
             if of_weight is not None:
                 tl.store(of_weight + channel, g_x, exists)
             if of_bias is not None:
                 tl.store(of_bias + channel, g, exists)
+            if of_slopes is not None:
+                tl.store(of_slopes + channel, tl.sum(slope_lanes, 0), exists)
         gain = 1.0 if weight is None else tl.load(weight + channel, exists, 0.0).to(tl.float32)
         level += tl.sum(g * gain, 1)
         tilt += tl.sum(g_x * gain, 1)
@@ -124,6 +151,8 @@ def standardize_back(
     gradient,
     weight,
     bias,
+    slopes,
+    added,
     means,
     variances,
     remainders,
@@ -132,6 +161,7 @@ def standardize_back(
     axes,
     eps,
     slope,
+    slope_step,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -142,13 +172,17 @@ def standardize_back(
     gain, shift = _affine(weight, bias, at[1], space)
     mean, remainder, factor = _statistics(means, variances, remainders, at[2], at[1], space, eps)
     x = (x - mean - remainder) * factor
-    result = pass_back(g, x * gain + shift, slope, ACTIVATION) * gain
+    leak = slope_of(slopes, slope, slope_step, at[1], space)
+    result = pass_back(g, x * gain + shift, leak, ACTIVATION) * gain
     if centres is not None:
         groups = space[1] // MEMBERS if MEMBERS > 1 else space[1]
         centres += at[2].to(tl.int64) * 2 * groups + (at[1] // MEMBERS if MEMBERS > 1 else at[1])
         result -= tl.load(centres, at[1] < space[1], 0.0)[None, :]
         result -= x * tl.load(centres + groups, at[1] < space[1], 0.0)[None, :]
-    store(output, result * factor, at, space, axes, 2, TILE)
+    result *= factor
+    if added is not None:
+        result += load(added, at, space, axes, 3, TILE)
+    store(output, result, at, space, axes, 2, TILE)
 
 
 @triton.jit
@@ -159,9 +193,11 @@ def rms_normalize_back(
     gradient,
     weight,
     bias,
+    added,
     space,
     axes,
     eps,
+    floor,
     slope,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -174,7 +210,8 @@ def rms_normalize_back(
     for step in range(steps):
         values = load(input, (pixel, step * TILE.channels + lane, image), space, axes, 0, TILE)
         squares += tl.sum(values * values, 1)
-    factor = tl.rsqrt(squares / space[1] + eps)
+    floored = squares / space[1] < floor
+    factor = tl.rsqrt(tl.where(floored, floor, squares / space[1]) + eps)
 
     if output is not None:
         tilt = tl.zeros(pixel.shape, tl.float32)
@@ -186,9 +223,10 @@ def rms_normalize_back(
                 g = load(gradient, at, space, axes, 1, TILE)
                 g = pass_back(g, x * gain + shift, slope, ACTIVATION) * gain
                 if writing:
-                    store(
-                        output, (g - x * tilt[:, None]) * factor[:, None], at, space, axes, 2, TILE
-                    )
+                    g = (g - x * tl.where(floored, 0.0, tilt)[:, None]) * factor[:, None]
+                    if added is not None:
+                        g += load(added, at, space, axes, 3, TILE)
+                    store(output, g, at, space, axes, 2, TILE)
                 else:
                     tilt += tl.sum(g * x, 1) / space[1]
     if factors is not None:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from voxkern.norm import backward_kernels as kernels
-from voxkern.norm.problem import Backward
+from voxkern.norm.problem import Backward, keeps_output
 from voxkern.norm.tiling import Tiling, add_launch, has_images, split_statistics, tiling
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import constants
 
@@ -20,40 +21,46 @@ _MOST_STEPS = 256  # a lane adds one element after another, so its error grows w
 
 
 def plan_backward(problem: Backward, device: Device) -> Pipeline:
-    """Its inputs are the problem's tensors, and its outputs the gradients that are wanted."""
-    pipeline, norm = Pipeline("triton", *problem[:7]), problem.norm
-    of_input, *of_affine = (result and pipeline.output(result) for result in problem.results())
-    *operands, mean, variance, measured = pipeline.inputs
+    """Its inputs are the problem's operands, and its outputs the problem's results."""
+    pipeline, norm = Pipeline("triton", *problem.operands), problem.norm
+    of_input, *of_parameters, passed = (r and pipeline.output(r) for r in problem.results())
+    input, gradient, weight, bias, mean, variance, slopes, measured, _, added = pipeline.inputs
     statistics: list[Any] = split_statistics(measured) if measured else [mean, variance, None]
     per_image = has_images(statistics[0] and statistics[0].layout)
-    tensors = [problem.input, problem.gradient, (of_input or operands[0]).layout]
-    summing = tiling(norm, tensors[:2], _SUMMED_ELEMENTS, per_image)
+    tensors = [
+        each.layout for each in (input, passed or gradient, of_input or input, added) if each
+    ]
 
     if norm.op == "rms_norm":
-        writing = tiling(norm, tensors, _TILE_ELEMENTS, per_image)
+        writing = tiling(norm, None, tensors, _TILE_ELEMENTS, per_image)
         pixels = problem.input.numel // problem.input.shape[norm.dim]
-        factors = _floats(pipeline, pixels) if any(of_affine) else None
-        kernel, buffers = kernels.rms_normalize_back, [of_input, factors, *operands]
+        factors = _floats(pipeline, pixels) if any(of_parameters) else None
+        kernel = kernels.rms_normalize_back
+        buffers = [of_input, factors, input, gradient, weight, bias, added]
         add_launch(pipeline, kernel, writing.pixel_tiles, buffers, writing.arguments, 8, outputs=2)
+        pipeline.kernel = writing.name(kernel)
         if factors:
             _add_sums(
-                pipeline, problem, device, summing, [*of_affine, None], [*statistics, factors]
+                pipeline, problem, device, [*of_parameters, None, None], [*statistics, factors]
             )
-    else:
-        # What a thread loads for each channel is then shared by more pixels.
-        narrow_vectors = summing.tile.vectors == (8, 8) and all(summing.tile.along_channels)
-        writing = tiling(norm, tensors, _TILE_ELEMENTS * (1 + narrow_vectors), per_image)
-        groups = writing.images * problem.input.shape[1] // _members(problem)
-        centres = _floats(pipeline, 2 * groups) if of_input and measured else None
-        if centres or any(of_affine):
-            _add_sums(
-                pipeline, problem, device, summing, [*of_affine, centres], [*statistics, None]
-            )
-        kernel, buffers = kernels.standardize_back, [of_input, *operands, *statistics, centres]
-        if of_input:
-            arguments = writing.arguments | constants(MEMBERS=_members(problem))
-            add_launch(pipeline, kernel, writing.tiles, buffers, arguments)
-    pipeline.kernel = writing.name(kernel) if of_input else summing.name(kernels.sum_slopes)
+        return pipeline
+
+    images = problem.input.shape[0] if per_image else 1
+    groups = images * problem.input.shape[1] // _members(problem)
+    centres = _floats(pipeline, 2 * groups) if of_input and measured else None
+    if centres or passed or any(of_parameters):
+        _add_sums(pipeline, problem, device, [*of_parameters, centres, passed], [*statistics, None])
+    if of_input:
+        norm = norm._replace(activation=IDENTITY) if passed else norm
+        writing = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, per_image)
+        if writing.tile.vectors[:2] == (8, 8) and all(writing.tile.along_channels[:2]):
+            # What a thread loads for each channel is then shared by more pixels.
+            writing = tiling(norm, problem.slopes, tensors, 2 * _TILE_ELEMENTS, per_image)
+        buffers = [of_input, input, passed or gradient, weight, bias, slopes, added]
+        arguments = writing.arguments | constants(MEMBERS=_members(problem))
+        kernel = kernels.standardize_back
+        add_launch(pipeline, kernel, writing.tiles, [*buffers, *statistics, centres], arguments)
+        pipeline.kernel = writing.name(kernel)
     return pipeline
 
 
@@ -61,36 +68,40 @@ def _add_sums(
     pipeline: Pipeline,
     problem: Backward,
     device: Device,
-    summing: Tiling,
-    results: list[Buffer | None],  # of the weight and the bias, and the centres
-    statistics: list[Buffer | None],  # as `sum_slopes` takes them
+    results: list[Buffer | None],  # of the weight, the bias and the slopes; the centres; `passed`
+    statistics: list[Buffer | None],  # as `sum_gradients` takes them
 ) -> None:
-    channels = problem.input.shape[problem.norm.dim]
+    input, gradient, weight, bias, _, _, slopes, _, kept, _ = pipeline.inputs
+    (*totals, passed), norm = results, problem.norm
+    tensors = [each.layout for each in (input, gradient, passed, kept) if each]
+    per_image = has_images(statistics[0] and statistics[0].layout)
+    summing = tiling(norm, problem.slopes, tensors, _SUMMED_ELEMENTS, per_image)
+    pipeline.kernel = pipeline.kernel or summing.name(kernels.sum_gradients)
+
+    channels, terms = problem.input.shape[norm.dim], 2 + bool(slopes)
     images, pieces = summing.images, _pieces(summing, device)
-    sums = _floats(pipeline, images * pieces * 2 * channels)
-    arguments = summing.arguments | {"pieces": pieces} | constants(STAGES=_SUMMING_STAGES)
-    programs, buffers = (
-        images * pieces * summing.channel_tiles,
-        [sums, *pipeline.inputs[:4], *statistics],
-    )
-    add_launch(pipeline, kernels.sum_slopes, programs, buffers, arguments)
+    sums = _floats(pipeline, images * pieces * terms * channels)
+    arguments = summing.arguments | {"pieces": pieces}
+    arguments |= constants(KEEPS_OUTPUT=keeps_output(norm, slopes), STAGES=_SUMMING_STAGES)
+    buffers = [sums, passed, input, gradient, weight, bias, slopes, kept, *statistics]
+    programs = images * pieces * summing.channel_tiles
+    add_launch(pipeline, kernels.sum_gradients, programs, buffers, arguments, outputs=2)
+    if not any(totals):
+        return
 
     members = _members(problem)
     tile_members = min(next_power_of_two(members), 64)
     tile_groups = max(8 // tile_members, 1)  # whole sectors, and many programs
+    tile = 2048 // (tile_groups * tile_members), tile_groups, tile_members
     arguments = {
         "images": images,
         "pieces": pieces,
         "channels": channels,
         "count": float(problem.input.numel // (images * channels) * members),
-    } | constants(
-        MEMBERS=members, TILE=(2048 // (tile_groups * tile_members), tile_groups, tile_members)
-    )
-    rounds = images * bool(results[2]) + any(results[:2])
-    programs, weight = rounds * ceil_div(channels // members, tile_groups), pipeline.inputs[2]
-    add_launch(
-        pipeline, kernels.total_slopes, programs, [*results, sums, weight], arguments, outputs=3
-    )
+    } | constants(MEMBERS=members, TERMS=terms, TILE=tile)
+    rounds = images * bool(totals[3]) + any(totals[:3])
+    programs, buffers = rounds * ceil_div(channels // members, tile_groups), [*totals, sums, weight]
+    add_launch(pipeline, kernels.total_gradients, programs, buffers, arguments, outputs=4)
 
 
 def _pieces(summing: Tiling, device: Device) -> int:

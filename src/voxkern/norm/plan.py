@@ -18,22 +18,24 @@ _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 def plan(problem: Problem, device: Device) -> Pipeline:
     """Its inputs are the problem's operands. Its outputs are the result, then kept statistics."""
-    pipeline, norm = Pipeline("triton", *problem[:6]), problem.norm
-    input, weight, bias, mean, variance, residual = pipeline.inputs
+    pipeline, norm = Pipeline("triton", *problem.operands), problem.norm
+    input, weight, bias, mean, variance, slopes, residual, statistics = pipeline.inputs
     output = pipeline.output(problem.output)
     remainder = None
-    if norm.op != "rms_norm" and not mean:
+    if statistics:
+        mean, variance, remainder = split_statistics(statistics)
+    elif norm.op != "rms_norm" and not mean:
         allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
         statistics = allocate(statistics_layout(norm.op, input.layout.shape))
         mean, variance, remainder = _add_statistics(pipeline, norm, statistics, device)
 
     tensors = [buffer.layout for buffer in (output, input, residual) if buffer]
-    tiled = tiling(norm, tensors, _TILE_ELEMENTS, has_images(mean and mean.layout))
-    buffers = [output, input, weight, bias, residual]
+    tiled = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, has_images(mean and mean.layout))
+    buffers = [output, input, weight, bias]
     kernel, programs = portable.rms_normalize, tiled.pixel_tiles
     if mean:
         kernel, programs = portable.standardize, tiled.tiles
-        buffers += mean, variance, remainder
+        buffers += slopes, residual, mean, variance, remainder
     add_launch(pipeline, kernel, programs, buffers, tiled.arguments)
     pipeline.kernel = tiled.name(kernel)
     return pipeline

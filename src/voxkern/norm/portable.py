@@ -17,6 +17,7 @@ def standardize(
     input,
     weight,
     bias,
+    slopes,
     residual,
     means,  # this and the next two: for each image of `axes`, one value a channel
     variances,
@@ -25,8 +26,10 @@ def standardize(
     axes,
     eps,
     slope,
+    slope_step,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    RESIDUAL_LAST: tl.constexpr,
 ):
     at = locate(tl.program_id(0).to(TILE.index), space, TILE)
     channel, image = at[1], at[2]
@@ -38,7 +41,14 @@ def standardize(
     if weight is not None:
         factor *= per_channel(weight, channel, space)
     values *= factor
-    _finish(output, values, bias, residual, at, space, axes, slope, TILE, ACTIVATION)
+    if bias is not None:
+        values += per_channel(bias, channel, space)
+    if residual is not None and not RESIDUAL_LAST:
+        values += load(residual, at, space, axes, 2, TILE)
+    values = activate(values, slope_of(slopes, slope, slope_step, channel, space), ACTIVATION)
+    if residual is not None and RESIDUAL_LAST:
+        values += load(residual, at, space, axes, 2, TILE)
+    store(output, values, at, space, axes, 0, TILE)
 
 
 @triton.jit
@@ -47,10 +57,10 @@ def rms_normalize(
     input,
     weight,
     bias,
-    residual,
     space,
     axes,
     eps,
+    floor,
     slope,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -66,7 +76,8 @@ def rms_normalize(
             at = (pixel, step * TILE.channels + lane, image)
             more = load(input, at, space, axes, 1, TILE)
             squares += more * more
-    factor = tl.rsqrt(tl.sum(squares, 1) / space[1] + eps)[:, None]
+    square = tl.sum(squares, 1) / space[1]
+    factor = tl.rsqrt(tl.where(square < floor, floor, square) + eps)[:, None]
 
     for step in range(steps):
         place = (pixel, step * TILE.channels + lane, image)
@@ -74,7 +85,9 @@ def rms_normalize(
         scaled *= factor
         if weight is not None:
             scaled *= per_channel(weight, place[1], space)
-        _finish(output, scaled, bias, residual, place, space, axes, slope, TILE, ACTIVATION)
+        if bias is not None:
+            scaled += per_channel(bias, place[1], space)
+        store(output, activate(scaled, slope, ACTIVATION), place, space, axes, 0, TILE)
 
 
 @triton.jit
@@ -108,23 +121,11 @@ def _gaps(means, remainders, at, exists, pivot):
 
 
 @triton.jit
-def _finish(
-    output,
-    values,
-    bias,
-    residual,
-    at,
-    space,
-    axes,
-    slope,
-    TILE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-):
-    if bias is not None:
-        values += per_channel(bias, at[1], space)
-    if residual is not None:
-        values += load(residual, at, space, axes, 2, TILE)
-    store(output, activate(values, slope, ACTIVATION), at, space, axes, 0, TILE)
+def slope_of(slopes, slope, step, channel, space):
+    """A PReLU's for each channel, or else the one of the activation."""
+    if slopes is not None:
+        slope = tl.load(slopes + channel * step, channel < space[1], 0.0).to(tl.float32)[None, :]
+    return slope
 
 
 @triton.jit

@@ -11,8 +11,6 @@ from voxkern.runtime.arguments import autocast_dtype, check_tensor
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
 
-NORM_SCHEMA = "str op, float eps, str activation, float slope, int groups, int dim"
-
 
 class Norm(NamedTuple):
     op: str  # the public op's name
@@ -20,15 +18,17 @@ class Norm(NamedTuple):
     activation: Nonlinearity = IDENTITY
     groups: int = 1  # of a group norm
     dim: int = 1  # the channels'
+    floor: float = 0.0  # of an RMS norm's mean square
+    residual_last: bool = False  # a residual is added after the activation, and not before it
 
     @property
     def flat(self) -> tuple[Any, ...]:
-        """As `NORM_SCHEMA` has it."""
-        return self.op, self.eps, *self.activation, self.groups, self.dim
+        """For the ops that `torch.compile` sees."""
+        return self.op, self.eps, *self.activation, *self[3:]
 
     @classmethod
-    def from_flat(cls, op: str, eps: float, name: str, slope: float, groups: int, dim: int) -> Self:
-        return cls(op, eps, Nonlinearity(name, slope), groups, dim)
+    def from_flat(cls, op: str, eps: float, name: str, slope: float, *rest: Any) -> Self:
+        return cls(op, eps, Nonlinearity(name, slope), *rest)
 
     def measured_dims(self, rank: int) -> tuple[int, ...]:
         """The axes that each channel's statistics span."""
@@ -38,35 +38,78 @@ class Norm(NamedTuple):
         return math.prod([input.shape[dim] for dim in self.measured_dims(input.dim())])
 
 
+class Measure(NamedTuple):
+    """The statistics that a norm needs of its input."""
+
+    groups: int  # of channels
+    whole_batch: bool = False  # and not each image
+
+    @classmethod
+    def of(cls, norm: Norm, channels: int) -> Self:
+        return cls(norm.groups if norm.op == "group_norm" else channels, norm.op == "batch_norm")
+
+    @property
+    def norm(self) -> Norm:
+        return Norm("batch_norm" if self.whole_batch else "group_norm", 0.0, groups=self.groups)
+
+    def statistics(self, shape: Sequence[int]) -> Layout:
+        return statistics_layout(self.norm.op, shape)
+
+
 class Problem(NamedTuple):
     """The result is activation(standardized * weight + bias + residual)."""
 
-    input: Layout
-    weight: Layout | None  # this and the next three: contiguous, with a value for each channel
-    bias: Layout | None
-    mean: Layout | None  # given, and so not measured
-    variance: Layout | None
-    residual: Layout | None
     norm: Norm
     output: Layout
-    keeps_statistics: bool = False  # as a second output: see `statistics_layout`
+    keeps_statistics: bool  # that it measures, as a second output: see `statistics_layout`
+    input: Layout
+    weight: Layout | None = None  # this and the next three: contiguous, one value a channel
+    bias: Layout | None = None
+    mean: Layout | None = None  # given, and so not measured
+    variance: Layout | None = None
+    slopes: Layout | None = None  # a PReLU's, in place of the activation's one. Any stride.
+    residual: Layout | None = None
+    statistics: Layout | None = None  # that the layer before has measured
+
+    @property
+    def operands(self) -> tuple[Layout | None, ...]:
+        return self[3:]
 
 
 class Backward(NamedTuple):
+    norm: Norm
+    wanted: tuple[bool, ...]  # of the input, the weight, the bias and the slopes
     input: Layout
     gradient: Layout  # of the output
-    weight: Layout | None  # this and the next three: contiguous
-    bias: Layout | None
-    mean: Layout | None  # this and the next, where they were given
-    variance: Layout | None
-    statistics: Layout | None  # where they were measured
-    norm: Norm
-    wanted: tuple[bool, ...]  # of the input, the weight and the bias
+    weight: Layout | None = None  # this and the next four are as in `Problem`
+    bias: Layout | None = None
+    mean: Layout | None = None
+    variance: Layout | None = None
+    slopes: Layout | None = None
+    statistics: Layout | None = None  # where they were measured
+    # Where a residual came before the activation: the output if that tells the activation's
+    # gradient, as the next layer saves it anyway, or else the residual.
+    kept: Layout | None = None
+    added: Layout | None = None  # the input's gradient from its other readers
+
+    @property
+    def operands(self) -> tuple[Layout | None, ...]:
+        return self[2:]
 
     def results(self) -> list[Layout | None]:
-        affine = [found and Layout(found.shape, (1,), found.dtype) for found in self[2:4]]
-        layouts = output_layout(self.input, self.input.dtype), *affine
-        return [layout if wish else None for layout, wish in zip(layouts, self.wanted, strict=True)]
+        """Those that are wanted, and with `kept`, the residual's."""
+        per_channel = self.weight, self.bias, self.slopes
+        layouts = [
+            output_layout(self.input, self.input.dtype),
+            *(found and Layout(found.shape, (1,), found.dtype) for found in per_channel),
+        ]
+        wanted = [each if wish else None for each, wish in zip(layouts, self.wanted, strict=True)]
+        return [*wanted, self.kept and output_layout(self.input, self.gradient.dtype)]
+
+
+def keeps_output(norm: Norm, slopes: object) -> bool:
+    """See `Backward.kept`."""
+    return norm.activation.keeps_sign and slopes is None
 
 
 def output_layout(input: Layout, dtype: torch.dtype) -> Layout:

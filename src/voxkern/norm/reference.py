@@ -1,7 +1,7 @@
 """The same norms from PyTorch's own ops: the `torch` backend, and gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,38 +18,45 @@ class Running(NamedTuple):
     momentum: float | None = 0.0
 
 
-def normalize(
-    norm: Norm,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    residual: Tensor | None = None,
-) -> Tensor:
+class Operands(NamedTuple):
+    """Those that have a gradient."""
+
+    input: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    slopes: Tensor | None = None  # a PReLU's, for each channel
+    residual: Tensor | None = None
+
+
+def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
+    input, weight, bias, slopes, residual = operands
     if norm.op == "group_norm":
         output = F.group_norm(input, norm.groups, weight, bias, norm.eps)
     elif norm.op == "rms_norm":
-        output = _rms_norm(input, weight, bias, norm.eps, norm.dim)
+        output = _rms_norm(input, weight, bias, norm)
     else:
         mean, variance, momentum = running
         op = F.batch_norm if norm.op == "batch_norm" else F.instance_norm
         measures = momentum is not None
         output = op(input, mean, variance, weight, bias, measures, momentum or 0.0, norm.eps)
-    return norm.activation(output if residual is None else (output + residual).to(output.dtype))
+    if residual is not None and not norm.residual_last:
+        output = output + residual
+    output = norm.activation(output) if slopes is None else F.prelu(output, slopes.to(output.dtype))
+    return output + residual if residual is not None and norm.residual_last else output
 
 
 def gradients(
-    grad_output: Tensor, norm: Norm, operands: Sequence[Tensor | None], running: Running
+    grad_output: Tensor, norm: Norm, operands: Operands, running: Running
 ) -> list[Tensor | None]:
-    """Of input, weight and bias, by running PyTorch's op in fp32. They can be differentiated."""
+    """Of each operand, by running PyTorch's ops in fp32. They can be differentiated."""
 
-    def forward(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return normalize(norm, input, weight, bias, running)
+    def forward(*tensors: Any) -> Tensor:
+        return normalize(norm, Operands(*tensors), running)
 
-    return differentiate(forward, operands, grad_output)
+    return _differentiate_in_fp32(forward, operands, grad_output)
 
 
-def differentiate(
+def _differentiate_in_fp32(
     function: Callable[..., Tensor], operands: Sequence[Tensor | None], grad_output: Tensor
 ) -> list[Tensor | None]:
     """The gradient of each operand that is there, with the function run on them in fp32."""
@@ -60,7 +67,7 @@ def differentiate(
 
     # On the CPU, PyTorch's instance norm of one image misreads a channels-last gradient.
     gradient = grad_output.float().contiguous()
-    if torch.compiler.is_compiling():  # which cannot trace `autograd.grad`
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace `autograd.grad`
         (found,) = torch.func.vjp(forward, given)[1](gradient)
     else:  # `vjp` refuses to run under saved-tensor hooks
         found = _differentiate(forward, given, gradient)
@@ -82,12 +89,11 @@ def _differentiate(
     return dict(zip(aliases, found, strict=True))
 
 
-def _rms_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dim: int
-) -> Tensor:
+def _rms_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
-    values = values * torch.rsqrt(values.square().mean(dim, keepdim=True) + eps)
-    per_channel = [-1] + [1] * (input.dim() - 1 - dim)
+    square = values.square().mean(norm.dim, keepdim=True)
+    values = values * torch.rsqrt(square.clamp_min(norm.floor) + norm.eps)
+    per_channel = [-1] + [1] * (input.dim() - 1 - norm.dim)
     if weight is not None:
         values = values * weight.reshape(per_channel)
     if bias is not None:

@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
     images: int
     pixel_tiles: int
     channel_tiles: int
-    arguments: dict[str, Any]  # those that every tiled kernel takes
+    arguments: dict[str, Any]  # of which each tiled kernel takes those that it names
 
     @property
     def tiles(self) -> int:
@@ -55,7 +55,9 @@ def has_images(statistics: Layout | None) -> bool:
     return statistics is not None and len(statistics.shape) > 1
 
 
-def tiling(norm: Norm, tensors: Sequence[Layout], elements: int, per_image: bool) -> Tiling:
+def tiling(
+    norm: Norm, slopes: Layout | None, tensors: Sequence[Layout], elements: int, per_image: bool
+) -> Tiling:
     """The first tensor sets the order. A tile stays within one image if `per_image`."""
     shape, image_dims = tensors[0].shape, [0] * per_image
     pixel_dims = [dim for dim in range(len(shape)) if dim not in (norm.dim, *image_dims)]
@@ -79,8 +81,10 @@ def tiling(norm: Norm, tensors: Sequence[Layout], elements: int, per_image: bool
         "space": (Multiple(pixels, pixel_vector), Multiple(channels, math.gcd(channels, 8))),
         "axes": tuple(tuple(map(walk, axes)) for axes in walks),
         "eps": norm.eps,
+        "floor": norm.floor,
         "slope": norm.activation.slope,
-    } | constants(TILE=tile, ACTIVATION=norm.activation.name)
+        "slope_step": slopes.strides[0] if slopes else 0,
+    } | constants(TILE=tile, ACTIVATION=norm.activation.name, RESIDUAL_LAST=norm.residual_last)
     return Tiling(tile, images, ceil_div(pixels, sides[0]), ceil_div(channels, sides[1]), arguments)
 
 

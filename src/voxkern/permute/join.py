@@ -7,13 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.runtime import trace
+from voxkern.runtime import routing, trace
+from voxkern.runtime.backend import current_backend
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
+from voxkern.runtime.library import is_compiling
 from voxkern.runtime.pipeline import Pipeline
 
+_LEAST_ELEMENTS = 2**22  # PyTorch copies at half speed, but starts sooner
 
-def join_channels(parts: Sequence[Tensor]) -> Tensor:
-    """The caller has made sure that our kernels can run, and that the parts match."""
+
+def join_channels(*parts: Tensor) -> Tensor:
+    """Of batches that match, and have one type."""
+    first = parts[0]
+    if is_compiling() or first.numel() < _LEAST_ELEMENTS or first.stride(1) > 1:
+        return torch.cat(parts, 1)
+    if routing.obstacle_on(first.device, current_backend()):
+        return torch.cat(parts, 1)
     return _Join.apply(*parts)  # type: ignore[no-any-return]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from voxkern.permute.portable import copy_tiles, fill_zeros
+from voxkern.permute.portable import copy_tiles
 from voxkern.runtime.axes import Axis, axes_of, memory_order, merged, tile_side, vector_width, walk
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
 from voxkern.runtime.pipeline import Pipeline
@@ -33,10 +33,12 @@ class Tile:
     offset: tl.dtype
 
 
-def plan(source: Layout) -> Pipeline:
-    """A contiguous copy of a non-empty tensor."""
+def plan(source: Layout, result: Layout | None = None) -> Pipeline:
+    """A copy of a non-empty tensor, which by default is contiguous."""
     pipeline = Pipeline("triton", source)
-    target = pipeline.output(Layout.dense(source.shape, source.dtype, channels_last=False))
+    target = pipeline.output(
+        result or Layout.dense(source.shape, source.dtype, channels_last=False)
+    )
     launch = copy_launch(target.layout, source)
     pipeline.add(launch, target, *pipeline.inputs)
     tile = launch.arguments["TILE"].value
@@ -94,12 +96,6 @@ def copy_launch(
         tensors = target._replace(dtype=bits), source._replace(dtype=bits)
     programs = batch * ceil_div(columns, tile_columns) * ceil_div(rows, tile_rows)
     return TritonLaunch(copy_tiles, programs, tensors, arguments, warps)
-
-
-def zeros_launch(target: Layout) -> TritonLaunch:
-    """For a short, dense tensor."""
-    arguments = {"count": target.numel} | constants(TILE=512)
-    return TritonLaunch(fill_zeros, ceil_div(target.numel, 512), (target,), arguments, warps=4)
 
 
 def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], list[int]]:

@@ -62,9 +62,3 @@ def round_to_tf32(values):
 def _grid(outer, inner, outer_axes, inner_axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr):
     across = offsets(inner, inner_axes, OFFSET, VECTOR, INNER=VECTOR > 1 or outer.shape[0] > 1)
     return offsets(outer, outer_axes, OFFSET, VECTOR)[:, None] + across[None, :]
-
-
-@triton.jit
-def fill_zeros(target, count, TILE: tl.constexpr):
-    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    tl.store(target + at, 0.0, at < count)

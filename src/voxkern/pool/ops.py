@@ -11,7 +11,7 @@ from voxkern.pool import reference
 from voxkern.pool.problem import MOST_TAPS, Problem, Window, output_shape, parse_window
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
-from voxkern.runtime.backend import current_backend, decline
+from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
 from voxkern.runtime.library import applier, opaque
@@ -51,6 +51,11 @@ def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     left = routing.route(input)
     if not left and window.taps > MOST_TAPS:
         left = decline(current_backend(), f"the window has over {MOST_TAPS:,} taps")
+    return pool(input, window, indices, left)
+
+
+def pool(input: Tensor, window: Window, indices: bool, left: LeftToTorch | None) -> Any:
+    """For arguments that are known to be right. The result, and then any indices."""
     if input.is_cpu and input.dtype in routing.DTYPES and autocast_dtype(input):
         input = input.float()  # as the CPU's autocast has it
     needs_gradient = routing.needs_gradient(input)

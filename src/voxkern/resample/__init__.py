@@ -1,1 +1,1 @@
-"""Linear upsampling and average pooling of channels-last volumes. Only forward passes."""
+"""Linear upsampling and average pooling of channels-last volumes."""

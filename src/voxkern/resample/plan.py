@@ -1,6 +1,7 @@
 """Tiles and arguments for the resampling kernels."""
 
 import math
+from typing import Any
 
 import triton.language as tl
 
@@ -16,6 +17,40 @@ _TILE_ELEMENTS = 1024  # one 16-bit vector for each thread and tap
 
 def plan(input: Layout, output: Layout, method: Linear | Average) -> Pipeline:
     """Both are 5D. The output is dense and channels-last."""
+    if isinstance(method, Linear):
+        arguments = method._asdict() | constants(TAPS=method.taps)
+        return _pipeline(portable.interpolate, input, output, arguments)
+    arguments = {"stride": method.stride, "padding": method.padding}
+    arguments |= constants(TAPS=method.size, COUNTS_PADDING=int(method.counts_padding))
+    return _pipeline(portable.average_pool, input, output, arguments)
+
+
+def plan_gradient(gradient: Layout, result: Layout, method: Linear) -> Pipeline:
+    """One axis at a time, which takes the sum of their taps and not their product. The volume
+    shrinks with each pass, so all of them read less than twice the gradient.
+    """
+    axes = [axis for axis, taps in enumerate(method.taps) if taps > 1] or [0]
+    pipeline = Pipeline("triton", gradient)
+    source = pipeline.inputs[0]
+    for axis in axes:
+        if axis == axes[-1]:
+            target = pipeline.output(result)
+        else:
+            shape = list(source.layout.shape)
+            shape[2 + axis] = result.shape[2 + axis]
+            target = pipeline.scratch(Layout.dense(shape, gradient.dtype, channels_last=True))
+        step, start = method.steps[axis], method.starts[axis]
+        count = source.layout.shape[2 + axis]
+        arguments = {"step": step, "start": start, "rate": 1 / step if step else 0.0}
+        arguments |= {"reach": min(math.ceil(2 / step) + 2, count) if step else count}
+        arguments |= {"size": target.layout.shape[2 + axis]} | constants(AXIS=axis)
+        part = _pipeline(portable.interpolate_back, source.layout, target.layout, arguments)
+        pipeline.add(part.steps[0][0], target, source)
+        pipeline.kernel, source = part.kernel, target
+    return pipeline
+
+
+def _pipeline(kernel: Any, input: Layout, output: Layout, own: dict[str, Any]) -> Pipeline:
     images, channels, *out_size = output.shape
     pixels, across = images * math.prod(out_size), tile_side(channels, 128)
     tile = _TILE_ELEMENTS // across, across
@@ -30,18 +65,10 @@ def plan(input: Layout, output: Layout, method: Linear | Average) -> Pipeline:
         "in_size": input.shape[2:],
         "strides": strides,
     } | constants(TILE=tile, INDEX=index_type(2 * input.span, output.span + _TILE_ELEMENTS))
-    if isinstance(method, Linear):
-        kernel = portable.interpolate
-        taps = [1 if axis == (1, 0) else 2 for axis in zip(*method, strict=True)]
-        arguments |= method._asdict() | constants(TAPS=tuple(taps))
-    else:
-        kernel = portable.average_pool
-        arguments |= {"stride": method.stride, "padding": method.padding}
-        arguments |= constants(TAPS=method.size, COUNTS_PADDING=int(method.counts_padding))
 
     pipeline = Pipeline("triton", input)
     programs = ceil_div(pixels, tile[0]) * ceil_div(channels, tile[1])
-    launch = TritonLaunch(kernel, programs, (output, input), arguments, warps=4)
+    launch = TritonLaunch(kernel, programs, (output, input), arguments | own, warps=4)
     pipeline.add(launch, pipeline.output(output), *pipeline.inputs)
     pipeline.kernel = f"{kernel.__name__} {tile[0]}x{tile[1]}"
     return pipeline

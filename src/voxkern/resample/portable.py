@@ -33,15 +33,59 @@ def interpolate(
         for axis in tl.static_range(3):
             at = position[axis]
             if TAPS[axis] == 2:
-                place = tl.maximum(at.to(tl.float32) * steps[axis] + starts[axis], 0.0)
-                at = tl.minimum(place.to(INDEX), in_size[axis] - 1)
-                share = place - at.to(tl.float32)
+                at, share = _between(at, steps[axis], starts[axis], in_size[axis])
                 upper = _tap_on(axis, tap, TAPS)
                 weight *= tl.where(upper == 1, share, 1 - share)
                 at = tl.minimum(at + upper, in_size[axis] - 1)
             offset += at * strides[2 + axis]
         sums += tl.load(input + offset, exists, 0.0).to(tl.float32) * weight
     tl.store(output + pixel * channels + channel, sums, exists)
+
+
+@triton.jit
+def interpolate_back(
+    output,
+    input,  # the gradient, of the output's size on all axes but AXIS
+    pixels,
+    channels,
+    out_size,  # as divisors
+    in_size,
+    strides,
+    step,
+    start,
+    rate,  # 1 / step, or 0
+    reach,  # how many of the gradient's pixels may have read one pixel
+    size,  # of the output, along AXIS
+    AXIS: tl.constexpr,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    """Each pixel gathers from those that read it, so it needs no atomics."""
+    pixel, channel, image, position = _locate(pixels, channels, out_size, TILE, INDEX)
+    input += image * strides[0] + channel * strides[1]
+    for axis in tl.static_range(3):
+        if axis != AXIS:
+            input += position[axis] * strides[2 + axis]
+    own = position[AXIS]
+    exists = (pixel < pixels) & (channel < channels)
+    first = tl.maximum((own.to(tl.float32) - 1 - start) * rate, 0.0).to(INDEX)
+    sums = tl.zeros(TILE, tl.float32)
+    for turn in range(reach):
+        at = first + turn
+        lower, share = _between(at, step, start, size)
+        upper = tl.minimum(lower + 1, size - 1)
+        weight = tl.where(lower == own, 1 - share, 0.0) + tl.where(upper == own, share, 0.0)
+        reads = (at < in_size[AXIS]) & ((lower == own) | (upper == own))
+        sums += tl.load(input + at * strides[2 + AXIS], exists & reads, 0.0).to(tl.float32) * weight
+    tl.store(output + pixel * channels + channel, sums, exists)
+
+
+@triton.jit
+def _between(at, step, start, size):
+    """The lower of the two inputs that an output reads, and the upper one's share."""
+    place = tl.maximum(at.to(tl.float32) * step + start, 0.0)
+    lower = tl.minimum(place.to(at.dtype), size - 1)
+    return lower, place - lower.to(tl.float32)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Resamplings without their data. Each field has an entry for depth, height and width."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 MOST_TAPS = 128  # of an average: the kernel's loops are unrolled
 
@@ -10,6 +11,28 @@ class Linear(NamedTuple):
 
     steps: tuple[float, ...]
     starts: tuple[float, ...]
+
+    @classmethod
+    def of(
+        cls,
+        old: Sequence[int],
+        new: Sequence[int],
+        factors: Sequence[float] | None,
+        align_corners: bool,
+    ) -> Self:
+        """As `F.interpolate` has it, for one to three axes. Without factors, the sizes decide."""
+        if align_corners:
+            steps = [(a - 1) / (b - 1) if b > 1 else 0.0 for a, b in zip(old, new, strict=True)]
+        else:
+            steps = [1 / f for f in factors or [b / a for a, b in zip(old, new, strict=True)]]
+        starts = [0.0 if align_corners else (step - 1) / 2 for step in steps]
+        missing = 3 - len(steps)
+        return cls((*[1.0] * missing, *steps), (*[0.0] * missing, *starts))
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """2, or 1 on an axis that stays as it is."""
+        return tuple([1 if axis == (1, 0) else 2 for axis in zip(*self, strict=True)])
 
 
 class Average(NamedTuple):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 BACKENDS = ("auto", "hopper", "triton", "torch")
@@ -35,9 +35,9 @@ def backend(name: str) -> Iterator[None]:
         _choice.name = previous
 
 
-def beside_hopper() -> AbstractContextManager[None]:
+def beside_hopper() -> str:
     """In a model, `hopper` leaves all but ordinary convolutions to Triton, and refuses none."""
-    return backend("triton") if _choice.name == "hopper" else nullcontext()
+    return "triton" if _choice.name == "hopper" else _choice.name
 
 
 @dataclass(frozen=True)

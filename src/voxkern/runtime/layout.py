@@ -77,6 +77,16 @@ class Layout(NamedTuple):
             least = strides[axis] * shape[axis]
         return True
 
+    def inner_first(self) -> tuple[int, ...]:
+        """The order of its axes in memory. Where unit axes leave a choice, a format's own."""
+        axes = range(len(self.shape))
+        usual = self.dense(self.shape, self.dtype, channels_last=False).strides
+        if self.strides == usual or 0 in self.strides:
+            return tuple(reversed(axes))
+        if len(axes) in (4, 5) and self.looks_channels_last():
+            return (1, *reversed(axes[2:]), 0)
+        return tuple(sorted(axes, key=lambda axis: (self.strides[axis], self.shape[axis], -axis)))
+
     def has_channel_vectors(self) -> bool:
         """Whether each pixel's channels are whole, aligned vectors. Gaps between are fine."""
         axes = list(zip(self.shape, self.strides, strict=True))

@@ -8,22 +8,29 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("voxkern", "DEF")
+_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_compiling() -> bool:
+    """Also while AOTAutograd traces a call that Dynamo has kept whole."""
+    return torch.compiler.is_compiling() or _dispatch_mode(_FAKE) is not None
 
 
 def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """Register a function as an op. Eager calls skip the dispatcher, which is slow.
 
     Both functions get tuples for the schema's lists. The fake must return the true strides.
+    Exported programs hold the forward ops, so those only gain arguments at the end, with defaults.
     """
 
     def register(function: Function) -> Function:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, _with_tuples(function), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"voxkern::{name}", _with_tuples(fake), lib=_library)
         op = getattr(torch.ops.voxkern, name).default
+        _library.impl(name, _as_called(function, op), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"voxkern::{name}", _as_called(fake, op), lib=_library)
 
         def call(*arguments: Any) -> Any:
-            return op(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+            return op(*arguments) if is_compiling() else function(*arguments)
 
         return cast(Function, call)
 
@@ -35,7 +42,7 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def apply(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return function.apply(*_without_repeats(arguments))
         return bare(*arguments)
 
@@ -52,5 +59,12 @@ def _without_repeats(arguments: Sequence[Any]) -> list[Any]:
     return distinct
 
 
-def _with_tuples(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: function(*(tuple(v) if isinstance(v, list) else v for v in values))
+def _as_called(function: Callable[..., Any], op: Any) -> Callable[..., Any]:
+    """The dispatcher leaves out the last arguments where they have their defaults."""
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+
+    def call(*values: Any) -> Any:
+        values += defaults[len(values) :]
+        return function(*(tuple(value) if isinstance(value, list) else value for value in values))
+
+    return call

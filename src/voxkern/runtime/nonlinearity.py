@@ -20,8 +20,12 @@ class Nonlinearity(NamedTuple):
         slope = [self.slope] * (self.name == "leaky_relu")
         return input if self.name == "identity" else getattr(aten, self.name)(input, *slope)
 
+    @property
+    def keeps_sign(self) -> bool:
+        """Then its result tells its gradient."""
+        return self.name == "relu" or (self.name == "leaky_relu" and self.slope > 0)
+
     def gradient_by_result(self, gradient: Tensor, result: Tensor) -> Any:
-        """Of a ReLU, or a leaky one with a positive slope: its result keeps its input's sign."""
         if self.name == "relu":
             return aten.threshold_backward(gradient, result, 0)
         return aten.leaky_relu_backward(gradient, result, self.slope, True)

@@ -52,6 +52,15 @@ class Pipeline:
         self._held_bytes = 0  # of those, what is not lent to included pipelines
         self.outputs: list[Layout] = []
 
+    @property
+    def family(self) -> str:
+        """Its main kernel, without the tile."""
+        return self.kernel.partition(" ")[0]
+
+    def add_input(self, layout: Layout) -> Buffer:
+        self.inputs.append(buffer := Buffer(layout, "input", len(self.inputs)))
+        return buffer
+
     def output(self, layout: Layout) -> Buffer:
         self.outputs.append(layout._replace(shape=tuple(layout.shape)))  # and no `torch.Size`
         return Buffer(layout, "output", len(self.outputs) - 1)

@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 
 from voxkern.runtime.backend import LeftToTorch, current_backend, decline
 from voxkern.runtime.device import Device, describe
+from voxkern.runtime.library import is_compiling
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}  # whose ops mean what they say
@@ -84,11 +85,6 @@ def may_be_recomputing(input: Tensor, *others: Tensor | None) -> bool:
     return may_be_in_a_checkpoint() and not obstacle_on(input.device, "triton")
 
 
-def layer_obstacle(device: torch.device) -> str | None:
-    """Why a layer should run its stock code. In a checkpoint, no backend changes the answer."""
-    return obstacle_on(device, "triton" if may_be_in_a_checkpoint() else current_backend())
-
-
 def may_be_in_a_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and torch.is_grad_enabled()
@@ -100,7 +96,7 @@ def cannot_run_triton(tensor: Tensor) -> bool:
 
 def backward_needs_torch(*gradients: Tensor | None, any_dtype: bool = False) -> bool:
     """Our backward kernels cannot be differentiated again, or run on a batch of gradients."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     return torch.is_grad_enabled() or bool(
         obstacle(*gradients, any_dtype=any_dtype)

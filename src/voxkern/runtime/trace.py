@@ -1,13 +1,15 @@
 """The record of ops that `explain` reads."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.library import is_compiling
 from voxkern.runtime.pipeline import Pipeline
 
 
@@ -27,6 +29,9 @@ class _Recording(threading.local):
     def __init__(self) -> None:
         self.calls: list[Call] | None = None  # None while nobody listens
         self.layer = ""  # the module that is running
+        self.path = ""  # its name in the model, with a final dot
+        self.fused = ""  # the model's other ops that the running op stands for
+        self.unhooked: Callable[[], AbstractContextManager[Any]] = nullcontext  # see `explain`
         self.deferred = 0  # convolutions whose calls are still to come, or came late
 
 
@@ -36,12 +41,27 @@ recording = _Recording()
 @contextmanager
 def record() -> Iterator[list[Call]]:
     calls: list[Call] = []
-    outer = recording.calls, recording.layer
-    recording.calls, recording.layer = calls, ""
+    outer = dict(vars(recording))
+    recording.calls, recording.layer, recording.path = calls, "", ""
     try:
         yield calls
     finally:
-        recording.calls, recording.layer = outer
+        vars(recording).update(outer)
+
+
+@contextmanager
+def labelled(layer: str, fused: str) -> Iterator[None]:
+    """For the ops of a captured graph, which runs with no modules around it."""
+    outer = recording.layer, recording.fused
+    recording.layer, recording.fused = recording.path + layer if layer else recording.layer, fused
+    try:
+        yield
+    finally:
+        recording.layer, recording.fused = outer
+
+
+def is_listening() -> bool:
+    return not torch.compiler.is_compiling() and recording.calls is not None and not is_compiling()
 
 
 def note(
@@ -51,16 +71,21 @@ def note(
     dtype: torch.dtype | None = None,
     backward: str = "",
 ) -> None:
-    if torch.compiler.is_compiling() or recording.calls is None:
+    if not is_listening():
         return
     operands = described(dtype or tensors[0].dtype, *(tensor.shape for tensor in tensors))
     if isinstance(plan, Pipeline):
-        call = Call(op, operands, plan.backend, plan.kernel, "", backward, recording.layer)
+        call = Call(op, operands, plan.backend, plan.kernel, "", backward)
     else:
         needed = torch.is_grad_enabled() and tensors[0].requires_grad
         backward = backward or "torch" * needed
-        call = Call(op, operands, "torch", "", plan.reason, backward, recording.layer)
-    recording.calls.append(call)
+        call = Call(op, operands, "torch", "", plan.reason, backward)
+    add(call)
+
+
+def add(call: Call) -> None:
+    assert recording.calls is not None
+    recording.calls.append(replace(call, layer=recording.layer, fused=recording.fused))
 
 
 def described(dtype: torch.dtype, *shapes: Sequence[int]) -> str:

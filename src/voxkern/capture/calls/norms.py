@@ -1,6 +1,7 @@
 """Norms. Each becomes its statistics and pointwise ops, so that the ops around it join its pass."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from voxkern.capture.calls.translation import (
     translates,
 )
 from voxkern.conv.problem import RmsNorm
-from voxkern.fusion.graph import AxisNorm, Node, pointwise, reshaped, summed
+from voxkern.fusion.graph import AxisNorm, Node, Normalize, pointwise, reshaped, summed
 from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MOST_SUMMED
 
@@ -31,7 +32,10 @@ def _group_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Computed:
-    return _measured(call, input, Norm("group_norm", float(eps), groups=num_groups), weight, bias)
+    norm = Norm("group_norm", float(eps), groups=num_groups)
+    if call.differentiable:
+        return _whole(call, norm, (input, weight, bias, None, None), True, 0.0)
+    return _measured(call, input, norm, weight, bias)
 
 
 @translates("instance_norm", F, starts=True)
@@ -46,6 +50,9 @@ def _instance_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Computed:
+    if call.differentiable:
+        operands = input, weight, bias, running_mean, running_var
+        return _whole(call, Norm("instance_norm", float(eps)), operands, use_input_stats, momentum)
     if not use_input_stats:
         return _batch_norm(call, input, running_mean, running_var, weight, bias, eps=eps)
     require(running_mean is None and running_var is None, "it updates running statistics")
@@ -64,6 +71,9 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Computed:
+    if call.differentiable:
+        operands = input, weight, bias, running_mean, running_var
+        return _whole(call, Norm("batch_norm", float(eps)), operands, training, momentum)
     require(not training, "it is in training mode")
     sample, rank = _sample(call, input), len(input.shape)
     if running_mean is None or running_var is None:
@@ -82,6 +92,17 @@ def _measured(
     sample, rank = _sample(call, input), len(input.shape)
     node = Node("standardize", (input.node,), input.shape, sample.dtype, norm)
     return like_sample(_affine(node, weight, bias, rank - 2), sample)
+
+
+def _whole(
+    call: Call, norm: Norm, operands: Sequence[Any], measures: bool, momentum: Any
+) -> Computed:
+    """Of the input, the weight, the bias, and the running mean and variance."""
+    input, sample = operands[0], _sample(call, operands[0])
+    require(all(len(each.shape) == 1 for each in operands[1:] if each), "its operands are unusual")
+    inputs = [*(each and each.node for each in operands), None, None]
+    settings = Normalize(norm, float(momentum or 0) if measures else None)
+    return like_sample(Node("norm", inputs, input.shape, sample.dtype, settings), sample)
 
 
 def _sample(call: Call, input: Operand) -> torch.Tensor:

@@ -55,12 +55,8 @@ def _interpolate(
         all(old != new or f == 1 for (old, new), f in zip(sizes, factors, strict=True)),
         "it scales without resizing",
     )
-    if align_corners:
-        spacing = [(old - 1) / (new - 1) if new > 1 else 0.0 for old, new in sizes]
-    else:
-        spacing = [1 / factor for factor in factors]
-    starts = [0.0 if align_corners else (step - 1) / 2 for step in spacing]
-    return _in_3d(input, "resample", Linear(_lifted(spacing, 1.0), _lifted(starts, 0.0)), sample)
+    method = Linear.of(input.shape[2:], sample.shape[2:], factors, bool(align_corners))
+    return _in_3d(input, "resample", method, sample)
 
 
 @translates("avg_pool1d avg_pool2d avg_pool3d", F)

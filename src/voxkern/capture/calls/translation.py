@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from voxkern.capture.meta import Meta, dense_strides
+from voxkern.capture.meta import Meta
 from voxkern.capture.patches import Callees, is_foreign
 from voxkern.fusion.graph import Node
 from voxkern.runtime.layout import Layout
@@ -85,6 +85,7 @@ class Call:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     device: torch.device
+    differentiable: bool = False  # then a norm stays one node, whose backward pass is ours
 
     def run(self, stand_in: Callable[[Operand], Tensor]) -> Any:
         """The real function, on a stand-in for each operand."""
@@ -103,7 +104,7 @@ class Call:
         if 0 in input.meta.strides:
             raise Unknown("its input is expanded")
         shape = [min(size, limit or size) for size, limit in zip(input.shape, most, strict=True)]
-        small = Layout.ordered(shape, input.meta.dtype, _inner_first(input.meta.layout))
+        small = Layout.ordered(shape, input.meta.dtype, input.meta.layout.inner_first())
         if not input.meta.is_dense:  # some kernels keep the format only of a tensor with no gaps
             small = small._replace(strides=tuple([2 * stride for stride in small.strides]))
         if len(shape) in (4, 5) and small.looks_channels_last() != input.meta.looks_channels_last:
@@ -130,22 +131,13 @@ class Call:
 
 def like_sample(node: Node, sample: Tensor) -> Computed:
     """The node, with the sample's type, and with its axes in the sample's order."""
-    order = _inner_first(Layout.of_fake(sample))
+    order = Layout.of_fake(sample).inner_first()
     typed = Node(node.op, node.inputs, node.shape, sample.dtype, node.settings)
     if node.op in ("view", "pad", "operand", "max_pool"):  # these keep their input's
         typed = (
             node if node.dtype == sample.dtype else Node("cast", (node,), node.shape, sample.dtype)
         )
     return Computed(typed, Layout.ordered(node.shape, sample.dtype, order).strides)
-
-
-def _inner_first(layout: Layout) -> list[int]:
-    rank = len(layout.shape)
-    if layout.strides == dense_strides(layout.shape):
-        return list(range(rank))[::-1]
-    if rank in (4, 5) and layout.looks_channels_last():
-        return [1, *range(rank - 1, 1, -1), 0]
-    return sorted(range(rank), key=lambda axis: (layout.strides[axis], layout.shape[axis], -axis))
 
 
 def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

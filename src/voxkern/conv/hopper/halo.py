@@ -141,7 +141,7 @@ def multiplied_share(problem: Problem) -> float:
 
 def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
     if not statistics.can_tally(problem, schedule):
-        problem = problem._replace(measured_groups=0)
+        problem = problem._replace(measure=None)
     operands = Operands("hopper", problem, VECTOR_BYTES // problem.dtype.itemsize)
     if _needs_border(operands.problem):
         operands.copy_with_border()
@@ -151,7 +151,7 @@ def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
         operands.problem, operands.weight.layout, Work.of(problem), schedule, device.processors
     )
     name = f"halo_conv {schedule.tile}" + " with rms_norm" * (problem.rms_norm is not None)
-    if not problem.measured_groups:
+    if not problem.measure:
         return operands.finish(name, launch, operands.scales, None)
     tallies = operands.scratch(statistics.tallies_layout(problem, schedule))
     pipeline = operands.finish(name, launch, operands.scales, tallies)

@@ -161,7 +161,7 @@ def plan(problem: Problem, device: Device, schedule: InPieces[Tile]) -> Pipeline
 
 
 def tile_source(tile: Tile, problem: Problem) -> Source:
-    return source(tile, problem._replace(measured_groups=0), "im2col_conv", (_stages(tile),) * 2)
+    return source(tile, problem._replace(measure=None), "im2col_conv", (_stages(tile),) * 2)
 
 
 def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:

@@ -71,7 +71,7 @@ constexpr bool NORMALIZED = {int(problem.rms_norm is not None)}, SCALED = {int(s
 constexpr bool REFLECTS_DEPTH = {int(in_depth)}, REFLECTS_PLANE = {int(any(in_plane))};
 constexpr bool JOINS_CHANNELS = {int(problem.joins_channels)};
 constexpr bool AMPLIFIED = {int(amplified)}, SHUFFLED = {int(bool(problem.shuffle))};
-constexpr bool HAS_SHIFT = {int(bool(problem.shift))}, TALLIED = {int(problem.measured_groups > 0)};
+constexpr bool HAS_SHIFT = {int(bool(problem.shift))}, TALLIED = {int(bool(problem.measure))};
 constexpr float TALLY_SCALE = {tally_scale(dtype)};
 constexpr int OUT_CHANNELS = {tile.out_channels}, PIXEL_BYTES = {tile.pixel_bytes};
 constexpr int PATCHES = {tile.patches}, SIDE = {tile.side}, STAGE_TAPS = {tile.stage_taps};

@@ -17,7 +17,6 @@ import triton.language as tl
 from voxkern.conv.hopper.schedule import Schedule, Work
 from voxkern.conv.hopper.tile import CONSUMERS
 from voxkern.conv.problem import Problem
-from voxkern.norm.problem import statistics_layout
 from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.pipeline import Buffer, Pipeline
@@ -72,16 +71,18 @@ def add_statistics(
     launch = TritonLaunch(add_tallies, programs, (sums, tallies.layout), arguments, warps=8)
     pipeline.add(launch, partial := pipeline.scratch(sums), tallies)
 
-    result, members = statistics_layout("group_norm", shape), shape[1] // problem.measured_groups
+    assert problem.measure
+    result, (groups, whole_batch) = problem.measure.statistics(shape), problem.measure
+    together = work.images if whole_batch else 1  # their parts then count as those of one image
     arguments = {
-        "images": work.images,
-        "parts": parts,
-        "groups": problem.measured_groups,
-        "members": members,
-        "pixels": math.prod(shape[2:]),
+        "images": work.images // together,
+        "parts": parts * together,
+        "groups": groups,
+        "members": shape[1] // groups,
+        "pixels": math.prod(shape[2:]) * together,
         "scale": tally_scale(problem.dtype),
     } | constants(PARTS=_MOST_PARTS, MEMBERS=16)
-    programs = work.images * problem.measured_groups
+    programs = work.images // together * groups
     launch = TritonLaunch(pool_tallies, programs, (result, sums), arguments, warps=4)
     pipeline.add(launch, pipeline.output(result), partial)
 
@@ -137,9 +138,11 @@ def pool_tallies(
     plain, squares = tl.zeros((PARTS, MEMBERS), tl.float64), tl.zeros((PARTS, MEMBERS), tl.float64)
     for first in range(0, members, MEMBERS):
         member = first + lane[None, :]
-        inside = (part < parts) & (member < members)
-        plain += tl.load(sums + 2 * member, inside, 0.0)
-        squares += tl.load(sums + 2 * member + 1, inside, 0.0)
+        for skipped in range(0, parts, PARTS):
+            inside = (skipped + part < parts) & (member < members)
+            source = sums + 2 * (skipped * channels + member)
+            plain += tl.load(source, inside, 0.0)
+            squares += tl.load(source + 1, inside, 0.0)
     count, unit = tl.cast(pixels, tl.float64) * members, tl.cast(scale, tl.float64)
     mean = tl.sum(plain) / count / unit
     variance = tl.sum(squares) / count / (unit * unit) - mean * mean

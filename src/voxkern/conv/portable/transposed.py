@@ -80,9 +80,9 @@ def plan(problem: Problem, device: Device, tile: Tile | None = None) -> Pipeline
     )
     kernel = scattered_gemm if _scatters(problem) else phased_gemm
     bias = problem.bias and Layout(problem.bias.shape, (1,), problem.bias.dtype, aligned=False)
-    tensors, programs = (output, input, weight, bias), _programs(chosen, problem)
+    tensors, programs = (output, input, weight, bias, problem.residual), _programs(chosen, problem)
     launch = TritonLaunch(kernel, programs, tensors, arguments, chosen.warps, chosen.stages)
-    return operands.finish(f"{kernel.__name__} {chosen}", launch, fused=False)
+    return operands.finish(f"{kernel.__name__} {chosen}", launch, operands.residual, fused=False)
 
 
 def _scatters(problem: Problem) -> bool:

@@ -21,6 +21,7 @@ def phased_gemm(
     input,
     weight,
     bias,
+    residual,  # laid out like the output
     pixels,  # of one phase of the output, over the whole batch
     groups,
     out_size,  # this and the next three: depth, height, width
@@ -93,8 +94,13 @@ def phased_gemm(
     for axis in tl.static_range(3):
         place = position[axis] * STRIDE[axis] + phases[axis]
         image, wanted = image * out_size[axis] + place, wanted & (place < out_size[axis])
-    output += (image * groups + group) * GROUP_CHANNELS[1] + channel[None, :]
-    tl.store(output, sums.to(output.dtype.element_ty), wanted)
+    _store(
+        output,
+        residual,
+        (image * groups + group) * GROUP_CHANNELS[1] + channel[None, :],
+        sums,
+        wanted,
+    )
 
 
 @triton.jit
@@ -103,6 +109,7 @@ def scattered_gemm(
     input,
     weight,
     bias,
+    residual,  # laid out like the output
     pixels,  # of the input, over the whole batch
     out_size,
     input_strides,
@@ -144,8 +151,15 @@ def scattered_gemm(
 
     if bias is not None:
         sums += tl.load(bias + channel).to(tl.float32)
-    output += block * GROUP_CHANNELS[1] + (within * GROUP_CHANNELS[1] + channel)
-    tl.store(output, sums.to(output.dtype.element_ty), (pixel < pixels) & (column < COLUMNS))
+    at = block * GROUP_CHANNELS[1] + (within * GROUP_CHANNELS[1] + channel)
+    _store(output, residual, at, sums, (pixel < pixels) & (column < COLUMNS))
+
+
+@triton.jit
+def _store(output, residual, at, sums, wanted):
+    if residual is not None:
+        sums += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(output + at, sums.to(output.dtype.element_ty), wanted)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Running a call to see which kernel each of its ops takes."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -43,12 +44,9 @@ def explain(model_or_op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ex
     """Run the call, and report each op's kernel, or the reason for leaving it to PyTorch."""
     with trace.record() as calls:
         labeller = _Labeller(getattr(model_or_op, "__self__", model_or_op), calls)
-        # Global hooks, so that the model itself is not touched.
-        with (
-            register_module_forward_pre_hook(labeller.enter),
-            register_module_forward_hook(labeller.leave),
-            torch.autograd.set_multithreading_enabled(False),  # so a backward pass is seen too
-        ):
+        trace.recording.unhooked = labeller.unhooked
+        # On one thread, so that a backward pass is seen too.
+        with labeller.hooked(), torch.autograd.set_multithreading_enabled(False):
             model_or_op(*args, **kwargs)
     return Explanation(calls)
 
@@ -60,21 +58,41 @@ class _Labeller:
         named = model.named_modules() if isinstance(model, nn.Module) else ()
         self.names = {id(module): name for name, module in named}
         self.calls = calls
-        self.entered: dict[int, tuple[str, int]] = {}  # the outer layer, and the calls until then
+        self.entered: dict[int, tuple[str, str, int]] = {}  # the outer layer, and the calls by then
+        self.hooks = ExitStack()
         self.thread = threading.get_ident()
+
+    def hooked(self) -> ExitStack:
+        """Global hooks, so that the model itself is not touched."""
+        self.hooks.enter_context(register_module_forward_pre_hook(self.enter))
+        self.hooks.enter_context(register_module_forward_hook(self.leave))
+        return self.hooks
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        """For a captured call, whose graph knows its layers. Dynamo would compile another."""
+        self.hooks.close()
+        try:
+            yield
+        finally:
+            self.hooked()
 
     def enter(self, module: nn.Module, inputs: Any) -> None:
         if self._is_listening():
-            self.entered[id(module)] = trace.recording.layer, self._count()
-            trace.recording.layer = self.names.get(id(module)) or type(module).__name__
+            recording, name = trace.recording, self.names.get(id(module))
+            self.entered[id(module)] = recording.layer, recording.path, self._count()
+            recording.layer, recording.path = (
+                name or type(module).__name__,
+                f"{name}." if name else "",
+            )
 
     def leave(self, module: nn.Module, inputs: Sequence[Any], output: Any) -> None:
         if not self._is_listening():
             return
-        outer, before = self.entered[id(module)]
+        *outer, before = self.entered[id(module)]
         if isinstance(module, _ConvNd) and before == self._count():
             self.calls.append(_stock_call(module, inputs, output))
-        trace.recording.layer = outer
+        trace.recording.layer, trace.recording.path = outer
 
     def _count(self) -> int:
         return len(self.calls) + trace.recording.deferred

@@ -1,0 +1,116 @@
+"""Switching a model to our ops and back, in place."""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from voxkern.capture import attach
+from voxkern.capture.other_backends import OurConvolutions
+from voxkern.capture.outermost import call_without_gradients, tensors_in, thread
+from voxkern.capture.training import call_with_gradients, is_capturing
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ENTRIES = "forward", "encode", "decode"
+_CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_NORMS = nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm
+# PyTorch's own modules that are worth a call of their own.
+_LAYERS = *_CONVOLUTIONS, *_NORMS, nn.MaxPool3d, nn.Sequential
+
+# `voxkern.models` adds one, when an old pickle has it imported.
+MIGRATIONS: list[Callable[[nn.Module], None]] = []
+
+
+def accelerate(model: Model) -> Model:
+    """Run the model on voxkern's kernels, fused by what it does, and return it.
+
+    Classes, parameters, `state_dict` keys and hooks stay. Results keep their strides.
+    """
+    for module in _modules_of(model):
+        if methods := _methods_to_wrap(type(module)):
+            for owner, name in methods:
+                attach.wrap(owner, name, _call)
+            vars(module)[attach.MARK] = _Mark(type(module))
+    return model
+
+
+accelerate.__module__ = "voxkern"  # as pickles name it
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, and return the same model."""
+    for module in _modules_of(model):
+        vars(module).pop(attach.MARK, None)
+    return model
+
+
+def _modules_of(model: object) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+    modules = list(model.modules()) if "_modules" in vars(model) else [model]  # see `_Mark`
+    for migrate in MIGRATIONS:
+        for module in modules:
+            migrate(module)
+    return modules
+
+
+def _methods_to_wrap(kind: type) -> list[tuple[type, str]]:
+    return [
+        (owner, name)
+        for name in _ENTRIES
+        if (owner := attach.owner_of(kind, name))
+        and (issubclass(kind, _LAYERS) or not owner.__module__.startswith("torch."))
+    ]
+
+
+class _Mark(NamedTuple):
+    kind: type
+
+    def __deepcopy__(self, _: Any) -> "_Mark":
+        return self
+
+    def __reduce__(self) -> Any:
+        """Another process must wrap the class too. So it accelerates an empty instance of it, and
+        takes that one's mark: the pickle then names nothing of ours but `voxkern.accelerate`.
+        """
+        kind = next(base for base in self.kind.__mro__ if "<locals>" not in base.__qualname__)
+        empty = _Pickled(copyreg._reconstructor, (kind, object, None))  # type: ignore[attr-defined]
+        return getattr, (_Pickled(accelerate, (empty,)), attach.MARK, None)
+
+
+class _Pickled:
+    """It is unpickled as the result of a call."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        if is_capturing() or not isinstance(module, _CONVOLUTIONS) or torch.compiler.is_exporting():
+            return stock(module, *args, **kwargs)
+        with OurConvolutions():
+            return stock(module, *args, **kwargs)
+    if thread.stock or torch._C._is_tracing() or is_fx_symbolic_tracing():
+        return stock(module, *args, **kwargs)
+    if _needs_gradients(module, args, kwargs):
+        return call_with_gradients(stock, module, args, kwargs)
+    return call_without_gradients(stock, module, args, kwargs)
+
+
+def _needs_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    # A DataParallel replica holds its weights as plain attributes, out of sight.
+    return (
+        any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
+        or any(parameter.requires_grad for parameter in module.parameters())
+        or getattr(module, "_is_replica", False)
+    )

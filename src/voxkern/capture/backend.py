@@ -1,0 +1,32 @@
+"""`torch.compile(model, backend="voxkern")`: our rules, and then Inductor for the rest."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import fx
+
+import voxkern.capture.dynamo  # noqa: F401
+from voxkern.capture.calls.translation import Unknown
+from voxkern.capture.fx.rewrite import rewrite
+from voxkern.capture.other_backends import restore_convolutions
+from voxkern.runtime.backend import beside_hopper
+from voxkern.runtime.routing import obstacle_on
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's."""
+    restore_convolutions(module)
+    devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
+    if any(not obstacle_on(device, beside_hopper()) for device in devices):
+        with suppress(Unknown):  # Inductor then takes all of it
+            rewrite(module)
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    return inductor(module, inputs)  # type: ignore[no-any-return]

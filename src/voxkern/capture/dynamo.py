@@ -1,0 +1,17 @@
+"""What Dynamo has to be told. Importing it takes a second, so this is imported on first use."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+
+def _script_isinstance(obj: Any, target_type: Any) -> Any:
+    """Dynamo stops at the original, which MONAI's networks call on plain tensors."""
+    if isinstance(target_type, type):
+        return isinstance(obj, target_type)
+    return torch._jit_internal._isinstance(obj, target_type)
+
+
+with suppress(ValueError):  # someone else has told it
+    torch.compiler.substitute_in_graph(torch.jit.isinstance)(_script_isinstance)

@@ -1,0 +1,1 @@
+"""Rewriting a graph of Dynamo's onto our ops, before autograd sees it."""

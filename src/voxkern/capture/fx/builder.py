@@ -1,0 +1,112 @@
+"""The graph that is being written, and which of its tensors lie our way."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from voxkern.capture.fx.calls import example, is_tensor, present
+from voxkern.permute.reorder import reordered, with_its_own_gradient_order
+from voxkern.runtime.layout import Layout
+
+_MOST_THIN_CHANNELS = 4  # which our kernels read in place, in any layout
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.hidden: set[fx.Node] = set()  # those whose strides may not be stock's
+        self._values: dict[fx.Node, fx.Node] = {}  # for the nodes of the old graph
+        self._passed: dict[fx.Node, fx.Node] = {}  # the alias that later readers take
+        self._taken_in: dict[tuple[fx.Node, bool], fx.Node] = {}
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Its result is hidden."""
+        op = "call_method" if isinstance(function, str) else "call_function"
+        node = self.graph.create_node(op, function, args, kwargs)
+        self.hidden.add(node)
+        return node
+
+    def define(self, old: fx.Node, value: fx.Node) -> None:
+        self._values[old] = value
+
+    def value_of(self, old: fx.Node) -> fx.Node:
+        return self.latest(self._values[old])
+
+    def latest(self, value: fx.Node) -> fx.Node:
+        while value in self._passed:
+            value = self._passed[value]
+        return value
+
+    def taken_in(self, old: fx.Node, converts: bool) -> fx.Node:
+        """For a reader that works in our layout. A tensor of the model's still gets its gradient in
+        the stock one. With `converts`, a batch of many channels is made channels-last, once.
+        """
+        value = self.value_of(old)
+        if value in self.hidden or not is_tensor(old):
+            return value
+        tensor = example(old)
+        if isinstance(tensor, torch.nn.Parameter) or sum(not _is_one(n) for n in tensor.shape) < 3:
+            return value
+        converts = converts and tensor.dim() in (4, 5) and not self.is_thin(old)
+        if (old, converts) not in self._taken_in:
+            if converts:
+                inner_first = (1, *reversed(range(2, tensor.dim())), 0)
+                value = self.graph.call_function(reordered, (value, inner_first))
+            elif tensor.requires_grad:
+                value = self.graph.call_function(with_its_own_gradient_order, (value,))
+            self._taken_in[old, converts] = value
+        return self._taken_in[old, converts]
+
+    def is_thin(self, old: fx.Node) -> bool:
+        return present(example(old).shape[1]) <= _MOST_THIN_CHANNELS
+
+    def start_segment(self) -> None:
+        """A write may have changed the model's tensors."""
+        self._taken_in.clear()
+
+    def handed_out(self, old: fx.Node, value: fx.Node, copies: bool) -> fx.Node:
+        """In the stock layout. It `copies` a value that may share memory, where stock's is new."""
+        return self.graph.call_function(reordered, (value, stock_layout(old).inner_first(), copies))
+
+    def pass_through(self, step: fx.Node, sources: Sequence[fx.Node | None], first: int) -> None:
+        """Later readers of these operands take them from the step's results, from `first` on."""
+        for position, source in enumerate(sources, first):
+            if source in self.hidden and source not in self._passed:
+                self._passed[source] = self.call(operator.getitem, step, position)
+        step.meta["passes"] = first, len(sources)
+
+    def finished(self) -> fx.Graph:
+        """A step passes on only what has a later reader."""
+        for alias in self._passed.values():
+            if not alias.users:
+                self.graph.erase_node(alias)
+        for step in self.graph.nodes:
+            if "passes" in step.meta:
+                first, count = step.meta["passes"]
+                read = {reader.args[1] for reader in step.users}
+                step.kwargs = {"passes": tuple([first + at in read for at in range(count)])}
+        return self.graph
+
+
+def _is_one(size: Any) -> bool:
+    return type(size) is int and size == 1
+
+
+def stock_layout(old: fx.Node) -> Layout:
+    tensor = example(old)
+    return Layout(
+        *(tuple(map(present, each)) for each in (tensor.shape, tensor.stride())), tensor.dtype
+    )
+
+
+def layer_of(old: fx.Node) -> str:
+    """The name of the module that made the call, within the one that was captured."""
+    paths = [path for path, _ in (old.meta.get("nn_module_stack") or {}).values()]
+    names = (
+        re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules|\bgetattr", "", paths[-1])) if paths else []
+    )
+    return ".".join(names)

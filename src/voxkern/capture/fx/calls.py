@@ -1,0 +1,222 @@
+"""What a node of Dynamo's graph calls, and what we know of that call."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from voxkern.capture.calls import KNOWN
+from voxkern.capture.calls.translation import Unknown, require
+from voxkern.capture.meta import Meta, meta_of
+from voxkern.capture.purity import is_pure
+from voxkern.capture.signature import Signature, translate
+from voxkern.conv.precision import CudnnSettings
+from voxkern.fusion.differentiable import only_moves_unit_axes, spatial_repeats
+from voxkern.fusion.graph import Node, ancestors
+from voxkern.runtime.nonlinearity import NAMES
+
+_METHODS = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    operator.pow: "pow",
+    operator.neg: "neg",
+    operator.matmul: "matmul",
+    operator.iadd: "add_",
+    operator.isub: "sub_",
+    operator.imul: "mul_",
+    operator.itruediv: "div_",
+    operator.getitem: "__getitem__",
+    **{getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+}
+_REFLECTED = {"add": "add", "mul": "mul", "sub": "__rsub__", "div": "__rtruediv__"}
+
+# Those that a rule may fuse. As PyTorch's ops, each is then as fast as the call was.
+_ARITHMETIC = {"add", "sub", "mul", "div", "sqrt", "rsqrt", "sum", *NAMES}
+_OTHERS = {"operand", "constant", "cast", "view", "cat", "pad", "conv", "norm", "rms_norm"}
+_MOST_ARITHMETIC = 2  # nodes for one call
+# From this size on, padding and upsampling cannot be taken for each other.
+_LEAST_FREE_SIZE = 4
+
+_SEE_STRIDES = (
+    "as_strided",
+    "stride",
+    "storage",
+    "is_contiguous",
+    "dim_order",
+    "view_as_",
+    "data_ptr",
+)
+_PLAIN_ATTRIBUTES = "shape", "dtype", "device", "ndim", "T", "mT"
+
+
+class Call(NamedTuple):
+    """In the form in which a torch function mode would see it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Call":
+        function, args, kwargs = node.target, node.args, dict(node.kwargs)
+        if node.op == "call_method" and is_tensor(args[0]):
+            function = getattr(Tensor, str(function), None)
+        elif node.op == "call_function" and (name := _METHODS.get(function)):  # type: ignore[arg-type]
+            if is_tensor(args[0]):
+                function = getattr(Tensor, name)
+            elif name in _REFLECTED and is_tensor(args[1]):
+                function, args = getattr(Tensor, _REFLECTED[name]), args[::-1]
+        if inspect.isfunction(function) and function in KNOWN and function.__module__ == F.__name__:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if "input" in bound.arguments:  # the others then go by name
+                kwargs = dict(bound.arguments)
+                args = (kwargs.pop("input"),)
+        return cls(function, args, kwargs)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+
+def example(value: Any) -> Any:
+    """What stock would compute, as a fake tensor or a symbol."""
+    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, fx.Node) and isinstance(example(value), Tensor)
+
+
+def present(size: Any) -> int:
+    """A symbolic size in the call that is being compiled."""
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    require(value is not None, "a size depends on the data")
+    return int(value)
+
+
+def is_free(size: Any) -> bool:
+    """Whether the graph may run with another."""
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def meta_for(node: fx.Node) -> Meta:
+    tensor = example(node)
+    plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
+    require(plain and not (tensor.is_nested or tensor.is_neg()), "an operand is no plain tensor")
+    shape, strides = (tuple(map(present, each)) for each in (tensor.shape, tensor.stride()))
+    return meta_of(shape, strides, tensor.dtype, tensor.device)
+
+
+class Translated(NamedTuple):
+    signature: Signature
+    operands: Sequence[fx.Node]
+
+
+def translated(node: fx.Node, call: Call) -> Translated:
+    """As nodes that hold for every size of the graph. Otherwise it raises `Unknown`."""
+    known, operands = KNOWN.get(call.function), []
+    if known is None or (known.callees and known.callees.are_patched()):
+        raise Unknown("voxkern has no kernel for it")
+    is_layer = getattr(F, known.name, None) is call.function
+
+    def plain(argument: fx.Node) -> Any:
+        value = example(argument)
+        if isinstance(value, Tensor):
+            operands.append(argument)
+            return value
+        if isinstance(value, torch.SymFloat) and is_layer:  # an eps, a slope or a momentum
+            return float(value)  # which fixes it for this graph
+        require(isinstance(value, torch.SymInt) and not is_free(value), "an argument may change")
+        return present(value)
+
+    args, kwargs = _as_builtin(fx.node.map_arg((call.args, call.kwargs), plain))
+    metas = list(map(meta_for, operands))
+    found = translate(call.function, known, args, kwargs, metas, "triton", differentiable=True)
+    if isinstance(found, str):
+        raise Unknown(found)
+    require(found.views is None, "it is a view")
+    if found.node:
+        result = meta_for(node)
+        agrees = (result.shape, result.dtype) == (found.node.shape, found.node.dtype)
+        require(agrees, "Dynamo expects another result")
+        _check_nodes(ancestors([found.node]), example(operands[0]).shape if operands else ())
+        _check_sizes(call, found, operands)
+    return Translated(found, operands)
+
+
+def _as_builtin(value: Any) -> Any:
+    """FX has lists and dicts of its own."""
+    if isinstance(value, dict):
+        return {name: _as_builtin(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_as_builtin, value))
+    return value
+
+
+def _check_nodes(nodes: Sequence[Node], first_shape: Sequence[Any]) -> None:
+    count = sum(node.op in _ARITHMETIC for node in nodes)
+    require(count <= _MOST_ARITHMETIC, "PyTorch has one kernel for it")
+    for node in nodes:
+        require(node.op in _ARITHMETIC | _OTHERS, "no rule fuses it with gradients")
+        if node.op == "view":
+            require(only_moves_unit_axes(node) or spatial_repeats(node), "it moves data")
+        elif node.op in ("sum", "rms_norm"):
+            axis = node.settings if node.op == "sum" else node.settings.axis
+            require(not is_free(first_shape[axis]), "its count may change")
+        elif node.op == "conv":
+            require(node.settings.cudnn == CudnnSettings.now(), "it has its own settings for cuDNN")
+    require(nodes[-1].op != "constant", "it has no operand")
+
+
+def _check_sizes(call: Call, signature: Signature, operands: Sequence[fx.Node]) -> None:
+    shapes = [example(operand).shape for operand in operands]
+    if signature.convolves:
+        require(not any(map(is_free, shapes[1])), "its weight's size may change")
+    if signature.name in ("pad", "interpolate"):
+        free = [size for size in shapes[0][2:] if is_free(size)]
+        require(all(size >= _LEAST_FREE_SIZE for size in free), "its input is tiny")
+        by_size = signature.name == "interpolate" and call.kwargs["size"] is not None
+        require(not (free and by_size), "its factors may change")
+
+
+def only_reads(node: fx.Node, call: Call) -> bool:
+    if call.function is getattr:
+        return call.args[1] in _PLAIN_ATTRIBUTES
+    if call.function is operator.getitem:  # of a tuple
+        return True
+    known = KNOWN.get(call.function)
+    if known and known.name in ("layer_norm", "group_norm", "rms_norm", "normalize", "norm"):
+        return call.kwargs.get("out") is None
+    return node.op != "call_module" and is_pure(call.function, call.kwargs)
+
+
+def ignores_strides(node: fx.Node, call: Call) -> bool:
+    """Of a call that only reads: whether its values are the same for operands in any layout."""
+    if any(word in call.name for word in _SEE_STRIDES):
+        return False
+    if call.name == "view" and any(
+        isinstance(a, torch.dtype) for a in (*call.args, *call.kwargs.values())
+    ):
+        return False
+    tensors = filter(is_tensor, [node, *node.all_input_nodes])
+    if len({example(each).device for each in tensors if example(each).dim()}) > 1:
+        return False  # a copy between devices may still be in flight
+    return torch.Tag.nondeterministic_seeded not in tags_of(
+        call.name
+    )  # a seed fills memory in order
+
+
+@functools.cache
+def tags_of(name: str) -> set[torch.Tag]:
+    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    overloads = packet.overloads() if packet else ()
+    return {tag for overload in overloads for tag in getattr(packet, overload).tags}

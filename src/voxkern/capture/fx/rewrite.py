@@ -1,0 +1,136 @@
+"""Dynamo's graph, with the calls that we know on our ops, and hidden tensors channels-last."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from voxkern.capture.calls.translation import Unknown, require
+from voxkern.capture.fx import steps
+from voxkern.capture.fx.builder import Builder, layer_of
+from voxkern.capture.fx.calls import Call, example, is_tensor, meta_for
+from voxkern.capture.fx.segment import Segment
+from voxkern.capture.fx.survey import Survey
+from voxkern.pool.problem import MOST_TAPS, parse_window
+from voxkern.runtime import routing
+
+# Whether these copy depends on their input's strides.
+_MAY_ALIAS = "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"
+_WITHOUT_FAILING = {"view": "reshape", "view_as": "reshape_as"}
+
+
+def rewrite(module: fx.GraphModule) -> None:
+    """In place. It raises `Unknown` for a graph that must run as it is, and still can."""
+    with unset_fake_temporarily(), torch.no_grad():  # translations try ops on small, real tensors
+        module.graph = _Rewriting(Survey(module, rewrite)).graph()
+
+
+class _Rewriting:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._builder = survey, Builder()
+
+    def graph(self) -> fx.Graph:
+        survey, builder = self._survey, self._builder
+        members = defaultdict(list)
+        for node in survey.translated:
+            members[survey.segments[node]].append(node)
+        segments = {key: Segment(calls, survey, builder) for key, calls in members.items()}
+        current = 0
+        for node in survey.graph.nodes:
+            if survey.segments[node] != current:
+                current = survey.segments[node]
+                builder.start_segment()
+            if node not in survey.translated:
+                builder.define(node, self._untranslated(node))
+            elif node in segments[current].outputs:
+                builder.define(node, segments[current].write(node))
+        return builder.finished()
+
+    def _untranslated(self, node: fx.Node) -> fx.Node:
+        survey, builder, call = self._survey, self._builder, Call.of(node)
+        value = self._on_our_op(node, call) if node in survey.readers else None
+        if value is None:
+            value = self._copied(node, call)
+        if value in builder.hidden and survey.is_exposed(node):
+            is_view = call.name in _MAY_ALIAS or call.function in (F.max_pool2d, F.interpolate)
+            return builder.handed_out(node, value, copies=is_view)
+        return value
+
+    def _copied(self, node: fx.Node, call: Call) -> fx.Node:
+        survey, builder = self._survey, self._builder
+        hidden = [each for each in node.all_input_nodes if builder.value_of(each) in builder.hidden]
+        memory = survey.memories.get(node)
+        # As `own.type_as(hidden)` may, which takes no more than a type from the hidden tensor.
+        views_the_models = memory and memory.exposed and memory.maker is not node
+        if not hidden or views_the_models or isinstance(example(node), (torch.SymInt, torch.Size)):
+            value = builder.graph.node_copy(node, builder.value_of)
+        else:
+            value = builder.graph.node_copy(node, lambda each: builder.taken_in(each, False))
+            builder.hidden.add(value)
+            if node.op == "call_method" and call.args[0] in hidden:
+                value.target = _WITHOUT_FAILING.get(call.name, value.target)
+        if node.op == "call_function" and call.name.startswith("conv") and is_tensor(node):
+            reason = survey.reasons.get(node, f"voxkern has no {call.name}")
+            step = steps.reported(call.function, call.name, reason)
+            value.target = steps.labelled(step, layer_of(node))
+        return value
+
+    def _on_our_op(self, node: fx.Node, call: Call) -> fx.Node | None:
+        """Those that no rule fuses, whatever their sizes are."""
+        planner = {F.max_pool2d: _pooling, F.max_pool3d: _pooling, F.interpolate: _interpolation}
+        if call.function not in planner or not is_tensor(node):
+            return None
+        input = call.args[0] if call.args else call.kwargs["input"]
+        try:
+            meta = meta_for(input)
+            require(meta.dtype in routing.DTYPES and meta.numel, "it has no values that we take")
+            require(not routing.obstacle_on(meta.device, "triton"), "our kernels cannot run")
+            step, *others = planner[call.function](call, len(meta.shape) - 2, example(node).dtype)
+        except Unknown:
+            return None
+        builder = self._builder
+        source = builder.taken_in(input, converts=not self._survey.is_exposed(node))
+        others = fx.node.map_arg(others, builder.value_of)
+        return builder.call(steps.labelled(step, layer_of(node)), source, *others)
+
+
+def _pooling(call: Call, rank: int, _: torch.dtype) -> list[Any]:
+    require(rank == int(call.name[-2]), "its input is not a batch")
+    names = "input", "kernel_size", "stride", "padding", "dilation", "ceil_mode"
+    named = dict(zip(names, call.args, strict=False)) | call.kwargs
+    size = named["kernel_size"]
+    settings = (size, 1), (named.get("stride") or size, 1), (named.get("padding", 0), 0)
+    lifted = [
+        (unit,) * (3 - rank) + _constants(value, rank)
+        for value, unit in (*settings, (named.get("dilation", 1), 1))
+    ]
+    window = parse_window(*lifted, bool(named.get("ceil_mode")))
+    require(window.taps <= MOST_TAPS, "its window is too large")
+    return [steps.max_pooling(window)]
+
+
+def _interpolation(call: Call, rank: int, dtype: torch.dtype) -> list[Any]:
+    named = call.kwargs
+    linear = named["mode"] in ("bilinear", "trilinear") and not named["antialias"]
+    require(linear and not named["recompute_scale_factor"], "it is not plainly linear")
+    size, factors = named["size"], named["scale_factor"]
+    if factors is not None:
+        factors = _constants(factors, rank)
+        # PyTorch copies an axis that keeps its size, whatever the factor.
+        require(all(factor == 1 or factor >= 2 for factor in factors), "it barely grows")
+    elif not isinstance(size, (list, tuple)) and not isinstance(example(size), torch.Size):
+        size = [size] * rank
+    require(
+        not any(map(is_tensor, size if isinstance(size, (list, tuple)) else ())), "a size is data"
+    )
+    return [steps.interpolation(dtype, factors, bool(named["align_corners"])), size]
+
+
+def _constants(value: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(map(example, value if isinstance(value, (list, tuple)) else [value]))
+    values = tuple([float(v) if isinstance(v, torch.SymFloat) else v for v in values])
+    require(all(isinstance(each, (int, float)) for each in values), "an argument may change")
+    return values * rank if len(values) == 1 else values

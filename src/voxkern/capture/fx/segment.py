@@ -1,0 +1,172 @@
+"""The translated calls between two writes: as a graph for the rules, and then as calls again."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from voxkern.capture.fx import steps
+from voxkern.capture.fx.builder import Builder, layer_of, stock_layout
+from voxkern.capture.fx.calls import example
+from voxkern.capture.fx.survey import Survey
+from voxkern.conv.forward import Request
+from voxkern.fusion import differentiable
+from voxkern.fusion.convolution import measure_for
+from voxkern.fusion.graph import Graph, Node, Origin, ancestors
+from voxkern.permute.join import join_channels
+from voxkern.runtime.device import describe
+
+_OPERATORS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+}
+
+
+class Segment:
+    def __init__(self, calls: Sequence[fx.Node], survey: Survey, builder: Builder) -> None:
+        self._calls, self._survey, self._builder = calls, survey, builder
+        nodes = self._nodes()
+        members = set(calls)
+        needed = [
+            call
+            for call in calls
+            if survey.is_exposed(call) or not call.users or not members.issuperset(call.users)
+        ]
+        self._graph = graph = Graph([nodes[call] for call in needed])
+        device = describe(survey.translated[calls[0]].signature.device)
+        differentiable.rewrite(graph, device, any(example(call).requires_grad for call in calls))
+        self.outputs = dict(zip(needed, graph.outputs, strict=True))
+
+        norms = [node for node in graph.nodes() if node.op == "norm"]
+        self._norms = {norm.inputs[0]: norm for norm in norms}  # by their inputs
+        self._exposed = {
+            node: call for call, node in self.outputs.items() if survey.is_exposed(call)
+        }
+        self._values: dict[Node, Any] = {}
+        self._statistics: dict[Node, fx.Node] = {}  # for each norm whose convolution measures
+
+    def _nodes(self) -> dict[fx.Node, Node]:
+        nodes: dict[fx.Node, Node] = {}
+        inputs: dict[fx.Node, Node] = {}
+        for position, call in enumerate(self._calls):
+            signature, operands = self._survey.translated[call]
+            read = {}
+            for index in signature.reads:
+                source, meta = operands[index], signature.operands[index]
+                if source in nodes and not self._survey.is_exposed(source):
+                    read[index] = nodes[source]
+                else:
+                    new = Node(
+                        "input", (), meta.shape, meta.dtype, source, Origin(position, "input")
+                    )
+                    read[index] = inputs.setdefault(source, new)
+            nodes[call] = signature.applied_to(read, position)
+        return nodes
+
+    def write(self, call: fx.Node) -> fx.Node:
+        """One of its outputs, with all that leads to it."""
+        builder, output = self._builder, self.outputs[call]
+        for node in ancestors([output]):
+            if node not in self._values and node.op not in ("input", "constant"):
+                self._values[node] = getattr(self, f"_{node.op}", self._pointwise)(node)
+        value = self._as_it_is(output)
+        is_shared = output.op in ("input", "view", "cast") or self._graph.readers[output] > 1
+        if self._survey.is_exposed(call):
+            return builder.handed_out(call, value, is_shared)
+        return value if value in builder.hidden else builder.call(torch.clone, value)
+
+    def _as_it_is(self, node: Node | None) -> Any:
+        if node is None or node.op == "constant":
+            return node and node.settings
+        if node.op == "input":
+            return self._builder.value_of(node.settings)
+        return self._builder.latest(self._values[node])
+
+    def _activation(self, node: Node | None, converts: bool = True) -> Any:
+        if node and node.op == "input":
+            return self._builder.taken_in(node.settings, converts)
+        return self._as_it_is(node)
+
+    def _step(self, node: Node, step: steps.Step, *operands: Any) -> fx.Node:
+        layer = layer_of(self._calls[node.origin.position]) if node.origin else ""
+        return self._builder.call(steps.labelled(step, layer, node.settings.fused), *operands)
+
+    def _conv(self, node: Node) -> fx.Node:
+        conv, builder = node.settings, self._builder
+        input, earlier, residual = (self._activation(node.inputs[at]) for at in (0, 3, 4))
+        weight, bias = map(self._as_it_is, node.inputs[1:3])
+        # What only the model reads is written as the model expects it.
+        call = self._exposed.get(node)
+        last = call is None or not stock_layout(call).is_dense(channels_last=False)
+        request = Request(conv.window, conv.activation, node.dtype, "", channels_last=last)
+        request = request._replace(joins_channels=conv.joins_channels)
+        if norm := self._norms.get(node):
+            kind, momentum, _ = norm.settings
+            if momentum is not None and kind.op != "rms_norm":
+                request = request._replace(measure=measure_for(kind, node.shape[1]))
+            request = request._replace(
+                bias_cancels=differentiable.bias_cancels(self._graph, node, norm)
+            )
+        step = self._step(node, steps.convolution(request), input, weight, bias, earlier, residual)
+        if norm and request.measure:
+            self._statistics[norm] = builder.call(operator.getitem, step, 1)
+        builder.pass_through(step, [input, earlier], 2)
+        return builder.call(operator.getitem, step, 0)
+
+    def _norm(self, node: Node) -> fx.Node:
+        converts = node not in self._exposed  # a norm on its own takes any layout in place
+        input = self._activation(node.inputs[0], converts)
+        others = [
+            *map(self._as_it_is, node.inputs[1:6]),
+            self._activation(node.inputs[6], converts),
+        ]
+        normalize = steps.normalization(node.settings, node.dtype)
+        step = self._step(node, normalize, input, *others, self._statistics.get(node))
+        self._builder.pass_through(step, [input], 1)
+        return self._builder.call(operator.getitem, step, 0)
+
+    def _cast(self, node: Node) -> fx.Node:
+        return self._builder.call("to", self._activation(node.inputs[0]), node.dtype)
+
+    def _view(self, node: Node) -> fx.Node:
+        source = node.inputs[0]
+        if differentiable.only_moves_unit_axes(node):
+            is_unit = [size == 1 for size in node.shape]
+            return self._builder.call(
+                steps.with_unit_axes, self._activation(source, False), is_unit
+            )
+        factors = [float(factor) for factor in differentiable.spatial_repeats(node) or ()]
+        upsampled = self._builder.call(F.interpolate, self._activation(source), None, factors)
+        return self._builder.call("to", upsampled, node.dtype)  # autocast may widen it
+
+    def _cat(self, node: Node) -> fx.Node:
+        parts = list(map(self._activation, node.inputs))
+        if node.settings == 1:
+            return self._builder.call(join_channels, *parts)
+        return self._builder.call(torch.cat, parts, node.settings)
+
+    def _pad(self, node: Node) -> fx.Node:
+        sides, mode, value = node.settings
+        flat = [side for pair in sides[::-1] for side in pair]
+        arguments = (flat, mode, value) if mode == "constant" else (flat[:-4], mode)
+        padded = self._builder.call(F.pad, self._activation(node.inputs[0]), *arguments)
+        return self._builder.call("to", padded, node.dtype)
+
+    def _sum(self, node: Node) -> fx.Node:
+        source = self._activation(node.inputs[0])
+        return self._builder.call(torch.sum, source, node.settings, True, dtype=node.dtype)
+
+    def _pointwise(self, node: Node) -> fx.Node:
+        builder, operands = self._builder, list(map(self._activation, node.inputs))
+        tensors = [at for at, source in enumerate(node.inputs) if source.op != "constant"]
+        if all(node.inputs[at].dtype.itemsize < node.dtype.itemsize for at in tensors):
+            operands[tensors[0]] = builder.call("to", operands[tensors[0]], node.dtype)
+        function = _OPERATORS.get(node.op) or getattr(F, node.op, None) or getattr(torch, node.op)
+        if node.op == "leaky_relu" and len(tensors) > 1:
+            function, operands[1] = F.prelu, builder.call("flatten", operands[1])
+        return builder.call("to", builder.call(function, *operands), node.dtype)

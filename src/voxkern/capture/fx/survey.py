@@ -1,0 +1,195 @@
+"""One walk over Dynamo's graph: which calls we translate, and which tensors must lie as stock's do.
+
+A tensor's memory is *exposed* if it comes in or goes out, is written to, or is read by a call whose
+result may depend on strides. It then gets the stock layout as soon as it is made, and every view of
+it runs as stock, so its aliases and its gradients are stock's too. The rest is ours to lay out.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from voxkern.capture.calls import KNOWN
+from voxkern.capture.calls.translation import Unknown, require
+from voxkern.capture.fx import calls
+from voxkern.capture.fx.calls import Call, Translated, example, is_tensor
+from voxkern.capture.purity import QUESTIONS
+
+_ALWAYS_OURS = F.max_pool2d, F.max_pool3d, F.interpolate
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
+
+
+@dataclass(eq=False)
+class Memory:
+    """One allocation of the stock model's, from one write to the next."""
+
+    maker: fx.Node
+    mode: int  # counts the changes of the gradient mode, autocast and the like before it
+    exposed: bool = False
+    has_views: bool = False
+
+
+class Survey:
+    """It also drops calls that do nothing, and turns a write to a whole tensor into a new value."""
+
+    def __init__(self, module: fx.GraphModule, rewrite_part: Callable[[Any], object]) -> None:
+        self.graph = module.graph
+        self.translated: dict[fx.Node, Translated] = {}
+        self.reasons: dict[fx.Node, str] = {}  # for those that are not
+        self.readers: set[fx.Node] = set()  # the other calls that take any layout
+        self.memories: dict[fx.Node, Memory] = {}
+        # Ops move within a segment as they are fused, so a write or a change of mode ends it.
+        self.segments: dict[fx.Node, int] = {}
+
+        self._module, self._rewrite_part = module, rewrite_part
+        self._by_storage: dict[int, Memory] = {}
+        self._reached: set[fx.Node] = set()  # what may lie our way
+        self._segment = self._mode = 0
+        _drop_idle_questions(module.graph)
+        with ExitStack() as self._state:
+            self._autocasts: dict[Any, ExitStack] = {}
+            for node in list(module.graph.nodes):
+                self._visit(node)
+
+    def is_exposed(self, node: fx.Node) -> bool:
+        return node in self.memories and self.memories[node].exposed
+
+    def _visit(self, node: fx.Node) -> None:
+        self.segments[node] = self._segment
+        if node.op == "output":
+            self._expose(*node.all_input_nodes)
+        elif node.op in ("placeholder", "get_attr"):
+            self._place(node)
+            self._expose(node)
+        elif not self._translate(node, call := Call.of(node)):
+            self._run_as_stock(node, call)
+
+    def _translate(self, node: fx.Node, call: Call) -> bool:
+        known = KNOWN.get(call.function)
+        reached = [each for each in node.all_input_nodes if each in self._reached]
+        volumes = any(is_tensor(each) and example(each).dim() in (4, 5) for each in reached)
+        if known is None or not (known.starts or volumes):
+            return False
+        try:
+            found = calls.translated(node, call)
+        except Unknown as reason:
+            self.reasons[node] = str(reason)
+            return False
+        if found.signature.node is None:
+            self._drop(node, found.operands[0])
+            return True
+        if not found.signature.in_place:
+            self._place(node)
+        elif not self._replace_write(node, found.operands[0]):
+            return False
+        self.translated[node] = found
+        self._reached.add(node)
+        if _shares_statistics(found):
+            self._segment += 1
+        return True
+
+    def _run_as_stock(self, node: fx.Node, call: Call) -> None:
+        if torch.Tag.inplace_view in calls.tags_of(call.name):
+            raise Unknown(f"{call.name} changes a tensor's shape or strides in place")
+        tensors = list(filter(is_tensor, node.all_input_nodes))
+        if self._write_elsewhere(node, call):
+            reads = True
+        else:
+            reads = calls.only_reads(node, call) or (not tensors and _is_symbolic(node))
+            self._place(node)
+        if reads and calls.ignores_strides(node, call):
+            self.readers.add(node)
+            if call.function in _ALWAYS_OURS or not self._reached.isdisjoint(node.all_input_nodes):
+                self._reached.add(node)
+            return
+        self._expose(*node.all_input_nodes)
+        if not reads and (not tensors or any(example(t).is_floating_point() for t in tensors)):
+            self._segment += 1  # a batch norm's counter is no operand of ours
+        if not reads and not tensors:
+            self._change_mode(node, call)
+        if call.name == "tag_activation_checkpoint":
+            self._rewrite_part(getattr(self._module, node.args[0].target))  # type: ignore[union-attr, arg-type]
+
+    def _change_mode(self, node: fx.Node, call: Call) -> None:
+        """Translations ask for the autocast of their own line."""
+        self._mode += 1
+        if call.name == "_enter_autocast":
+            self._autocasts[node] = self._state.enter_context(ExitStack())
+            self._autocasts[node].enter_context(torch.autocast(*call.args))
+        elif call.name == "_exit_autocast" and call.args[0] in self._autocasts:
+            self._autocasts[call.args[0]].close()
+
+    def _place(self, node: fx.Node) -> None:
+        if not is_tensor(node):
+            return
+        memory = self._by_storage.setdefault(_storage_of(node), Memory(node, self._mode))
+        memory.has_views |= memory.maker is not node
+        self.memories[node] = memory
+
+    def _expose(self, *nodes: fx.Node) -> None:
+        for node in nodes:
+            if node in self.memories:
+                self.memories[node].exposed = True
+            require(
+                node in self.memories or node not in self._reached or _is_symbolic(node), _TUPLE
+            )
+
+    def _drop(self, node: fx.Node, same: fx.Node) -> None:
+        self._by_storage[_storage_of(node)] = self.memories[same]  # a fake may be a copy
+        node.replace_all_uses_with(same)
+        node.graph.erase_node(node)
+
+    def _replace_write(self, node: fx.Node, target: fx.Node) -> bool:
+        """Later readers take the result. That is the same only if no view could see the write."""
+        old = self.memories[target]
+        if old.exposed or old.has_views or old.mode != self._mode:
+            return False
+        target.replace_all_uses_with(node, lambda reader: reader not in self.segments)
+        new = self.memories[node] = Memory(node, self._mode)
+        self._by_storage.update({key: new for key, m in self._by_storage.items() if m is old})
+        return True
+
+    def _write_elsewhere(self, node: fx.Node, call: Call) -> bool:
+        """An activation with `inplace=True` that we do not translate."""
+        if call.function not in KNOWN or not call.kwargs.get("inplace") or "dropout" in call.name:
+            return False
+        if call.args[0] not in self._reached or not self._replace_write(node, call.args[0]):
+            return False
+        node.args, node.kwargs = call.args, call.kwargs | {"inplace": False}
+        return True
+
+
+_TUPLE = "a call takes a whole tuple of results"
+
+
+def _storage_of(node: fx.Node) -> int:
+    tensor = example(node)
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def _is_symbolic(node: fx.Node) -> bool:
+    return isinstance(example(node), (*_SYMBOLS, int, float))
+
+
+def _shares_statistics(found: Translated) -> bool:
+    """Whether another call uses the running statistics that this one may update."""
+    norm: Any = found.signature.node
+    running = filter(None, norm.inputs[3:5]) if norm.op == "norm" else ()
+    return any(len(found.operands[each.settings].users) > 1 for each in running)
+
+
+def _drop_idle_questions(graph: fx.Graph) -> None:
+    """Each would count as a reader, and so keep its tensor from being fused away."""
+    for node in reversed(graph.nodes):
+        is_call = node.op in ("call_method", "call_function")
+        if (
+            is_call
+            and not node.users
+            and (_is_symbolic(node) or Call.of(node).function in QUESTIONS)
+        ):
+            graph.erase_node(node)

@@ -1,0 +1,77 @@
+"""An accelerated model inside `torch.compile`, with a backend that knows nothing of our rules.
+
+Its convolutions are still ours. They read and write channels-last, between copies from and to the
+stock layout, which the compiler fuses into the ops around them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from voxkern.conv import forward
+from voxkern.conv.arguments import parse_transposed_window, parse_window, working_dtype
+from voxkern.permute.reorder import reordered
+from voxkern.runtime import routing
+from voxkern.runtime.backend import beside_hopper, current_backend
+from voxkern.runtime.builtin import ops
+from voxkern.runtime.layout import Layout
+from voxkern.runtime.nonlinearity import IDENTITY
+
+_NAMES = {
+    getattr(ops, name): name
+    for name in ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
+}
+
+
+class OurConvolutions(TorchFunctionMode):
+    """Dynamo traces it, and keeps `_convolve` whole."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _NAMES and not kwargs and len(args) >= 7 and _register():
+            name = _NAMES[function]
+            backend = beside_hopper() if "transpose" in name else current_backend()
+            if not (routing.obstacle(*args[:3]) or routing.obstacle_on(args[0].device, backend)):
+                return _convolve(name, backend, *args)
+        return function(*args, **(kwargs or {}))
+
+
+def _register() -> bool:
+    """As Dynamo meets the first layer: importing it takes a second."""
+    torch.compiler.allow_in_graph(_convolve)
+    return True
+
+
+_register._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
+    stock = getattr(ops, name)
+    if input.dim() != weight.dim():
+        return stock(input, weight, bias, *rest)
+    if "transpose" in name:
+        window = parse_transposed_window(weight.shape[2:], *rest)
+    else:
+        window = parse_window(weight.shape[2:], *rest, "zeros")  # type: ignore[call-arg, misc]
+    dtype = working_dtype(input, weight, bias, cast_weight=False)
+    needs_gradient = routing.needs_gradient(input, weight, bias)
+    request = forward.Request(window, IDENTITY, dtype, backend, needs_gradient, channels_last=True)
+
+    axes = range(input.dim())
+    stays_last = any(Layout.of_fake(each).looks_channels_last() for each in (input, weight))
+    if input.shape[1] > 4:  # stems are read in place
+        input = reordered(input.to(dtype), (1, *reversed(axes[2:]), 0))
+    output = forward.convolve((input, weight, bias, None, None), request)[0]
+    return output if stays_last else reordered(output, tuple(reversed(axes)))
+
+
+def restore_convolutions(module: fx.GraphModule) -> None:
+    """For our own backend, whose rules know PyTorch's functions."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.find_nodes(op="call_function", target=_convolve):
+                node.target, node.args = getattr(ops, node.args[0]), node.args[2:]
+            part.recompile()

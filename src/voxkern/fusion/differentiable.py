@@ -1,0 +1,98 @@
+"""The rules for a graph that autograd is to differentiate.
+
+They are those of inference, as far as our ops have a backward pass for the result. What they decide
+depends on no size and on no backend. So the graph holds for every size that Dynamo allows, and a
+checkpoint's recomputation saves the same tensors as its first pass did.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from voxkern.fusion import after_conv, after_norm
+from voxkern.fusion.before_conv import absorb_inputs
+from voxkern.fusion.convolution import Target, operand
+from voxkern.fusion.graph import Graph, Node, repeated
+from voxkern.fusion.spelling import simplify_arithmetic
+from voxkern.runtime.device import Device
+from voxkern.runtime.nonlinearity import IDENTITY
+from voxkern.runtime.strided import Strided
+
+_PART_BYTES = 32  # of a pixel, in a cat that is read in place: one step of a wgmma
+
+
+def rewrite(graph: Graph, device: Device, needs_gradients: bool) -> None:
+    target = (_WithGradients if needs_gradients else _OurOps)(device, "auto")
+    rules = [
+        partial(simplify_arithmetic, graph),
+        partial(after_norm.absorb_readers, graph),
+        partial(absorb_inputs, target),
+        partial(after_conv.absorb_readers, graph, target),
+    ]
+    for rule in rules:
+        graph.rewrite(partial(_unless_it_counts_pixels, graph, rule))
+    after_norm.narrow_results(graph)
+
+
+class _OurOps(Target):
+    """What `conv.forward` takes, and Hopper's kernels as a rule."""
+
+    def backend_of(self, node: Node) -> str | None:
+        conv, window = node.settings, node.settings.window
+        if conv.shuffle or conv.rms_norm or operand(node, "gain"):
+            return None
+        earlier = operand(node, "earlier")
+        reads_in_place = earlier or any(window.replicate) or window.phases > 1
+        if reads_in_place and max(*window.stride, *window.dilation, window.groups) > 1:
+            return None
+        if earlier and conv.joins_channels:
+            channels = (part.shape[1] for part in (earlier, node.inputs[0]))
+            if any(count * node.dtype.itemsize % _PART_BYTES for count in channels):
+                return None
+        return self.backend
+
+    def prefers(self, fused: Node, plain: Node) -> bool:
+        return self.backend_of(fused) is not None
+
+
+class _WithGradients(_OurOps):
+    def backend_of(self, node: Node) -> str | None:
+        """An activation's gradient needs what went into it."""
+        return super().backend_of(node) if node.settings.activation == IDENTITY else None
+
+
+def _unless_it_counts_pixels(
+    graph: Graph, rule: Callable[[Node], Node | None], node: Node
+) -> Node | None:
+    """A slice or a reshape that a rule makes would hold only for the present sizes."""
+    found = rule(node)
+    waiting = [found] if found else []
+    while waiting:
+        new = waiting.pop()
+        if new.op == "view" and not (only_moves_unit_axes(new) or spatial_repeats(new)):
+            return None
+        waiting += [source for source in new.inputs if source and not graph.readers[source]]
+    return found
+
+
+def only_moves_unit_axes(view: Node) -> bool:
+    sizes = [[size for size in node.shape if size > 1] for node in (view, view.inputs[0])]
+    return sizes[0] == sizes[1] and bool(view.settings == Strided.contiguous(view.shape))
+
+
+def spatial_repeats(view: Node) -> tuple[int, ...] | None:
+    """Its factors, if it is nearest upsampling."""
+    source = view.inputs[0]
+    if len(view.shape) != len(source.shape) or len(view.shape) not in (4, 5):
+        return None
+    factors = [max(new // old, 1) for old, new in zip(source.shape, view.shape, strict=True)]
+    upsampled = repeated(source, [1, 1, *factors[2:]])
+    same = upsampled.op == "view" and upsampled.inputs[0] is source
+    return tuple(factors[2:]) if same and upsampled.settings == view.settings else None
+
+
+def bias_cancels(graph: Graph, conv: Node, norm: Node) -> bool:
+    """Whether this norm, which reads the convolution, takes each channel's own mean out again."""
+    kind, momentum, _ = norm.settings
+    each_channel = kind.op in ("batch_norm", "instance_norm") or kind.groups == conv.shape[1]
+    linear = graph.is_sole(conv, "conv") and conv.settings.activation == IDENTITY
+    return bool(linear and each_channel and momentum is not None and kind.op != "rms_norm")

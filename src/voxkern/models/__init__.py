@@ -1,1 +1,0 @@
-"""`accelerate` and `explain`, and what runs a model's layers where gradients are needed."""

@@ -1,0 +1,194 @@
+"""A norm whose arguments are known to be right: autograd, and the op that `torch.compile` sees."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxkern.norm import backward, reference
+from voxkern.norm.problem import Measure, Norm, Problem, output_layout, statistics_layout
+from voxkern.norm.reference import Operands, Running
+from voxkern.runtime import routing, trace
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.device import describe
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
+from voxkern.runtime.library import applier, is_compiling, opaque
+from voxkern.runtime.pipeline import Pipeline
+
+
+class _Request(NamedTuple):
+    norm: Norm
+    dtype: torch.dtype  # of the result
+    returns_statistics: bool  # that it measures itself
+    returns_input: bool = False
+
+
+def normalize(
+    norm: Norm,
+    operands: Operands,
+    running: Running,
+    dtype: torch.dtype,
+    statistics: Tensor | None = None,
+    passes_input: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the input for its later readers. With `passes_input`, their gradient comes
+    back through this norm, whose kernel adds it to its own.
+
+    `statistics` are the input's, if the layer before has measured them.
+    """
+    input, (mean, variance, momentum) = operands.input, running
+    updates = momentum is not None and mean is not None
+    given = (mean, variance) if momentum is None else (None, None)
+    request = _Request(norm, dtype, updates and statistics is None)
+    if routing.needs_gradient(*operands):
+        request = request._replace(returns_input=passes_input and input.requires_grad)
+        output, *others = _differentiable(*operands, *given, statistics, request)
+    else:
+        output, *others = _forward(request, False, operands, given, statistics)
+    if updates:
+        measured = others[-1] if statistics is None else statistics
+        _update(running, measured[:2].unbind(), norm.measured_count(input))
+    return output, others[0] if request.returns_input else input
+
+
+def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftToTorch) -> Tensor:
+    trace.note(norm.op, why, operands.input)
+    if routing.needs_gradient(*operands) and routing.may_be_recomputing(*operands, *running[:2]):
+        return _DifferentiableInTorch.apply(*operands, norm, running)  # type: ignore[no-any-return]
+    return reference.normalize(norm, operands, running)
+
+
+def measure(input: Tensor, wanted: Measure) -> Tensor:
+    """Only the statistics."""
+    return _cached_statistics(Layout.of(input), wanted.norm, input.device)(input)[0]
+
+
+def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
+    """As in PyTorch, the running variance is unbiased, and an instance norm averages its images."""
+    momentum = running.momentum
+    for kept, new, factor in zip(running[:2], measured, (1, count / (count - 1)), strict=True):
+        share = momentum * factor
+        if new.dim() > 1:  # scaled first, or the sum could overflow
+            new, share = (new * (share / new.shape[0])).sum(0), 1
+        # Unseen by autograd, as PyTorch's own update is: an earlier call may have saved them.
+        kept = kept.detach() if is_compiling() else kept.data
+        # Not `lerp`, which subtracts, and so turns an infinite statistic into NaN.
+        updated = kept.float().mul_(1 - momentum).add_(new, alpha=share)
+        if kept.dtype != torch.float32:
+            kept.copy_(updated)
+
+
+class _Differentiable(torch.autograd.Function):
+    """The statistics are no saved tensors, so a checkpoint may recompute on another backend."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        operands, (mean, variance, statistics, request) = Operands(*arguments[:5]), arguments[5:]
+        measures = mean is None and statistics is None and request.norm.op != "rms_norm"
+        measuring = request._replace(returns_statistics=measures)
+        output, *measured = _forward(measuring, True, operands, (mean, variance), statistics)
+        context.save_for_backward(*backward.saved(request.norm, operands, (mean, variance), output))
+        context.request = request
+        context.measured = measured if statistics is None else [statistics]
+        if not torch.compiler.is_dynamo_compiling():
+            context.set_materialize_grads(False)
+        results = (output, operands.input) if request.returns_input else (output,)
+        if not request.returns_statistics:
+            return results
+        context.mark_non_differentiable(*measured)
+        return *results, *measured
+
+    @staticmethod
+    def backward(context: Any, gradient: Any, *others: Any) -> tuple[Tensor | None, ...]:
+        request, needed = context.request, context.needs_input_grad[:5]
+        added = others[0] if request.returns_input else None
+        found = [added, None, None, None, None]
+        if gradient is not None:
+            tensors, measured = context.saved_tensors, context.measured
+            found = backward.gradients(gradient, added, request.norm, tensors, measured, needed)
+        return *found, None, None, None, None
+
+
+_differentiable = applier(_Differentiable)
+
+
+class _DifferentiableInTorch(torch.autograd.Function):
+    """It saves the same tensors as our kernels do, which a checkpoint relies on."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        operands, (context.norm, running) = Operands(*arguments[:5]), arguments[5:]
+        output = reference.normalize(context.norm, operands, running).detach()  # not as a view
+        given = running[:2] if running.momentum is None else (None, None)
+        context.save_for_backward(*backward.saved(context.norm, operands, given, output))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needed = context.saved_tensors, context.needs_input_grad[:5]
+        return *backward.gradients(gradient, None, context.norm, tensors, None, needed), None, None
+
+
+def _forward(
+    request: _Request,
+    needs_gradient: bool,
+    operands: Operands,
+    given: Sequence[Tensor | None],
+    statistics: Tensor | None,
+) -> list[Tensor]:
+    norm, dtype, keeps, _ = request
+    tensors = *operands[:3], *given, *operands[3:], statistics
+    if is_compiling():
+        return _op(*norm.flat[:6], dtype, keeps, needs_gradient, *tensors, *norm.flat[6:])
+    return _run(norm, dtype, keeps, needs_gradient, *tensors)
+
+
+def _run(
+    norm: Norm, dtype: torch.dtype, keeps: bool, needs_gradient: bool, input: Any, *others: Any
+) -> list[Tensor]:
+    """`others` are the rest of a `Problem`'s operands."""
+    per_channel = [None if tensor is None else tensor.contiguous() for tensor in others[:4]]
+    operands: Any = input, *per_channel, *others[4:]
+    pipeline = _cached_plan(fingerprints(operands), norm, dtype, keeps, input.device)
+    trace.note(norm.op, pipeline, input, backward="triton" * needs_gradient)
+    return pipeline(*operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(
+    operands: Sequence[Fingerprint | None],
+    norm: Norm,
+    dtype: torch.dtype,
+    keeps: bool,
+    device: torch.device,
+) -> Pipeline:
+    from voxkern.norm.plan import plan  # imports Triton, which may be missing
+
+    layouts: list[Any] = [key and Layout(*key) for key in operands]
+    return plan(Problem(norm, output_layout(layouts[0], dtype), keeps, *layouts), describe(device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_statistics(input: Layout, norm: Norm, device: torch.device) -> Pipeline:
+    from voxkern.norm.plan import plan_statistics
+
+    return plan_statistics(input, norm, describe(device))
+
+
+def _fake(op: str, *arguments: Any) -> list[Tensor]:
+    dtype, keeps, _, input = arguments[5:9]
+    output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
+    return [output, statistics_layout(op, input.shape).empty(input.device)] if keeps else [output]
+
+
+@opaque(
+    "norm(str op, float eps, str activation, float slope, int groups, int dim, ScalarType dtype, "
+    "bool keeps_statistics, bool needs_gradient, Tensor input, Tensor? weight, Tensor? bias, "
+    "Tensor? mean, Tensor? variance, Tensor? slopes=None, Tensor? residual=None, "
+    "Tensor? statistics=None, float floor=0., bool residual_last=False) -> Tensor[]",
+    _fake,
+)
+def _op(*arguments: Any) -> list[Tensor]:
+    return _run(Norm.from_flat(*arguments[:6], *arguments[-2:]), *arguments[6:-2])

@@ -1,0 +1,77 @@
+"""A tensor with its axes in another order in memory, whose gradient gets the order that it had."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.runtime import routing, trace
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import applier, is_compiling
+from voxkern.runtime.pipeline import Pipeline
+
+
+def reordered(tensor: Tensor, inner_first: Sequence[int], copies: bool = False) -> Tensor:
+    """Dense, in this order. Unless it `copies`, a tensor that lies so is returned as it is."""
+    if is_compiling():  # the compiler fuses the copy into a neighbour, or finds that it needs none
+        layout = Layout.ordered(tensor.shape, tensor.dtype, inner_first)
+        return layout.empty(tensor.device).copy_(tensor)
+    if not copies and tensor.stride() == _strides(tensor.shape, inner_first):
+        return tensor
+    if routing.needs_gradient(tensor):
+        return _differentiable(tensor, inner_first)  # type: ignore[no-any-return]
+    return _copied(tensor, inner_first)
+
+
+def with_its_own_gradient_order(tensor: Tensor) -> Tensor:
+    """For a reader that takes any order, and may send back any."""
+    if is_compiling() or not routing.needs_gradient(tensor):
+        return tensor
+    return _differentiable(tensor, None)  # type: ignore[no-any-return]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, inner_first: Sequence[int] | None) -> Tensor:
+        context.inner_first = _order(tensor.shape, tensor.stride())
+        return tensor if inner_first is None else _copied(tensor, inner_first)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if not torch._C._has_storage(gradient) or routing.obstacle(gradient, any_dtype=True):
+            return gradient, None  # a batch of gradients has no strides of its own
+        return reordered(gradient, context.inner_first), None
+
+
+_differentiable = applier(_Differentiable)
+
+
+def _copied(tensor: Tensor, inner_first: Sequence[int]) -> Tensor:
+    if tensor.dim() < 2 or tensor.numel() == 0 or routing.cannot_run_triton(tensor):
+        layout = Layout.ordered(tensor.shape, tensor.dtype, inner_first)
+        return layout.empty(tensor.device).copy_(tensor)
+    pipeline = _cached_plan(fingerprint(tensor), inner_first)
+    if trace.is_listening():
+        with trace.labelled("", "layout"):
+            trace.note("copy", pipeline, tensor)
+    return pipeline(tensor)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(shape: Sequence[int], inner_first: Sequence[int]) -> tuple[int, ...]:
+    return Layout.ordered(shape, torch.float32, inner_first).strides
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    return Layout(shape, strides, torch.float32).inner_first()
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(source: Fingerprint, inner_first: Sequence[int]) -> Pipeline:
+    from voxkern.permute.plan import plan  # imports Triton, which may be missing
+
+    layout = Layout(*source)
+    return plan(layout, Layout.ordered(layout.shape, layout.dtype, inner_first))

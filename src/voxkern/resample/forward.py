@@ -1,0 +1,81 @@
+"""Linear upsampling of a volume: autograd, and the ops that `torch.compile` sees."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxkern.resample.problem import Linear
+from voxkern.runtime import routing, trace
+from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.builtin import aten
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime.library import applier, opaque
+from voxkern.runtime.pipeline import Pipeline
+
+
+class Request(NamedTuple):
+    size: tuple[int, ...]  # of the result
+    dtype: torch.dtype
+    factors: tuple[float, ...] | None  # where they, and not the sizes, space the pixels
+    align_corners: bool
+
+
+def interpolate(input: Tensor, request: Request, left: LeftToTorch | None) -> Tensor:
+    """It saves no tensor, and nor does PyTorch's op, so a checkpoint may recompute with either."""
+    if left:
+        trace.note("interpolate", left, input)
+        size, dtype, factors, align_corners = request
+        result = aten.upsample_trilinear3d(input.to(dtype), size, align_corners, *factors or ())
+        return result.to(dtype)  # type: ignore[no-any-return]
+    if routing.needs_gradient(input):
+        return _differentiable(input, request)  # type: ignore[no-any-return]
+    return _resample(input, False, *request)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, request: Request) -> Tensor:
+        context.call = request, input.shape, input.dtype
+        return _resample(input, False, *request)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (size, _, factors, align_corners), shape, dtype = context.call
+        if routing.backward_needs_torch(gradient):
+            geometry = size, shape, align_corners, *(factors or ())
+            return aten.upsample_trilinear3d_backward(gradient, *geometry), None
+        return _resample(gradient, True, tuple(shape[2:]), dtype, factors, align_corners), None
+
+
+_differentiable = applier(_Differentiable)
+
+
+def _result(input: Layout, request: Request) -> Layout:
+    return Layout.dense((*input.shape[:2], *request.size), request.dtype, channels_last=True)
+
+
+def _fake(input: Tensor, back: bool, *request: Any) -> Tensor:
+    return _result(Layout.of_fake(input), Request(*request)).empty(input.device)
+
+
+@opaque(
+    "interpolate(Tensor input, bool back, SymInt[] size, ScalarType dtype, float[]? factors, "
+    "bool align_corners) -> Tensor",
+    _fake,
+)
+def _resample(input: Tensor, back: bool, *request: Any) -> Tensor:
+    pipeline = _cached_plan(fingerprint(input), back, Request(*request))
+    trace.note("interpolate gradient" if back else "interpolate", pipeline, input)
+    return pipeline(input)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_plan(input: Fingerprint, back: bool, request: Request) -> Pipeline:
+    from voxkern.resample.plan import plan, plan_gradient  # imports Triton, which may be missing
+
+    source = Layout(*input)
+    old, new = (source.shape[2:], request.size)[:: -1 if back else 1]
+    method = Linear.of(old, new, request.factors, request.align_corners)
+    return (plan_gradient if back else plan)(source, _result(source, request), method)
