@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
 
 
 def _script_isinstance(obj: Any, target_type: Any) -> Any:
@@ -14,4 +15,5 @@ def _script_isinstance(obj: Any, target_type: Any) -> Any:
 
 
 with suppress(ValueError):  # someone else has told it
+    get_torch_obj_rule_map().pop(torch.jit.isinstance, None)
     torch.compiler.substitute_in_graph(torch.jit.isinstance)(_script_isinstance)

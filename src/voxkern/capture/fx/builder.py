@@ -107,6 +107,8 @@ def layer_of(old: fx.Node) -> str:
     """The name of the module that made the call, within the one that was captured."""
     paths = [path for path, _ in (old.meta.get("nn_module_stack") or {}).values()]
     names = (
-        re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules|\bgetattr", "", paths[-1])) if paths else []
+        re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules|\bgetattr", "", paths[-1]))
+        if paths
+        else []
     )
     return ".".join(names)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,15 +46,13 @@ _MOST_ARITHMETIC = 2  # nodes for one call
 # From this size on, padding and upsampling cannot be taken for each other.
 _LEAST_FREE_SIZE = 4
 
-_SEE_STRIDES = (
-    "as_strided",
-    "stride",
-    "storage",
-    "is_contiguous",
-    "dim_order",
-    "view_as_",
-    "data_ptr",
+# Beside the functions that we know, and pointwise ops. Some of PyTorch's refuse unusual strides.
+_TAKE_ANY_STRIDES = (
+    "linear matmul bmm einsum softmax log_softmax amax amin argmax max min var std var_mean size "
+    "dim numel roll flip unbind repeat where zeros_like ones_like new_ones getattr getitem "
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 )
+POOLS = F.max_pool2d, F.max_pool3d, F.max_pool2d_with_indices, F.max_pool3d_with_indices
 _PLAIN_ATTRIBUTES = "shape", "dtype", "device", "ndim", "T", "mT"
 
 
@@ -196,23 +195,25 @@ def only_reads(node: fx.Node, call: Call) -> bool:
     known = KNOWN.get(call.function)
     if known and known.name in ("layer_norm", "group_norm", "rms_norm", "normalize", "norm"):
         return call.kwargs.get("out") is None
+    if call.function in POOLS:
+        return True
     return node.op != "call_module" and is_pure(call.function, call.kwargs)
 
 
 def ignores_strides(node: fx.Node, call: Call) -> bool:
     """Of a call that only reads: whether its values are the same for operands in any layout."""
-    if any(word in call.name for word in _SEE_STRIDES):
+    usual = call.function in KNOWN or torch.Tag.pointwise in tags_of(call.name)
+    if not (usual or call.name in _TAKE_ANY_STRIDES.split()) or "dropout" in call.name:
         return False
+    if pooling := re.search(r"pool(\d)d", call.name):  # unbatched, it takes channels for planes
+        return bool(example([*call.args, *call.kwargs.values()][0]).dim() == int(pooling[1]) + 2)
     if call.name == "view" and any(
         isinstance(a, torch.dtype) for a in (*call.args, *call.kwargs.values())
     ):
         return False
     tensors = filter(is_tensor, [node, *node.all_input_nodes])
-    if len({example(each).device for each in tensors if example(each).dim()}) > 1:
-        return False  # a copy between devices may still be in flight
-    return torch.Tag.nondeterministic_seeded not in tags_of(
-        call.name
-    )  # a seed fills memory in order
+    # A copy between devices may still be in flight.
+    return len({example(each).device for each in tensors if example(each).dim()}) <= 1
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from voxkern.capture.calls.translation import Unknown, require
 from voxkern.capture.fx import steps
 from voxkern.capture.fx.builder import Builder, layer_of
-from voxkern.capture.fx.calls import Call, example, is_tensor, meta_for
+from voxkern.capture.fx.calls import POOLS, Call, example, is_tensor, meta_for
 from voxkern.capture.fx.segment import Segment
 from voxkern.capture.fx.survey import Survey
 from voxkern.pool.problem import MOST_TAPS, parse_window
@@ -55,8 +55,7 @@ class _Rewriting:
         if value is None:
             value = self._copied(node, call)
         if value in builder.hidden and survey.is_exposed(node):
-            is_view = call.name in _MAY_ALIAS or call.function in (F.max_pool2d, F.interpolate)
-            return builder.handed_out(node, value, copies=is_view)
+            return builder.handed_out(node, value, copies=call.name in _MAY_ALIAS)
         return value
 
     def _copied(self, node: fx.Node, call: Call) -> fx.Node:
@@ -67,6 +66,7 @@ class _Rewriting:
         views_the_models = memory and memory.exposed and memory.maker is not node
         if not hidden or views_the_models or isinstance(example(node), (torch.SymInt, torch.Size)):
             value = builder.graph.node_copy(node, builder.value_of)
+            vars(value).update(vars(node))  # such as where Dynamo found an input
         else:
             value = builder.graph.node_copy(node, lambda each: builder.taken_in(each, False))
             builder.hidden.add(value)
@@ -80,15 +80,15 @@ class _Rewriting:
 
     def _on_our_op(self, node: fx.Node, call: Call) -> fx.Node | None:
         """Those that no rule fuses, whatever their sizes are."""
-        planner = {F.max_pool2d: _pooling, F.max_pool3d: _pooling, F.interpolate: _interpolation}
-        if call.function not in planner or not is_tensor(node):
+        if call.function not in (*POOLS, F.interpolate):
             return None
+        planner = _interpolation if call.function is F.interpolate else _pooling
         input = call.args[0] if call.args else call.kwargs["input"]
         try:
             meta = meta_for(input)
             require(meta.dtype in routing.DTYPES and meta.numel, "it has no values that we take")
             require(not routing.obstacle_on(meta.device, "triton"), "our kernels cannot run")
-            step, *others = planner[call.function](call, len(meta.shape) - 2, example(node).dtype)
+            step, *others = planner(call, len(meta.shape) - 2, example(node))
         except Unknown:
             return None
         builder = self._builder
@@ -97,8 +97,7 @@ class _Rewriting:
         return builder.call(steps.labelled(step, layer_of(node)), source, *others)
 
 
-def _pooling(call: Call, rank: int, _: torch.dtype) -> list[Any]:
-    require(rank == int(call.name[-2]), "its input is not a batch")
+def _pooling(call: Call, rank: int, result: Any) -> list[Any]:
     names = "input", "kernel_size", "stride", "padding", "dilation", "ceil_mode"
     named = dict(zip(names, call.args, strict=False)) | call.kwargs
     size = named["kernel_size"]
@@ -109,10 +108,10 @@ def _pooling(call: Call, rank: int, _: torch.dtype) -> list[Any]:
     ]
     window = parse_window(*lifted, bool(named.get("ceil_mode")))
     require(window.taps <= MOST_TAPS, "its window is too large")
-    return [steps.max_pooling(window)]
+    return [steps.max_pooling(window, indices=isinstance(result, tuple))]
 
 
-def _interpolation(call: Call, rank: int, dtype: torch.dtype) -> list[Any]:
+def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
     named = call.kwargs
     linear = named["mode"] in ("bilinear", "trilinear") and not named["antialias"]
     require(linear and not named["recompute_scale_factor"], "it is not plainly linear")
@@ -126,7 +125,7 @@ def _interpolation(call: Call, rank: int, dtype: torch.dtype) -> list[Any]:
     require(
         not any(map(is_tensor, size if isinstance(size, (list, tuple)) else ())), "a size is data"
     )
-    return [steps.interpolation(dtype, factors, bool(named["align_corners"])), size]
+    return [steps.interpolation(result.dtype, factors, bool(named["align_corners"])), size]
 
 
 def _constants(value: Any, rank: int) -> tuple[Any, ...]:

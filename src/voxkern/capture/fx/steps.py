@@ -62,11 +62,12 @@ def normalization(settings: Normalize, dtype: torch.dtype) -> Step:
     return normalize
 
 
-def max_pooling(window: Window) -> Step:
+def max_pooling(window: Window, indices: bool) -> Step:
     def max_pool(input: Tensor) -> Any:
         volume = input if input.dim() == 5 else input.unsqueeze(2)
-        result = pool(volume, window, False, _left_to_torch(input))[0]
-        return result if input.dim() == 5 else result.squeeze(2)
+        results = pool(volume, window, indices, _left_to_torch(input))
+        results = [each if input.dim() == 5 else each.squeeze(2) for each in results]
+        return tuple(results) if indices else results[0]
 
     return max_pool
 

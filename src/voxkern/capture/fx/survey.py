@@ -20,7 +20,7 @@ from voxkern.capture.fx import calls
 from voxkern.capture.fx.calls import Call, Translated, example, is_tensor
 from voxkern.capture.purity import QUESTIONS
 
-_ALWAYS_OURS = F.max_pool2d, F.max_pool3d, F.interpolate
+_ALWAYS_OURS = *calls.POOLS, F.interpolate
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
 
 
