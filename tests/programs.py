@@ -1,6 +1,7 @@
 """Seeded models made of known ops, views, writes, stored intermediates and unknown calls."""
 
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,8 @@ class Program(nn.Module):
             }
         )
         self.gain, self.bias = parameter(CHANNELS), parameter(CHANNELS)
+        self.register_buffer("mean", torch.zeros(CHANNELS, device=DEVICE))
+        self.register_buffer("variance", torch.ones(CHANNELS, device=DEVICE))
 
     def forward(self, input):
         self.draw, self.stored = random.Random(self.seed), []
@@ -155,12 +158,27 @@ def norm(model, x):
             lambda: F.group_norm(x, 2, gain, bias, 0.1),
             lambda: F.instance_norm(x, weight=gain, eps=0.1),
             lambda: F.batch_norm(x, bias.detach(), gain.detach().abs() + 1, gain, bias),
+            lambda: F.batch_norm(x, model.mean, model.variance, gain, bias, True, 0.3, 0.1),
             lambda: F.normalize(x, dim=1, eps=0.5) * model.per_channel(gain, x),
             lambda: x / (x.pow(2).mean(1, keepdim=True) + 0.1).sqrt(),
             lambda: F.layer_norm(x.movedim(1, -1), (CHANNELS,), gain, bias, 0.1).movedim(-1, 1),
             lambda: x * x.mean(tuple(range(2, x.dim())), keepdim=True).sigmoid(),
         ]
     )()
+
+
+@step(3)
+def block(model, x):
+    y = convolution(model, x)
+    y = None if y is None else norm(model, y)
+    if y is None:
+        return None
+    activation = model.draw.choice(
+        [F.silu, F.leaky_relu, partial(F.relu, inplace=True), partial(F.prelu, weight=model.gain)]
+    )
+    if y.shape != x.shape:
+        return activation(y)
+    return activation(y + x) if model.draw.random() < 0.5 else activation(y) + x
 
 
 @step(5)
@@ -230,7 +248,7 @@ def write(model, x):
             lambda: x[..., :1].mul_(2),
             lambda: x.__setitem__((..., 0), 1.0),
             lambda: x.copy_(other),
-            lambda: model.bias.data.mul_(0.9),
+            lambda: x if torch.is_grad_enabled() else model.bias.data.mul_(0.9),
         ]
     )()
 
@@ -254,15 +272,19 @@ def unknown(model, x):
     )()
 
 
-def results_of(seed, prepare):
-    """The input as the call left it, what the call returned, and what the model stored."""
-    draw = random.Random(f"input {seed}")
+def random_input(draw, seed):
     size = [draw.randint(1, 3), draw.randint(2, 5), draw.randint(3, 6)][draw.choice([0, 1]) :]
     torch.manual_seed(seed)
     input = torch.randn(draw.randint(1, 2), CHANNELS, *size, device=DEVICE)
     if draw.random() < 0.2:
         input = input.movedim(1, -1).contiguous().movedim(-1, 1)
-    model = prepare(Program(seed))
+    return input
+
+
+def results_of(seed, prepare):
+    """The input as the call left it, what the call returned, and what the model stored."""
+    draw = random.Random(f"input {seed}")
+    input, model = random_input(draw, seed), prepare(Program(seed))
     with draw.choice([torch.no_grad, torch.inference_mode])():
         returned = model(input)
     return [input, *returned, *(entry["tensor"] for entry in model.stored)]

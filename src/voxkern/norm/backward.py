@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import reference
-from voxkern.norm.problem import Backward, Norm, keeps_output
+from voxkern.norm.problem import Backward, Norm, what_is_kept
 from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.device import describe
@@ -22,9 +22,8 @@ _TENSORS = 10  # of a `Backward`
 
 def saved(norm: Norm, operands: Operands, given: Sequence[Any], output: Tensor) -> list[Any]:
     """What `gradients` needs. `given` are a mean and a variance, or two None."""
-    kept = None
-    if operands.residual is not None and norm.activation != IDENTITY and not norm.residual_last:
-        kept = output if keeps_output(norm, operands.slopes) else operands.residual
+    choices = {"output": output, "residual": operands.residual, None: None}
+    kept = choices[what_is_kept(norm, operands.slopes, operands.residual)]
     # Copies: a later call may update the running statistics before this one's backward pass.
     copies = [None if each is None else each.to(torch.float32, copy=True) for each in given]
     return [*operands[:4], *copies, kept]
@@ -58,7 +57,7 @@ def gradients(
 
 def _in_torch(gradient: Tensor, norm: Norm, tensors: Sequence[Any]) -> list[Any]:
     input, weight, bias, slopes, mean, variance, kept = tensors
-    if kept is not None and keeps_output(norm, slopes):
+    if what_is_kept(norm, slopes, kept) == "output":
         gradient, kept = norm.activation.gradient_by_result(gradient, kept), None
         norm = norm._replace(activation=IDENTITY)
     running = Running() if mean is None else Running(mean, variance, None)

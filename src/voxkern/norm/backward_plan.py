@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from voxkern.norm import backward_kernels as kernels
-from voxkern.norm.problem import Backward, keeps_output
+from voxkern.norm.problem import Backward, what_is_kept
 from voxkern.norm.tiling import Tiling, add_launch, has_images, split_statistics, tiling
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
@@ -82,7 +82,9 @@ def _add_sums(
     images, pieces = summing.images, _pieces(summing, device)
     sums = _floats(pipeline, images * pieces * terms * channels)
     arguments = summing.arguments | {"pieces": pieces}
-    arguments |= constants(KEEPS_OUTPUT=keeps_output(norm, slopes), STAGES=_SUMMING_STAGES)
+    arguments |= constants(
+        KEEPS_OUTPUT=what_is_kept(norm, slopes, kept) == "output", STAGES=_SUMMING_STAGES
+    )
     buffers = [sums, passed, input, gradient, weight, bias, slopes, kept, *statistics]
     programs = images * pieces * summing.channel_tiles
     add_launch(pipeline, kernels.sum_gradients, programs, buffers, arguments, outputs=2)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -107,9 +107,13 @@ class Backward(NamedTuple):
         return [*wanted, self.kept and output_layout(self.input, self.gradient.dtype)]
 
 
-def keeps_output(norm: Norm, slopes: object) -> bool:
-    """See `Backward.kept`."""
-    return norm.activation.keeps_sign and slopes is None
+def what_is_kept(
+    norm: Norm, slopes: object, residual: object
+) -> Literal["output", "residual", None]:
+    """What `Backward.kept` is, for a norm with these operands."""
+    if residual is None or norm.residual_last or norm.activation == IDENTITY:
+        return None
+    return "output" if norm.activation.keeps_sign and slopes is None else "residual"
 
 
 def output_layout(input: Layout, dtype: torch.dtype) -> Layout:

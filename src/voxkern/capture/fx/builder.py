@@ -12,7 +12,7 @@ from voxkern.capture.fx.calls import example, is_tensor, present
 from voxkern.permute.reorder import reordered, with_its_own_gradient_order
 from voxkern.runtime.layout import Layout
 
-_MOST_THIN_CHANNELS = 4  # which our kernels read in place, in any layout
+_THIN = 4  # so few channels are read in place, in any layout
 
 
 class Builder:
@@ -21,7 +21,7 @@ class Builder:
         self.hidden: set[fx.Node] = set()  # those whose strides may not be stock's
         self._values: dict[fx.Node, fx.Node] = {}  # for the nodes of the old graph
         self._passed: dict[fx.Node, fx.Node] = {}  # the alias that later readers take
-        self._taken_in: dict[tuple[fx.Node, bool], fx.Node] = {}
+        self._taken_in: dict[tuple[fx.Node, bool, bool], fx.Node] = {}
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """Its result is hidden."""
@@ -41,28 +41,29 @@ class Builder:
             value = self._passed[value]
         return value
 
-    def taken_in(self, old: fx.Node, converts: bool) -> fx.Node:
+    def taken_in(self, old: fx.Node, converts: bool, copies: bool = False) -> fx.Node:
         """For a reader that works in our layout. A tensor of the model's still gets its gradient in
         the stock one. With `converts`, a batch of many channels is made channels-last, once.
+
+        It `copies` for a reader that may save it where stock would not: the model may write to it.
         """
         value = self.value_of(old)
         if value in self.hidden or not is_tensor(old):
             return value
         tensor = example(old)
-        if isinstance(tensor, torch.nn.Parameter) or sum(not _is_one(n) for n in tensor.shape) < 3:
+        is_small = isinstance(tensor, torch.nn.Parameter) or sum(map(_moves, tensor.shape)) < 2
+        if is_small and not copies:
             return value
-        converts = converts and tensor.dim() in (4, 5) and not self.is_thin(old)
-        if (old, converts) not in self._taken_in:
-            if converts:
-                inner_first = (1, *reversed(range(2, tensor.dim())), 0)
-                value = self.graph.call_function(reordered, (value, inner_first))
+        converts = converts and tensor.dim() in (4, 5) and present(tensor.shape[1]) > _THIN
+        if (key := (old, converts, copies)) not in self._taken_in:
+            if converts or copies:
+                last = (1, *reversed(range(2, tensor.dim())), 0)
+                inner_first = last if converts else stock_layout(old).inner_first()
+                value = self.graph.call_function(reordered, (value, inner_first, copies))
             elif tensor.requires_grad:
                 value = self.graph.call_function(with_its_own_gradient_order, (value,))
-            self._taken_in[old, converts] = value
-        return self._taken_in[old, converts]
-
-    def is_thin(self, old: fx.Node) -> bool:
-        return present(example(old).shape[1]) <= _MOST_THIN_CHANNELS
+            self._taken_in[key] = value
+        return self._taken_in[key]
 
     def start_segment(self) -> None:
         """A write may have changed the model's tensors."""
@@ -92,8 +93,8 @@ class Builder:
         return self.graph
 
 
-def _is_one(size: Any) -> bool:
-    return type(size) is int and size == 1
+def _moves(size: Any) -> bool:
+    return type(size) is not int or size > 1
 
 
 def stock_layout(old: fx.Node) -> Layout:

@@ -16,8 +16,10 @@ from voxkern.conv.forward import Request
 from voxkern.fusion import differentiable
 from voxkern.fusion.convolution import measure_for
 from voxkern.fusion.graph import Graph, Node, Origin, ancestors
+from voxkern.norm.problem import what_is_kept
 from voxkern.permute.join import join_channels
 from voxkern.runtime.device import describe
+from voxkern.runtime.nonlinearity import NAMES
 
 _OPERATORS = {
     "add": operator.add,
@@ -25,6 +27,7 @@ _OPERATORS = {
     "mul": operator.mul,
     "div": operator.truediv,
 }
+_SAVING = {"conv", "norm", "mul", "div", *NAMES}
 
 
 class Segment:
@@ -76,8 +79,12 @@ class Segment:
                 self._values[node] = getattr(self, f"_{node.op}", self._pointwise)(node)
         value = self._as_it_is(output)
         is_shared = output.op in ("input", "view", "cast") or self._graph.readers[output] > 1
+        is_saved = (
+            output.op == "norm"
+            and what_is_kept(output.settings.norm, *output.inputs[5:]) == "output"
+        )
         if self._survey.is_exposed(call):
-            return builder.handed_out(call, value, is_shared)
+            return builder.handed_out(call, value, is_shared or is_saved)
         return value if value in builder.hidden else builder.call(torch.clone, value)
 
     def _as_it_is(self, node: Node | None) -> Any:
@@ -87,10 +94,20 @@ class Segment:
             return self._builder.value_of(node.settings)
         return self._builder.latest(self._values[node])
 
-    def _activation(self, node: Node | None, converts: bool = True) -> Any:
-        if node and node.op == "input":
-            return self._builder.taken_in(node.settings, converts)
-        return self._as_it_is(node)
+    def _operand(
+        self, reader: Node, position: int, converts: bool = True, saves: bool = True
+    ) -> Any:
+        node = reader.inputs[position]
+        if not node or node.op != "input":
+            return self._as_it_is(node)
+        source, survey = node.settings, self._survey
+        # Stock would have saved the result of a pad, a cat or a copy in between.
+        is_direct = reader.origin and source in self._calls[reader.origin.position].all_input_nodes
+        copies = not is_direct or survey.memories[source].may_change
+        return self._builder.taken_in(source, converts, copies and saves and reader.op in _SAVING)
+
+    def _operands(self, reader: Node) -> list[Any]:
+        return [self._operand(reader, position) for position in range(len(reader.inputs))]
 
     def _step(self, node: Node, step: steps.Step, *operands: Any) -> fx.Node:
         layer = layer_of(self._calls[node.origin.position]) if node.origin else ""
@@ -98,7 +115,8 @@ class Segment:
 
     def _conv(self, node: Node) -> fx.Node:
         conv, builder = node.settings, self._builder
-        input, earlier, residual = (self._activation(node.inputs[at]) for at in (0, 3, 4))
+        input, earlier = (self._operand(node, at) for at in (0, 3))
+        residual = self._operand(node, 4, saves=False)
         weight, bias = map(self._as_it_is, node.inputs[1:3])
         # What only the model reads is written as the model expects it.
         call = self._exposed.get(node)
@@ -120,10 +138,13 @@ class Segment:
 
     def _norm(self, node: Node) -> fx.Node:
         converts = node not in self._exposed  # a norm on its own takes any layout in place
-        input = self._activation(node.inputs[0], converts)
+        input = self._operand(node, 0, converts)
+        keeps_residual = (
+            what_is_kept(node.settings.norm, node.inputs[5], node.inputs[6]) == "residual"
+        )
         others = [
             *map(self._as_it_is, node.inputs[1:6]),
-            self._activation(node.inputs[6], converts),
+            self._operand(node, 6, converts, saves=keeps_residual),
         ]
         normalize = steps.normalization(node.settings, node.dtype)
         step = self._step(node, normalize, input, *others, self._statistics.get(node))
@@ -131,21 +152,18 @@ class Segment:
         return self._builder.call(operator.getitem, step, 0)
 
     def _cast(self, node: Node) -> fx.Node:
-        return self._builder.call("to", self._activation(node.inputs[0]), node.dtype)
+        return self._builder.call("to", self._operand(node, 0), node.dtype)
 
     def _view(self, node: Node) -> fx.Node:
-        source = node.inputs[0]
         if differentiable.only_moves_unit_axes(node):
             is_unit = [size == 1 for size in node.shape]
-            return self._builder.call(
-                steps.with_unit_axes, self._activation(source, False), is_unit
-            )
+            return self._builder.call(steps.with_unit_axes, self._operand(node, 0, False), is_unit)
         factors = [float(factor) for factor in differentiable.spatial_repeats(node) or ()]
-        upsampled = self._builder.call(F.interpolate, self._activation(source), None, factors)
+        upsampled = self._builder.call(F.interpolate, self._operand(node, 0), None, factors)
         return self._builder.call("to", upsampled, node.dtype)  # autocast may widen it
 
     def _cat(self, node: Node) -> fx.Node:
-        parts = list(map(self._activation, node.inputs))
+        parts = self._operands(node)
         if node.settings == 1:
             return self._builder.call(join_channels, *parts)
         return self._builder.call(torch.cat, parts, node.settings)
@@ -154,15 +172,15 @@ class Segment:
         sides, mode, value = node.settings
         flat = [side for pair in sides[::-1] for side in pair]
         arguments = (flat, mode, value) if mode == "constant" else (flat[:-4], mode)
-        padded = self._builder.call(F.pad, self._activation(node.inputs[0]), *arguments)
+        padded = self._builder.call(F.pad, self._operand(node, 0), *arguments)
         return self._builder.call("to", padded, node.dtype)
 
     def _sum(self, node: Node) -> fx.Node:
-        source = self._activation(node.inputs[0])
+        source = self._operand(node, 0)
         return self._builder.call(torch.sum, source, node.settings, True, dtype=node.dtype)
 
     def _pointwise(self, node: Node) -> fx.Node:
-        builder, operands = self._builder, list(map(self._activation, node.inputs))
+        builder, operands = self._builder, self._operands(node)
         tensors = [at for at, source in enumerate(node.inputs) if source.op != "constant"]
         if all(node.inputs[at].dtype.itemsize < node.dtype.itemsize for at in tensors):
             operands[tensors[0]] = builder.call("to", operands[tensors[0]], node.dtype)

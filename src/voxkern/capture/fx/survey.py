@@ -32,6 +32,7 @@ class Memory:
     mode: int  # counts the changes of the gradient mode, autocast and the like before it
     exposed: bool = False
     has_views: bool = False
+    may_change: bool = False
 
 
 class Survey:
@@ -108,6 +109,8 @@ class Survey:
                 self._reached.add(node)
             return
         self._expose(*node.all_input_nodes)
+        for tensor in () if reads else tensors:
+            self.memories[tensor].may_change = True
         if not reads and (not tensors or any(example(t).is_floating_point() for t in tensors)):
             self._segment += 1  # a batch norm's counter is no operand of ours
         if not reads and not tensors:
