@@ -94,7 +94,7 @@ class _Pickled:
 
 def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():
-        if is_capturing() or not isinstance(module, _CONVOLUTIONS) or torch.compiler.is_exporting():
+        if _wants_stock_calls() or not isinstance(module, _CONVOLUTIONS):
             return stock(module, *args, **kwargs)
         with OurConvolutions():
             return stock(module, *args, **kwargs)
@@ -103,6 +103,14 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if _needs_gradients(module, args, kwargs):
         return call_with_gradients(stock, module, args, kwargs)
     return call_without_gradients(stock, module, args, kwargs)
+
+
+def _wants_stock_calls() -> bool:
+    return is_capturing() or torch.compiler.is_exporting()
+
+
+# Dynamo then runs it, and does not trace it: some versions would say that they are exporting.
+_wants_stock_calls._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _needs_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -48,9 +48,6 @@ def is_capturing() -> bool:
     return _thread.before_the_graph is not None
 
 
-is_capturing._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def call_with_gradients(
     method: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +13,9 @@ from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprint, fingerprints
 from voxkern.runtime.library import applier, is_compiling, opaque
 from voxkern.runtime.pipeline import Pipeline
-
-
-class _Request(NamedTuple):
-    norm: Norm
-    dtype: torch.dtype  # of the result
-    returns_statistics: bool  # that it measures itself
-    returns_input: bool = False
 
 
 def normalize(
@@ -39,18 +32,16 @@ def normalize(
     `statistics` are the input's, if the layer before has measured them.
     """
     input, (mean, variance, momentum) = operands.input, running
-    updates = momentum is not None and mean is not None
     given = (mean, variance) if momentum is None else (None, None)
-    request = _Request(norm, dtype, updates and statistics is None)
-    if routing.needs_gradient(*operands):
-        request = request._replace(returns_input=passes_input and input.requires_grad)
-        output, *others = _differentiable(*operands, *given, statistics, request)
-    else:
-        output, *others = _forward(request, False, operands, given, statistics)
-    if updates:
-        measured = others[-1] if statistics is None else statistics
-        _update(running, measured[:2].unbind(), norm.measured_count(input))
-    return output, others[0] if request.returns_input else input
+    if momentum is not None and mean is not None:
+        if statistics is None:
+            statistics = measure(input.detach(), Measure.of(norm, input.shape[1]))
+        _update(running, statistics[:2].unbind(), norm.measured_count(input))
+    if not routing.needs_gradient(*operands):
+        return _forward(norm, dtype, False, operands, given, statistics)[0], input
+    passes = passes_input and input.requires_grad
+    results = _differentiable(*operands, *given, statistics, norm, dtype, passes)
+    return results[0], results[1] if passes else input
 
 
 def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftToTorch) -> Tensor:
@@ -62,7 +53,7 @@ def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftTo
 
 def measure(input: Tensor, wanted: Measure) -> Tensor:
     """Only the statistics."""
-    return _cached_statistics(Layout.of(input), wanted.norm, input.device)(input)[0]
+    return _statistics(input, *wanted)
 
 
 def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
@@ -85,30 +76,25 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        operands, (mean, variance, statistics, request) = Operands(*arguments[:5]), arguments[5:]
-        measures = mean is None and statistics is None and request.norm.op != "rms_norm"
-        measuring = request._replace(returns_statistics=measures)
-        output, *measured = _forward(measuring, True, operands, (mean, variance), statistics)
-        context.save_for_backward(*backward.saved(request.norm, operands, (mean, variance), output))
-        context.request = request
-        context.measured = measured if statistics is None else [statistics]
-        if not torch.compiler.is_dynamo_compiling():
-            context.set_materialize_grads(False)
-        results = (output, operands.input) if request.returns_input else (output,)
-        if not request.returns_statistics:
-            return results
-        context.mark_non_differentiable(*measured)
-        return *results, *measured
+        operands, given = Operands(*arguments[:5]), arguments[5:7]
+        statistics, norm, dtype, passes_input = arguments[7:]
+        output, *measured = _forward(norm, dtype, True, operands, given, statistics)
+        context.save_for_backward(*backward.saved(norm, operands, given, output))
+        context.call = norm, measured if statistics is None else [statistics]
+        if not passes_input:
+            return (output,)
+        context.set_materialize_grads(False)
+        return output, operands.input
 
     @staticmethod
-    def backward(context: Any, gradient: Any, *others: Any) -> tuple[Tensor | None, ...]:
-        request, needed = context.request, context.needs_input_grad[:5]
-        added = others[0] if request.returns_input else None
+    def backward(context: Any, gradient: Any, added: Any = None) -> tuple[Tensor | None, ...]:
+        (norm, measured), needed = context.call, context.needs_input_grad[:5]
         found = [added, None, None, None, None]
         if gradient is not None:
-            tensors, measured = context.saved_tensors, context.measured
-            found = backward.gradients(gradient, added, request.norm, tensors, measured, needed)
-        return *found, None, None, None, None
+            found = backward.gradients(
+                gradient, added, norm, context.saved_tensors, measured, needed
+            )
+        return *found, *[None] * 6
 
 
 _differentiable = applier(_Differentiable)
@@ -132,13 +118,15 @@ class _DifferentiableInTorch(torch.autograd.Function):
 
 
 def _forward(
-    request: _Request,
+    norm: Norm,
+    dtype: torch.dtype,
     needs_gradient: bool,
     operands: Operands,
     given: Sequence[Tensor | None],
     statistics: Tensor | None,
 ) -> list[Tensor]:
-    norm, dtype, keeps, _ = request
+    """The result, and then any statistics that it has measured for its backward pass."""
+    keeps = needs_gradient and given[0] is None and statistics is None and norm.op != "rms_norm"
     tensors = *operands[:3], *given, *operands[3:], statistics
     if is_compiling():
         return _op(*norm.flat[:6], dtype, keeps, needs_gradient, *tensors, *norm.flat[6:])
@@ -170,13 +158,6 @@ def _cached_plan(
     return plan(Problem(norm, output_layout(layouts[0], dtype), keeps, *layouts), describe(device))
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_statistics(input: Layout, norm: Norm, device: torch.device) -> Pipeline:
-    from voxkern.norm.plan import plan_statistics
-
-    return plan_statistics(input, norm, describe(device))
-
-
 def _fake(op: str, *arguments: Any) -> list[Tensor]:
     dtype, keeps, _, input = arguments[5:9]
     output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
@@ -192,3 +173,19 @@ def _fake(op: str, *arguments: Any) -> list[Tensor]:
 )
 def _op(*arguments: Any) -> list[Tensor]:
     return _run(Norm.from_flat(*arguments[:6], *arguments[-2:]), *arguments[6:-2])
+
+
+def _fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
+    return Measure(*wanted).statistics(input.shape).empty(input.device)
+
+
+@opaque("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", _fake_statistics)
+def _statistics(input: Tensor, *wanted: Any) -> Tensor:
+    return _cached_statistics(fingerprint(input), wanted, input.device)(input)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_statistics(input: Fingerprint, wanted: Any, device: torch.device) -> Pipeline:
+    from voxkern.norm.plan import plan_statistics
+
+    return plan_statistics(Layout(*input), Measure(*wanted).norm, describe(device))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from voxkern.capture.fx.calls import example, is_tensor, present
+from voxkern.capture.fx.calls import example, is_tensor, needs_gradient, present
 from voxkern.permute.reorder import reordered, with_its_own_gradient_order
 from voxkern.runtime.layout import Layout
 
@@ -60,7 +60,7 @@ class Builder:
                 last = (1, *reversed(range(2, tensor.dim())), 0)
                 inner_first = last if converts else stock_layout(old).inner_first()
                 value = self.graph.call_function(reordered, (value, inner_first, copies))
-            elif tensor.requires_grad:
+            elif needs_gradient(old):
                 value = self.graph.call_function(with_its_own_gradient_order, (value,))
             self._taken_in[key] = value
         return self._taken_in[key]

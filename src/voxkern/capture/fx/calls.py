@@ -73,6 +73,8 @@ class Call(NamedTuple):
                 function = getattr(Tensor, name)
             elif name in _REFLECTED and is_tensor(args[1]):
                 function, args = getattr(Tensor, _REFLECTED[name]), args[::-1]
+        if function is torch._C._nn.pad:  # Dynamo has traced into the function around it
+            function = F.pad
         if inspect.isfunction(function) and function in KNOWN and function.__module__ == F.__name__:
             bound = inspect.signature(function).bind(*args, **kwargs)
             bound.apply_defaults()
@@ -89,6 +91,14 @@ class Call(NamedTuple):
 def example(value: Any) -> Any:
     """What stock would compute, as a fake tensor or a symbol."""
     return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+
+
+def needs_gradient(node: fx.Node) -> bool:
+    return bool(node.meta.get("requires_grad", getattr(example(node), "requires_grad", False)))
+
+
+def correct_example(node: fx.Node, value: Any) -> None:
+    node.meta.update(requires_grad=needs_gradient(node), example_value=value)
 
 
 def is_tensor(value: Any) -> bool:

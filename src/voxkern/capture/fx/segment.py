@@ -10,7 +10,7 @@ from torch import fx
 
 from voxkern.capture.fx import steps
 from voxkern.capture.fx.builder import Builder, layer_of, stock_layout
-from voxkern.capture.fx.calls import example
+from voxkern.capture.fx.calls import needs_gradient
 from voxkern.capture.fx.survey import Survey
 from voxkern.conv.forward import Request
 from voxkern.fusion import differentiable
@@ -42,7 +42,7 @@ class Segment:
         ]
         self._graph = graph = Graph([nodes[call] for call in needed])
         device = describe(survey.translated[calls[0]].signature.device)
-        differentiable.rewrite(graph, device, any(example(call).requires_grad for call in calls))
+        differentiable.rewrite(graph, device, any(map(needs_gradient, calls)))
         self.outputs = dict(zip(needed, graph.outputs, strict=True))
 
         norms = [node for node in graph.nodes() if node.op == "norm"]

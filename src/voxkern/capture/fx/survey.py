@@ -18,7 +18,9 @@ from voxkern.capture.calls import KNOWN
 from voxkern.capture.calls.translation import Unknown, require
 from voxkern.capture.fx import calls
 from voxkern.capture.fx.calls import Call, Translated, example, is_tensor
+from voxkern.capture.meta import Meta
 from voxkern.capture.purity import QUESTIONS
+from voxkern.runtime.layout import Layout
 
 _ALWAYS_OURS = *calls.POOLS, F.interpolate
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
@@ -50,6 +52,7 @@ class Survey:
         self._module, self._rewrite_part = module, rewrite_part
         self._by_storage: dict[int, Memory] = {}
         self._reached: set[fx.Node] = set()  # what may lie our way
+        self._corrected: set[fx.Node] = set()  # those whose examples are not Dynamo's
         self._segment = self._mode = 0
         _drop_idle_questions(module.graph)
         with ExitStack() as self._state:
@@ -67,8 +70,34 @@ class Survey:
         elif node.op in ("placeholder", "get_attr"):
             self._place(node)
             self._expose(node)
-        elif not self._translate(node, call := Call.of(node)):
-            self._run_as_stock(node, call)
+        else:
+            if not self._corrected.isdisjoint(node.all_input_nodes):
+                self._run_example_again(node)
+            if not self._translate(node, call := Call.of(node)):
+                self._run_as_stock(node, call)
+
+    def _correct_strides(self, node: fx.Node, real: Meta) -> None:
+        """Fake tensors get some formats wrong. A translation has tried the real op."""
+        fake, tensor = calls.meta_for(node), example(node)
+        axes = zip(real.shape, real.strides, fake.strides, strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in axes):
+            layout = Layout.ordered(tensor.shape, tensor.dtype, real.layout.inner_first())
+            with tensor.fake_mode as self._fake_mode:
+                calls.correct_example(node, layout.empty(tensor.device))
+            self._corrected.add(node)
+
+    def _run_example_again(self, node: fx.Node) -> None:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+        try:
+            with self._fake_mode:
+                if node.op == "call_method":
+                    value = getattr(args[0], str(node.target))(*args[1:], **kwargs)
+                else:
+                    value = node.target(*args, **kwargs)  # type: ignore[operator]
+        except Exception as error:
+            raise Unknown(f"Dynamo has the wrong strides for the input of {node.name}") from error
+        calls.correct_example(node, value)
+        self._corrected.add(node)
 
     def _translate(self, node: fx.Node, call: Call) -> bool:
         known = KNOWN.get(call.function)
@@ -84,7 +113,8 @@ class Survey:
         if found.signature.node is None:
             self._drop(node, found.operands[0])
             return True
-        if not found.signature.in_place:
+        if found.signature.result and not found.signature.in_place:
+            self._correct_strides(node, found.signature.result)
             self._place(node)
         elif not self._replace_write(node, found.operands[0]):
             return False
