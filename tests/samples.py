@@ -104,9 +104,9 @@ EVERY_SAMPLE = [
 
 
 def unet_step():
-    """It has the kernels that only recipes launch."""
+    """It has the kernels that only captured calls launch."""
     torch.manual_seed(0)
-    network = voxkern.accelerate(unets.build(unets.plain))
+    network = voxkern.accelerate(unets.build(unets.segresnet))
     with torch.autocast(DEVICE, BF16):
         loss = unets.loss_of(network(randn(2, 1, 8, 16, 16)))
     return torch.autograd.grad(loss, [*network.parameters()])

@@ -1,15 +1,20 @@
-"""Training through `accelerate`: the U-Net recipes, mixed precision, checkpoints and DDP."""
+"""Training through `accelerate`: real networks, mixed precision, checkpoints and DDP."""
 
 import copy
+import gc
+import itertools
 import math
+import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 import unets
 from support import BF16, DEVICE, F16, assert_identical, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from unets import build, loss_of
+from vaes import tiny
 
 import voxkern
 from voxkern.bench import accuracy
@@ -43,19 +48,21 @@ def assert_same_step(stock, fast, input, backend="triton"):
 
 
 @pytest.mark.parametrize(
-    ("family", "recipes"),
+    ("family", "fused"),
     [
-        (unets.plain, {"ConvDropoutNormReLU"}),
-        (unets.residual, {"ConvDropoutNormReLU", "BasicBlockD"}),
-        (unets.basic, {"Convolution", "UpCat"}),
-        (unets.monai_blocks, {"Convolution"}),
-        (unets.mednext, {"MedNeXtBlock", "MedNeXtDownBlock", "MedNeXtUpBlock"}),
+        (unets.plain, {"leaky_relu", "cat", "add"}),
+        (unets.residual, {"leaky_relu", "add leaky_relu", "cat", "add"}),
+        (unets.basic, {"leaky_relu"}),
+        (unets.monai_blocks, {"relu", "gelu"}),
+        (unets.mednext, {"add"}),
+        (unets.segresnet, {"relu", "add"}),
+        (unets.tutorial, {"prelu", "prelu add", "add"}),
     ],
 )
-def test_a_step_matches_stock(family, recipes):
+def test_a_step_matches_stock(family, fused):
     calls = assert_same_step(*pair(family), randn(*SHAPE))
     assert {call.backend for call in calls} == {"triton"}
-    assert {call.fused for call in calls} - {""} == recipes
+    assert {call.fused for call in calls if call.op != "copy"} - {""} == fused
 
 
 def test_batch_norm_in_two_dimensions_trains_and_then_evaluates():
@@ -71,7 +78,7 @@ def test_batch_norm_in_two_dimensions_trains_and_then_evaluates():
 
 
 @pytest.mark.parametrize("change", ["dropout", "backward hook", "activation first"])
-def test_a_changed_block_is_left_to_the_layers(change):
+def test_a_changed_block_still_runs_on_our_kernels(change):
     changes = {
         "dropout": {"dropout_op": nn.Dropout3d, "dropout_op_kwargs": {"p": 0.0}},
         "activation first": {"nonlin_first": True},
@@ -81,7 +88,9 @@ def test_a_changed_block_is_left_to_the_layers(change):
     if change == "backward hook":
         encoders[1][0].convs[0].conv.register_full_backward_hook(lambda *_: seen.append(1))
     calls = assert_same_step(*encoders, randn(*SHAPE).requires_grad_())
-    assert [call.backend for call in calls[:3]] == ["torch", "triton", "triton"]
+    assert [call.backend for call in calls if call.op in ("conv3d", "instance_norm")] == [
+        "triton"
+    ] * 2
     assert len(seen) == (change == "backward hook")
 
 
@@ -95,65 +104,43 @@ def test_autocast_is_as_accurate_as_stock(dtype):
     assert ours < 2 * theirs
 
 
-def half_block(frozen=(), **changes):
-    """Its input needs no cast, so it runs as one autograd node."""
-    block = pair(unets.plain, **changes)[1].encoder.stages[1][0].convs[0]
-    for name in frozen:
-        block.get_parameter(name).requires_grad_(False)
-    return block, randn(2, 8, 4, 4, 6, dtype=F16).requires_grad_()
-
-
 @pytest.mark.parametrize(
-    ("needs_input", "frozen", "changes"),
+    ("needs_input", "frozen"),
     [
-        (True, (), {}),
-        (False, ("norm.weight",), {"conv_bias": False}),
-        (True, ("conv.weight",), {"norm_op_kwargs": {"affine": False}}),
-        (False, ("conv.weight", "norm.bias"), {}),
-        (False, ("conv.weight", "norm.bias", "norm.weight"), {}),
+        (False, ("norm.weight",)),
+        (True, ("conv.weight",)),
+        (False, ("conv.weight", "norm.bias")),
+        (False, ("conv.weight", "norm.bias", "norm.weight")),
     ],
 )
-def test_a_block_as_one_node_gives_the_bits_of_two(needs_input, frozen, changes):
-    (block, input), found = half_block(frozen, **changes), {}
-    leaves = [
-        t for t in (input.requires_grad_(needs_input), *block.parameters()) if t.requires_grad
-    ]
-
-    def both_passes():
-        output = block(input)
-        name = output.grad_fn.name()
-        found[name] = output.contiguous(), *torch.autograd.grad(loss_of(output), leaves)
-
-    with voxkern.backend(BACKEND), torch.autocast(DEVICE, F16):
-        both_passes()
-        voxkern.explain(both_passes)  # which lists the ops, and so runs them apart
-        with torch.no_grad():  # recorded, and without the bias that the norm takes out again
-            torch.testing.assert_close(
-                block(input), found["_ConvNormBackward"][0], atol=4e-3, rtol=0
-            )
-    assert_identical(found["_ConvNormBackward"], found["_DifferentiableBackward"])
+def test_a_partly_frozen_block(needs_input, frozen):
+    blocks = [model.encoder.stages[1][0].convs[0] for model in pair(unets.plain)]
+    input, found = randn(2, 8, 4, 4, 6).requires_grad_(needs_input), []
+    for block in blocks:
+        for name in frozen:
+            block.get_parameter(name).requires_grad_(False)
+        with voxkern.backend("triton"):
+            leaves = [t for t in (input, *block.parameters()) if t.requires_grad]
+            found.append(torch.autograd.grad(loss_of(block(input)), leaves))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
 
 
-def test_second_derivatives_of_a_block_as_one_node():
-    block, input = half_block(nonlin=nn.SiLU)
-
-    def penalty(model, input):
-        with torch.autocast(DEVICE, F16, enabled=input.dtype == F16):
-            loss = loss_of(model(input)) * 100
-        return torch.autograd.grad(loss, input, create_graph=True)[0]
-
-    with voxkern.backend(BACKEND):
-        found = step(block, input, penalty)
-    assert accuracy.measure(found, step(voxkern.restore(block), input.float(), penalty)).rms < 0.02
+def test_a_bias_before_a_norm_has_a_gradient_of_zero():
+    block = pair(unets.plain)[1].encoder.stages[1][0].convs[0]
+    with voxkern.backend("triton"):
+        step(block, randn(2, 8, 4, 4, 6))
+    assert not block.conv.bias.grad.any()
 
 
-def test_a_block_as_one_node_leaves_bad_arguments_to_the_ops():
-    block, input = half_block()
-    with voxkern.backend(BACKEND):
-        with pytest.raises(RuntimeError, match=r"weight is torch\.float32"):
-            block(input)
-        with pytest.raises(ValueError, match="more than one value"):
-            block.half()(input[:, :, :2, :2, :2])
+def test_bad_arguments_raise_stocks_errors_and_leave_the_model_captured():
+    block = pair(unets.plain)[1].encoder.stages[1][0].convs[0]
+    input = randn(2, 8, 4, 4, 6)
+    with voxkern.backend("triton"):
+        with pytest.raises(RuntimeError, match="to have 8 channels"):
+            block(input[:, :7])
+        with pytest.raises(ValueError, match="more than 1 spatial element"):
+            block(input[:, :, :2, :2, :2])
+        assert {call.backend for call in voxkern.explain(block, input)} == {"triton"}
 
 
 def test_the_scaler_skips_a_step_that_overflows():
@@ -195,9 +182,9 @@ def test_a_block_saves_its_input_and_the_convolutions_result():
     assert sizes == [math.prod(SHAPE), 8 * math.prod(SHAPE)]
 
 
-def test_second_derivatives_through_a_residual_block():
-    models = [model.encoder.stages[0] for model in pair(unets.residual)]
-    input = randn(1, 8, 2, 3, 4).requires_grad_()
+@pytest.mark.parametrize("family", [unets.residual, unets.segresnet, unets.tutorial])
+def test_second_derivatives(family):
+    models, input = pair(family), randn(2, 1, 4, 4, 4).requires_grad_()
 
     def penalty(model, input):
         return torch.autograd.grad(loss_of(model(input)), input, create_graph=True)[0] * 100
@@ -211,7 +198,7 @@ def test_a_transposed_layer_takes_an_output_size():
     stock, fast = pair(lambda: nn.ConvTranspose2d(4, 4, 3, stride=2, padding=1))
     input = randn(1, 4, 3, 3)
     with voxkern.backend("triton"):
-        assert voxkern.explain(fast, input, (6, 5))[0].backend == "triton"
+        assert {call.backend for call in voxkern.explain(fast, input, (6, 5))} == {"triton"}
         found = fast(input, output_size=(6, 5))
     torch.testing.assert_close(found, stock(input, (6, 5)), check_stride=True)
 
@@ -286,22 +273,120 @@ def test_two_processes_average_their_gradients(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    "change",
     [
-        (lambda block: block.norm.register_forward_hook(lambda *call: 2 * call[2]), "has a hook"),
-        (lambda block: block.all_modules.__setitem__(2, nn.Tanh()), "is a Tanh"),
-        (lambda block: nn.utils.parametrizations.weight_norm(block.conv), "is a Parametrized"),
+        lambda block: block.norm.register_forward_hook(lambda *call: 2 * call[2]),
+        lambda block: block.all_modules.__setitem__(2, nn.Tanh()),
+        lambda block: nn.utils.parametrizations.weight_norm(block.conv),
+        lambda block: setattr(block.norm, "eps", 0.5),
+        lambda block: setattr(block.conv, "padding", (0, 2, 2)),
     ],
 )
-def test_a_recipe_steps_aside_for_a_changed_child(change, reason):
+def test_a_change_after_the_first_step_counts(change):
     stock, fast = (model.encoder.stages[0][0].convs[0] for model in pair(unets.plain))
+    assert_same_step(stock, fast, randn(*SHAPE))
     change(stock), change(fast)
-    calls = assert_same_step(stock, fast, randn(*SHAPE))
-    assert (calls[0].op, reason in calls[0].reason) == ("ConvDropoutNormReLU", True)
+    assert {call.backend for call in assert_same_step(stock, fast, randn(*SHAPE))} == {"triton"}
 
 
-def test_a_recipe_steps_aside_for_changed_code(monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(nn.LeakyReLU, "forward"), (F, "conv3d"), (F, "leaky_relu"), (torch, "instance_norm")],
+)
+def test_a_patch_after_the_first_step_counts(owner, name, monkeypatch):
     stock, fast = (model.encoder.stages[0][0].convs[0] for model in pair(unets.plain))
-    forward = nn.LeakyReLU.forward
-    monkeypatch.setattr(nn.LeakyReLU, "forward", lambda *arguments: 2 * forward(*arguments))
-    assert "the code of LeakyReLU" in assert_same_step(stock, fast, randn(*SHAPE))[0].reason
+    assert_same_step(stock, fast, randn(*SHAPE))
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: function(*args, **options).sin())
+    assert_same_step(stock, fast, randn(*SHAPE))
+
+
+def test_twelve_models_are_all_captured_in_both_modes():
+    models = [pair(unets.monai_blocks)[1] for _ in range(12)]
+    for training, model in itertools.product((True, False, True), models):
+        with voxkern.backend("triton"):
+            calls = voxkern.explain(model.train(training), randn(2, 1, 2, 2, 2))
+        assert [call.fused for call in calls if "norm" in call.op] == ["relu", "gelu"]
+
+
+def test_one_graph_serves_all_later_sizes():
+    stock, fast = pair(unets.segresnet)
+    for size in (4, 6):
+        assert_same_step(stock, fast, randn(1, 1, size, size + 2, size + 4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        calls = assert_same_step(stock, fast, randn(1, 1, 4, 12, 6))
+    assert {call.backend for call in calls} == {"triton"}
+
+
+def test_a_monai_batch_goes_in_and_comes_out():
+    from monai.data import MetaTensor
+
+    (stock, fast), input = pair(unets.tutorial), MetaTensor(randn(*SHAPE), meta={"name": "brain"})
+    assert {call.backend for call in assert_same_step(stock, fast, input)} == {"triton"}
+    with voxkern.backend("triton"):
+        output = fast(input)
+    assert (type(output), output.meta["name"]) == (MetaTensor, "brain")
+
+
+def test_a_stored_activation_has_its_gradient():
+    """As for a class activation map."""
+    maps = []
+    for model in pair(unets.plain):
+        kept = []
+        model.encoder.stages[0].register_forward_hook(lambda *call, kept=kept: kept.append(call[2]))
+        with voxkern.backend("triton"):
+            torch.manual_seed(1)
+            maps.append(torch.autograd.grad(loss_of(model(randn(*SHAPE))), kept))
+    torch.testing.assert_close(*maps, rtol=1e-3, atol=1e-5, check_stride=True)
+
+
+def test_an_output_with_no_loss_leaves_its_layer_without_gradients():
+    three = {"n_stages": 3, "features_per_stage": (8,) * 3, "kernel_sizes": 3, "strides": (1, 2, 1)}
+    models, input = pair(unets.plain, **three), randn(*SHAPE)
+    for model in models:
+        with voxkern.backend("triton"):
+            loss_of(model(input)[0]).backward()
+    gradients = [[parameter.grad for parameter in model.parameters()] for model in models]
+    assert any(gradient is None for gradient in gradients[0])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_del_frees_the_weights_of_a_trained_model():
+    model = pair(unets.monai_blocks)[1]
+    with voxkern.backend("triton"):
+        step(model, randn(*SHAPE))
+    memory = weakref.ref(model[0].conv.weight.untyped_storage())
+    gc.disable()
+    try:
+        del model
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_what_dynamo_cannot_capture_runs_as_stock_around_captured_parts(capsys):
+    class Talking(nn.Sequential):
+        def forward(self, input):
+            print("once")
+            return super().forward(input)
+
+    calls = assert_same_step(*pair(lambda: Talking(unets.monai_blocks())), randn(*SHAPE))
+    assert capsys.readouterr().out == "once\n" * 2
+    assert (calls[0].op, "Dynamo cannot capture it" in calls[0].reason) == ("Talking", True)
+    assert [call.fused for call in calls if call.op.endswith("norm")] == ["relu", "gelu"]
+
+
+@pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "sd"])
+def test_fine_tuning_a_decoder(family):
+    stock, input = tiny(family, "decode")
+    models = stock.requires_grad_(), voxkern.accelerate(copy.deepcopy(stock))
+
+    def run(model, input):
+        return model.decode(input).sample
+
+    with voxkern.backend("triton"):
+        calls = voxkern.explain(step, models[1], input, run)
+    assert accuracy.measure(gradients_of(models[1]), step(stock, input, run)).rms < 1e-3
+    fused = {name for call in calls for name in call.fused.split()}
+    assert fused >= {"silu", "add"}
+    assert not [call for call in calls if call.op.startswith("conv") and call.backend == "torch"]

@@ -122,6 +122,7 @@ def pipelines(device):
     yield "cat", plan(JOINED, device, "triton")
     small, large = (Layout.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
     yield "linear", resample.plan(small, large, Linear((0.5,) * 3, (-0.25,) * 3))
+    yield "linear back", resample.plan_gradient(large, small, Linear((0.5,) * 3, (-0.25,) * 3))
     yield "average", resample.plan(large, small, Average((3,) * 3, (2,) * 3, (1,) * 3, False))
 
 

@@ -63,6 +63,18 @@ def mednext(**changes):
     return MedNeXt(**stages | {"kernel_size": 3, "use_residual_connection": True} | changes)
 
 
+def segresnet():
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(3, 8, blocks_down=(1, 1), blocks_up=(1,), norm=("group", {"num_groups": 2}))
+
+
+def tutorial():
+    from monai.networks.nets import UNet
+
+    return UNet(3, 1, 2, (8, 16), (2,), num_res_units=2, norm="batch")
+
+
 def monai_blocks():
     from monai.networks.blocks import Convolution
 

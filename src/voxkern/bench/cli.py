@@ -14,7 +14,7 @@ from rich.progress import track
 
 from voxkern.bench import comparison, doctor
 from voxkern.bench.cases.case import Case
-from voxkern.bench.cases.contenders import MODEL_PEERS, Contender
+from voxkern.bench.cases.contenders import MODEL_PEERS, MODES, Contender
 from voxkern.bench.cases.suites import SUITES
 from voxkern.bench.decoding import BadInput
 from voxkern.bench.files.reading import read_run
@@ -44,7 +44,6 @@ from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_MODES = {peer.name: peer for peer in MODEL_PEERS}
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 Names = list[str] | None
 
@@ -94,7 +93,7 @@ def bench(
         ),
     ] = None,
     modes: Annotated[
-        Names, _option("--mode", "Contenders", f"PyTorch, for models: {', '.join(_MODES)}.", "all")
+        Names, _option("--mode", "Contenders", f"For models: {', '.join(MODES)}.", "the first four")
     ] = None,
     baseline: Annotated[
         str | None,
@@ -130,7 +129,7 @@ def bench(
         ours = choices("backend", backends, BACKENDS) or ["auto" if timed else "triton"]
         rules = Rules(
             [*guests(contenders), *map(Contender.ours, ours)],
-            [_MODES[name] for name in choices("mode", modes, _MODES) or _MODES],
+            [MODES[name] for name in choices("mode", modes, MODES)] or MODEL_PEERS,
             compiled,
             baseline,
             Budget(rounds, seconds),

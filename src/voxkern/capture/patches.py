@@ -8,6 +8,7 @@ hands over itself, so its patch runs once, unless a translation skips the code t
 import functools
 from collections.abc import Iterator
 from inspect import isclass
+from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType
 from typing import Any, NamedTuple
 
@@ -28,30 +29,33 @@ _OWNERS_OF_OPS = torch, torch._C._nn, torch.linalg, F, Tensor
 _unpatched: dict[Any, dict[str, Any]] = {}  # the attributes of F and Tensor, before any patch
 
 
-class Callees(NamedTuple):
-    """The ops that a Python function of PyTorch's looks up as it runs."""
+class Snapshot(NamedTuple):
+    """Some attributes, as they were."""
 
     owners: tuple[Any, ...]
     names: tuple[str, ...]
-    stock: list[Any]  # None for one that was already patched
+    values: list[Any]
 
     @classmethod
-    def of(cls, function: Any) -> "Callees | None":
-        found: dict[tuple[Any, str], Any] = {}
-        waiting = [function]
-        while waiting:
-            for owner, name in _named_in(waiting.pop()):
-                if (owner, name) not in found:
-                    value = getattr(owner, name)
-                    found[owner, name] = None if is_foreign(value) else value
-                    waiting.append(found[owner, name])
-        if not found:
-            return None
-        owners, names = zip(*found, strict=True)
-        return cls(owners, names, list(found.values()))
+    def of(cls, values: dict[tuple[Any, str], Any]) -> "Snapshot":
+        owners, names = zip(*values, strict=True)
+        return cls(owners, names, list(values.values()))
 
-    def are_patched(self) -> bool:
-        return list(map(getattr, self.owners, self.names)) != self.stock
+    def has_changed(self) -> bool:
+        return list(map(getattr, self.owners, self.names, repeat(None))) != self.values
+
+
+def callees_of(function: Any) -> Snapshot | None:
+    """The ops that a Python function of PyTorch's looks up. A patch counts as a change."""
+    found: dict[tuple[Any, str], Any] = {}
+    waiting = [function]
+    while waiting:
+        for owner, name in _named_in(waiting.pop()):
+            if (owner, name) not in found:
+                value = getattr(owner, name)
+                found[owner, name] = None if is_foreign(value) else value
+                waiting.append(found[owner, name])
+    return Snapshot.of(found) if found else None
 
 
 def _named_in(function: Any) -> Iterator[tuple[Any, str]]:

@@ -121,7 +121,7 @@ class Recorder(TorchFunctionMode):
             raise Unknown(
                 "a tracer, a transform, a dispatch mode or an autograd function is active"
             )
-        if known.callees and known.callees.are_patched():
+        if known.callees and known.callees.has_changed():
             raise Unknown("an op that it calls is patched")
         key: list[Any] = [function, backend]
         tensors: list[Any] = []

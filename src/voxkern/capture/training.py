@@ -18,6 +18,8 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from voxkern.capture import outermost
+from voxkern.capture.calls import KNOWN
+from voxkern.capture.patches import Snapshot
 from voxkern.capture.placeholder import as_subclass_of
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
@@ -35,6 +37,7 @@ _SETTINGS = {
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.before_the_graph: ExitStack | None = None  # open while Dynamo looks up or compiles
+        self.has_compiled = False
 
 
 _thread = _Thread()
@@ -58,9 +61,10 @@ def call_with_gradients(
         outermost.thread.reason = reason
         return method(model, *args, **kwargs)
     captures = _captures.setdefault(model, {})
-    if (method, in_checkpoint) not in captures:
-        captures[method, in_checkpoint] = _Capture(method, in_checkpoint)
-    return captures[method, in_checkpoint](model, args, kwargs)
+    capture = captures.get((method, in_checkpoint))
+    if capture is None or capture.is_stale():
+        capture = captures[method, in_checkpoint] = _Capture(method, in_checkpoint)
+    return capture(model, args, kwargs)
 
 
 def _obstacle(model: nn.Module, arguments: Any, backend: str) -> str | None:
@@ -88,6 +92,10 @@ class _Capture:
         dynamic = True if in_checkpoint else None
         self._compiled = torch.compile(function, backend=_compile, fullgraph=True, dynamic=dynamic)
         self._method, self._failure = method, ""
+        self._unguarded: Snapshot | None = None
+
+    def is_stale(self) -> bool:
+        return self._unguarded is not None and self._unguarded.has_changed()
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         failure = self._failure
@@ -114,13 +122,15 @@ class _Capture:
             before.enter_context(_settings_lock)
             before.enter_context(torch._dynamo.config.patch(_SETTINGS))
             before.callback(setattr, _thread, "before_the_graph", None)
-            _thread.before_the_graph = before
+            _thread.before_the_graph, _thread.has_compiled = before, False
             try:
                 result = self._compiled(self._method, model, args, kwargs)
             except Exception as error:
                 if not is_capturing():
                     raise
                 return False, str(error).strip().partition("\n")[0]
+        if _thread.has_compiled:
+            self._unguarded = _unguarded_code(model)
         if subclassed:
             given = {id(plain[id(tensor)]): tensor for tensor in subclassed}
             result = pytree.tree_map_only(
@@ -129,6 +139,21 @@ class _Capture:
                 result,
             )
         return True, result
+
+
+def _unguarded_code(model: nn.Module) -> Snapshot:
+    """Dynamo would not notice a later patch of a module's class, or of an op behind one of F's."""
+    kinds = {type(module) for module in model.modules()}
+    places = {
+        (kind, name)
+        for kind in kinds
+        for base in kind.__mro__
+        for name, value in vars(base).items()
+        if isinstance(value, FunctionType) and (base is not nn.Module or "call" in name)
+    }
+    for known in KNOWN.values():
+        places.update(zip(*known.callees[:2], strict=True) if known.callees else ())
+    return Snapshot.of({place: getattr(*place) for place in places})
 
 
 def _call_method(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
@@ -146,6 +171,7 @@ def _compile(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
             # and a custom function loses its second derivative.
             raise NotImplementedError(f"it calls {node.target.name()}")
     rewrite(module)
+    _thread.has_compiled = True
 
     def run(*inputs: Any) -> Any:
         if _thread.before_the_graph:

@@ -1,6 +1,6 @@
 """Who is compared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Contender:
     guest: bool = False  # then the name is module:function
     cudnn_benchmark: bool = False
     compiled: bool = False
+    graphs: bool = False  # compiled with `mode="reduce-overhead"`
     contiguous: bool = False  # it gets its operands so, whatever the case's layout
 
     @classmethod
@@ -35,5 +36,11 @@ MODEL_PEERS = (
     Contender("compiled", cudnn_benchmark=True, compiled=True),
     Contender("compiled-plain", cudnn_benchmark=True, compiled=True, contiguous=True),
 )
+_IN_GRAPHS = tuple(replace(p, name=f"{p.name}-graphs", graphs=True) for p in MODEL_PEERS[2:])
+_OUR_BACKEND = (
+    Contender("voxkern-compiled", "auto", compiled=True),
+    Contender("voxkern-compiled-graphs", "auto", compiled=True, graphs=True),
+)
+MODES = {mode.name: mode for mode in MODEL_PEERS + _IN_GRAPHS + _OUR_BACKEND}
 
-PEER_NAMES = frozenset(peer.name for peer in PEERS + MODEL_PEERS)
+PEER_NAMES = frozenset(peer.name for peer in PEERS + MODEL_PEERS + _IN_GRAPHS)

@@ -17,7 +17,7 @@ class TrainingCase:
 
     name: str
     op: str = field(default="train", init=False)
-    model: str  # "nnunet", "basicunet", "mednext", or the name of one of timm's
+    model: str  # a key of `_NETWORKS`, or the name of one of timm's
     input: tuple[int, ...]
     dtype: str = "float16"  # autocast's
     config: dict[str, Any] = field(default_factory=dict)
@@ -36,6 +36,10 @@ class TrainingCase:
             stages = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,)}
             return replace(
                 self, input=(1, 1, 4, 4, 8), config=self.config | stages | {"init_filters": 4}
+            )
+        if self.model in _NARROW:
+            return replace(
+                self, input=(2, self.input[1], 4, 4, 8), config=self.config | _NARROW[self.model]
             )
         if self.model != "nnunet":
             return replace(self, input=(2, 3, 32, 32), config=_SHALLOW[self.model])
@@ -99,17 +103,10 @@ def _nnunet(deep_supervision: bool = True, **config: Any) -> nn.Module:
     return network
 
 
-def _basic_unet(**config: Any) -> nn.Module:
-    from monai.networks.nets import BasicUNet
+def _monai(name: str, **config: Any) -> nn.Module:
+    from monai.networks import nets
 
-    network: nn.Module = BasicUNet(**config)
-    return network
-
-
-def _mednext(**config: Any) -> nn.Module:
-    from monai.networks.nets import MedNeXt
-
-    network: nn.Module = MedNeXt(**config)
+    network: nn.Module = getattr(nets, name)(**config)
     return network
 
 
@@ -120,12 +117,48 @@ def _timm(name: str, **config: Any) -> nn.Module:
     return network
 
 
-_NETWORKS = {"nnunet": _nnunet, "basicunet": _basic_unet, "mednext": _mednext}
+_MONAI = {
+    "basicunet": "BasicUNet",
+    "mednext": "MedNeXt",
+    "segresnet": "SegResNet",
+    "dynunet": "DynUNet",
+    "monai-unet": "UNet",
+}
+_NETWORKS = {"nnunet": _nnunet} | {key: partial(_monai, name) for key, name in _MONAI.items()}
+_NARROW: dict[str, dict[str, Any]] = {
+    "segresnet": {"init_filters": 8, "blocks_down": (1, 1), "blocks_up": (1,)},
+    "dynunet": {
+        "kernel_size": (3,) * 3,
+        "strides": (1, 2, 1),
+        "upsample_kernel_size": (2, 1),
+        "filters": (16,) * 3,
+    },
+    "monai-unet": {"channels": (4, 8), "strides": (2,)},
+}
 _SHALLOW: dict[str, dict[str, Any]] = {
     "resnet50": {"layers": (1,) * 4, "channels": (8,) * 4, "base_width": 64},
     "convnext_tiny": {"depths": (1,) * 4, "dims": (8,) * 4},
 }
 _MEDNEXT_S = {"kernel_size": 3, "use_residual_connection": True}
+_SEGRESNET = {"init_filters": 16, "in_channels": 4, "out_channels": 3}
+_DYNUNET = {
+    "spatial_dims": 3,
+    "in_channels": 4,
+    "out_channels": 3,
+    "kernel_size": (3,) * 6,
+    "strides": (1, 2, 2, 2, 2, 2),
+    "upsample_kernel_size": (2,) * 5,
+    "res_block": True,
+}
+_TUTORIAL_UNET = {
+    "spatial_dims": 3,
+    "in_channels": 1,
+    "out_channels": 2,
+    "channels": (16, 32, 64, 128, 256),
+    "strides": (2,) * 4,
+    "num_res_units": 2,
+    "norm": "batch",
+}
 _ISOTROPIC = {
     "features_per_stage": (32, 64, 128, 256, 320, 320),
     "kernel_sizes": (3,) * 6,
@@ -145,6 +178,9 @@ _PREDICTING = _ISOTROPIC | {"deep_supervision": False}
 _OTHERS = [
     InferenceCase("nnunet-infer", "nnunet", (1, 1, 128, 128, 128), config=_PREDICTING),
     TrainingCase("mednext", "mednext", (2, 1, 96, 96, 96), config=_MEDNEXT_S),
+    TrainingCase("segresnet", "segresnet", (1, 4, 224, 224, 144), config=_SEGRESNET),
+    TrainingCase("dynunet", "dynunet", (2, 4, 128, 128, 128), config=_DYNUNET),
+    TrainingCase("monai-unet", "monai-unet", (8, 1, 96, 96, 96), config=_TUTORIAL_UNET),
     TrainingCase("resnet50", "resnet50", (128, 3, 224, 224)),
     TrainingCase("convnext-t", "convnext_tiny", (128, 3, 224, 224)),
 ]

@@ -39,8 +39,12 @@ class ModelStation:
             # After a graph break, blocks compile for each shape, and past the limit run eager.
             dynamo = torch._dynamo.config
             dynamo.recompile_limit = dynamo.accumulated_recompile_limit
-            case.compiled_part(self.model).compile(dynamic=False)
-        if mode.backend:
+            case.compiled_part(self.model).compile(
+                backend="voxkern" if mode.backend else "inductor",
+                mode="reduce-overhead" if mode.graphs else None,
+                dynamic=False,
+            )
+        elif mode.backend:
             voxkern.accelerate(self.model)
 
     def ready(self) -> None:
@@ -62,13 +66,17 @@ class ModelStation:
             error = accuracy.measure(_joined(output), torch.load(truth)).rms
             del output
             if self.device.type == "cuda":
-                self._timed()  # Dynamo may go on compiling in a second call
+                # Dynamo may go on compiling in a second call, and CUDA graphs are recorded in it.
+                self._second_peak = self._peak_of_a_call()
                 torch.cuda.empty_cache()  # the other workers need the room
         result.rms_error = error if math.isfinite(error) else None
         return result
 
     def peak_bytes(self) -> int:
-        """Of a warm call, with the weights and the input."""
+        """Of a warm call, with the weights and the input. A graph's replay allocates nothing."""
+        return self._second_peak if self.mode.graphs else self._peak_of_a_call()
+
+    def _peak_of_a_call(self) -> int:
         torch.cuda.reset_peak_memory_stats()
         self._timed()
         return torch.cuda.max_memory_allocated()
@@ -79,6 +87,8 @@ class ModelStation:
     def _timed(self) -> tuple[Iterable[torch.Tensor], float]:
         synchronize = torch.get_device_module(self.device).synchronize
         with voxkern.backend(self.mode.backend or "auto"):
+            if self.mode.graphs:
+                torch.compiler.cudagraph_mark_step_begin()
             synchronize()
             start = time.perf_counter()
             output = self.case.run(self.model, self.input)

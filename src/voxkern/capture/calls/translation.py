@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from voxkern.capture.meta import Meta
-from voxkern.capture.patches import Callees, is_foreign
+from voxkern.capture.patches import Snapshot, callees_of, is_foreign
 from voxkern.fusion.graph import Node
 from voxkern.runtime.layout import Layout
 
@@ -57,7 +57,7 @@ class Known(NamedTuple):
     translate: Callable[..., Computed | Viewed | Unchanged]
     name: str
     starts: bool  # it is worth recording even where every operand is the model's own tensor
-    callees: Callees | None  # a translation would skip their patches
+    callees: Snapshot | None  # a translation would skip their patches
 
 
 KNOWN: dict[Any, Known] = {}
@@ -72,7 +72,7 @@ def translates(names: str, *owners: Any, starts: bool = False) -> Callable[[Func
                 # It may be a patch, or another op that has been put under this name.
                 is_own = name.startswith("__") or getattr(function, "__name__", "") == name
                 if is_own and not is_foreign(function):
-                    KNOWN[function] = Known(translate, name, starts, Callees.of(function))
+                    KNOWN[function] = Known(translate, name, starts, callees_of(function))
         return translate
 
     return register

@@ -133,7 +133,7 @@ class Translated(NamedTuple):
 def translated(node: fx.Node, call: Call) -> Translated:
     """As nodes that hold for every size of the graph. Otherwise it raises `Unknown`."""
     known, operands = KNOWN.get(call.function), []
-    if known is None or (known.callees and known.callees.are_patched()):
+    if known is None or (known.callees and known.callees.has_changed()):
         raise Unknown("voxkern has no kernel for it")
     is_layer = getattr(F, known.name, None) is call.function
 

@@ -131,7 +131,7 @@ class Survey:
         if self._write_elsewhere(node, call):
             reads = True
         else:
-            reads = calls.only_reads(node, call) or (not tensors and _is_symbolic(node))
+            reads = calls.only_reads(node, call) or _is_symbolic(node)
             self._place(node)
         if reads and calls.ignores_strides(node, call):
             self.readers.add(node)
