@@ -74,6 +74,20 @@ def test_a_checkpoint_runs_on_our_kernels():
     assert "group_norm" in assert_same_step(stock, compiled(stock), randn(*SHAPE))
 
 
+def test_inductor_knows_every_op_beforehand():
+    """Otherwise a deep network takes hours to compile."""
+    from torch._inductor.lowering import lowerings
+
+    import voxkern.capture.backend  # noqa: F401
+
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("voxkern::")]
+    assert (
+        {op.name() for op in lowerings if hasattr(op, "name")}
+        >= set(names)
+        > {"voxkern::interpolate"}
+    )
+
+
 @torch.no_grad()
 def test_inference_with_an_accelerated_model():
     stock, input = build(unets.monai_blocks).eval(), randn(*SHAPE)

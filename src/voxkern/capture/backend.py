@@ -6,13 +6,20 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.lowering import constrain_to_fake_tensors, make_fallback
 
 import voxkern.capture.dynamo  # noqa: F401
 from voxkern.capture.calls.translation import Unknown
 from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.other_backends import restore_convolutions
+from voxkern.runtime import library
 from voxkern.runtime.backend import beside_hopper
 from voxkern.runtime.routing import obstacle_on
+
+# Inductor would declare each as it first meets it. But it then prints the op's operands with all
+# that led to them, which takes exponential time behind a few residual blocks.
+for _op in library.OPS:
+    make_fallback(_op, constrain_to_fake_tensors, warn=False)
 
 
 def compile_graph(

@@ -8,6 +8,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("voxkern", "DEF")
+OPS: list[Any] = []
 _dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -25,7 +26,7 @@ def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Functi
 
     def register(function: Function) -> Function:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        op = getattr(torch.ops.voxkern, name).default
+        OPS.append(op := getattr(torch.ops.voxkern, name).default)
         _library.impl(name, _as_called(function, op), "CompositeExplicitAutograd")
         torch.library.register_fake(f"voxkern::{name}", _as_called(fake, op), lib=_library)
 
