@@ -226,3 +226,15 @@ def test_tallies_add_up_to_each_images_statistics(size, full_groups, groups):
     statistics.add_statistics(pipeline, pipeline.inputs[0], problem, schedule)
     (found,) = pipeline(tallies_of(stored, problem, schedule))
     assert_statistics_of(stored, found, groups)
+
+
+@pytest.mark.parametrize("images", [2, 131])
+def test_tallies_add_up_to_a_batchs_statistics(images):
+    problem = problem_of((images, 16, 1, 8, 9), (8, 16, 3, 3, 3), padding=1)
+    problem = problem._replace(measure=Measure(8, whole_batch=True))
+    (schedule,) = halo.schedules(problem, H100, [halo.Tile(64, 3, 64)])
+    stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
+    pipeline = Pipeline("triton", statistics.tallies_layout(problem, schedule))
+    statistics.add_statistics(pipeline, pipeline.inputs[0], problem, schedule)
+    (found,) = pipeline(tallies_of(stored, problem, schedule))
+    assert_statistics_of(stored.transpose(0, 1)[None], found[:, None], 8)

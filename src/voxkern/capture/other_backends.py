@@ -55,7 +55,8 @@ def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any,
     if "transpose" in name:
         window = parse_transposed_window(weight.shape[2:], *rest)
     else:
-        window = parse_window(weight.shape[2:], *rest, "zeros")  # type: ignore[call-arg, misc]
+        stride, padding, dilation, groups = rest
+        window = parse_window(weight.shape[2:], stride, padding, dilation, groups, "zeros")
     dtype = working_dtype(input, weight, bias, cast_weight=False)
     needs_gradient = routing.needs_gradient(input, weight, bias)
     request = forward.Request(window, IDENTITY, dtype, backend, needs_gradient, channels_last=True)

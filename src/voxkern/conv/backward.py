@@ -153,7 +153,7 @@ def _gradients(
             if part:
                 with trace.labelled("", "add" * (adds and name == "input")):
                     trace.note(f"{op} {name} gradient", part, input, weight)
-    results = pipeline(*tensors[: len(pipeline.inputs)]) if pipeline.steps else []
+    results = pipeline(gradient, input, weight, *[added] * adds) if pipeline.steps else []
     if needs_torch:
         problem = _problem([key and Layout(*key) for key in operands], call)
         theirs = _in_torch(gradient, input, weight, problem, parts)

@@ -46,7 +46,7 @@ Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 def convolve(
     operands: Operands, request: Request, passes: tuple[bool, bool] = (False, False)
-) -> tuple[Any, ...]:
+) -> tuple[Tensor, Tensor | None, Any, Any]:
     """The result, its statistics or None, and the input and `earlier` for their later readers.
 
     Where `passes` says so, those readers' gradient comes back through this layer, whose kernel
@@ -57,7 +57,7 @@ def convolve(
         (operands, request), passes = without_reflection(operands, request), (False, False)
     if not request.needs_gradient:
         output, *measured = _forward(operands, request)
-        return output, measured[0] if measured else None, *sources
+        return output, measured[0] if measured else None, sources[0], sources[1]
 
     input, weight, bias, earlier, residual = operands
     dtype, activation = request.dtype, request.activation
@@ -75,7 +75,7 @@ def convolve(
     output, *others = _differentiable(input, weight, bias, earlier, residual, request, passed)
     for position in passed:
         sources[position] = others.pop(0)
-    return activation(output), others[0] if others else None, *sources
+    return activation(output), others[0] if others else None, sources[0], sources[1]
 
 
 def without_reflection(operands: Operands, request: Request) -> tuple[Operands, Request]:

@@ -23,7 +23,8 @@ def absorb_readers(graph: Graph, node: Node) -> Node | None:
         input, *others = node.inputs
         return node.over(input.inputs[0], *others) if is_widening(input) else node
     if node.op == "cast" and graph.is_sole(node.inputs[0], "norm"):
-        return replace(node.inputs[0], dtype=node.dtype)
+        norm: Node = node.inputs[0]
+        return replace(norm, dtype=node.dtype)
     if node.op in NAMES:
         return _with_activation(graph, node)
     if node.op in ("add", "mul"):

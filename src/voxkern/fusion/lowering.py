@@ -156,7 +156,7 @@ class Lowering:
         result = Layout.dense(node.shape, node.dtype, channels_last=last)
         layouts = [placed and placement.layout(placed) for placed in places]
         statistics = self._measuring.get(node)
-        measure = statistics and measure_for(statistics.settings, node.shape[1])
+        measure = measure_for(statistics.settings, node.shape[1]) if statistics else None
         chosen = self._target.plan(node, layouts, last, measure)
         described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
         op = op_name(conv.window)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from voxkern.capture.fx.calls import example, is_tensor, needs_gradient, present
+from voxkern.capture.fx.calls import example, is_tensor, needs_gradient, present, stock_layout
 from voxkern.permute.reorder import reordered, with_its_own_gradient_order
-from voxkern.runtime.layout import Layout
 
 _THIN = 4  # so few channels are read in place, in any layout
 
@@ -95,13 +94,6 @@ class Builder:
 
 def _moves(size: Any) -> bool:
     return type(size) is not int or size > 1
-
-
-def stock_layout(old: fx.Node) -> Layout:
-    tensor = example(old)
-    return Layout(
-        *(tuple(map(present, each)) for each in (tensor.shape, tensor.stride())), tensor.dtype
-    )
 
 
 def layer_of(old: fx.Node) -> str:

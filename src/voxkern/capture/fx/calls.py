@@ -20,6 +20,7 @@ from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
 from voxkern.fusion.differentiable import only_moves_unit_axes, spatial_repeats
 from voxkern.fusion.graph import Node, ancestors
+from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import NAMES
 
 _METHODS = {
@@ -65,10 +66,11 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, node: fx.Node) -> "Call":
-        function, args, kwargs = node.target, node.args, dict(node.kwargs)
+        function: Any = node.target
+        args, kwargs = node.args, dict(node.kwargs)
         if node.op == "call_method" and is_tensor(args[0]):
             function = getattr(Tensor, str(function), None)
-        elif node.op == "call_function" and (name := _METHODS.get(function)):  # type: ignore[arg-type]
+        elif node.op == "call_function" and (name := _METHODS.get(function)):
             if is_tensor(args[0]):
                 function = getattr(Tensor, name)
             elif name in _REFLECTED and is_tensor(args[1]):
@@ -117,12 +119,17 @@ def is_free(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
+def stock_layout(node: fx.Node) -> Layout:
+    tensor = example(node)
+    shape, strides = (tuple(map(present, each)) for each in (tensor.shape, tensor.stride()))
+    return Layout(shape, strides, tensor.dtype)
+
+
 def meta_for(node: fx.Node) -> Meta:
     tensor = example(node)
     plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
     require(plain and not (tensor.is_nested or tensor.is_neg()), "an operand is no plain tensor")
-    shape, strides = (tuple(map(present, each)) for each in (tensor.shape, tensor.stride()))
-    return meta_of(shape, strides, tensor.dtype, tensor.device)
+    return meta_of(*stock_layout(node)[:3], tensor.device)
 
 
 class Translated(NamedTuple):

@@ -102,11 +102,11 @@ def _pooling(call: Call, rank: int, result: Any) -> list[Any]:
     named = dict(zip(names, call.args, strict=False)) | call.kwargs
     size = named["kernel_size"]
     settings = (size, 1), (named.get("stride") or size, 1), (named.get("padding", 0), 0)
-    lifted = [
+    size, stride, padding, dilation = [
         (unit,) * (3 - rank) + _constants(value, rank)
         for value, unit in (*settings, (named.get("dilation", 1), 1))
     ]
-    window = parse_window(*lifted, bool(named.get("ceil_mode")))
+    window = parse_window(size, stride, padding, dilation, bool(named.get("ceil_mode")))
     require(window.taps <= MOST_TAPS, "its window is too large")
     return [steps.max_pooling(window, indices=isinstance(result, tuple))]
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from voxkern.capture.fx import steps
-from voxkern.capture.fx.builder import Builder, layer_of, stock_layout
-from voxkern.capture.fx.calls import needs_gradient
+from voxkern.capture.fx.builder import Builder, layer_of
+from voxkern.capture.fx.calls import needs_gradient, stock_layout
 from voxkern.capture.fx.survey import Survey
 from voxkern.conv.forward import Request
 from voxkern.fusion import differentiable
