@@ -112,6 +112,12 @@ def unet_step():
     return torch.autograd.grad(loss, [*network.parameters()])
 
 
+def few_channels():
+    """Only a large batch takes these kernels."""
+    sample = conv("triton", 2, 2)
+    return sample.run(sample.operands(size=(8, 64, 64)))
+
+
 @torch.no_grad()
 def prediction():
     """It has the kernels that only recorded calls launch."""
@@ -139,7 +145,9 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        print(*map(run, SAMPLES), digest(unet_step()), digest(prediction()))
+        print(
+            *map(run, SAMPLES), *(digest(more()) for more in (unet_step, few_channels, prediction))
+        )
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.
     torch.ones((), device=DEVICE, requires_grad=True).neg().backward()

@@ -73,6 +73,7 @@ def pair(model):
 
 def reported(fast, *inputs):
     calls = voxkern.explain(fast, *inputs)
+    calls = [call for call in calls if call.op != "copy"]
     return [call for call in calls if call.backend != "torch" or call.op.startswith("conv")]
 
 

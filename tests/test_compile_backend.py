@@ -81,11 +81,8 @@ def test_inductor_knows_every_op_beforehand():
     import voxkern.capture.backend  # noqa: F401
 
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("voxkern::")]
-    assert (
-        {op.name() for op in lowerings if hasattr(op, "name")}
-        >= set(names)
-        > {"voxkern::interpolate"}
-    )
+    known = {op.name() for op in lowerings if isinstance(op, torch._ops.OpOverload)}
+    assert known >= set(names) > {"voxkern::interpolate"}
 
 
 @torch.no_grad()

@@ -55,6 +55,7 @@ PROBLEMS = {
     "folded": problem_of(
         (1, 128, 4, 64, 64), (128, 128, 3, 3, 3), last=False, padding=1, upsample=2
     ),
+    "few": problem_of((8, 4, 96, 96, 96), (4, 4, 5, 5, 5), padding=2),
     "causal": CAUSAL._replace(earlier=EARLIER, residual=CAUSAL.input, activation=SILU),
 }
 
@@ -63,6 +64,7 @@ BACKWARD = {
     "wide": problem_of((2, 128, 32, 32, 32), (256, 128, 3, 3, 3), stride=2, padding=1),
     "stem": problem_of((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), last=False, padding=1),
     "head": problem_of((2, 32, 64, 64, 64), (3, 32, 1, 1, 1)),
+    "few": problem_of((8, 4, 96, 96, 96), (4, 4, 5, 5, 5), padding=2),
     "fp32": problem_of((1, 64, 256, 256), (64, 64, 2, 2), F32, stride=2),
 }
 

@@ -1,7 +1,7 @@
 """A convolution's backward pass, and the op by which `torch.compile` sees it.
 
-Earlier frames, upsampling and replicate padding are written out for
-the weight's gradient, and undone on the input's.
+Earlier frames and replicate padding, and upsampling with those or in fp16, are written out for the
+weight's gradient, and undone on the input's.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import product, reference
+from voxkern.conv import product, reference, upsampled
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
@@ -44,6 +44,8 @@ def gradients(
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
     window, backend, bias_dtype = call
+    if earlier is None and upsampled.is_transposable(window, input.dtype):
+        return _of_upsampled(gradient, input, weight, needed, added[0], call)
     wanted = needed[0] or needed[3], needed[1], needed[2]
     source, plain = reference.joined(input, earlier, input.dtype), window
     expands = window.phases > 1 or any(window.replicate)
@@ -70,6 +72,25 @@ def gradients(
         of_earlier, of_input = of_input.split([earlier.shape[2], input.shape[2]], 2)
     of_input = _plus(of_input, added[0]) if needed[0] else None
     return [of_input, of_weight, of_bias, _plus(of_earlier, added[1]) if needed[3] else None]
+
+
+def _of_upsampled(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    needed: Sequence[bool],
+    added: Tensor | None,
+    call: Call,
+) -> list[Tensor | None]:
+    scaled, window = upsampled.transposed(weight, call.window)
+    found = gradients(
+        gradient, input, scaled, None, needed, (None, None), call._replace(window=window)
+    )
+    if found[0] is not None:
+        found[0] = _plus(found[0] * call.window.phases, added)
+    if found[1] is not None:
+        found[1] = torch.empty_like(weight).copy_(upsampled.weight_gradient(found[1], call.window))
+    return found
 
 
 def _plus(gradient: Any, added: Tensor | None) -> Any:

@@ -142,10 +142,13 @@ def _weight_problem(problem: Backward, result: Layout) -> WeightProblem:
 
 
 def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Plan:
+    from voxkern.conv.portable import few_channels_plan as few_channels
     from voxkern.conv.portable import weight_gradient as portable
 
     if backend == "auto" and is_contiguous_head(problem.result, problem.input, problem.window):
         return CONTIGUOUS_HEAD
+    if backend != "hopper" and few_channels.takes(problem.result, problem.gradient, problem.window):
+        return few_channels.plan_weight(problem, device)
     if backend != "triton" and not device.no_hopper:
         from voxkern.conv.hopper import plan as hopper
 

@@ -32,6 +32,13 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
     features = problem.output() if problem.window.transposed else problem.input
     if backend == "auto" and is_contiguous_head(problem.weight, features, problem.window):
         return CONTIGUOUS_HEAD
+    # Backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
+    from voxkern.conv.operands import after_flipping
+    from voxkern.conv.portable import few_channels_plan as few_channels
+
+    simple = backend != "hopper" and not (problem.earlier or problem.gain or problem.shuffle)
+    if simple and few_channels.takes(problem.weight, problem.output(), problem.window):
+        return after_flipping(problem, few_channels.plan(problem.ordinary()))
     if backend != "triton":
         chosen = _plan_hopper(problem, device, backend)
         if isinstance(chosen, Pipeline):
@@ -40,8 +47,6 @@ def plan(problem: Problem, device: Device, backend: str) -> Plan:
             return decline(backend, chosen.reason)
         if not _suits_triton(problem):
             return product.AS_PRODUCT if product.suits(problem) else chosen
-    # Backends are imported on first use: Triton and cuda-bindings may be missing, and are slow.
-    from voxkern.conv.operands import after_flipping
     from voxkern.conv.portable import plan as portable
     from voxkern.conv.portable import transposed
 

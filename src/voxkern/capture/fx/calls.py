@@ -161,9 +161,7 @@ def translated(node: fx.Node, call: Call) -> Translated:
         raise Unknown(found)
     require(found.views is None, "it is a view")
     if found.node:
-        result = meta_for(node)
-        agrees = (result.shape, result.dtype) == (found.node.shape, found.node.dtype)
-        require(agrees, "Dynamo expects another result")
+        require(meta_for(node).shape == found.node.shape, "Dynamo expects another result")
         _check_nodes(ancestors([found.node]), example(operands[0]).shape if operands else ())
         _check_sizes(call, found, operands)
     return Translated(found, operands)
@@ -202,6 +200,19 @@ def _check_sizes(call: Call, signature: Signature, operands: Sequence[fx.Node]) 
         require(all(size >= _LEAST_FREE_SIZE for size in free), "its input is tiny")
         by_size = signature.name == "interpolate" and call.kwargs["size"] is not None
         require(not (free and by_size), "its factors may change")
+
+
+def interpolated(node: fx.Node, call: Call) -> Meta | None:
+    """Its result, with the type that the real op gives."""
+    try:
+        input, result = meta_for(call.args[0]), meta_for(node)
+        sample = torch.zeros([1] * len(input.shape), dtype=input.dtype, device=input.device)
+        real = F.interpolate(
+            sample, 2, None, call.kwargs["mode"], antialias=call.kwargs["antialias"]
+        )
+    except (Unknown, RuntimeError):
+        return None
+    return meta_of(result.shape, result.strides, real.dtype, result.device)
 
 
 def only_reads(node: fx.Node, call: Call) -> bool:

@@ -76,12 +76,14 @@ class Survey:
             if not self._translate(node, call := Call.of(node)):
                 self._run_as_stock(node, call)
 
-    def _correct_strides(self, node: fx.Node, real: Meta) -> None:
-        """Fake tensors get some formats wrong. A translation has tried the real op."""
+    def _correct_example(self, node: fx.Node, real: Meta) -> None:
+        """Fake tensors get some formats and autocasts wrong. We have tried the real op."""
         fake, tensor = calls.meta_for(node), example(node)
         axes = zip(real.shape, real.strides, fake.strides, strict=True)
-        if any(size > 1 and ours != theirs for size, ours, theirs in axes):
-            layout = Layout.ordered(tensor.shape, tensor.dtype, real.layout.inner_first())
+        if real.dtype != fake.dtype or any(
+            size > 1 and ours != theirs for size, ours, theirs in axes
+        ):
+            layout = Layout.ordered(tensor.shape, real.dtype, real.layout.inner_first())
             with tensor.fake_mode as self._fake_mode:
                 calls.correct_example(node, layout.empty(tensor.device))
             self._corrected.add(node)
@@ -95,7 +97,7 @@ class Survey:
                 else:
                     value = node.target(*args, **kwargs)  # type: ignore[operator]
         except Exception as error:
-            raise Unknown(f"Dynamo has the wrong strides for the input of {node.name}") from error
+            raise Unknown(f"Dynamo has a wrong example of the input of {node.name}") from error
         calls.correct_example(node, value)
         self._corrected.add(node)
 
@@ -114,7 +116,7 @@ class Survey:
             self._drop(node, found.operands[0])
             return True
         if found.signature.result and not found.signature.in_place:
-            self._correct_strides(node, found.signature.result)
+            self._correct_example(node, found.signature.result)
             self._place(node)
         elif not self._replace_write(node, found.operands[0]):
             return False
@@ -128,6 +130,8 @@ class Survey:
         if torch.Tag.inplace_view in calls.tags_of(call.name):
             raise Unknown(f"{call.name} changes a tensor's shape or strides in place")
         tensors = list(filter(is_tensor, node.all_input_nodes))
+        if call.function is F.interpolate and (real := calls.interpolated(node, call)):
+            self._correct_example(node, real)
         if self._write_elsewhere(node, call):
             reads = True
         else:

@@ -33,25 +33,35 @@ DEVICE void add_plane(Sums& sums, int plane, const Element* halo, const float* w
   });
 }
 
-// A WHOLE patch lies inside the output, and tests no pixel.
+// Each sum of a patch's plane, with its address from `corner` and whether it is inside the output.
+// A WHOLE patch tests no pixel.
+template <bool WHOLE, typename T, typename Visit>
+DEVICE void for_each_output(const Volume<Element>& output, T* corner, Sums& sums, Position at, int z, Visit visit) {
+#pragma unroll
+  for (int y = 0; y < Height::OUTPUTS; ++y) {
+    const int columns = at.plane + z < output.depth && at.row + y < output.height ? output.width - at.column : 0;
+    T* const row = moved(moved(corner, z, output.plane_step), y, output.row_step);
+#pragma unroll
+    for (int x = 0; x < Width::OUTPUTS; ++x) visit(sums[z][y][x], moved(row, x, output.column_step), WHOLE || x < columns);
+  }
+}
+
+// A plane's residual is loaded before any of it is stored: loads between stores would each wait alone.
 template <bool WHOLE>
-DEVICE void store(const Volume<Element>& output, const Sums& sums, Position at, int channel, const Finish& finish) {
+DEVICE void store(const Volume<Element>& output, Sums& sums, Position at, int channel, const Finish& finish) {
   Element* const corner = output.pixel(at) + channel;
 #pragma unroll
-  for (int z = 0; z < Depth::OUTPUTS; ++z)
-#pragma unroll
-    for (int y = 0; y < Height::OUTPUTS; ++y) {
-      const int columns = at.plane + z < output.depth && at.row + y < output.height ? output.width - at.column : 0;
-      Element* const row = moved(moved(corner, z, output.plane_step), y, output.row_step);
-#pragma unroll
-      for (int x = 0; x < Width::OUTPUTS; ++x) {
-        Element* const target = moved(row, x, output.column_step);
-        const bool exists = WHOLE || x < columns;
-        float sum = sums[z][y][x];
-        if (HAS_RESIDUAL && exists) sum += finish.residual[target - output.data].widen();
-        if (exists) *target = Element::narrow(finish.result(sum));
-      }
+  for (int z = 0; z < Depth::OUTPUTS; ++z) {
+    if constexpr (HAS_RESIDUAL) {
+      const Element* const residual = finish.residual + (corner - output.data);
+      for_each_output<WHOLE>(output, residual, sums, at, z, [&](float& sum, const Element* source, bool exists) {
+        if (exists) sum += source->widen();
+      });
     }
+    for_each_output<WHOLE>(output, corner, sums, at, z, [&](float sum, Element* target, bool exists) {
+      if (exists) *target = Element::narrow(finish.result(sum));
+    });
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise(

@@ -1,0 +1,142 @@
+"""Layers with at most four channels on both sides, such as the last of a U-Net with two classes.
+
+A matrix product would pad them to sixteen and more. Here a lane owns a pixel, and multiplies it by
+scalars. The bound is the count of loads, nearly all of which hit L1.
+"""
+
+import triton
+import triton.language as tl
+
+from voxkern.conv.portable.gemm import is_below
+from voxkern.runtime.activate import activate
+from voxkern.runtime.indexing import split, tiles_over
+
+
+@triton.jit
+def few_channels(
+    output,
+    input,
+    weight,  # dense: out channel, depth, height, width, in channel
+    bias,
+    residual,  # dense and channels-last
+    pixels,
+    out_size,  # as divisors
+    in_size,
+    before,
+    input_strides,  # this and the next: image, channel, depth, height, width
+    output_strides,
+    slope,
+    FILTER: tl.constexpr,
+    INPUTS: tl.constexpr,  # this and the next: channels
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
+    pixel = tl.program_id(0).to(INDEX) * TILE + tl.arange(0, TILE)
+    image, position = _locate(tl.minimum(pixel, pixels - 1), out_size)
+    sums = ()
+    for _ in tl.static_range(OUTPUTS):
+        sums += (tl.zeros((TILE,), tl.float32),)
+    for line in range(FILTER[0] * FILTER[1]):
+        source, inside = _line(input, image, position, line, in_size, before, input_strides, FILTER)
+        for tap in tl.static_range(tl.constexpr(FILTER[2])):
+            for channel in tl.static_range(INPUTS):
+                column = position[2] + (tap - before[2])
+                values = _load(source, inside, column, channel, in_size, input_strides)
+                term, added = (line * FILTER[2] + tap) * INPUTS + channel, ()
+                for out in tl.static_range(OUTPUTS):
+                    factor = tl.load(weight + out * TAPS * INPUTS + term).to(tl.float32)
+                    added += (sums[out] + values * factor,)
+                sums = added
+
+    output += _offset(image, position, output_strides)
+    for out in tl.static_range(OUTPUTS):
+        result = sums[out]
+        if bias is not None:
+            result += tl.load(bias + out).to(tl.float32)
+        if residual is not None:
+            result += tl.load(residual + pixel * OUTPUTS + out, pixel < pixels).to(tl.float32)
+        result = activate(result, slope, ACTIVATION)
+        tl.store(output + tl.cast(out, INDEX) * output_strides[1], result, pixel < pixels)
+
+
+@triton.jit
+def few_channels_wgrad(
+    pieces,  # piece, out channel, depth, height, width, in channel
+    input,
+    gradient,
+    pixels,
+    count,  # of the pieces
+    out_size,  # as divisors
+    in_size,
+    before,
+    input_strides,
+    gradient_strides,
+    FILTER: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    """A program sums one line of the filter. Those of a piece run together, and share it in L2."""
+    LINES: tl.constexpr = FILTER[0] * FILTER[1]
+    LINE_TERMS: tl.constexpr = FILTER[2] * INPUTS
+    piece, line = tl.program_id(0).to(INDEX) // LINES, tl.program_id(0) % LINES
+    sums = ()
+    for _ in tl.static_range(LINE_TERMS * OUTPUTS):
+        sums += (tl.zeros((TILE,), tl.float32),)
+    for step in range(piece, tiles_over(pixels, TILE), count):
+        pixel = step * TILE + tl.arange(0, TILE)
+        image, position = _locate(tl.minimum(pixel, pixels - 1), out_size)
+        outputs, at = (), _offset(image, position, gradient_strides)
+        for out in tl.static_range(OUTPUTS):
+            address = gradient + at + tl.cast(out, INDEX) * gradient_strides[1]
+            outputs += (tl.load(address, pixel < pixels, 0.0).to(tl.float32),)
+        source, inside = _line(input, image, position, line, in_size, before, input_strides, FILTER)
+        added = ()
+        for term in tl.static_range(LINE_TERMS):
+            column, read = (
+                position[2] + (term // INPUTS - before[2]),
+                inside & (pixel < pixels),
+            )
+            values = _load(source, read, column, term % INPUTS, in_size, input_strides)
+            for out in tl.static_range(OUTPUTS):
+                added += (sums[term * OUTPUTS + out] + values * outputs[out],)
+        sums = added
+
+    pieces += (piece * OUTPUTS * LINES + line) * LINE_TERMS
+    for term in tl.static_range(LINE_TERMS):
+        for out in tl.static_range(OUTPUTS):
+            total = tl.sum(sums[term * OUTPUTS + out])
+            tl.store(pieces + out * LINES * LINE_TERMS + term, total)
+
+
+@triton.jit
+def _locate(pixel, out_size):
+    rest, column = split(pixel, out_size[2])
+    rest, row = split(rest, out_size[1])
+    image, plane = split(rest, out_size[0])
+    return image, (plane, row, column)
+
+
+@triton.jit
+def _offset(image, position, strides):
+    spatial = position[0] * strides[2] + position[1] * strides[3] + position[2] * strides[4]
+    return image * strides[0] + spatial
+
+
+@triton.jit
+def _line(input, image, position, line, in_size, before, strides, FILTER: tl.constexpr):
+    """The input's row that a line of the filter meets, and whether there is one."""
+    plane = position[0] + (line // FILTER[1] - before[0])
+    row = position[1] + (line % FILTER[1] - before[1])
+    source = input + (image * strides[0] + plane * strides[2] + row * strides[3])
+    return source, is_below(plane, in_size[0]) & is_below(row, in_size[1])
+
+
+@triton.jit
+def _load(source, inside, column, channel, in_size, strides):
+    at = column * strides[4] + tl.cast(channel, column.dtype) * strides[1]
+    return tl.load(source + at, inside & is_below(column, in_size[2]), 0.0).to(tl.float32)

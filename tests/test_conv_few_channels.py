@@ -1,0 +1,60 @@
+"""Layers with at most four channels on both sides."""
+
+import random
+
+import pytest
+import torch
+from support import BF16, F16, F32, assert_identical, channels_last, integers
+
+import voxkern
+from voxkern.conv import backward, forward
+from voxkern.conv.portable import few_channels_plan
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(few_channels_plan, "_LEAST_PIXELS", 0)
+    yield
+    for module in (forward, backward):
+        module._cached_plan.cache_clear()
+
+
+@pytest.mark.seeds(24, cpu=12)
+def test_random_layer(seed):
+    draw = random.Random(seed)
+    rank, dtype = draw.choice([2, 3]), draw.choice([F16, BF16, F32])
+    inputs, outputs, taps = (
+        draw.randint(1, 4),
+        draw.randint(1, 4),
+        draw.choices([1, 2, 3, 5], k=rank),
+    )
+    size = [draw.randint(5, 40 if torch.cuda.is_available() else 8) for _ in taps]
+    input = integers(2, inputs, *size[:-1], 2 * size[-1], dtype=dtype)
+    input = draw.choice([input, channels_last(input), input[..., ::2]])
+    weight, bias = integers(outputs, inputs, *taps, dtype=dtype), integers(outputs, dtype=dtype)
+    op = getattr(voxkern, f"conv{rank}d")
+    padding = [(draw.randint(0, 3), draw.randint(0, 3)) for _ in taps]
+    shape = op(input, weight, padding=padding).shape
+    gradient, residual = integers(2, *shape, dtype=dtype)
+    found = []
+
+    def both_passes(dtype):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in (input, weight, bias)]
+        result = op(*leaves, padding=padding, residual=residual.to(dtype))
+        found.append([result, *torch.autograd.grad(result, leaves, gradient.to(dtype))])
+
+    with voxkern.backend("triton"):
+        kernels = [call.kernel.split()[0] for call in voxkern.explain(both_passes, dtype)]
+    assert kernels[:3] == ["few_channels", "few_channels", "few_channels_wgrad"]
+    both_passes(torch.float64)
+    assert_identical(found[0], [each.to(dtype) for each in found[1]])
+
+
+def test_an_activation_and_an_infinite_pixel():
+    input, weight = integers(1, 2, 4, 5, 9, dtype=F16), integers(3, 2, 3, 3, 3, dtype=F16)
+    input[0, 1, 2, 2, 4] = torch.inf
+    with voxkern.backend("triton"):
+        result = voxkern.conv3d(input, weight, padding=1, activation="relu")
+    with torch.backends.cudnn.flags(enabled=False):
+        truth = torch.conv3d(input.double(), weight.double(), padding=1).relu()
+    assert_identical(result, truth.half())
