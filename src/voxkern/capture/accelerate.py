@@ -11,7 +11,7 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from voxkern.capture import attach
 from voxkern.capture.other_backends import OurConvolutions
 from voxkern.capture.outermost import call_without_gradients, tensors_in, thread
-from voxkern.capture.training import call_with_gradients, is_capturing
+from voxkern.capture.training import call_with_gradients
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -106,7 +106,7 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _wants_stock_calls() -> bool:
-    return is_capturing() or torch.compiler.is_exporting()
+    return thread.capturing is not None or torch.compiler.is_exporting()
 
 
 # Dynamo then runs it, and does not trace it: some versions would say that they are exporting.

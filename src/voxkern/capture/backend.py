@@ -8,12 +8,13 @@ import torch
 from torch import fx
 from torch._inductor.lowering import constrain_to_fake_tensors, make_fallback
 
-import voxkern.capture.dynamo  # noqa: F401
+import voxkern.capture.polyfills  # noqa: F401
 from voxkern.capture.calls.translation import Unknown
 from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.other_backends import restore_convolutions
 from voxkern.runtime import library
 from voxkern.runtime.backend import beside_hopper
+from voxkern.runtime.rehearsal import rehearsal
 from voxkern.runtime.routing import obstacle_on
 
 # Inductor would declare each as it first meets it. But it then prints the op's operands with all
@@ -36,4 +37,5 @@ def compile_graph(
         with suppress(Unknown):  # Inductor then takes all of it
             rewrite(module)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    return inductor(module, inputs)  # type: ignore[no-any-return]
+    with rehearsal():
+        return inductor(module, inputs)  # type: ignore[no-any-return]

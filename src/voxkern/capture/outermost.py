@@ -22,6 +22,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.stock = False  # modules run their own code: a recorder sees it, or nobody may
         self.recorder: Recorder | None = None
+        self.capturing: Any = None  # a call that needs gradients, until its graph begins
         self.reason = ""  # why the last call was not recorded or captured
 
 

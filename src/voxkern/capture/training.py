@@ -4,93 +4,87 @@ Autograd sees each op, so hooks, second derivatives and DDP's buckets work as th
 that cannot be captured whole runs its own code, and each module that this calls is tried in turn.
 """
 
-import builtins
 import itertools
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.nn.parameter import is_lazy
 
 from voxkern.capture import outermost
 from voxkern.capture.calls import KNOWN
 from voxkern.capture.patches import Snapshot
-from voxkern.capture.placeholder import as_subclass_of
+from voxkern.capture.recomputation import Recomputations
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import beside_hopper
 
-_SCOPE = {"__name__": "voxkern_capture", "__builtins__": builtins, "torch": torch}
-_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
-    "trace_numpy": False,  # which would draw other random numbers
-    "optimize_ddp": False,  # our graph has no single backward node to split
-    "suppress_errors": False,
-}
+_MOST_GRAPHS = 16  # for one method of one module
+_GLOBAL_HOOKS = (
+    modules._global_forward_pre_hooks,
+    modules._global_forward_hooks,
+    modules._global_backward_pre_hooks,
+    modules._global_backward_hooks,
+)
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.before_the_graph: ExitStack | None = None  # open while Dynamo looks up or compiles
-        self.has_compiled = False
-
-
-_thread = _Thread()
-_settings_lock = threading.RLock()  # some versions keep Dynamo's settings for the whole process
 _captures: weakref.WeakKeyDictionary[nn.Module, dict[Any, "_Capture"]] = weakref.WeakKeyDictionary()
-_numbers = itertools.count()
-
-
-def is_capturing() -> bool:
-    """Whether Dynamo is tracing for us, and not for `torch.compile`."""
-    return _thread.before_the_graph is not None
 
 
 def call_with_gradients(
     method: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     in_checkpoint = routing.may_be_in_a_checkpoint()
-    # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
-    reason = _obstacle(model, (args, kwargs), "triton" if in_checkpoint else beside_hopper())
-    if reason:
-        outermost.thread.reason = reason
-        return method(model, *args, **kwargs)
     captures = _captures.setdefault(model, {})
     capture = captures.get((method, in_checkpoint))
-    if capture is None or capture.is_stale():
-        capture = captures[method, in_checkpoint] = _Capture(method, in_checkpoint)
+    # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
+    reason = _obstacle(model, args, kwargs, "triton" if in_checkpoint else beside_hopper())
+    if not reason and (capture is None or capture.is_stale()):
+        if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+            reason = "a lazy layer has yet to draw its weights"  # Dynamo would rewind the seed
+        else:
+            capture = captures[method, in_checkpoint] = _Capture(method, in_checkpoint)
+    if reason or capture is None:
+        outermost.thread.reason = reason
+        return method(model, *args, **kwargs)
     return capture(model, args, kwargs)
 
 
-def _obstacle(model: nn.Module, arguments: Any, backend: str) -> str | None:
-    tensors = itertools.chain(outermost.tensors_in(arguments), model.parameters())
-    if (first := next(tensors, None)) is not None and first.device.type != "meta":
+def _obstacle(model: nn.Module, args: Any, kwargs: dict[str, Any], backend: str) -> str:
+    given = list(outermost.tensors_in((args, kwargs)))
+    tensors = itertools.chain(given, model.parameters())
+    if (first := next(tensors, None)) is not None:
         reason = routing.obstacle_on(first.device, backend)
         if reason and all(routing.obstacle_on(each.device, backend) for each in tensors):
             return reason
+    subclassed = list(filter(only_passes_metadata, given))
+    if subclassed and (len(subclassed) > 1 or _subclassed(args, kwargs) is None):
+        return "several of its tensors have metadata, or one within a list"
     if outermost.has_compiled_part(model):
         return "a part of it is compiled"
     if getattr(model, "_is_replica", False):
         return "it is a replica of DataParallel's, which lives for one call"
+    if model._modules and any(_GLOBAL_HOOKS):
+        with trace.recording.unhooked():
+            if any(_GLOBAL_HOOKS):  # Dynamo would not notice them come and go
+                return "a global hook is registered"
     return outermost.obstacle()
+
+
+def _subclassed(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return next(filter(only_passes_metadata, tensors), None)
 
 
 class _Capture:
     def __init__(self, method: Callable[..., Any], in_checkpoint: bool) -> None:
-        import voxkern.capture.dynamo  # noqa: F401
+        from voxkern.capture.dynamo import Traced  # importing Dynamo takes a second
 
-        # Dynamo keeps its graphs, its limit on them and the sizes that it has seen for each code
-        # object, so each capture has its own.
-        code = _call_method.__code__.replace(co_name=f"{method.__name__}_{next(_numbers)}")
-        function = FunctionType(code, dict(_SCOPE))
         # One graph for all sizes: a later one must not stand in for the first in a recomputation.
-        dynamic = True if in_checkpoint else None
-        self._compiled = torch.compile(function, backend=_compile, fullgraph=True, dynamic=dynamic)
+        self._traced = Traced(method, dynamic=True if in_checkpoint else None)
+        self._recomputations = Recomputations() if in_checkpoint else None
         self._method, self._failure = method, ""
         self._unguarded: Snapshot | None = None
 
@@ -98,55 +92,33 @@ class _Capture:
         return self._unguarded is not None and self._unguarded.has_changed()
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        graphs, recomputations = self._traced.graphs, self._recomputations
+        may_give_up = recomputations is None or not recomputations.are_due()
+        if graphs >= _MOST_GRAPHS and may_give_up:
+            self._failure = f"it has needed {graphs} graphs"
         failure = self._failure
         if not failure:
-            succeeded, result = self._try(model, args, kwargs)
-            if succeeded:
+            with trace.recording.unhooked():
+                subclassed = _subclassed(args, kwargs)
+                failure, result = self._traced(model, args, kwargs, subclassed, recomputations)
+            if self._traced.graphs > graphs:
+                self._unguarded = _unguarded_code(model)
+            if not failure:
                 return result
-            failure = f"Dynamo cannot capture it whole: {result}"
         if trace.is_listening():
-            record = trace.Call(type(model).__name__, "", "torch", reason=failure)
-            trace.add(record)
+            trace.add(trace.Call(type(model).__name__, "", "torch", reason=failure))
         outermost.thread.reason = failure
         result = self._method(model, *args, **kwargs)
-        self._failure = failure  # not before: a bad argument is no reason to give up
+        if may_give_up:  # not before the call: a bad argument is no reason to
+            self._failure = failure
         return result
-
-    def _try(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[bool, Any]:
-        """The result, or else why nothing has run."""
-        subclassed = [t for t in outermost.tensors_in((args, kwargs)) if only_passes_metadata(t)]
-        if subclassed:
-            plain = {id(tensor): tensor.as_subclass(Tensor) for tensor in subclassed}
-            args, kwargs = pytree.tree_map(lambda v: plain.get(id(v), v), (args, kwargs))
-        with trace.recording.unhooked(), ExitStack() as before:
-            before.enter_context(_settings_lock)
-            before.enter_context(torch._dynamo.config.patch(_SETTINGS))
-            before.callback(setattr, _thread, "before_the_graph", None)
-            _thread.before_the_graph, _thread.has_compiled = before, False
-            try:
-                result = self._compiled(self._method, model, args, kwargs)
-            except Exception as error:
-                if not is_capturing():
-                    raise
-                return False, str(error).strip().partition("\n")[0]
-        if _thread.has_compiled:
-            self._unguarded = _unguarded_code(model)
-        if subclassed:
-            given = {id(plain[id(tensor)]): tensor for tensor in subclassed}
-            result = pytree.tree_map_only(
-                Tensor,
-                lambda t: given[id(t)] if id(t) in given else as_subclass_of(subclassed[0], t),
-                result,
-            )
-        return True, result
 
 
 def _unguarded_code(model: nn.Module) -> Snapshot:
     """Dynamo would not notice a later patch of a module's class, or of an op behind one of F's."""
-    kinds = {type(module) for module in model.modules()}
     places = {
         (kind, name)
-        for kind in kinds
+        for kind in {type(module) for module in model.modules()}
         for base in kind.__mro__
         for name, value in vars(base).items()
         if isinstance(value, FunctionType) and (base is not nn.Module or "call" in name)
@@ -154,28 +126,3 @@ def _unguarded_code(model: nn.Module) -> Snapshot:
     for known in KNOWN.values():
         places.update(zip(*known.callees[:2], strict=True) if known.callees else ())
     return Snapshot.of({place: getattr(*place) for place in places})
-
-
-def _call_method(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        raise RuntimeError("Dynamo is turned off")
-    return method(model, *args, **kwargs)
-
-
-def _compile(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    from voxkern.capture.fx.rewrite import rewrite  # imports much of PyTorch
-
-    for node in module.graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            # With no AOTAutograd these are silently wrong: a checkpoint draws other random numbers,
-            # and a custom function loses its second derivative.
-            raise NotImplementedError(f"it calls {node.target.name()}")
-    rewrite(module)
-    _thread.has_compiled = True
-
-    def run(*inputs: Any) -> Any:
-        if _thread.before_the_graph:
-            _thread.before_the_graph.close()
-        return module.forward(*inputs)
-
-    return run

@@ -22,6 +22,7 @@ from voxkern.runtime.builtin import ops
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
+from voxkern.runtime.rehearsal import compile_ahead
 
 
 class Call(NamedTuple):
@@ -89,7 +90,9 @@ def _of_upsampled(
     if found[0] is not None:
         found[0] = _plus(found[0] * call.window.phases, added)
     if found[1] is not None:
-        found[1] = torch.empty_like(weight).copy_(upsampled.weight_gradient(found[1], call.window))
+        found[1] = upsampled.weight_gradient(found[1], call.window).to(weight.dtype)
+        if Layout.of_fake(weight).looks_channels_last():
+            found[1] = found[1].movedim(1, -1).contiguous().movedim(-1, 1)
     return found
 
 
@@ -149,7 +152,9 @@ def _problem(layouts: Sequence[Any], call: Sequence[Any], tf32: bool = False) ->
     return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32, added)
 
 
-def _fake(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *call: Any) -> list[Tensor]:
+def _fake(gradient: Tensor, input: Tensor, weight: Tensor, added: Any, *call: Any) -> list[Tensor]:
+    tensors, device = (gradient, input, weight, added), input.device
+    compile_ahead(_cached_plan, tensors, call, uses_tf32(input.dtype, device), device)
     results = _problem([*map(Layout.of_fake, (gradient, input, weight)), None], call).results()
     return [layout.empty(input.device) for layout in results if layout]
 

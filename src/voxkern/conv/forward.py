@@ -14,7 +14,7 @@ from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name, output_shape
 from voxkern.conv.plan import Plan, plan
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
-from voxkern.norm.forward import measure
+from voxkern.norm.forward import fake_statistics, measure
 from voxkern.norm.problem import Measure
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
@@ -22,6 +22,7 @@ from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import applier, is_compiling, opaque
 from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
+from voxkern.runtime.rehearsal import compile_ahead
 
 
 class Request(NamedTuple):
@@ -209,10 +210,10 @@ def _promised(operands: Operands, request: Request) -> Layout:
 
 def _fakes(*arguments: Any) -> list[Tensor]:
     operands, request = _unflatten(arguments)
-    layouts = [_promised(operands, request)]
-    if request.measure:
-        layouts.append(request.measure.statistics(layouts[0].shape))
-    return [layout.empty(arguments[0].device) for layout in layouts]
+    device = operands[0].device
+    compile_ahead(_cached_plan, operands, request, uses_tf32(request.dtype, device), device)
+    output = _promised(operands, request).empty(device)
+    return [output, fake_statistics(output, *request.measure)] if request.measure else [output]
 
 
 _SCHEMA = (

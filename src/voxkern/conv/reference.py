@@ -88,7 +88,8 @@ def contracted(gradient: Tensor, window: Window) -> Tensor:
         return gradient
     gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
     for axis in reversed(range(len(window.upsample))):
-        gradient = gradient.unflatten(1 + axis, (-1, window.upsample[axis]))
+        outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]
+        gradient = gradient.reshape(*outer, -1, window.upsample[axis], *inner)
     return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 

@@ -16,6 +16,7 @@ from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import opaque
 from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.rehearsal import compile_ahead
 
 _TENSORS = 10  # of a `Backward`
 
@@ -82,6 +83,7 @@ def _problem(layouts: Sequence[Any], call: Sequence[Any]) -> Backward:
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
+    compile_ahead(_cached_plan, arguments[:_TENSORS], arguments[_TENSORS:], arguments[0].device)
     layouts = [None if each is None else Layout.of_fake(each) for each in arguments[:_TENSORS]]
     results = _problem(layouts, arguments[_TENSORS:]).results()
     return [layout.empty(arguments[0].device) for layout in results if layout]

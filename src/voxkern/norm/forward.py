@@ -13,9 +13,10 @@ from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint, fingerprints
+from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import applier, is_compiling, opaque
 from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.rehearsal import compile_ahead
 
 
 def normalize(
@@ -160,6 +161,8 @@ def _cached_plan(
 
 def _fake(op: str, *arguments: Any) -> list[Tensor]:
     dtype, keeps, _, input = arguments[5:9]
+    norm = Norm.from_flat(op, *arguments[:5], *arguments[-2:])
+    compile_ahead(_cached_plan, arguments[8:-2], norm, dtype, keeps, input.device)
     output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
     return [output, statistics_layout(op, input.shape).empty(input.device)] if keeps else [output]
 
@@ -175,17 +178,18 @@ def _op(*arguments: Any) -> list[Tensor]:
     return _run(Norm.from_flat(*arguments[:6], *arguments[-2:]), *arguments[6:-2])
 
 
-def _fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
+def fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
+    compile_ahead(_cached_statistics, [input], wanted, input.device)
     return Measure(*wanted).statistics(input.shape).empty(input.device)
 
 
-@opaque("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", _fake_statistics)
+@opaque("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", fake_statistics)
 def _statistics(input: Tensor, *wanted: Any) -> Tensor:
-    return _cached_statistics(fingerprint(input), wanted, input.device)(input)[0]
+    return _cached_statistics(fingerprints([input]), wanted, input.device)(input)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_statistics(input: Fingerprint, wanted: Any, device: torch.device) -> Pipeline:
+def _cached_statistics(input: Any, wanted: Any, device: torch.device) -> Pipeline:
     from voxkern.norm.plan import plan_statistics
 
-    return plan_statistics(Layout(*input), Measure(*wanted).norm, describe(device))
+    return plan_statistics(Layout(*input[0]), Measure(*wanted).norm, describe(device))

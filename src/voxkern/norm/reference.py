@@ -63,7 +63,9 @@ def _differentiate_in_fp32(
     given = {i: tensor for i, tensor in enumerate(operands) if tensor is not None}
 
     def forward(tensors: dict[int, Tensor]) -> Tensor:
-        return function(*[tensors[i].float() if i in given else None for i in range(len(operands))])
+        # Under a batch of gradients, PyTorch's group norm takes only contiguous tensors.
+        wide = {i: tensor.float().contiguous() for i, tensor in tensors.items()}
+        return function(*map(wide.get, range(len(operands))))
 
     # On the CPU, PyTorch's instance norm of one image misreads a channels-last gradient.
     gradient = grad_output.float().contiguous()

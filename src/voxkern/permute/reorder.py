@@ -41,7 +41,9 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if not torch._C._has_storage(gradient) or routing.obstacle(gradient, any_dtype=True):
-            return gradient, None  # a batch of gradients has no strides of its own
+            order = context.inner_first[::-1]  # as for a batch of gradients, in PyTorch's own ops
+            back = [order.index(axis) for axis in range(len(order))]
+            return gradient.permute(order).contiguous().permute(back), None
         return reordered(gradient, context.inner_first), None
 
 

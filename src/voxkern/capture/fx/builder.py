@@ -1,6 +1,5 @@
 """The graph that is being written, and which of its tensors lie our way."""
 
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import fx
 
 from voxkern.capture.fx.calls import example, is_tensor, needs_gradient, present, stock_layout
+from voxkern.capture.fx.skips import pass_skips_through
 from voxkern.permute.reorder import reordered, with_its_own_gradient_order
 
 _THIN = 4  # so few channels are read in place, in any layout
@@ -19,7 +19,7 @@ class Builder:
         self.graph = fx.Graph()
         self.hidden: set[fx.Node] = set()  # those whose strides may not be stock's
         self._values: dict[fx.Node, fx.Node] = {}  # for the nodes of the old graph
-        self._passed: dict[fx.Node, fx.Node] = {}  # the alias that later readers take
+        self._detached: set[fx.Node] = set()  # those that need no gradient
         self._taken_in: dict[tuple[fx.Node, bool, bool], fx.Node] = {}
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -31,14 +31,11 @@ class Builder:
 
     def define(self, old: fx.Node, value: fx.Node) -> None:
         self._values[old] = value
+        if is_tensor(old) and not needs_gradient(old):
+            self._detached.add(value)
 
     def value_of(self, old: fx.Node) -> fx.Node:
-        return self.latest(self._values[old])
-
-    def latest(self, value: fx.Node) -> fx.Node:
-        while value in self._passed:
-            value = self._passed[value]
-        return value
+        return self._values[old]
 
     def taken_in(self, old: fx.Node, converts: bool, copies: bool = False) -> fx.Node:
         """For a reader that works in our layout. A tensor of the model's still gets its gradient in
@@ -72,23 +69,12 @@ class Builder:
         """In the stock layout. It `copies` a value that may share memory, where stock's is new."""
         return self.graph.call_function(reordered, (value, stock_layout(old).inner_first(), copies))
 
-    def pass_through(self, step: fx.Node, sources: Sequence[fx.Node | None], first: int) -> None:
-        """Later readers of these operands take them from the step's results, from `first` on."""
-        for position, source in enumerate(sources, first):
-            if source in self.hidden and source not in self._passed:
-                self._passed[source] = self.call(operator.getitem, step, position)
-        step.meta["passes"] = first, len(sources)
+    def offer_passing(self, step: fx.Node, operands: Sequence[int], first: int) -> None:
+        """The step can return these of its operands, as its results from `first` on."""
+        step.meta["passes"] = operands, first
 
     def finished(self) -> fx.Graph:
-        """A step passes on only what has a later reader."""
-        for alias in self._passed.values():
-            if not alias.users:
-                self.graph.erase_node(alias)
-        for step in self.graph.nodes:
-            if "passes" in step.meta:
-                first, count = step.meta["passes"]
-                read = {reader.args[1] for reader in step.users}
-                step.kwargs = {"passes": tuple([first + at in read for at in range(count)])}
+        pass_skips_through(self.graph, self.hidden, self._detached)
         return self.graph
 
 

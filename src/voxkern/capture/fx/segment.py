@@ -92,7 +92,7 @@ class Segment:
             return node and node.settings
         if node.op == "input":
             return self._builder.value_of(node.settings)
-        return self._builder.latest(self._values[node])
+        return self._values[node]
 
     def _operand(
         self, reader: Node, position: int, converts: bool = True, saves: bool = True
@@ -133,7 +133,7 @@ class Segment:
         step = self._step(node, steps.convolution(request), input, weight, bias, earlier, residual)
         if norm and request.measure:
             self._statistics[norm] = builder.call(operator.getitem, step, 1)
-        builder.pass_through(step, [input, earlier], 2)
+        builder.offer_passing(step, (0, 3), 2)
         return builder.call(operator.getitem, step, 0)
 
     def _norm(self, node: Node) -> fx.Node:
@@ -148,7 +148,7 @@ class Segment:
         ]
         normalize = steps.normalization(node.settings, node.dtype)
         step = self._step(node, normalize, input, *others, self._statistics.get(node))
-        self._builder.pass_through(step, [input], 1)
+        self._builder.offer_passing(step, (0,), 1)
         return self._builder.call(operator.getitem, step, 0)
 
     def _cast(self, node: Node) -> fx.Node:

@@ -1,0 +1,44 @@
+"""Graphs that would not do what the model's code does, if they ran with no AOTAutograd."""
+
+import ast
+import functools
+import linecache
+import re
+from pathlib import Path
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from voxkern.capture.calls.translation import Unknown, require
+
+_PYTORCH = str(Path(torch.__file__).parent)
+
+
+def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
+    # Dynamo replays a copy of a model's own generator, which would never advance.
+    draws = InstructionTranslator.current_tx().output.random_calls
+    require(not draws, "it draws from Python's random numbers")
+    traces = set()
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            # A checkpoint would draw other random numbers, and a custom function would lose its
+            # second derivative, both silently.
+            raise Unknown(f"it calls {node.target.name()}")
+        if node.op.startswith("call"):
+            traces.add(node.stack_trace or "")
+    for file, line in set(re.findall(r'File "(.*)", line (\d+)', "\n".join(traces))):
+        is_caught = not file.startswith(_PYTORCH) and int(line) in _lines_in_a_try(file)
+        require(not is_caught, f"it may catch an op's error, in line {line} of {Path(file).name}")
+
+
+@functools.lru_cache(maxsize=256)
+def _lines_in_a_try(file: str) -> frozenset[int]:
+    """With a handler. A graph has no way to reach one."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # such as a notebook's cell
+        return frozenset()
+    bodies = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
+    spans = (range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in bodies)
+    return frozenset(line for span in spans for line in span)
