@@ -14,7 +14,7 @@ from triton_builds import ARCHITECTURES
 
 from voxkern.bench.cases.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.hopper import halo_wgrad, im2col, im2col_wgrad
+from voxkern.conv.hopper import halo_wgrad, im2col, im2col_transposed, im2col_wgrad
 from voxkern.conv.hopper.halo import TILES
 from voxkern.conv.hopper.launch import source
 from voxkern.conv.plan import plan
@@ -89,6 +89,11 @@ def test_hopper_weight_gradient_tile(kernel, tile):
 def test_im2col_tile(tile, variant):
     parked = parked_with_a_gain(tile) * (variant == "amplified")
     assert_builds_cleanly(im2col.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
+
+
+@pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)
+def test_transposed_tile(tile):
+    assert_builds_cleanly(im2col_transposed.tile_source(tile, PLAIN))
 
 
 @pytest.mark.parametrize("case", DIRECT_LAYERS)

@@ -282,7 +282,8 @@ def test_a_weights_gradient_lies_as_the_weight_does(arrange):
 
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
-def test_infinity_passes_through(backend):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_infinity_passes_through(backend, stride):
     """GradScaler finds an overflow by it. In the input's gradient it reaches only its window."""
 
     def overflowed(*shape, dtype):
@@ -291,7 +292,6 @@ def test_infinity_passes_through(backend):
         return gradient
 
     operands = [integers(*shape, dtype=F16) for shape in ((1, 8, 9, 9), (8, 8, 3, 3), (8,))]
-    stride = 2 if backend == "triton" else 1
     found, pytorch = both_passes(backend, operands, overflowed, False, stride=stride)
     for result, truth in zip(found[1:], pytorch()[1:], strict=True):
         assert not truth.isfinite().all()
@@ -377,7 +377,7 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("tile", halo_wgrad.TILES, ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in halo_wgrad.TILES if tile.stride == 1], ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_halo_tile(tile, dtype):
     """Long enough to reuse its stages, ragged on every axis, and the same bits each time."""
@@ -420,7 +420,8 @@ def test_every_im2col_tile(tile, dtype, taps, options):
 
 @pytest.mark.huge
 @pytest.mark.parametrize(
-    ("backend", "stride"), [("triton", 2), pytest.param("hopper", 1, marks=pytest.mark.hopper)]
+    ("backend", "stride"),
+    [("triton", 2), *(pytest.param("hopper", n, marks=pytest.mark.hopper) for n in (1, 2))],
 )
 def test_offsets_past_two_to_the_31(backend, stride):
     """Only the last image has a gradient, so a wrapped offset would lose it."""

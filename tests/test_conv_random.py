@@ -109,4 +109,5 @@ def test_the_calls_reach_every_extreme_and_kernel_with_a_legal_plan():
     assert kernels >= {
         *("halo_conv", "halo_wgrad", "im2col_conv", "im2col_wgrad", "depthwise", "depthwise_wgrad"),
         *("widen", "narrow", "thin_wgrad", "implicit_gemm", "phased_gemm", "weight_gemm"),
+        "im2col_transposed",
     }

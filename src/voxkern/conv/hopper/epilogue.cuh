@@ -22,8 +22,9 @@ DEVICE void transpose_quads(u32 (&fragments)[4]) {
 struct Pixels {
   i64 first, row_stride;  // in elements
   int rows, channels;     // that exist, from the first on
+  bool lacks_first = false;
 
-  DEVICE bool has(int row, int channel) const { return row * STEP < rows && channel < channels; }
+  DEVICE bool has(int row, int channel) const { return row * STEP < rows && channel < channels && (row || !lacks_first); }
   DEVICE i64 offset(int row, int channel) const { return first + row * row_stride + channel; }
 };
 

@@ -1,4 +1,4 @@
-// The weight gradient of a stride-1 filter that is 3x3 in each plane, channels-last, for sm_90a.
+// The weight gradient of a filter that is 3x3 in each plane, at stride 1 or 2, channels-last, for sm_90a.
 //
 // Pixels are the summed axis, so both operands are transposed, and a descriptor's step from one
 // group of channels to the next is free to be a step in space:
@@ -12,6 +12,10 @@
 //
 // So a chunk of each tensor is loaded once for all of a block's taps. A block keeps its sums in
 // registers over its whole piece of the pixels, and another kernel adds the pieces in order.
+//
+// At stride 2, rows and planes are only longer steps, but a wgmma's eight pixels must be neighbours.
+// So TMA loads the even columns apart from the odd ones. One kind meets the outer taps of a row, at
+// two shifts of the gradient, and the other meets the middle tap.
 // halo_wgrad.py generates config.cuh, and mirrors the byte counts and the struct.
 #include "numbers.cuh"
 #include "ring.cuh"
@@ -26,8 +30,9 @@ constexpr int CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
 
 constexpr int INPUT_PIXEL = 2 * IN_CHANNELS, GRADIENT_PIXEL = 2 * OUT_CHANNELS;  // all in bytes
 constexpr int INPUT_ROW = CHUNK_COLUMNS * INPUT_PIXEL;
-constexpr int INPUT_PLANE = (CHUNK_ROWS + SIDE - 1) * INPUT_ROW;
-constexpr int INPUT_BYTES = (CHUNK_PLANES + DEPTHS - 1) * INPUT_PLANE;
+constexpr int INPUT_PLANE = ((CHUNK_ROWS - 1) * STRIDE + SIDE) * INPUT_ROW;
+constexpr int PARITY_BYTES = ((CHUNK_PLANES - 1) * STRIDE + DEPTHS) * INPUT_PLANE;
+constexpr int INPUT_BYTES = STRIDE * PARITY_BYTES;
 constexpr int GRADIENT_ROW = (CHUNK_COLUMNS + SIDE - 1) * GRADIENT_PIXEL;
 constexpr int GRADIENT_PLANE = CHUNK_ROWS * GRADIENT_ROW;
 constexpr int STAGE_BYTES = INPUT_BYTES + CHUNK_PLANES * GRADIENT_PLANE;
@@ -43,6 +48,8 @@ struct Work {
   int in_channels, out_channels, filter_depth;  // of the weight
   int pad_depth, pad_height, pad_width;
   Divisor group_outputs;
+  int depth_stride;   // it is STRIDE where a chunk has several planes
+  int last_tap_lead;  // from a chunk's first column to the gradient's that a row's last tap pairs it with
 };
 
 struct Block {
@@ -75,16 +82,31 @@ DEVICE void load(const TensorMap& input, const TensorMap& gradient, const Work& 
     const auto [column, row, plane, image] = Chunk(work, index);
     ring.acquire(STAGE_BYTES);
     if (elect_one()) {
-      tma_load(ring.stage(), input, ring.filled(), in_channel, column, row - work.pad_height,
-               plane - work.pad_depth + block.depth_tap, image);
+#pragma unroll
+      for (int parity = 0; parity < STRIDE; ++parity)  // those under the outer taps come first
+        tma_load(ring.stage() + parity * PARITY_BYTES, input, ring.filled(), in_channel,
+                 column * STRIDE + ((parity + work.pad_width) & (STRIDE - 1)), row * STRIDE - work.pad_height,
+                 plane * work.depth_stride - work.pad_depth + block.depth_tap, image);
       tma_load(ring.stage() + INPUT_BYTES, gradient, ring.filled(), block.out_channel,
-               column + work.pad_width - (SIDE - 1), row, plane, image);
+               column + work.last_tap_lead, row, plane, image);
     }
     __syncwarp();
   }
 }
 
 DEVICE u32 shift_offset(int shift) { return shift / SIDE * INPUT_PLANE + shift % SIDE * INPUT_ROW; }
+
+// Two rows of eight pixels. The sums are of a row's taps 2, 1, 0, or at stride 2 of its taps 2, 0, 1.
+template <int COUNT>
+DEVICE void multiply(float (&sums)[COUNT], u64 input, u64 gradient, const Work& work) {
+  if constexpr (STRIDE == 1) {
+    wgmma(sums, input, gradient);
+  } else {
+    wgmma(reinterpret_cast<float(&)[COUNT / 3 * 2]>(sums), input, gradient);
+    wgmma(reinterpret_cast<float(&)[COUNT / 3]>(sums[COUNT / 3 * 2]), shifted(input, PARITY_BYTES),
+          shifted(gradient, work.pad_width & 1 ? 0 : GRADIENT_PIXEL));
+  }
+}
 
 // Rows of the wgmma past a warpgroup's last shift multiply other bytes, and are never stored.
 DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks ring) {
@@ -95,7 +117,7 @@ DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks rin
 #pragma unroll 1
   for (int index = Block(work).piece; index < work.chunks; index += work.pieces, ring.advance()) {
     int planes = CHUNK_PLANES > 1 ? min(CHUNK_PLANES, work.out_depth - Chunk(work, index).plane) : 1;
-    u64 input = matrix_descriptor<INPUT_PIXEL>(ring.stage() + first, INPUT_ROW, step);
+    u64 input = matrix_descriptor<INPUT_PIXEL>(ring.stage() + first, STRIDE * INPUT_ROW, step);
     u64 gradient = matrix_descriptor<GRADIENT_PIXEL>(ring.stage() + INPUT_BYTES, GRADIENT_ROW, GRADIENT_PIXEL);
     ring.wait_filled();
 #pragma unroll 1
@@ -103,12 +125,12 @@ DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks rin
       wgmma_fence();
 #pragma unroll
       for (int row = 0; row < CHUNK_ROWS; row += 2)
-        wgmma(sums[0], shifted(input, row * INPUT_ROW), shifted(gradient, row * GRADIENT_ROW));
+        multiply(sums[0], shifted(input, row * STRIDE * INPUT_ROW), shifted(gradient, row * GRADIENT_ROW), work);
       wgmma_commit();
       wgmma_wait<1>();
       if (spent && elect_one()) barrier_arrive(spent);
       spent = 0;
-      input = shifted(input, INPUT_PLANE), gradient = shifted(gradient, GRADIENT_PLANE);
+      input = shifted(input, STRIDE * INPUT_PLANE), gradient = shifted(gradient, GRADIENT_PLANE);
     } while (--planes);
     spent = ring.drained();
   }
@@ -129,7 +151,8 @@ DEVICE void store(float* pieces, const Sums& sums, int first_shift, const Work& 
   pieces += (block.depth_tap * SIDE + shift) * SIDE * work.in_channels + in_channel;
 #pragma unroll
   for (int i = 0; i < SIDE * OUT_CHANNELS / 2; ++i) {
-    const int column = i / 4 * 8 + i % 2, tap = SIDE - 1 - column / OUT_CHANNELS;
+    const int column = i / 4 * 8 + i % 2, third = column / OUT_CHANNELS;
+    const int tap = STRIDE == 1 ? SIDE - 1 - third : (third + SIDE - 1) % SIDE;
     const int more_in = i / 2 % 2 * 8, more_out = column % OUT_CHANNELS;
     if (in_channel + more_in < work.in_channels && out_channel + more_out < work.out_channels)
       pieces[more_out * terms + tap * work.in_channels + more_in] = sums[0][i];

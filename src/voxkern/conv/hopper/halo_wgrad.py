@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from voxkern.conv.hopper.halo import window_obstacle
 from voxkern.conv.hopper.launch import WeightArguments, fields, volume_map
 from voxkern.conv.hopper.tile import BARRIER_BYTES
 from voxkern.conv.operands import MOST_GAP_BYTES_BESIDE_PIECES, gap_bytes, in_channel_vectors
@@ -35,19 +34,27 @@ class Tile(NamedTuple):
     depths: int  # taps
     chunk_planes: int
     chunk_rows: int
+    stride: int = 1
 
     def __str__(self) -> str:
         chunk = f"{self.chunk_planes}x{self.chunk_rows}x{_CHUNK_COLUMNS}"
-        return f"{self.in_channels}x{self.out_channels}x{9 * self.depths} over {chunk}"
+        name = f"{self.in_channels}x{self.out_channels}x{9 * self.depths} over {chunk}"
+        return name + " strided" * (self.stride > 1)
 
     @property
     def consumers(self) -> int:
         return ceil_div(3 * self.depths, min(64 // self.in_channels, 3))
 
     @property
+    def wgmma_columns(self) -> list[int]:
+        return [taps * self.out_channels for taps in ((3,) if self.stride == 1 else (2, 1))]
+
+    @property
     def input_box(self) -> tuple[int, ...]:
-        planes = self.chunk_planes + self.depths - 1
-        return self.in_channels, _CHUNK_COLUMNS, self.chunk_rows + 2, planes
+        """At stride 2 it is loaded in two halves, of every other column."""
+        planes = (self.chunk_planes - 1) * self.stride + self.depths
+        rows = (self.chunk_rows - 1) * self.stride + 3
+        return self.in_channels, _CHUNK_COLUMNS * self.stride, rows, planes
 
     @property
     def gradient_box(self) -> tuple[int, ...]:
@@ -71,6 +78,10 @@ TILES = (
     Tile(32, 32, 3, 4, 8),
     Tile(64, 32, 1, 1, 8),
     Tile(64, 32, 1, 1, 16),
+    Tile(16, 32, 1, 1, 16, stride=2),
+    Tile(16, 32, 3, 2, 8, stride=2),
+    Tile(32, 32, 1, 1, 16, stride=2),
+    Tile(32, 32, 3, 2, 4, stride=2),
 )
 
 
@@ -80,6 +91,7 @@ class _Work(ctypes.Structure):
         *fields(c_int, "chunks pieces out_depth in_channels out_channels filter_depth"),
         *fields(c_int, "pad_depth pad_height pad_width"),
         ("group_outputs", Divisor),
+        *fields(c_int, "depth_stride last_tap_lead"),
     )
 
 
@@ -91,7 +103,8 @@ def takes(problem: WeightProblem) -> bool:
         and gaps <= MOST_GAP_BYTES_BESIDE_PIECES
         and (problem.window.groups == 1 or in_channels % 8 == 0)
         and bool(tiles(problem))
-        and not window_obstacle(problem.window)
+        and min(_read_size(problem.as_volume())) > 0
+        and max(problem.window.dilation) == 1
     )
 
 
@@ -108,11 +121,16 @@ def schedules(
 
 
 def tiles(problem: WeightProblem) -> list[Tile]:
-    (out_channels, _, depth, *_), groups = problem.result.as_volume().shape, problem.window.groups
+    volume = problem.as_volume()
+    (out_channels, _, depth, *_), groups = volume.result.shape, volume.window.groups
+    depth_stride, *strides = volume.window.stride
     return [
         tile
         for tile in TILES
-        if tile.depths <= depth and (groups == 1 or out_channels // groups % tile.out_channels == 0)
+        if tile.depths <= depth
+        and strides == [tile.stride] * 2
+        and (depth_stride == tile.stride or (tile.chunk_planes == 1 and depth_stride == 1))
+        and (groups == 1 or out_channels // groups % tile.out_channels == 0)
     ]
 
 
@@ -129,8 +147,13 @@ def plan(problem: WeightProblem, schedule: InPieces[Tile]) -> Pipeline:
         *(math.prod(chunks), pieces, volume.gradient.shape[2]),
         *(in_channels, out_channels, filter_depth, *volume.window.before),
         Divisor.of(out_channels // volume.window.groups),
+        *(volume.window.stride[0], ceil_div(volume.window.before[2] - 2, tile.stride)),
     )
-    maps = volume_map(input.layout, tile.input_box), volume_map(gradient.layout, tile.gradient_box)
+    read = input.layout._replace(shape=(*input.layout.shape[:2], *_read_size(volume)))
+    maps = (
+        volume_map(read, tile.input_box, column_step=tile.stride),
+        volume_map(gradient.layout, tile.gradient_box),
+    )
     launch = CudaLaunch(
         source(tile, volume.gradient.dtype),
         blocks=math.prod(weight_tiles) * pieces,
@@ -145,10 +168,10 @@ def plan(problem: WeightProblem, schedule: InPieces[Tile]) -> Pipeline:
 def source(tile: Tile, dtype: torch.dtype) -> Source:
     config = f"""#pragma once
 constexpr int IN_CHANNELS = {tile.in_channels}, OUT_CHANNELS = {tile.out_channels};
-constexpr int DEPTHS = {tile.depths}, STAGES = {tile.stages};
+constexpr int DEPTHS = {tile.depths}, STRIDE = {tile.stride}, STAGES = {tile.stages};
 constexpr int CHUNK_PLANES = {tile.chunk_planes}, CHUNK_ROWS = {tile.chunk_rows};
 """
-    wgmma = wgmma_header(3 * tile.out_channels, dtype, transposed=True)
+    wgmma = "".join(wgmma_header(n, dtype, transposed=True) for n in tile.wgmma_columns)
     headers = ("config.cuh", config), ("wgmma.cuh", wgmma)
     return Source(Path(__file__).with_name("halo_wgrad.cu"), headers)
 
@@ -158,10 +181,21 @@ def _weight_tiles(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
     return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
 
 
+def _read_size(volume: WeightProblem) -> list[int]:
+    """A stride may leave the input's last pixels unread, and a NaN there must meet no zero."""
+    window, sizes = volume.window, (layout.shape[2:] for layout in volume[:3])
+    return [
+        min(size, (outputs - 1) * stride + taps - before)
+        for size, outputs, taps, stride, before in zip(
+            *sizes, window.stride, window.before, strict=True
+        )
+    ]
+
+
 def _chunks(volume: WeightProblem, tile: Tile) -> tuple[int, ...]:
     """Across, down, deep, and in images."""
     images, _, depth, height, _ = volume.gradient.shape
-    across = ceil_div(volume.input.shape[4], _CHUNK_COLUMNS)
+    across = ceil_div(_read_size(volume)[2], _CHUNK_COLUMNS * tile.stride)
     return across, ceil_div(height, tile.chunk_rows), ceil_div(depth, tile.chunk_planes), images
 
 
@@ -172,10 +206,11 @@ def _piece_counts(volume: WeightProblem, tile: Tile, device: Device) -> set[int]
 
 def _cycles(volume: WeightProblem, tile: Tile, pieces: int, device: Device) -> float:
     """A chunk takes as long as its slowest unit, as in schedule.py."""
-    columns, chunks = 3 * tile.out_channels, _chunks(volume, tile)
+    chunks = _chunks(volume, tile)
     wgmmas = tile.consumers * tile.chunk_rows / 2 * volume.gradient.shape[2] / chunks[2]
     loaded_rows = math.prod(tile.input_box[1:]) + math.prod(tile.gradient_box[1:])
-    multiplying = wgmmas * max(columns / 2, 16 + columns / 4) + 0.17 * loaded_rows
+    wgmma = sum(max(columns / 2, 16 + columns / 4) for columns in tile.wgmma_columns)
+    multiplying = wgmmas * wgmma + 0.17 * loaded_rows
     chunk = max(multiplying, 1.7 * loaded_rows, tile.stage_bytes / 28)
     storing = 3000 + 9 * math.prod(tile[:3]) / 8
     waves = ceil_div(math.prod(_weight_tiles(volume, tile)) * pieces, device.processors)

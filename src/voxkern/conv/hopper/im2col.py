@@ -48,7 +48,7 @@ TILES = tuple(
 _MOST_PIECES = 9
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     pixels: int  # of the output
     out_channels: int
     pixel_bytes: int  # of the input
@@ -61,8 +61,13 @@ class _Work(NamedTuple):
         return cls(pixels, out_channels, in_channels * problem.dtype.itemsize, math.prod(size))
 
     def tile_pairs(self, tile: Tile) -> int:
-        pairs = ceil_div(self.pixels, CLUSTER * _tile_pixels(tile))
-        return pairs * ceil_div(self.out_channels, _tile_channels(tile))
+        return ceil_div(self.pixels, CLUSTER * tile_pixels(tile)) * self.channel_tiles(tile)
+
+    def channel_tiles(self, tile: Tile) -> int:
+        return ceil_div(self.out_channels, tile_channels(tile))
+
+    def channel_blocks(self, tile: Tile) -> int:
+        return ceil_div(self.pixel_bytes, tile.pixel_bytes)
 
 
 class _Runs(ctypes.Structure):
@@ -78,7 +83,7 @@ class _Arguments:
     input_map: TensorMap
     weight_map: TensorMap
     epilogue: tuple[float, ...]  # its fields after the addresses
-    runs: _Runs
+    items: ctypes.Structure
 
     def __call__(
         self,
@@ -92,7 +97,7 @@ class _Arguments:
         shift: int | None,
     ) -> tuple[Any, ...]:
         epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
-        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.runs
+        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.items
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -106,7 +111,7 @@ def obstacle(problem: Problem) -> str | None:
 
 def handicap(problem: Problem) -> str | None:
     """TMA takes as long over a short pixel as over a long one, and does so for every tap."""
-    work = _Work.of(problem)
+    work = Work.of(problem)
     if work.pixel_bytes < 64 and work.taps > 1:
         return f"{problem.weight.shape[1]} input channels are too few for Hopper to gather"
     return None
@@ -116,7 +121,7 @@ def schedules(
     problem: Problem, device: Device, tiles: Sequence[Tile] = TILES
 ) -> list[InPieces[Tile]]:
     """The fastest first. The pieces are of the taps."""
-    work = _Work.of(problem)
+    work = Work.of(problem)
     plain = not (problem.residual or problem.gain) and problem.activation == IDENTITY
     most = min(most_pieces(problem.output()), _MOST_PIECES) if plain else 1
     counts = {ceil_div(work.taps, ceil_div(work.taps, n)) for n in range(1, most + 1)}
@@ -129,54 +134,79 @@ def schedules(
 
 def plan(problem: Problem, device: Device, schedule: InPieces[Tile]) -> Pipeline:
     _, tile, pieces = schedule
-    operands, work = Operands("hopper", problem), _Work.of(problem)
+    operands, work = Operands("hopper", problem), Work.of(problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)
-    volume, items = operands.problem, work.tile_pairs(tile) * pieces
-    (out_channels, in_channels, *_), gather = volume.weight.shape, _gather(problem)
-    out_size, block = volume.output().shape[2:], tile.pixel_bytes // problem.dtype.itemsize
-
+    gather, items = _gather(problem), work.tile_pairs(tile) * pieces
     runs = _Runs(
         gather.argument(),
-        *map(Divisor.of, (ceil_div(out_channels, _tile_channels(tile)), pieces)),
-        *(items, work.pixels, ceil_div(in_channels, block), work.taps, ceil_div(work.taps, pieces)),
+        *map(Divisor.of, (work.channel_tiles(tile), pieces)),
+        *(items, work.pixels, work.channel_blocks(tile), work.taps, ceil_div(work.taps, pieces)),
     )
-    weight_map = TensorMap(
-        problem.dtype,
-        sizes=(in_channels, out_channels, work.taps),
-        strides=(work.taps * in_channels, in_channels),
-        box=(block, _tile_channels(tile) // CLUSTER, 1),
-    )
-    input_map = gather.input_map(volume.input, block, _tile_pixels(tile))
-    epilogue = out_channels, *out_size, problem.activation.slope, 0.0, 0.0, False
-    launch = CudaLaunch(
-        tile_source(tile, problem),
-        blocks=CLUSTER * min(items, device.processors // CLUSTER),
-        threads=THREADS,
-        shared_bytes=_stages(tile) * _stage_bytes(tile),
-        arguments=_Arguments(input_map, weight_map, epilogue, runs),
-    )
-    name = f"im2col_conv {_tile_pixels(tile)}x{_tile_channels(tile)}x{tile.pixel_bytes}B"
-    name += f" in {pieces} pieces" * (pieces > 1)
+    clusters = min(items, device.processors // CLUSTER)
+    launch = launch_of(tile_source(tile, problem), tile, operands.problem, gather, runs, clusters)
+    name = f"im2col_conv {tile_name(tile)}" + f" in {pieces} pieces" * (pieces > 1)
     return operands.finish(name, launch, pieces=pieces)
 
 
-def tile_source(tile: Tile, problem: Problem) -> Source:
-    return source(tile, problem._replace(measure=None), "im2col_conv", (_stages(tile),) * 2)
+def launch_of(
+    code: Source,
+    tile: Tile,
+    volume: Problem,
+    gather: Gather,
+    items: ctypes.Structure,
+    clusters: int,
+) -> CudaLaunch:
+    """For either kernel of im2col.cuh."""
+    out_channels, in_channels, *size = volume.weight.shape
+    block, taps = tile.pixel_bytes // volume.dtype.itemsize, math.prod(size)
+    weight_map = TensorMap(
+        volume.dtype,
+        sizes=(in_channels, out_channels, taps),
+        strides=(taps * in_channels, in_channels),
+        box=(block, tile_channels(tile) // CLUSTER, 1),
+    )
+    input_map = gather.input_map(volume.input, block, tile_pixels(tile))
+    epilogue = out_channels, *volume.output().shape[2:], volume.activation.slope, 0.0, 0.0, False
+    return CudaLaunch(
+        code,
+        blocks=CLUSTER * clusters,
+        threads=THREADS,
+        shared_bytes=_stages(tile) * _stage_bytes(tile),
+        arguments=_Arguments(input_map, weight_map, epilogue, items),
+    )
 
 
-def _cycles(work: _Work, tile: Tile, pieces: int, clusters: int) -> float:
-    """A step takes as long as its slowest unit. The constants are fitted to an H100's times."""
-    items = work.tile_pairs(tile) * pieces
-    blocks = ceil_div(work.pixel_bytes, tile.pixel_bytes)
-    steps = ceil_div(work.taps, pieces) * blocks
+def tile_source(tile: Tile, problem: Problem, kernel: str = "im2col_conv") -> Source:
+    return source(tile, problem._replace(measure=None), kernel, (_stages(tile),) * 2)
+
+
+def tile_name(tile: Tile) -> str:
+    return f"{tile_pixels(tile)}x{tile_channels(tile)}x{tile.pixel_bytes}B"
+
+
+def tap_cycles(work: Work, tile: Tile, busy: float) -> float:
+    """A step takes as long as its slowest unit. The constants are fitted to an H100's times.
+
+    `busy` is the share of the GPU that competes for L2.
+    """
+    blocks = work.channel_blocks(tile)
     wgmmas = CONSUMERS * tile.patches * tile.pixel_bytes // 32
-    loaded_rows = _tile_pixels(tile) + _tile_channels(tile) / CLUSTER
+    loaded_rows = tile_pixels(tile) + tile_channels(tile) / CLUSTER
     multiplying = wgmmas * max(tile.columns / 2, 16 + tile.columns / 4) + 0.08 * loaded_rows
-    tma = 2 * _tile_pixels(tile) + 1.4 * _tile_channels(tile)
-    l2 = loaded_rows * work.pixel_bytes / blocks / 33 * min(items / clusters, 1)
-    storing = (19 if pieces == 1 else 30) * tile.patches * tile.out_channels + 300
+    tma = 2 * tile_pixels(tile) + 1.4 * tile_channels(tile)
+    l2 = loaded_rows * work.pixel_bytes / blocks / 33 * min(busy, 1)
+    return blocks * max(multiplying, tma, l2)
+
+
+def storing_cycles(tile: Tile, in_pieces: bool = False) -> float:
+    return (30 if in_pieces else 19) * tile.patches * tile.out_channels + 300
+
+
+def _cycles(work: Work, tile: Tile, pieces: int, clusters: int) -> float:
+    items = work.tile_pairs(tile) * pieces
+    multiplying = ceil_div(work.taps, pieces) * tap_cycles(work, tile, items / clusters)
     adding = 4000 + pieces * work.pixels * work.out_channels / 600 if pieces > 1 else 0
-    return ceil_div(items, clusters) * (steps * max(multiplying, tma, l2) + storing) + adding
+    return ceil_div(items, clusters) * (multiplying + storing_cycles(tile, pieces > 1)) + adding
 
 
 def _gather(problem: Problem) -> Gather:
@@ -184,11 +214,11 @@ def _gather(problem: Problem) -> Gather:
     return Gather(volume.window, volume.weight.shape, volume.output().shape)
 
 
-def _tile_pixels(tile: Tile) -> int:
+def tile_pixels(tile: Tile) -> int:
     return CONSUMERS // _channel_shares(tile) * tile.patches * PATCH**2
 
 
-def _tile_channels(tile: Tile) -> int:
+def tile_channels(tile: Tile) -> int:
     return _channel_shares(tile) * tile.out_channels
 
 
@@ -197,7 +227,7 @@ def _channel_shares(tile: Tile) -> int:
 
 
 def _stage_bytes(tile: Tile) -> int:
-    return (_tile_pixels(tile) + _tile_channels(tile)) * tile.pixel_bytes + BARRIER_BYTES
+    return (tile_pixels(tile) + tile_channels(tile)) * tile.pixel_bytes + BARRIER_BYTES
 
 
 def _stages(tile: Tile) -> int:

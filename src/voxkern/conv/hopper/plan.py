@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from voxkern.conv import product
-from voxkern.conv.hopper import halo, halo_wgrad, im2col, im2col_wgrad
+from voxkern.conv.hopper import halo, halo_wgrad, im2col, im2col_transposed, im2col_wgrad
 from voxkern.conv.hopper.direct import plan as direct
 from voxkern.conv.hopper.limits import size_obstacle
 from voxkern.conv.operands import after_flipping
@@ -28,6 +28,8 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     special = direct.plan(problem, device, backend)
     if isinstance(special, Pipeline):
         return special
+    if max(problem.window.spread) > 1:
+        return _plan_transposed(problem, device, backend, special)
 
     no_halo, no_im2col = halo.obstacle(ordinary), im2col.obstacle(ordinary)
     if no_halo and no_im2col:
@@ -41,6 +43,18 @@ def plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTor
     ):
         return LeftToTorch(reason)
     return after_flipping(problem, planner.plan(ordinary, device, schedule))
+
+
+def _plan_transposed(
+    problem: Problem, device: Device, backend: str, special: LeftToTorch | None
+) -> Pipeline | LeftToTorch:
+    ordinary = problem.ordinary()
+    if reason := im2col_transposed.obstacle(ordinary):
+        return special or LeftToTorch(reason)
+    if backend == "auto" and (reason := im2col.handicap(ordinary)):
+        return LeftToTorch(reason)
+    schedule = im2col_transposed.schedules(ordinary, device)[0]
+    return after_flipping(problem, im2col_transposed.plan(ordinary, device, schedule))
 
 
 def _best_offer(problem: Problem, device: Device) -> tuple[float, ModuleType, Any]:
@@ -62,7 +76,9 @@ def plan_weight(problem: WeightProblem, device: Device, backend: str) -> Pipelin
         return special
     if problem.gradient.dtype.itemsize > 2:  # wgmma transposes only 16-bit operands
         return None
-    planners = [halo_wgrad] * halo_wgrad.takes(problem)
+    # With a stride and many channels, its small tiles would load the input too often.
+    suits_halos = max(problem.window.stride) == 1 or min(problem.result.shape[:2]) <= 32
+    planners = [halo_wgrad] * (suits_halos and halo_wgrad.takes(problem))
     if im2col_wgrad.takes(problem) and (backend != "auto" or im2col_wgrad.pays(problem)):
         planners.append(im2col_wgrad)
     if not planners:

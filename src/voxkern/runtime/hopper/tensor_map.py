@@ -54,6 +54,7 @@ class TensorMap:
     swizzled: bool = True
     rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
     gather: Corners | None = None
+    column_step: int = 1  # of the box's second axis, only every so many are loaded
 
     def __post_init__(self) -> None:
         element, sides = self.dtype.itemsize, self.box
@@ -81,7 +82,7 @@ class TensorMap:
         swizzle = f"{self.box[0] * element}B" if self.swizzled else "NONE"
         encoder = driver.cuTensorMapEncodeTiled
         box: list[Any] = [list(map(driver.cuuint32_t, self.box))]
-        steps = (1,) * len(self.sizes)
+        steps = (1, self.column_step, 1, 1, 1)[: len(self.sizes)]
         if gather := self.gather:
             encoder, steps = driver.cuTensorMapEncodeIm2col, (1, *gather.strides, 1)
             box = [list(gather.lower), list(gather.upper), *self.box[:2]]
