@@ -112,6 +112,30 @@ def test_a_skips_gradient_is_added_in_an_epilogue(stride, dtype):
         assert "conv3d input gradient: add" in kernels
 
 
+@pytest.mark.parametrize("shape", [VOLUME, IMAGE], ids=str)
+@pytest.mark.parametrize("indices", [False, True])
+def test_a_skips_gradient_is_added_by_max_pooling(shape, indices):
+    def code(_, x):
+        pool = F.max_pool3d if x.dim() == 5 else F.max_pool2d
+        pooled = pool(x, 3, 2, 1, return_indices=indices)
+        return x * (pooled[0] if indices else pooled).mean(tuple(range(2, x.dim())), keepdim=True)
+
+    assert "max_pool3d gradient: add" in kernels_of(code, shape)
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x: F.pad(x, (1,) * 6, "reflect"),
+        lambda x: F.pad(F.interpolate(x, scale_factor=2.0), (1, 1, 1, 1, 2, 0), "replicate"),
+    ],
+)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_padding_that_repeats_pixels(pad, dtype):
+    kernels = kernels_of(lambda model, x: model.unpadded(pad(x)), dtype=dtype)
+    assert any(kernel.startswith("conv3d: pad") for kernel in kernels)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("shape", "options"),

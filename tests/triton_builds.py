@@ -109,6 +109,7 @@ def pipelines(device):
         yield "pool", pool.plan(pooling, device, taps=True, indices=False)
         yield "pool", pool.plan(pooling, device, taps=False, indices=False)
         yield "pool", pool.plan_gradient(pooling)
+        yield "pool", pool.plan_gradient(pooling, adds=True)
     for op, last in itertools.product(("group_norm", "rms_norm"), (False, True)):
         input = Layout.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
         weight = Layout((96,), (1,), BF16)

@@ -43,7 +43,7 @@ class Window(NamedTuple):
 
     @property
     def flat(self) -> tuple[Any, ...]:
-        """As `WINDOW_SCHEMA` has it. Compiled code writes reflect padding out."""
+        """As `WINDOW_SCHEMA` has it, without `reflect`."""
         return self[:-1]
 
     @property

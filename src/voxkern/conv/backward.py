@@ -1,8 +1,4 @@
-"""A convolution's backward pass, and the op by which `torch.compile` sees it.
-
-Earlier frames and replicate padding, and upsampling with those or in fp16, are written out for the
-weight's gradient, and undone on the input's.
-"""
+"""A convolution's backward pass, and the op by which `torch.compile` sees it."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import product, reference, upsampled
+from voxkern.conv import borders, product, reference, upsampled
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
@@ -29,6 +25,7 @@ class Call(NamedTuple):
     window: Window
     backend: str
     bias_dtype: torch.dtype | None
+    is_hidden: bool = False  # only our ops read the input's gradient, so it may have gaps
 
 
 def gradients(
@@ -44,35 +41,30 @@ def gradients(
 
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
-    window, backend, bias_dtype = call
-    if earlier is None and upsampled.is_transposable(window, input.dtype):
-        return _of_upsampled(gradient, input, weight, needed, added[0], call)
-    wanted = needed[0] or needed[3], needed[1], needed[2]
-    source, plain = reference.joined(input, earlier, input.dtype), window
-    expands = window.phases > 1 or any(window.replicate)
-    if expands:
-        source = reference.expanded(source, window).to(input.dtype)  # autocast may widen it
-        plain = reference.plain(window)
+    if earlier is not None or any(call.window.replicate):
+        return _of_bordered(gradient, input, weight, earlier, needed, added, call)
+    of_layer = _of_upsampled if call.window.phases > 1 else _of_plain
+    return [*of_layer(gradient, input, weight, needed[:3], added[0], call), None]
 
-    results: list[Any] = [None] * 3
-    if any(wanted) and routing.backward_needs_torch(gradient, *added):
-        results = reference.gradients(gradient, source, weight, plain, wanted)
-    elif any(wanted):
-        kinds = zip((input.dtype, weight.dtype, bias_dtype), wanted, strict=True)
-        dtypes = [dtype if wish else None for dtype, wish in kinds]
-        fused = None
-        if source is input:
-            fused, added = added[0], (None, None)
-        found = list(_gradients(gradient, source, weight, fused, backend, *dtypes, *plain.flat))
-        results = [found.pop(0) if wish else None for wish in wanted]
 
-    (of_input, of_weight, of_bias), of_earlier = results, None
-    if wanted[0] and expands:
-        of_input = reference.contracted(of_input, window)
-    if wanted[0] and earlier is not None:
-        of_earlier, of_input = of_input.split([earlier.shape[2], input.shape[2]], 2)
-    of_input = _plus(of_input, added[0]) if needed[0] else None
-    return [of_input, of_weight, of_bias, _plus(of_earlier, added[1]) if needed[3] else None]
+def _of_plain(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    needed: Sequence[bool],
+    added: Tensor | None,
+    call: Call,
+) -> list[Any]:
+    if not any(needed):
+        return [None] * 3
+    if routing.backward_needs_torch(gradient, added):
+        of_input, *others = reference.gradients(gradient, input, weight, call.window, needed)
+        return [_plus(of_input, added), *others]
+    kinds = zip((input.dtype, weight.dtype, call.bias_dtype), needed, strict=True)
+    dtypes = [dtype if wish else None for dtype, wish in kinds]
+    found = _gradients(gradient, input, weight, added, call.backend, *dtypes, *call.window.flat)
+    results = list(found)
+    return [results.pop(0) if wish else None for wish in needed]
 
 
 def _of_upsampled(
@@ -82,18 +74,63 @@ def _of_upsampled(
     needed: Sequence[bool],
     added: Tensor | None,
     call: Call,
-) -> list[Tensor | None]:
-    scaled, window = upsampled.transposed(weight, call.window)
-    found = gradients(
-        gradient, input, scaled, None, needed, (None, None), call._replace(window=window)
-    )
-    if found[0] is not None:
-        found[0] = _plus(found[0] * call.window.phases, added)
-    if found[1] is not None:
+) -> list[Any]:
+    summed, factor = upsampled.transposed(weight, call.window, input.dtype)
+    transposed = call._replace(window=upsampled.transposed_window(call.window))
+    found = _of_plain(gradient, input, summed, needed, None, transposed)
+    if needed[0]:
+        found[0] = _plus(found[0] * factor, added)
+    if needed[1]:
         found[1] = upsampled.weight_gradient(found[1], call.window).to(weight.dtype)
         if Layout.of_fake(weight).looks_channels_last():
             found[1] = found[1].movedim(1, -1).contiguous().movedim(-1, 1)
     return found
+
+
+def _of_bordered(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    earlier: Tensor | None,
+    needed: Sequence[bool],
+    added: Sequence[Tensor | None],
+    call: Call,
+) -> list[Tensor | None]:
+    (padding, rest), frames = borders.split(call.window), 0 if earlier is None else earlier.shape[2]
+    in_parts = needed[1] and borders.are_thin(gradient, input, earlier, call.window)
+    wanted = needed[0] or needed[3], needed[1] and not in_parts, needed[2]
+    if wanted[1]:
+        source = borders.bordered(input, earlier, padding)
+    else:  # only its layout matters
+        joined_shape = *input.shape[:2], frames + input.shape[2], *input.shape[3:]
+        source = _unwritten(input, borders.bordered_shape(joined_shape, padding))
+    of_layer = _of_upsampled if rest.phases > 1 else _of_plain
+    found = of_layer(gradient, source, weight, wanted, None, call._replace(window=rest))
+    del source
+
+    if in_parts:
+        wide, terms = weight.float(), []
+        for part in borders.parts(gradient, input, earlier, weight.shape[2:], call.window):
+            layer = call._replace(window=part.window)
+            terms.append(_of_plain(*part[:2], wide, (False, True, False), None, layer)[1])
+        found[1] = sum(terms[1:], terms[0]).to(weight.dtype)
+    of_input = of_earlier = None
+    if wanted[0]:
+        of_joined = borders.folded(found[0], padding)
+        if any(padding.replicate) and not call.is_hidden:
+            of_joined = of_joined.clone()
+        of_earlier, of_input = of_joined.split([frames, input.shape[2]], 2)
+    return [
+        _plus(of_input, added[0]) if needed[0] else None,
+        *found[1:],
+        _plus(of_earlier, added[1]) if needed[3] else None,
+    ]
+
+
+def _unwritten(like: Tensor, shape: Sequence[int]) -> Tensor:
+    if Layout.of_fake(like).looks_channels_last():
+        return like.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    return like.new_empty(shape)
 
 
 def _plus(gradient: Any, added: Tensor | None) -> Any:
@@ -122,16 +159,17 @@ def of_channel_parts(
 
 def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: torch.device) -> str:
     """The backends that the input's and the weight's gradient will take, for `explain`."""
-    (images, channels, *size), fused = forward.joined_shape, forward.window
-    axes = zip(size, fused.upsample, fused.replicate, fused.padding, strict=True)
-    size = [n * factor + replicates * sum(sides) for n, factor, replicates, sides in axes]
-    source = Layout.dense((images, channels, *size), forward.dtype, channels_last=True)
+    (padding, window), weight = borders.split(forward.window), forward.weight
+    shape = borders.bordered_shape(forward.joined_shape, padding)
+    source = Layout.dense(shape, forward.dtype, channels_last=True)
+    if window.phases > 1:
+        summed, _ = upsampled.transposed(weight.empty(torch.device("meta")), window, torch.float32)
+        weight, window = Layout.of_fake(summed), upsampled.transposed_window(window)
     # Compiled code does not say which operands need a gradient.
     wanted = (needed[0] or needed[3], *needed[1:3]) if any(needed) else (True, True, False)
     dtypes = tuple(forward.dtype if wish else None for wish in wanted)
-    window = reference.plain(forward.window)
-    tf32 = uses_tf32(forward.dtype, device) and always_runs_on_cudnn(forward.weight.shape, window)
-    problem = Backward(forward.output(), source, forward.weight, window, dtypes, tf32)
+    tf32 = uses_tf32(forward.dtype, device) and always_runs_on_cudnn(weight.shape, window)
+    problem = Backward(forward.output(), source, weight, window, dtypes, tf32)
     parts = plan_backward(problem, describe(device), backend).parts
     parts = [part for part in parts[:2] if part] or parts[2:]
     return "+".join(dict.fromkeys(getattr(part, "backend", "torch") for part in parts))

@@ -54,7 +54,7 @@ def convolve(
     adds it to its own.
     """
     sources = [operands[0], operands[3]]
-    if request.window.reflect:
+    if request.window.reflect and request.window.phases > 1:
         (operands, request), passes = without_reflection(operands, request), (False, False)
     if not request.needs_gradient:
         output, *measured = _forward(operands, request)
@@ -80,7 +80,7 @@ def convolve(
 
 
 def without_reflection(operands: Operands, request: Request) -> tuple[Operands, Request]:
-    """Only plain forward kernels reflect. For any other use the padding is written out."""
+    """For upsampling, after which no kernel reflects, and for a deterministic fallback."""
     (input, weight, bias, earlier, residual), window = operands, request.window
     if not window.reflect or not (request.needs_gradient or is_compiling() or window.phases > 1):
         return operands, request
@@ -108,6 +108,7 @@ def _forward(operands: Operands, request: Request) -> list[Tensor]:
     if not is_compiling():
         return _run(operands, request)
     arguments = *operands, *request.window.flat, *request.activation, *request[2:7]
+    arguments += (request.window.reflect or None,)
     if request.measure is None:
         return [_convolution(*arguments)]
     return _measured_convolution(*arguments, *request.measure)
@@ -184,7 +185,9 @@ class _Differentiable(torch.autograd.Function):
         if request.channels_last and is_compiling():  # the compiler's own kernel then writes it so
             gradient = gradient.movedim(1, -1).contiguous().movedim(-1, 1)
         input, weight, earlier = context.saved_tensors
-        call = backward.Call(request.window, request.backend, bias_dtype)
+        call = backward.Call(
+            request.window, request.backend, bias_dtype, bool(request.channels_last)
+        )
         wanted = [needed[0], needed[1], needed[2] and not request.bias_cancels, needed[3]]
         of_parts = backward.of_channel_parts if request.joins_channels else backward.gradients
         found = of_parts(gradient, input, weight, earlier, wanted, added, call)
@@ -198,9 +201,10 @@ _differentiable = applier(_Differentiable)
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Any, Request]:
     window, activation = Window(*arguments[5:14]), Nonlinearity(*arguments[14:16])
+    window = window._replace(reflect=arguments[21] or ())
     request = Request(window, activation, *arguments[16:21])
-    if arguments[21:]:
-        request = request._replace(measure=Measure(*arguments[21:]))
+    if arguments[22:]:
+        request = request._replace(measure=Measure(*arguments[22:]))
     return arguments[:5], request
 
 
@@ -219,7 +223,8 @@ def _fakes(*arguments: Any) -> list[Tensor]:
 _SCHEMA = (
     "Tensor input, Tensor weight, Tensor? bias, Tensor? earlier, Tensor? residual, "
     f"{WINDOW_SCHEMA}, str activation, float slope, ScalarType dtype, str backend, "
-    "bool needs_gradient, bool? channels_last=None, bool joins_channels=False"
+    "bool needs_gradient, bool? channels_last=None, bool joins_channels=False, "
+    "bool[]? reflect=None"
 )
 
 

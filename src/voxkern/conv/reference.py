@@ -1,5 +1,6 @@
 """The same convolution from PyTorch's own ops: the `torch` backend, and its gradients."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -38,12 +39,17 @@ def convolve(
 def gradients(
     gradient: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Of input, weight and bias, for a window that `expanded` left. They can be differentiated."""
+    """Of input, weight and bias, for a window that pads with zeros. They can be differentiated."""
     zeros = (0,) * len(window.stride)
     padded = window.needs_padded_copy and not window.transposed
     stride, padding, output_padding = window.stride, zeros if padded else window.before, zeros
     if window.transposed:
         stride, padding, output_padding = _transposed_arguments(weight, window)
+        if min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride)):
+            # As upsampling leaves it. PyTorch takes the whole result, of which this is a crop.
+            crops = zip(padding[::-1], output_padding[::-1], strict=True)
+            gradient = aten.pad(gradient, [n for crop, more in crops for n in (crop, crop - more)])
+            padding = output_padding = zeros
     found = torch.ops.aten.convolution_backward(
         gradient,
         (pad(input, window) if padded else input).to(gradient.dtype),
@@ -59,38 +65,6 @@ def gradients(
         for axis, before in enumerate(window.before, start=2):
             results[0] = results[0].narrow(axis, before, input.shape[axis])
     return results
-
-
-def expanded(input: Tensor, window: Window) -> Tensor:
-    """With its upsampling and its replicate padding written out, for `plain(window)`."""
-    return pad(upsampled(input, window), window, modes=("replicate",))
-
-
-def plain(window: Window) -> Window:
-    rank = len(window.stride)
-    before = tuple([0 if window.replicate[i] else window.before[i] for i in range(rank)])
-    after = tuple([0 if window.replicate[i] else window.after[i] for i in range(rank)])
-    return window._replace(
-        before=before, after=after, replicate=(False,) * rank, upsample=(1,) * rank
-    )
-
-
-def contracted(gradient: Tensor, window: Window) -> Tensor:
-    """The gradient of `expanded`. PyTorch's own for replicate padding is not deterministic."""
-    for axis, (before, after) in enumerate(window.padding, start=2):
-        if window.replicate[axis - 2]:
-            size = gradient.shape[axis] - before - after
-            head, gradient, tail = gradient.split([before, size, after], axis)
-            gradient = gradient.clone()
-            gradient.select(axis, 0).add_(head.sum(axis))
-            gradient.select(axis, -1).add_(tail.sum(axis))
-    if window.phases == 1:
-        return gradient
-    gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
-    for axis in reversed(range(len(window.upsample))):
-        outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]
-        gradient = gradient.reshape(*outer, -1, window.upsample[axis], *inner)
-    return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 
 def joined(
@@ -115,10 +89,8 @@ def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) 
     return activation(output if residual is None else output + residual.to(output.dtype))
 
 
-def pad(
-    input: Tensor, window: Window, modes: Sequence[str] = ("reflect", "replicate", "constant")
-) -> Tensor:
-    for mode in modes:
+def pad(input: Tensor, window: Window) -> Tensor:
+    for mode in ("reflect", "replicate", "constant"):
         axes = zip(window.padding[::-1], window.modes[::-1], strict=True)
         sides = [side if kind == mode else 0 for pair, kind in axes for side in pair]
         if any(sides):

@@ -12,33 +12,39 @@ from voxkern.conv.arguments import Window
 from voxkern.runtime.builtin import aten
 
 
-def is_transposable(window: Window, dtype: torch.dtype) -> bool:
-    """In fp16 the summed taps could overflow, or the scaled gradient underflow."""
-    plain = max(window.groups, *window.stride, *window.dilation) == 1 and not any(window.replicate)
-    return window.phases > 1 and plain and dtype != torch.float16
+def transposed(weight: Tensor, window: Window, dtype: torch.dtype) -> tuple[Tensor, Tensor | int]:
+    """The weight of the layer that gives the same result, once that is multiplied by the factor.
 
-
-def transposed(weight: Tensor, window: Window) -> tuple[Tensor, Window]:
-    """The layer that gives the same result, divided by `window.phases` so that no sum overflows."""
+    A sum of taps could overflow, so the taps are divided. In fp16 the smaller gradient could then
+    underflow, so there they are divided only if they must be.
+    """
     summed = weight.float() / window.phases
-    for axis, factor in enumerate(window.upsample[::-1]):
-        if factor > 1:
+    factor: Tensor | int = window.phases
+    for axis, upsampling in enumerate(window.upsample[::-1]):
+        if upsampling > 1:
             later = [0, 0] * axis
             summed = aten.pad(summed, [*later, 1, 0]) + aten.pad(summed, [*later, 0, 1])
-    grown = [factor - 1 for factor in window.upsample]
-    window = window._replace(
-        before=tuple(map(int.__add__, window.before, grown)),
-        after=tuple(map(int.__add__, window.after, grown)),
-        upsample=(1,) * len(grown),
+    if dtype == torch.float16:
+        overflows = summed.detach().abs().amax() > torch.finfo(dtype).max / window.phases
+        factor = torch.where(overflows, window.phases, 1)
+        summed = summed * (window.phases / factor)
+    return _adjoint(summed, window.groups), factor
+
+
+def transposed_window(window: Window) -> Window:
+    axes = range(len(window.upsample))
+    return window._replace(
+        before=tuple([window.before[i] + window.upsample[i] - 1 for i in axes]),
+        after=tuple([window.after[i] + window.upsample[i] - 1 for i in axes]),
+        upsample=(1,) * len(axes),
         spread=window.upsample,
         transposed=True,
     )
-    return _adjoint(summed), window
 
 
 def weight_gradient(of_transposed: Tensor, window: Window) -> Tensor:
     """Each tap has gone into two."""
-    result = _adjoint(of_transposed)
+    result = _adjoint(of_transposed, window.groups)
     for axis, factor in enumerate(window.upsample, start=2):
         if factor > 1:
             taps = result.shape[axis] - 1
@@ -46,5 +52,7 @@ def weight_gradient(of_transposed: Tensor, window: Window) -> Tensor:
     return result
 
 
-def _adjoint(weight: Tensor) -> Tensor:
-    return weight.flip(list(range(2, weight.dim()))).transpose(0, 1).contiguous()
+def _adjoint(weight: Tensor, groups: int) -> Tensor:
+    flipped, size = weight.flip(list(range(2, weight.dim()))), weight.shape[2:]
+    swapped = flipped.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).contiguous()
+    return swapped.view(groups * weight.shape[1], -1, *size)

@@ -54,18 +54,26 @@ def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     return pool(input, window, indices, left)
 
 
-def pool(input: Tensor, window: Window, indices: bool, left: LeftToTorch | None) -> Any:
-    """For arguments that are known to be right. The result, and then any indices."""
+def pool(
+    input: Tensor, window: Window, indices: bool, left: LeftToTorch | None, passes: bool = False
+) -> Any:
+    """For arguments that are known to be right. The result, and then any indices.
+
+    With `passes`, then the input for its later readers. Their gradient comes back through this
+    layer, whose kernel adds it to its own.
+    """
+    given, passed = input, [input] * passes
     if input.is_cpu and input.dtype in routing.DTYPES and autocast_dtype(input):
         input = input.float()  # as the CPU's autocast has it
     needs_gradient = routing.needs_gradient(input)
     if left:
         trace.note("max_pool3d", left, input)
         if not (needs_gradient and routing.may_be_recomputing(input)):
-            return reference.max_pool(input, window, indices)
-    if needs_gradient:
-        return _differentiable(input, window, indices, left is None)
-    return _forward(input, False, indices, *window)
+            return [*reference.max_pool(input, window, indices), *passed]
+    if not needs_gradient:
+        return [*_forward(input, False, indices, *window), *passed]
+    adds = passes and input is given
+    return [*_differentiable(input, window, indices, left is None, adds), *passed[adds:]]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -73,7 +81,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, input: Tensor, window: Window, indices: bool, ours: bool
+        context: Any, input: Tensor, window: Window, indices: bool, ours: bool, passes: bool
     ) -> tuple[Tensor, ...]:
         if ours:
             output, taps, *rest = _forward(input, True, indices, *window)
@@ -82,14 +90,20 @@ class _Differentiable(torch.autograd.Function):
             taps, rest = reference.taps_of(found, input.shape[2:], window), [found] * indices
         context.save_for_backward(taps)
         context.call = window, input.shape, Layout.of_fake(input).looks_channels_last(), ours
-        return output, *rest
+        context.passes = passes
+        context.set_materialize_grads(False)
+        return output, *rest, *[input] * passes
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Any, *others: Any) -> tuple[Tensor | None, ...]:
         (taps,), (window, shape, channels_last, ours) = context.saved_tensors, context.call
-        if ours and not routing.backward_needs_torch(gradient):
-            return _backward(gradient, taps, tuple(shape), channels_last, *window), None, None, None
-        return reference.gradient(gradient, taps, shape[2:], window), None, None, None
+        found = added = others[-1] if context.passes else None
+        if gradient is not None and ours and not routing.backward_needs_torch(gradient, added):
+            found = _backward(gradient, taps, added, tuple(shape), channels_last, *window)
+        elif gradient is not None:
+            found = reference.gradient(gradient, taps, shape[2:], window)
+            found = found if added is None else found + added
+        return found, None, None, None, None
 
 
 _differentiable = applier(_Differentiable)
@@ -109,21 +123,30 @@ def _forward(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Ten
 
 
 def _fake_gradient(
-    gradient: Tensor, taps: Tensor, shape: tuple[int, ...], channels_last: bool, *_: Any
+    gradient: Tensor, taps: Tensor, added: Any, shape: tuple[int, ...], channels_last: bool, *_: Any
 ) -> Tensor:
     return Layout.dense(shape, gradient.dtype, channels_last=channels_last).empty(gradient.device)
 
 
 @opaque(
-    "max_pool_gradient(Tensor gradient, Tensor taps, SymInt[] shape, bool channels_last, "
-    f"{_WINDOW}) -> Tensor",
+    "max_pool_gradient(Tensor gradient, Tensor taps, Tensor? added, SymInt[] shape, "
+    f"bool channels_last, {_WINDOW}) -> Tensor",
     _fake_gradient,
 )
 def _backward(
-    gradient: Tensor, taps: Tensor, shape: tuple[int, ...], channels_last: bool, *window: Any
+    gradient: Tensor,
+    taps: Tensor,
+    added: Tensor | None,
+    shape: tuple[int, ...],
+    channels_last: bool,
+    *window: Any,
 ) -> Tensor:
-    pipeline = _cached_gradient_plan(shape, gradient.dtype, channels_last, window)
-    return pipeline(_dense(gradient, channels_last), _dense(taps, channels_last))[0]
+    adds = added is not None
+    pipeline = _cached_gradient_plan(shape, gradient.dtype, channels_last, window, adds)
+    with trace.labelled("", "add" * adds):
+        trace.note("max_pool3d gradient", pipeline, gradient)
+    added = None if added is None else _dense(added, channels_last)
+    return pipeline(_dense(gradient, channels_last), _dense(taps, channels_last), added)[0]
 
 
 def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -145,10 +168,9 @@ def _cached_plan(
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
-    shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, window: tuple[Any, ...]
+    shape: tuple[int, ...], dtype: torch.dtype, last: bool, window: tuple[Any, ...], adds: bool
 ) -> Pipeline:
     from voxkern.pool.plan import plan_gradient
 
-    return plan_gradient(
-        Problem(Layout.dense(shape, dtype, channels_last=channels_last), Window(*window))
-    )
+    input = Layout.dense(shape, dtype, channels_last=last)
+    return plan_gradient(Problem(input, Window(*window)), adds)

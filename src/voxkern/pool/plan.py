@@ -107,12 +107,16 @@ def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipe
     return pipeline
 
 
-def plan_gradient(problem: Problem) -> Pipeline:
-    """Its inputs are the output's gradient and the taps, both laid out as the output is."""
+def plan_gradient(problem: Problem, adds: bool = False) -> Pipeline:
+    """Its inputs are the output's gradient and the taps, both laid out as the output is, and a
+    gradient that it `adds`, laid out as its result is.
+    """
     pooled, window, last = problem.output(), problem.window, problem.input.looks_channels_last()
     taps = pooled._replace(dtype=window.tap_dtype)
-    pipeline = Pipeline("triton", pooled, taps)
-    output = pipeline.output(Layout.dense(problem.input.shape, pooled.dtype, channels_last=last))
+    result = Layout.dense(problem.input.shape, pooled.dtype, channels_last=last)
+    added = result if adds else None
+    pipeline = Pipeline("triton", pooled, taps, added)
+    pipeline.kernel, output = "max_pool_gradient", pipeline.output(result)
 
     sweep = _Sweep(pooled, output.layout, window, last)
     tile = replace(
@@ -121,7 +125,7 @@ def plan_gradient(problem: Problem) -> Pipeline:
         planes=4 if last or window.stride[0] == 1 else 8,
     )
     programs, arguments = sweep.arguments("pooled", tile, tile.planes)
-    tensors = output.layout, pooled, taps
+    tensors = result, pooled, taps, added
     pipeline.add(
         TritonLaunch(max_pool_gradient, programs, tensors, arguments, _WARPS),
         output,

@@ -87,6 +87,7 @@ def max_pool_gradient(
     output,  # the input's gradient
     gradient,  # of the pooled tensor
     taps,  # laid out as `gradient` is
+    added,  # the input's gradient from its other readers, laid out as `output` is, or None
     space,
     columns_and_rows,
     pooled_size,
@@ -112,8 +113,12 @@ def max_pool_gradient(
     end = tl.minimum((front + PLANES - 1) // WINDOW.stride[0] + 1, pooled_size[0])
 
     sums = ()
-    for _ in tl.static_range(PLANES):
-        sums += (tl.full(TILE.shape, 0, tl.float32),)
+    for p in tl.static_range(PLANES):
+        if added is None:
+            sums += (tl.full(TILE.shape, 0, tl.float32),)
+        else:
+            depth = _offset(tl.minimum(segment * PLANES + p, out_size[0] - 1), out_strides[0], TILE)
+            sums += (tl.load(added + out + depth).to(tl.float32),)
     for pooled_plane in range(first, end):
         plane = start + _offset(pooled_plane, pooled_strides[0], TILE)
         ROWS: tl.constexpr = WINDOW.overlap[1]
@@ -135,14 +140,14 @@ def max_pool_gradient(
                 has_row & has_column, i * WINDOW.size[2] + j, -WINDOW.size[0] * WINDOW.plane_taps
             )
             rest = tl.load(taps + at).to(tl.int32) - ours
-            added = ()
+            updated = ()
             for p in tl.static_range(PLANES):
                 reach = front + p - pooled_plane * WINDOW.stride[0]
                 k = reach // WINDOW.dilation[0]
                 inside = (reach >= 0) & (k < WINDOW.size[0]) & (k * WINDOW.dilation[0] == reach)
                 won = rest == tl.where(inside, k, -1).to(tl.int32) * WINDOW.plane_taps
-                added += (tl.where(won, sums[p] + value, sums[p]),)
-            sums = added
+                updated += (tl.where(won, sums[p] + value, sums[p]),)
+            sums = updated
 
     for p in tl.static_range(PLANES):
         at = segment * PLANES + p

@@ -1,5 +1,6 @@
 """Dynamo's graph, with the calls that we know on our ops, and hidden tensors channels-last."""
 
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -94,7 +95,11 @@ class _Rewriting:
         builder = self._builder
         source = builder.taken_in(input, converts=not self._survey.is_exposed(node))
         others = fx.node.map_arg(others, builder.value_of)
-        return builder.call(steps.labelled(step, layer_of(node)), source, *others)
+        value = builder.call(steps.labelled(step, layer_of(node)), source, *others)
+        if planner is _interpolation:
+            return value
+        builder.offer_passing(value, (0,), 1)
+        return builder.call(operator.getitem, value, 0)
 
 
 def _pooling(call: Call, rank: int, result: Any) -> list[Any]:

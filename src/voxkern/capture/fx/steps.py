@@ -63,11 +63,11 @@ def normalization(settings: Normalize, dtype: torch.dtype) -> Step:
 
 
 def max_pooling(window: Window, indices: bool) -> Step:
-    def max_pool(input: Tensor) -> Any:
+    def max_pool(input: Tensor, passes: tuple[bool] = (False,)) -> Any:
         volume = input if input.dim() == 5 else input.unsqueeze(2)
-        results = pool(volume, window, indices, _left_to_torch(input))
+        results = pool(volume, window, indices, _left_to_torch(input), passes[0])
         results = [each if input.dim() == 5 else each.squeeze(2) for each in results]
-        return tuple(results) if indices else results[0]
+        return tuple(results[:2]) if indices else results[0], results[-1]
 
     return max_pool
 

@@ -1,0 +1,124 @@
+"""The backward pass at an input's borders: earlier frames, and padding that repeats its pixels.
+
+The backward kernels pad only with zeros. The input's gradient is taken with its borders, which are
+then folded back in place. The weight's is linear in the input, so it is a sum: over the input as it
+lies, and over a thin slab for each border.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from voxkern.conv import reference
+from voxkern.conv.arguments import Window
+from voxkern.runtime.layout import ceil_div
+
+# Under so many elements, one padded copy costs less than the slabs' launches: about 35 in 3D.
+_LEAST_ELEMENTS = 2**25
+_THIN = 8  # a slab's outputs are multiplied twice, so they may be only this share of an axis
+
+Value = TypeVar("Value")
+
+
+class Part(NamedTuple):
+    """A layer that is padded with zeros."""
+
+    gradient: Tensor
+    input: Tensor
+    window: Window
+
+
+def split(window: Window) -> tuple[Window, Window]:
+    """The padding that repeats pixels, as it would be before any upsampling, and the layer that is
+    left. That one pads with zeros, or crops what upsampling has made too much.
+    """
+    axes = range(len(window.stride))
+    written, left = [], []
+    for sides in (window.before, window.after):
+        small = [ceil_div(sides[i], window.upsample[i]) * window.replicate[i] for i in axes]
+        written.append(tuple(small))
+        left.append(tuple([sides[i] - small[i] * window.upsample[i] for i in axes]))
+    padding = window._replace(before=written[0], after=written[1], upsample=(1,) * len(axes))
+    zeros = (False,) * len(axes)
+    return padding, window._replace(before=left[0], after=left[1], replicate=zeros, reflect=())
+
+
+def bordered_shape(joined_shape: Sequence[int], padding: Window) -> list[int]:
+    sizes = [joined_shape[2 + i] + sum(sides) for i, sides in enumerate(padding.padding)]
+    return [*joined_shape[:2], *sizes]
+
+
+def bordered(input: Tensor, earlier: Tensor | None, padding: Window) -> Tensor:
+    result = reference.joined(input, earlier, input.dtype)
+    if any(padding.reflect):
+        result, padding = reference.reflected(result, padding)
+    return reference.pad(result, padding).to(input.dtype)  # autocast may widen it
+
+
+def folded(gradient: Tensor, padding: Window) -> Tensor:
+    """The gradient of the padding, in place and as a view. PyTorch's own is not deterministic."""
+    for i, (before, after) in enumerate(padding.padding):
+        axis, size = 2 + i, gradient.shape[2 + i] - before - after
+        for first, count, edge, mirrored in (
+            (0, before, before, before + 1),
+            (before + size, after, before + size - 1, before + size - 1 - after),
+        ):
+            border = gradient.narrow(axis, first, count)
+            if count and padding.modes[i] == "reflect":
+                gradient.narrow(axis, mirrored, count).add_(border.flip(axis))
+            elif count:
+                gradient.narrow(axis, edge, 1).add_(border.sum(axis, keepdim=True))
+        gradient = gradient.narrow(axis, before, size)
+    return gradient
+
+
+def are_thin(gradient: Tensor, input: Tensor, earlier: Tensor | None, window: Window) -> bool:
+    """Whether `parts` is faster than a copy of the input with its borders."""
+    if input.numel() < _LEAST_ELEMENTS or max(*window.stride, *window.upsample) > 1:
+        return False
+    for i, sides in enumerate(window.padding):
+        frames = 0 if earlier is None or i else earlier.shape[2]
+        length = torch.sym_min(input.shape[2 + i], gradient.shape[2 + i])
+        if (frames or window.replicate[i]) and _THIN * (frames + sum(sides)) > length:
+            return False
+    return True
+
+
+def parts(
+    gradient: Tensor, input: Tensor, earlier: Tensor | None, taps: Sequence[int], window: Window
+) -> list[Part]:
+    """Their weight gradients add up to the layer's. A corner belongs to its first axis's slab."""
+    slabs = []
+    for i, (before, after) in enumerate(window.padding):
+        axis, reach = 2 + i, (taps[i] - 1) * window.dilation[i]
+        lead = before + (0 if earlier is None else earlier.shape[2])
+        padding, rest = split(window)
+        if thickness := lead - rest.before[i]:
+            edge = bordered(
+                input.narrow(axis, 0, before + 1), earlier, _padded(padding, i, after=0)
+            )
+            slab, outputs = edge.narrow(axis, 0, thickness), gradient.narrow(axis, 0, lead)
+            slabs.append(Part(outputs, slab, _padded(rest, i, after=reach)))
+        if padding.after[i]:
+            edge = input.narrow(axis, -after - 1, after + 1)
+            slab = bordered(edge, None, _padded(padding, i, before=0)).narrow(axis, -after, after)
+            slabs.append(Part(gradient.narrow(axis, -after, after), slab, _padded(rest, i, reach)))
+        window, earlier = _padded(window, i, before=lead), None
+        window = window._replace(
+            replicate=_with(window.replicate, i, False),
+            reflect=window.reflect and _with(window.reflect, i, False),
+        )
+    return [Part(gradient, input, window._replace(reflect=())), *slabs]
+
+
+def _padded(window: Window, i: int, before: int | None = None, after: int | None = None) -> Window:
+    return window._replace(
+        before=window.before if before is None else _with(window.before, i, before),
+        after=window.after if after is None else _with(window.after, i, after),
+    )
+
+
+def _with(values: tuple[Value, ...], i: int, value: Value) -> tuple[Value, ...]:
+    return (*values[:i], value, *values[i + 1 :])
