@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import BF16, F16, F32, H100, problem_of, triton_kernels
+from test_conv_plans import backward_of
 from triton_builds import ARCHITECTURES
 
 from voxkern.bench.cases.suites import SUITES
@@ -94,6 +95,17 @@ def test_im2col_tile(tile, variant):
 @pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)
 def test_transposed_tile(tile):
     assert_builds_cleanly(im2col_transposed.tile_source(tile, PLAIN))
+
+
+@pytest.mark.parametrize(("inputs", "taps"), [(64, (3, 3, 3)), (32, (4, 4, 4)), (64, (4, 4))])
+def test_halo_transposed(inputs, taps):
+    layer = problem_of((1, 32, *[20] * len(taps)), (inputs, 32, *taps), stride=2, padding=1)
+    (code,) = {
+        launch.source
+        for launch, _ in plan_backward(backward_of(layer), H100, "hopper").parts[0].steps[1:]
+    }
+    assert code.path.stem == "halo_transposed"
+    assert_builds_cleanly(code)
 
 
 @pytest.mark.parametrize("case", DIRECT_LAYERS)

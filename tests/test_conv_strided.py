@@ -25,7 +25,7 @@ from test_conv_gradients import arranged, assert_all_exact, ops_for
 import voxkern
 from voxkern.bench.cases import exact
 from voxkern.conv.arguments import parse_transposed_window
-from voxkern.conv.hopper import halo_wgrad, im2col_transposed
+from voxkern.conv.hopper import halo_transposed, halo_wgrad, im2col_transposed
 from voxkern.conv.operands import after_flipping
 from voxkern.conv.plan import plan
 from voxkern.conv.problem import Problem, WeightProblem
@@ -40,12 +40,32 @@ def transposed_problem(input, weight, stride, padding=0, output_padding=0, dilat
     return Problem(input, weight, None, window, input.dtype, input.dtype == F32)
 
 
+def check_transposed(planner, shape, filters, geometry, dtype, fused):
+    input = channels_last(integers(*shape, dtype=dtype))
+    weight = integers(shape[1], *filters, dtype=dtype)
+    problem = transposed_problem(Layout.of(input), Layout.of(weight), *geometry)
+    truth = ops_for(weight, True)[1](input.double(), weight.double(), None, *geometry)
+    bias = residual = None
+    if fused:
+        bias = integers(filters[0], dtype=dtype)
+        residual = channels_last(integers(*truth.shape, dtype=dtype))
+        truth += residual + bias.double().view(-1, *[1] * len(filters[1:]))
+        problem = problem._replace(bias=Layout.of(bias), residual=Layout.of(residual))
+    pipeline = after_flipping(problem, planner(problem.ordinary()))
+    assert_identical(pipeline(input, weight, bias, None, residual), [truth.round().to(dtype)])
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "fused"), [(BF16, True), (F32, False)], ids=str)
 @pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_transposed_tile(tile, dtype, fused):
     """From a few cells to several rounds, with cells that overhang and phases that have no taps."""
+
+    def planner(problem):
+        (schedule,) = im2col_transposed.schedules(problem, H100, [tile])
+        return im2col_transposed.plan(problem, H100, schedule)
+
     channels = tile.pixel_bytes // dtype.itemsize + 8
     for shape, taps, *geometry in (
         ((1, channels, 3, 2), (3, 3), 2, 1, 0),
@@ -53,20 +73,32 @@ def test_every_transposed_tile(tile, dtype, fused):
         ((2, channels, 9, 21, 19), (2, 2, 2), 2, 0, 0),
         ((3, channels, 9, 37, 45), (3, 4, 5), (1, 2, 3), (1, 5, 2), (0, 1, 2)),
     ):
-        input = channels_last(integers(*shape, dtype=dtype))
-        weight = integers(channels, tile.out_channels + 8, *taps, dtype=dtype)
-        problem = transposed_problem(Layout.of(input), Layout.of(weight), *geometry)
-        truth = ops_for(weight, True)[1](input.double(), weight.double(), None, *geometry)
-        bias = residual = None
-        if fused:
-            bias = integers(weight.shape[1], dtype=dtype)
-            residual = channels_last(integers(*truth.shape, dtype=dtype))
-            truth += residual + bias.view(-1, *[1] * len(taps))
-            problem = problem._replace(bias=Layout.of(bias), residual=Layout.of(residual))
-        (schedule,) = im2col_transposed.schedules(problem.ordinary(), H100, [tile])
-        rest = im2col_transposed.plan(problem.ordinary(), H100, schedule)
-        found = after_flipping(problem, rest)(input, weight, bias, None, residual)
-        assert_identical(found, [truth.round().to(dtype)])
+        check_transposed(planner, shape, (tile.out_channels + 8, *taps), geometry, dtype, fused)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "outputs", "fused"),
+    [(BF16, 64, 32, True), (F16, 24, 72, False), (BF16, 8, 8, False), (F32, 24, 24, True)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("size", "taps", "geometry"),
+    [
+        ((9, 37, 45), (3, 3, 3), (2, 1, 1)),
+        ((3, 11, 2), (3, 3, 3), (2, 0, (0, 1, 0))),
+        ((5, 21, 19), (3, 2, 1), ((1, 2, 2), (1, 0, 0), (0, 0, 1))),
+        ((4, 9, 8), (1, 2, 2), (2, 0, 1)),
+        ((130, 123), (4, 4), (2, (1, 6), 0)),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("guard_bands")
+def test_halo_transposed(size, taps, geometry, dtype, inputs, outputs, fused):
+    def planner(problem):
+        return halo_transposed.plan(problem, H100, halo_transposed.tiles(problem)[0])
+
+    check_transposed(planner, (3, inputs, *size), (outputs, *taps), geometry, dtype, fused)
 
 
 @pytest.mark.hopper
@@ -107,7 +139,7 @@ def limit_cases():
 @pytest.mark.parametrize(("taps", "stride", "padding", "within"), list(limit_cases()))
 def test_both_sides_of_each_limit(taps, stride, padding, within):
     options = {"stride": (2, stride), "padding": (0, padding)}
-    input, weight = integers(2, 32, 3, 40, dtype=BF16), integers(32, 16, 2, taps, dtype=BF16)
+    input, weight = integers(2, 72, 3, 40, dtype=BF16), integers(72, 16, 2, taps, dtype=BF16)
     problem = transposed_problem(Layout.of(input), Layout.of(weight), **options)
     if not within:
         with pytest.raises(Refusal, match="Hopper"):
@@ -171,5 +203,5 @@ def test_a_nan_that_the_stride_leaves_unread_reaches_no_gradient(shape):
             gradients_on("hopper", ours, (input, weight), lambda _: gradient, stride=2)
         )
     )
-    assert [call.kernel.split()[0] for call in calls[1:]] == ["im2col_transposed", "halo_wgrad"]
+    assert [call.kernel.split()[0] for call in calls[1:]] == ["halo_transposed", "halo_wgrad"]
     assert_identical(found, [truth.half() for truth in truths])

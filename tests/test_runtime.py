@@ -257,6 +257,12 @@ print(tuple(model(torch.ones(1, 1, 3, 3, 4)).shape), torch.cuda.is_initialized()
     assert python(code) == "(1, 1, 1, 1, 2) False\n"
 
 
+def test_importing_leaves_the_slow_libraries_for_later():
+    """Triton also reads TRITON_INTERPRET as it is imported."""
+    code = "import sys, voxkern.bench.cli; print({'triton', 'torch._dynamo'} & set(sys.modules))"
+    assert python(code) == "set()\n"
+
+
 def test_imports_point_one_way():
     families = ["permute", "reduce", "pool", "resample", "norm", "pointwise", "conv"]
     order = ["runtime", *families, "fusion", "capture", "models", "bench"]

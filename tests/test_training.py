@@ -256,6 +256,7 @@ def train_one_rank(rank, folder):
         calls = voxkern.explain(step, parallel, input[rank : rank + 1])
     assert {call.backend for call in calls} == {"triton"}
     torch.save(gradients_of(model), folder / f"{rank}.pt")
+    del parallel  # were it the group's last owner, it could hold the GIL and wait for Gloo forever
     torch.distributed.destroy_process_group()
 
 

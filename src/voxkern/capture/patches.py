@@ -63,8 +63,9 @@ def _named_in(function: Any) -> Iterator[tuple[Any, str]]:
     if type(function) is FunctionType:
         for name in function.__code__.co_names:
             for owner in _OWNERS_OF_OPS:
-                value = getattr(owner, name, None)
-                if callable(value) and not isclass(value) and hasattr(torch.ops.aten, name):
+                # Only ops: asking `torch` for another name could import Dynamo, and Triton with it.
+                value = hasattr(torch.ops.aten, name) and getattr(owner, name, None)
+                if callable(value) and not isclass(value):
                     yield owner, name
 
 

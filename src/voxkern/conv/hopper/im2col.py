@@ -4,12 +4,11 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_int
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
 from voxkern.conv.hopper.halo import type_obstacle
-from voxkern.conv.hopper.launch import THREADS, Epilogue, fields, source
+from voxkern.conv.hopper.launch import THREADS, ForwardArguments, fields, source
 from voxkern.conv.hopper.tile import BARRIER_BYTES, CONSUMERS, PATCH, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.pieces import InPieces, most_pieces
@@ -78,28 +77,6 @@ class _Runs(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class _Arguments:
-    input_map: TensorMap
-    weight_map: TensorMap
-    epilogue: tuple[float, ...]  # its fields after the addresses
-    items: ctypes.Structure
-
-    def __call__(
-        self,
-        output: int,
-        input: int,
-        weight: int,
-        bias: int | None,
-        earlier: None,
-        residual: int | None,
-        gain: int | None,
-        shift: int | None,
-    ) -> tuple[Any, ...]:
-        epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
-        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.items
-
-
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot take this problem, which is not transposed."""
     if reason := type_obstacle(problem) or _gather(problem).obstacle():
@@ -166,13 +143,12 @@ def launch_of(
         box=(block, tile_channels(tile) // CLUSTER, 1),
     )
     input_map = gather.input_map(volume.input, block, tile_pixels(tile))
-    epilogue = out_channels, *volume.output().shape[2:], volume.activation.slope, 0.0, 0.0, False
     return CudaLaunch(
         code,
         blocks=CLUSTER * clusters,
         threads=THREADS,
         shared_bytes=_stages(tile) * _stage_bytes(tile),
-        arguments=_Arguments(input_map, weight_map, epilogue, items),
+        arguments=ForwardArguments.of(volume, input_map, weight_map, items),
     )
 
 

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -40,6 +40,37 @@ class Epilogue(ctypes.Structure):
         ("prefetches", c_int),
         ("shuffle", Shuffle),
     )
+
+
+@dataclass(frozen=True)
+class ForwardArguments:
+    """Those of a kernel that has two tensor maps and the usual epilogue."""
+
+    input_map: TensorMap
+    weight_map: TensorMap
+    epilogue: tuple[float, ...]  # its fields after the addresses
+    work: ctypes.Structure
+
+    @classmethod
+    def of(
+        cls, volume: Problem, input_map: TensorMap, weight_map: TensorMap, work: ctypes.Structure
+    ) -> Self:
+        epilogue = *volume.output().shape[1:], volume.activation.slope, 0.0, 0.0, False
+        return cls(input_map, weight_map, epilogue, work)
+
+    def __call__(
+        self,
+        output: int,
+        input: int,
+        weight: int,
+        bias: int | None,
+        earlier: None,
+        residual: int | None,
+        gain: int | None,
+        shift: int | None,
+    ) -> tuple[Any, ...]:
+        epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
+        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.work
 
 
 @dataclass(frozen=True)

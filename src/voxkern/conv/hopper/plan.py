@@ -6,7 +6,14 @@ from types import ModuleType
 from typing import Any
 
 from voxkern.conv import product
-from voxkern.conv.hopper import halo, halo_wgrad, im2col, im2col_transposed, im2col_wgrad
+from voxkern.conv.hopper import (
+    halo,
+    halo_transposed,
+    halo_wgrad,
+    im2col,
+    im2col_transposed,
+    im2col_wgrad,
+)
 from voxkern.conv.hopper.direct import plan as direct
 from voxkern.conv.hopper.limits import size_obstacle
 from voxkern.conv.operands import after_flipping
@@ -49,6 +56,8 @@ def _plan_transposed(
     problem: Problem, device: Device, backend: str, special: LeftToTorch | None
 ) -> Pipeline | LeftToTorch:
     ordinary = problem.ordinary()
+    if (tiles := halo_transposed.tiles(ordinary)) and halo_transposed.filled_share(ordinary) > 0.3:
+        return after_flipping(problem, halo_transposed.plan(ordinary, device, tiles[0]))
     if reason := im2col_transposed.obstacle(ordinary):
         return special or LeftToTorch(reason)
     if backend == "auto" and (reason := im2col.handicap(ordinary)):
