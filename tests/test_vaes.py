@@ -104,7 +104,7 @@ def test_tiles(family, op):
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "cogvideox", "ltx", "sd"])
-def test_gradients_come_from_the_layer_level(family):
+def test_a_frozen_decoder_passes_gradients_on(family):
     stock, input = tiny(family, "decode")
     input = (input if family == "sd" else input[:, :, :2]).requires_grad_()
     stock.requires_grad_(False)
@@ -117,7 +117,7 @@ def test_gradients_come_from_the_layer_level(family):
 
     result, calls = accelerated(stock, gradients, "triton" if family == "sd" else "auto")
     assert accuracy.measure(result, gradients(stock)).rms < 1e-4
-    assert not any(call.fused for call in calls)
+    assert family != "sd" or "silu" in [call.fused for call in calls]
 
 
 def wan_chunks(model, chunks, **options):

@@ -37,7 +37,7 @@ def split(window: Window) -> tuple[Window, Window]:
     axes = range(len(window.stride))
     written, left = [], []
     for sides in (window.before, window.after):
-        small = [ceil_div(sides[i], window.upsample[i]) * window.replicate[i] for i in axes]
+        small = [ceil_div(sides[i], window.upsample[i]) if window.replicate[i] else 0 for i in axes]
         written.append(tuple(small))
         left.append(tuple([sides[i] - small[i] * window.upsample[i] for i in axes]))
     padding = window._replace(before=written[0], after=written[1], upsample=(1,) * len(axes))
