@@ -4,6 +4,8 @@ import copy
 import functools
 import gc
 import io
+import pickle
+import pickletools
 import subprocess
 import sys
 import weakref
@@ -468,6 +470,16 @@ with torch.no_grad(), voxkern.backend("triton"):
     print(voxkern.explain(model, torch.ones(1, 3, 5, 5, device={DEVICE!r}))[0].fused)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "relu\n"
+
+
+def test_a_pickle_of_a_trained_model_names_one_function_of_ours():
+    model = voxkern.accelerate(nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8))).to(DEVICE)
+    with voxkern.backend("triton"):
+        model(randn(1, 3, 5, 5)).sum().backward()
+    names = [
+        name for op, name, _ in pickletools.genops(pickle.dumps(model, 2)) if op.name == "GLOBAL"
+    ]
+    assert [name for name in names if "voxkern" in name] == ["voxkern accelerate"]
 
 
 class Keywords(nn.Module):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import unets
+from monai.data import MetaTensor
 from support import DEVICE, F16, randn
 from test_training import SHAPE, gradients_of, step
 from torch import nn
@@ -94,6 +95,19 @@ def test_inference_with_an_accelerated_model():
             fast(input), stock(input), check_stride=True, rtol=1e-4, atol=1e-4
         )
     assert [call.op for call in calls] == ["conv3d", "batch_norm", "conv_transpose3d", "group_norm"]
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected")
+@pytest.mark.parametrize("prepare", [copy.deepcopy, voxkern.accelerate])
+def test_a_monai_tensor_goes_in_and_comes_out(prepare):
+    stock, input = nn.Conv3d(8, 8, 1).to(DEVICE), MetaTensor(randn(2, 8, 2, 3, 4))
+    fast = torch.compile(prepare(copy.deepcopy(stock)), backend="voxkern")
+    with voxkern.backend("triton"), mock.patch.object(forward, "_run", wraps=forward._run) as run:
+        results = [model(input) for model in (stock, fast)]
+    assert (type(results[1]), run.call_count) == (MetaTensor, 1)
+    torch.testing.assert_close(*(result.as_tensor() for result in results))
+    gradients = torch.autograd.grad(sum(results).sum(), [stock.weight, fast.weight])
+    torch.testing.assert_close(*gradients)
 
 
 def test_under_inductor_the_convolutions_are_ours_and_channels_last():

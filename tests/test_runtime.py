@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -261,6 +262,13 @@ def test_importing_leaves_the_slow_libraries_for_later():
     """Triton also reads TRITON_INTERPRET as it is imported."""
     code = "import sys, voxkern.bench.cli; print({'triton', 'torch._dynamo'} & set(sys.modules))"
     assert python(code) == "set()\n"
+
+
+def test_the_ops_of_programs_that_the_first_release_exported():
+    path = Path(__file__).with_name("data") / "exported-ops-9d9e7a3.txt"
+    for old in map(torch._C.parse_schema, path.read_text("utf-8").splitlines()):
+        op = getattr(torch.ops.voxkern, old.name.removeprefix("voxkern::"))
+        assert op.default._schema.is_backward_compatible_with(old), old.name
 
 
 def test_imports_point_one_way():

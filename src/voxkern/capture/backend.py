@@ -12,6 +12,7 @@ import voxkern.capture.polyfills  # noqa: F401
 from voxkern.capture.calls.translation import Unknown
 from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.other_backends import restore_convolutions
+from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import library
 from voxkern.runtime.backend import beside_hopper
 from voxkern.runtime.rehearsal import rehearsal
@@ -32,10 +33,19 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     restore_convolutions(module)
-    devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
-    if any(not obstacle_on(device, beside_hopper()) for device in devices):
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    if any(not obstacle_on(each.device, beside_hopper()) for each in tensors):
         with suppress(Unknown):  # Inductor then takes all of it
             rewrite(module)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     with rehearsal():
-        return inductor(module, inputs)  # type: ignore[no-any-return]
+        compiled: Callable[..., Any] = inductor(module, inputs)
+    if not any(map(only_passes_metadata, tensors)):
+        return compiled
+    # Dynamo has traced what the subclass does, and AOTAutograd would hand it to no op.
+    return lambda *values: compiled(*map(_plain, values))
+
+
+def _plain(value: Any) -> Any:
+    is_subclassed = isinstance(value, torch.Tensor) and only_passes_metadata(value)
+    return value.as_subclass(torch.Tensor) if is_subclassed else value
