@@ -63,6 +63,10 @@ def fused(input, weight):
     return voxkern.conv3d(input, weight, earlier=input[:, :, :1], residual=input, **options)
 
 
+def transposed(input, weight):
+    return voxkern.conv_transpose3d(input, weight, stride=2)
+
+
 def norm(op, *arguments, last=True, **options):
     def call(input, weight, bias):
         return op(input, *arguments, weight=weight, bias=bias, activation="silu", **options)
@@ -82,9 +86,9 @@ SAMPLES = {
             "fused": Sample(fused, 16, ((16, 16, 3, 3, 3),), backend),
             "depthwise": conv(backend, 16, 16, groups=16),
             "stem": conv(backend, 2, 16),
+            "transposed": Sample(transposed, 16, ((16, 8, 2, 2, 2),), backend),
         }.items()
     },
-    "transposed": Sample(partial(voxkern.conv_transpose3d, stride=2), 16, ((16, 8, 2, 2, 2),)),
     "group_norm": norm(voxkern.group_norm, 4),
     "instance_norm": norm(voxkern.instance_norm, last=False),
     "batch_norm": norm(voxkern.batch_norm, None, None, training=True),

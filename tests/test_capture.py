@@ -5,7 +5,7 @@ import gc
 import itertools
 import random
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -185,6 +185,27 @@ def test_an_ops_error_can_be_caught():
         return block(model, x)
 
     assert "may catch an op's error" in as_stock(code)
+
+
+def test_an_ops_error_can_be_suppressed():
+    def code(model, x):
+        with suppress(torch.linalg.LinAlgError):
+            torch.linalg.cholesky(-torch.eye(2, device=x.device))
+        return block(model, x)
+
+    assert as_stock(code)
+
+
+def test_the_callers_saved_tensor_hooks_get_no_empty_tensor():
+    def pack(tensor):
+        tensor.max()  # as a hook that compresses would
+        return tensor.detach()
+
+    def use(model):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            loss_of(model(image())).backward()
+
+    assert not as_stock(block, use)
 
 
 def test_an_error_leaves_the_callers_modes_as_they_were():

@@ -40,9 +40,11 @@ def random_layer(draw, dtype):
     taps = [3] * rank if upsamples else draw.choices([1, 2, 3], k=rank)
     if upsamples:
         options["upsample"] = draw.choices([1, 2, 2], k=rank)
+        step = draw.choice(["stride", "dilation"])
+        options[step] = [draw.choice([1, 2]) if n == 1 else 1 for n in options["upsample"]]
     else:
         options["dilation"] = [draw.choice([1, 2]) if n == 2 else 1 for n in taps]
-    size = [draw.randint(4, 5) for _ in range(rank)]
+    size = [draw.randint(5, 6) for _ in range(rank)]
     shapes = [(draw.randint(1, 2), 2 * groups, *size), (2 * groups, 2, *taps), (2 * groups,)]
     if rank == 3 and draw.random() < 0.5:
         shapes.append((*shapes[0][:2], draw.randint(1, 2), *size[1:]))
@@ -87,6 +89,33 @@ def test_second_derivatives_of_a_random_layer(seed, monkeypatch):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         found.append(first + torch.autograd.grad(sum(g.square().mean() for g in first), leaves))
     torch.testing.assert_close(*found, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"upsample": (2, 1), "stride": (1, 2), "padding": 1, "padding_mode": "replicate"},
+        {"upsample": (1, 2), "stride": (2, 1), "padding": 1},
+        {"upsample": 2, "padding": 3},
+    ],
+    ids=str,
+)
+def test_upsampling_beside_a_stride_or_wide_padding(options, backend):
+    operands = [integers(*shape).requires_grad_() for shape in ((1, 2, 3, 5), (2, 2, 3, 3), (2,))]
+    with voxkern.backend(backend):
+        output = voxkern.conv2d(*operands, **options)
+        assert voxkern.explain(voxkern.conv2d, *operands, **options)[0].backward == backend
+    gradient = integers(*output.shape)
+    truths = pytorch_gradients(pytorch_conv, operands, gradient, **options)[1:]
+    assert_identical(torch.autograd.grad(output, operands, gradient), [t.float() for t in truths])
+
+
+def test_a_bias_reaches_output_padding_past_the_stride():
+    operands = [integers(*shape).requires_grad_() for shape in ((1, 1, 3, 3), (1, 1, 3, 3), (1,))]
+    with voxkern.backend("torch"):
+        output = voxkern.conv_transpose2d(*operands, output_padding=1, dilation=2)
+    assert torch.autograd.grad(output.sum(), operands[2])[0].item() == 64
 
 
 @pytest.mark.parametrize("backend", OUR_BACKENDS)

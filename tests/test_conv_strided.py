@@ -188,7 +188,7 @@ def test_every_strided_weight_gradient_tile(tile):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("shape", [(2, 16, 36, 36), (2, 32, 6, 36, 36)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 16, 132, 132), (2, 32, 34, 68, 68)], ids=str)
 def test_a_nan_that_the_stride_leaves_unread_reaches_no_gradient(shape):
     input = channels_last(integers(*shape, dtype=F16))
     weight = integers(32, shape[1], *[3] * (len(shape) - 2), dtype=F16)

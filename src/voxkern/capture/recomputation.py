@@ -25,7 +25,8 @@ class Recomputations:
         sends the recomputation another way, the checkpoint then raises, and mixes no tensors up.
         """
         pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        held = [pack(torch.empty(0, form))]
+        is_checkpoint = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+        held: list[Any] = [pack(torch.empty(0, form)) if is_checkpoint else None]
         outputs = graph(*inputs)
         if not _is_in_backward():
             held.append(_Pass())

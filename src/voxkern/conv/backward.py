@@ -41,6 +41,8 @@ def gradients(
 
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
+    if call.window.phases > 1 and max(call.window.stride) > 1:
+        return _of_written_upsampling(gradient, input, weight, earlier, needed, added, call)
     if earlier is not None or any(call.window.replicate):
         return _of_bordered(gradient, input, weight, earlier, needed, added, call)
     of_layer = _of_upsampled if call.window.phases > 1 else _of_plain
@@ -84,6 +86,27 @@ def _of_upsampled(
         found[1] = upsampled.weight_gradient(found[1], call.window).to(weight.dtype)
         if Layout.of_fake(weight).looks_channels_last():
             found[1] = found[1].movedim(1, -1).contiguous().movedim(-1, 1)
+    return found
+
+
+def _of_written_upsampling(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    earlier: Tensor | None,
+    needed: Sequence[bool],
+    added: Sequence[Tensor | None],
+    call: Call,
+) -> list[Tensor | None]:
+    """For a stride along another axis, which no transposed layer has."""
+    window = call.window
+    input = reference.upsampled(input, window)
+    earlier = None if earlier is None else reference.upsampled(earlier, window)
+    plain = call._replace(window=window._replace(upsample=(1,) * len(window.stride)))
+    found = gradients(gradient, input, weight, earlier, needed, (None, None), plain)
+    for position, other in zip((0, 3), added, strict=True):
+        if (large := found[position]) is not None:
+            found[position] = _plus(upsampled.pair_sums(large, window), other)
     return found
 
 
@@ -161,6 +184,10 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
     """The backends that the input's and the weight's gradient will take, for `explain`."""
     (padding, window), weight = borders.split(forward.window), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)
+    if window.phases > 1 and max(window.stride) > 1:
+        sizes = map(int.__mul__, forward.joined_shape[2:], window.upsample)
+        padding, window = borders.split(forward.window._replace(upsample=padding.upsample))
+        shape = borders.bordered_shape((*shape[:2], *sizes), padding)
     source = Layout.dense(shape, forward.dtype, channels_last=True)
     if window.phases > 1:
         summed, _ = upsampled.transposed(weight.empty(torch.device("meta")), window, torch.float32)

@@ -40,13 +40,13 @@ def gradients(
     gradient: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Of input, weight and bias, for a window that pads with zeros. They can be differentiated."""
-    zeros = (0,) * len(window.stride)
+    zeros, given = (0,) * len(window.stride), gradient
     padded = window.needs_padded_copy and not window.transposed
     stride, padding, output_padding = window.stride, zeros if padded else window.before, zeros
     if window.transposed:
         stride, padding, output_padding = _transposed_arguments(weight, window)
         if min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride)):
-            # As upsampling leaves it. PyTorch takes the whole result, of which this is a crop.
+            # PyTorch takes the result with no padding, of which this one is a crop or an extension.
             crops = zip(padding[::-1], output_padding[::-1], strict=True)
             gradient = aten.pad(gradient, [n for crop, more in crops for n in (crop, crop - more)])
             padding = output_padding = zeros
@@ -61,6 +61,8 @@ def gradients(
     results: list[Any] = [
         result if wish else None for result, wish in zip(found, wanted, strict=True)
     ]
+    if gradient is not given and wanted[2]:  # the bias also reaches outputs that no tap does
+        results[2] = given.sum((0, *range(2, given.dim())))
     if padded and wanted[0]:
         for axis, before in enumerate(window.before, start=2):
             results[0] = results[0].narrow(axis, before, input.shape[axis])

@@ -52,6 +52,16 @@ def weight_gradient(of_transposed: Tensor, window: Window) -> Tensor:
     return result
 
 
+def pair_sums(gradient: Tensor, window: Window) -> Tensor:
+    """The gradient of upsampling that was written out."""
+    gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
+    for axis in reversed(range(len(window.upsample))):
+        outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]
+        pairs = gradient.shape[1 + axis] // window.upsample[axis]
+        gradient = gradient.reshape(*outer, pairs, window.upsample[axis], *inner)
+    return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
+
+
 def _adjoint(weight: Tensor, groups: int) -> Tensor:
     flipped, size = weight.flip(list(range(2, weight.dim()))), weight.shape[2:]
     swapped = flipped.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).contiguous()

@@ -34,11 +34,16 @@ def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _lines_in_a_try(file: str) -> frozenset[int]:
-    """With a handler. A graph has no way to reach one."""
+    """With a handler, or under `contextlib.suppress`. A graph has no way to reach either."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # such as a notebook's cell
         return frozenset()
-    bodies = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
+    bodies = [
+        node.body
+        for node in ast.walk(tree)
+        if (isinstance(node, ast.Try) and node.handlers)
+        or (isinstance(node, ast.With) and "suppress(" in "".join(map(ast.unparse, node.items)))
+    ]
     spans = (range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in bodies)
     return frozenset(line for span in spans for line in span)
