@@ -8,7 +8,7 @@ import torch
 import unets
 from monai.data import MetaTensor
 from support import DEVICE, F16, randn
-from test_training import SHAPE, gradients_of, step
+from test_training import SHAPE, gradients_of, leave_the_group, step
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
@@ -142,7 +142,7 @@ def train_one_rank(rank, folder):
         step(torch.compile(parallel, backend="voxkern"), input[rank : rank + 1])
     assert {call.op for call in calls} >= {"conv3d", "instance_norm"}
     torch.save(gradients_of(model), folder / f"{rank}.pt")
-    torch.distributed.destroy_process_group()
+    leave_the_group()
 
 
 def test_two_processes_average_their_gradients(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def assert_same_step(stock, fast, input, backend="triton"):
     [
         (unets.plain, {"leaky_relu", "cat", "add"}),
         (unets.residual, {"leaky_relu", "add leaky_relu", "cat", "add"}),
-        (unets.basic, {"leaky_relu"}),
+        (unets.basic, {"leaky_relu", "add"}),
         (unets.monai_blocks, {"relu", "gelu"}),
         (unets.mednext, {"add"}),
         (unets.segresnet, {"relu", "add"}),
@@ -247,6 +248,12 @@ def test_a_transposed_layer_reads_its_weight_once():
     assert_same_step(stock, fast, randn(1, 4, 3, 3))
 
 
+def leave_the_group():
+    """With no clean-up: freeing DDP can hold the GIL while it waits for a thread of Gloo's."""
+    torch.distributed.barrier()
+    os._exit(0)
+
+
 def train_one_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.backends.cudnn.allow_tf32 = False
@@ -256,8 +263,7 @@ def train_one_rank(rank, folder):
         calls = voxkern.explain(step, parallel, input[rank : rank + 1])
     assert {call.backend for call in calls} == {"triton"}
     torch.save(gradients_of(model), folder / f"{rank}.pt")
-    del parallel  # were it the group's last owner, it could hold the GIL and wait for Gloo forever
-    torch.distributed.destroy_process_group()
+    leave_the_group()
 
 
 def test_two_processes_average_their_gradients(tmp_path):
