@@ -40,6 +40,9 @@ MODELS = {
     "basicunet": "BasicUNet step",
     "nnunet-anisotropic": "Anisotropic nnU-Net step",
     "mednext": "MedNeXt-S step",
+    "segresnet": "SegResNet step",
+    "dynunet": "DynUNet step",
+    "monai-unet": "MONAI UNet step",
     "resnet50": "ResNet-50 step",
     "convnext-t": "ConvNeXt-T step",
 }
@@ -78,9 +81,8 @@ def result(found: Measurement, contender: str | None = None) -> Result:
 
 
 def fastest_compiled(found: Measurement) -> Result:
-    return min(
-        result(found, "compiled"), result(found, "compiled-plain"), key=lambda r: r.median_ms
-    )
+    compiled = (each for each in found.rivals if each.contender.startswith("compiled"))
+    return min(compiled, key=lambda each: each.median_ms)
 
 
 def best_ms(found: Measurement) -> float:

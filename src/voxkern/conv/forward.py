@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import backward, product, reference
+from voxkern.conv import backward, fused_backward, product, reference
 from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name, output_shape
 from voxkern.conv.plan import Plan, plan
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
@@ -156,7 +156,7 @@ def _note(operands: Sequence[Any], request: Request, chosen: Plan) -> None:
     elif request.needs_gradient:
         problem = _problem([None if t is None else Layout.of(t) for t in operands], request)
         wanted = [tensor is not None and tensor.requires_grad for tensor in operands[:4]]
-        backends = backward.foreseen(problem, wanted, request.backend, input.device)
+        backends = fused_backward.foreseen(problem, wanted, request.backend, input.device)
     trace.note(op_name(window), chosen, input, weight, dtype=request.dtype, backward=backends)
 
 
@@ -189,7 +189,9 @@ class _Differentiable(torch.autograd.Function):
             request.window, request.backend, bias_dtype, bool(request.channels_last)
         )
         wanted = [needed[0], needed[1], needed[2] and not request.bias_cancels, needed[3]]
-        of_parts = backward.of_channel_parts if request.joins_channels else backward.gradients
+        of_parts = (
+            fused_backward.of_channel_parts if request.joins_channels else fused_backward.gradients
+        )
         found = of_parts(gradient, input, weight, earlier, wanted, added, call)
         if needed[2] and request.bias_cancels:
             found[2] = weight.new_zeros(gradient.shape[1], dtype=bias_dtype)
