@@ -15,7 +15,7 @@ from voxkern.conv import reference
 from voxkern.conv.arguments import Window
 from voxkern.runtime.layout import ceil_div
 
-# Under so many elements, one padded copy costs less than the slabs' launches: about 35 in 3D.
+# Under so many elements, a padded copy should cost less than the slabs' launches: about 35 in 3D.
 _LEAST_ELEMENTS = 2**25
 _THIN = 8  # a slab's outputs are multiplied twice, so they may be only this share of an axis
 

@@ -94,7 +94,9 @@ def _of_bordered(
         source = borders.bordered(input, earlier, padding)
     else:  # only its layout matters
         joined_shape = *input.shape[:2], frames + input.shape[2], *input.shape[3:]
-        source = _unwritten(input, borders.bordered_shape(joined_shape, padding))
+        shape = borders.bordered_shape(joined_shape, padding)
+        last = Layout.of_fake(input).looks_channels_last()
+        source = Layout.dense(shape, input.dtype, channels_last=last).empty(input.device)
     of_layer = _of_upsampled if rest.phases > 1 else of_plain
     found = of_layer(gradient, source, weight, wanted, None, call._replace(window=rest))
     del source
@@ -116,12 +118,6 @@ def _of_bordered(
         *found[1:],
         plus(of_earlier, added[1]) if needed[3] else None,
     ]
-
-
-def _unwritten(like: Tensor, shape: Sequence[int]) -> Tensor:
-    if Layout.of_fake(like).looks_channels_last():
-        return like.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-    return like.new_empty(shape)
 
 
 def of_channel_parts(

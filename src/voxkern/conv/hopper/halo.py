@@ -61,7 +61,7 @@ def obstacle(problem: Problem) -> str | None:
     if plane not in ([1, 1], [3, 3], [5, 5], [7, 7]) or (depth > 3 and window.phases > 1):
         size = "x".join(map(str, problem.weight.shape[2:]))
         return f"Hopper's halos do not suit this {size} filter"
-    if reason := window_obstacle(window):
+    if reason := _window_obstacle(window):
         return reason
     gaps = gap_bytes(problem.joined_shape, problem.dtype)
     if in_channels % vector and (window.phases > 1 or gaps > MOST_GAP_BYTES):
@@ -93,7 +93,7 @@ def type_obstacle(problem: Problem) -> str | None:
     return None
 
 
-def window_obstacle(window: Window) -> str | None:
+def _window_obstacle(window: Window) -> str | None:
     for name, values in (
         ("stride", window.stride),
         ("stride", window.spread),

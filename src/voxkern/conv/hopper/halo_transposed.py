@@ -4,10 +4,10 @@ import ctypes
 import math
 from ctypes import c_int
 from dataclasses import replace
-from typing import NamedTuple
 
 from voxkern.conv.hopper.halo import type_obstacle
 from voxkern.conv.hopper.launch import ForwardArguments, fields, source, volume_map
+from voxkern.conv.hopper.phases import axes_of
 from voxkern.conv.hopper.tile import BARRIER_BYTES, PATCH, Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
@@ -22,16 +22,6 @@ from voxkern.runtime.pipeline import Pipeline
 
 _WARPGROUPS = 4
 _MOST_SIDE = 4  # of the filter, whose taps are unrolled
-
-
-class _Axis(NamedTuple):
-    stride: int
-    taps: int
-    lag: int
-
-    @property
-    def reach(self) -> int:
-        return ceil_div(self.taps - 1 - self.lag, self.stride)
 
 
 class _Work(ctypes.Structure):
@@ -63,14 +53,14 @@ def plan(problem: Problem, device: Device, tile: Tile) -> Pipeline:
     operands = Operands("hopper", problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)
     volume, (out_channels, in_channels, *size) = operands.problem, problem.weight.shape
-    window, (images, _, *out_size) = volume.window, volume.output().shape
+    images, (deep, down, across) = volume.input.shape[0], axes_of(problem)
 
-    counts = list(map(ceil_div, out_size, (window.spread[0], 2 * PATCH, 2 * PATCH)))
+    counts = deep.cells, ceil_div(down.cells, PATCH), ceil_div(across.cells, PATCH)
     patches, channel_tiles = images * math.prod(counts), ceil_div(out_channels, tile.out_channels)
     blocks = min(max(device.processors // channel_tiles, 1), ceil_div(patches, _WARPGROUPS))
     work = _Work(
         *map(Divisor.of, (channel_tiles, *counts[::-1])),
-        *(patches, blocks * _WARPGROUPS, *map(int.__floordiv__, window.before, window.spread)),
+        *(patches, blocks * _WARPGROUPS, deep.padding, down.padding, across.padding),
     )
     box, taps = _halo_box(problem, tile), math.prod(size)
     weight_map = TensorMap(
@@ -91,20 +81,16 @@ def plan(problem: Problem, device: Device, tile: Tile) -> Pipeline:
 
 def tile_source(tile: Tile, problem: Problem) -> Source:
     code = source(tile, problem._replace(measure=None), "halo_transposed", (2, 2))
-    axes = zip(("DEEP", "DOWN", "ACROSS"), _axes(problem), strict=True)
-    phases = "".join(f"constexpr Axis {name}{{{str(tuple(axis))[1:-1]}}};\n" for name, axis in axes)
+    axes = zip(("DEEP", "DOWN", "ACROSS"), axes_of(problem), strict=True)
+    phases = "".join(
+        f"constexpr Axis {name}{{{axis.stride}, {axis.taps}, {axis.lag}}};\n" for name, axis in axes
+    )
     phases += f"constexpr int WARPGROUPS = {_WARPGROUPS};\n"
     return replace(code, generated=(*code.generated, ("phases.cuh", phases)))
 
 
-def _axes(problem: Problem) -> list[_Axis]:
-    volume = problem.as_volume()
-    axes = zip(volume.window.spread, volume.weight.shape[2:], volume.window.before, strict=True)
-    return [_Axis(stride, taps, before % stride) for stride, taps, before in axes]
-
-
 def _halo_box(problem: Problem, tile: Tile) -> tuple[int, ...]:
-    deep, down, across = _axes(problem)
+    deep, down, across = axes_of(problem)
     channels = tile.pixel_bytes // problem.dtype.itemsize
     return channels, PATCH + across.reach, PATCH + down.reach, 1 + deep.reach
 

@@ -11,6 +11,7 @@ from voxkern.conv.hopper.gather import CLUSTER, Gather, GatherArgument
 from voxkern.conv.hopper.halo import type_obstacle
 from voxkern.conv.hopper.im2col import Work
 from voxkern.conv.hopper.launch import fields
+from voxkern.conv.hopper.phases import axes_of
 from voxkern.conv.hopper.tile import Tile
 from voxkern.conv.operands import Operands
 from voxkern.conv.problem import Problem
@@ -90,16 +91,15 @@ def plan(problem: Problem, device: Device, schedule: Schedule) -> Pipeline:
     _, tile, clusters = schedule
     operands, work, gather = Operands("hopper", problem), _work(problem), _gather(problem)
     operands.copy_inputs_unless(Layout.has_channel_vectors)
-    volume = operands.problem
-    window, sizes = volume.window, (volume.weight.shape[2:], volume.output().shape[2:])
+    volume, phases = operands.problem, math.prod(problem.window.spread)
     cells = _Cells(
         gather.argument(),
         *(
-            _Axis(Divisor.of(stride), taps, before % stride, size)
-            for stride, before, taps, size in zip(window.spread, window.before, *sizes, strict=True)
+            _Axis(Divisor.of(axis.stride), axis.taps, axis.lag, axis.size)
+            for axis in axes_of(problem)
         ),
         Divisor.of(work.channel_tiles(tile)),
-        *(work.tile_pairs(tile) * math.prod(window.spread), work.pixels, work.channel_blocks(tile)),
+        *(work.tile_pairs(tile) * phases, work.pixels, work.channel_blocks(tile)),
     )
     launch = im2col.launch_of(tile_source(tile, problem), tile, volume, gather, cells, clusters)
     return operands.finish(f"im2col_transposed {im2col.tile_name(tile)}", launch)
@@ -115,15 +115,12 @@ def _work(problem: Problem) -> Work:
 
 def _gather(problem: Problem) -> Gather:
     """An ordinary layer whose outputs are the cells, and whose filter covers every phase's."""
-    volume = problem.as_volume()
-    window, (images, out_channels, *out_size) = volume.window, volume.output().shape
-    cells = list(map(ceil_div, out_size, window.spread))
-    before, after, filter_size = [], [], []
-    for axis, stride in enumerate(window.spread):
-        padding, lag = divmod(window.before[axis], stride)
-        reach = ceil_div(volume.weight.shape[2 + axis] - 1 - lag, stride)
-        before.append(padding)
-        after.append(cells[axis] + reach - padding - volume.input.shape[2 + axis])
-        filter_size.append(reach + 1)
-    window = window._replace(before=tuple(before), after=tuple(after), spread=(1, 1, 1))
-    return Gather(window, (*volume.weight.shape[:2], *filter_size), (images, out_channels, *cells))
+    volume, axes = problem.as_volume(), axes_of(problem)
+    after = [
+        axis.cells + axis.reach - axis.padding - size
+        for axis, size in zip(axes, volume.input.shape[2:], strict=True)
+    ]
+    before = tuple([axis.padding for axis in axes])
+    window = volume.window._replace(before=before, after=tuple(after), spread=(1, 1, 1))
+    weight = *volume.weight.shape[:2], *[axis.reach + 1 for axis in axes]
+    return Gather(window, weight, (*volume.output().shape[:2], *[axis.cells for axis in axes]))
