@@ -116,6 +116,15 @@ def unet_step():
     return torch.autograd.grad(loss, [*network.parameters()])
 
 
+def pooling_step():
+    """It has an average pool, and running statistics."""
+    torch.manual_seed(0)
+    layers = nn.Conv3d(2, 8, 3), nn.BatchNorm3d(8), nn.AvgPool3d(3, 2, 1)
+    network = voxkern.accelerate(nn.Sequential(*layers).to(DEVICE))
+    loss = unets.loss_of(network(randn(2, 2, 5, 6, 7)))
+    return [*torch.autograd.grad(loss, [*network.parameters()]), network[1].running_var]
+
+
 def few_channels():
     """Only a large batch takes these kernels."""
     sample = conv("triton", 2, 2)
@@ -149,9 +158,8 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        print(
-            *map(run, SAMPLES), *(digest(more()) for more in (unet_step, few_channels, prediction))
-        )
+        others = unet_step, pooling_step, few_channels, prediction
+        print(*map(run, SAMPLES), *(digest(more()) for more in others))
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.
     torch.ones((), device=DEVICE, requires_grad=True).neg().backward()

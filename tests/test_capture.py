@@ -5,7 +5,7 @@ import gc
 import itertools
 import random
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
@@ -129,7 +129,13 @@ def image():
     return randn(2, CHANNELS, 3, 4)
 
 
-def as_stock(code, use=lambda model: loss_of(model(image())).backward(), **attributes):
+def one_step(model):
+    output = model(image())
+    loss_of(output).backward()
+    return output
+
+
+def as_stock(code, use=one_step, **attributes):
     """Returns `explain`'s reasons, once `use` has given stock's results and gradients."""
     stock, found, calls = Body(code, rank=2).to(DEVICE).requires_grad_(), [], ()
     vars(stock).update(attributes)
@@ -147,7 +153,7 @@ def block(model, x):
 
 
 def three_steps(model):
-    return [loss_of(model(image())).backward() for _ in range(3)]
+    return [one_step(model) for _ in range(3)]
 
 
 def test_the_models_own_generator_advances():
@@ -173,7 +179,7 @@ def test_a_global_hook_after_the_first_step_sees_every_module():
             model(image())
         return seen
 
-    as_stock(block, use)
+    assert "a global hook" in as_stock(block, use)
 
 
 def test_an_ops_error_can_be_caught():
@@ -187,25 +193,101 @@ def test_an_ops_error_can_be_caught():
     assert "may catch an op's error" in as_stock(code)
 
 
-def test_an_ops_error_can_be_suppressed():
+@contextmanager
+def tolerant(kind):
+    try:  # noqa: SIM105
+        yield
+    except kind:
+        pass
+
+
+class Swallowing(suppress):
+    def __exit__(self, *_):
+        return True
+
+
+@pytest.mark.parametrize("catching", [suppress, tolerant, Swallowing])
+def test_an_ops_error_can_be_suppressed(catching):
     def code(model, x):
-        with suppress(torch.linalg.LinAlgError):
+        with catching(torch.linalg.LinAlgError):
             torch.linalg.cholesky(-torch.eye(2, device=x.device))
         return block(model, x)
 
     assert as_stock(code)
 
 
-def test_the_callers_saved_tensor_hooks_get_no_empty_tensor():
+@pytest.mark.parametrize("clause", ["except RuntimeError", "except"])
+def test_an_error_can_be_caught_by_code_with_no_source(clause):
+    scope = {"torch": torch, "block": block}
+    attempt = f"try: torch.linalg.cholesky(-x[..., :3].abs())\n {clause}: pass"
+    exec(f"def code(model, x):\n {attempt}\n return block(model, x)", scope)
+    assert "may catch an op's error" in as_stock(scope["code"])
+
+
+def test_a_context_manager_that_catches_nothing_is_captured():
+    @contextmanager
+    def doubling(model):
+        yield 2
+
+    def code(model, x):
+        with doubling(model) as factor, nullcontext():
+            return block(model, x) * factor
+
+    assert not as_stock(code)
+
+
+def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks():
     def pack(tensor):
         tensor.max()  # as a hook that compresses would
-        return tensor.detach()
+        return tensor.detach().view(-1), tensor.shape
 
     def use(model):
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda flat: flat[0].view(flat[1])):
             loss_of(model(image())).backward()
 
     assert not as_stock(block, use)
+
+
+def test_a_counter_of_steps_needs_no_new_graphs():
+    def code(model, x):
+        model.steps += 1
+        return block(model, x) * model.steps
+
+    def use(model):
+        three_steps(model)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            three_steps(model)
+        return model.steps
+
+    assert not as_stock(code, use, steps=2)
+
+
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda x: torch.stack([F.interpolate(x, scale_factor=2)] * 2, 1),
+        lambda x: F.interpolate(x, scale_factor=2) * x.new_ones(2, 1, 1, 1, 1),
+        lambda x: F.interpolate(torch.stack([x], 2), scale_factor=(2, 1, 3)),
+        lambda x: x.repeat_interleave(41, 3),
+        lambda x: F.interpolate(x, scale_factor=2).repeat_interleave(3, 2),
+    ],
+)
+def test_repeated_pixels(repeat):
+    assert not as_stock(lambda model, x: repeat(model.first(x)).sin())
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_dropping_channels_needs_no_change_of_layout(inplace):
+    def copies(p):
+        def code(model, x):
+            return model.second(F.dropout2d(model.first(x), p, True, inplace))
+
+        as_stock(code)
+        model = voxkern.accelerate(Body(code, rank=2).to(DEVICE).requires_grad_())
+        with voxkern.backend("triton"):
+            return [call.op for call in voxkern.explain(model, image())].count("copy")
+
+    assert copies(0.5) == copies(0.0)
 
 
 def test_an_error_leaves_the_callers_modes_as_they_were():

@@ -155,6 +155,31 @@ def test_linear_interpolation(shape, options, dtype):
     assert {"interpolate", "interpolate gradient"} <= set(kernels)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        (VOLUME, (2,)),
+        (VOLUME, ((1, 2, 3), (1, 3, 2), (0, 1, 1), True, False)),
+        (IMAGE, (3, 2, 1, True)),
+        ((2, CHANNELS, 2, 5), (3, 1, 1, False, False)),
+    ],
+    ids=str,
+)
+def test_average_pooling_adds_a_skips_gradient(shape, window, dtype):
+    def code(_, x):
+        pooled = getattr(F, f"avg_pool{x.dim() - 2}d")(x, *window)
+        return x * pooled.sin().mean(tuple(range(2, x.dim())), keepdim=True)
+
+    assert {"average_pool", "average_pool gradient: add"} <= set(kernels_of(code, shape, dtype))
+
+
+@pytest.mark.parametrize(("window", "ours"), [((8, 16), True), ((3, 43), False)], ids=str)
+def test_the_largest_average_that_we_take(window, ours):
+    kernels = kernels_of(lambda _, x: F.avg_pool2d(x, window), (1, CHANNELS, 8, 43))
+    assert ("average_pool gradient" in kernels) == ours
+
+
 def test_an_image_is_pooled_by_our_kernel():
     assert "max_pool3d" in kernels_of(lambda _, x: F.max_pool2d(x, 3, 2, 1), IMAGE)
 

@@ -322,6 +322,14 @@ def in_another_thread(model, x):
         return other.submit(lambda: x.flip(1) + x).result()
 
 
+def update_after_a_read(model, x):
+    mean, variance = model.bias.clone(), model.gain.clone()
+    plain = torch.arange(2.0 * len(mean), device=x.device).view(2, -1)
+    read = x + mean.view(-1, *[1] * (x.dim() - 2))
+    voxkern.batch_norm(plain, mean, variance, training=True)
+    return read
+
+
 FOREIGN = {
     "vmap": lambda model, x: torch.vmap(lambda row: row.view(-1).relu())(x),
     "script": lambda model, x: torch.jit.trace(torch.sigmoid, torch.ones(1))(x).view(-1),
@@ -329,6 +337,7 @@ FOREIGN = {
     "subclass": lambda model, x: x.as_subclass(torch.Tensor).zero_() + x,
     "parameter": lambda model, x: torch.nn.Parameter(x, False).data,
     "our op": lambda model, x: voxkern.group_norm(x, 2) + voxkern.mean(x, 1, True),
+    "our update": update_after_a_read,
     "checkpoint": lambda model, x: torch.utils.checkpoint.checkpoint(
         model.second, x, use_reentrant=False
     ),

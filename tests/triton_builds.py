@@ -116,6 +116,8 @@ def pipelines(device):
         problem = Normalization(Norm(op, 1e-6, SILU, 32), input, False, input, weight, weight)
         residual = input if last and op == "group_norm" else None
         yield op, norm.plan(problem._replace(residual=residual), device)
+    tracked = input, None, weight, weight
+    yield "tracking", norm.plan_tracking(tracked, Norm("instance_norm", 1e-5), 0.1, device)
     for last in (False, True):
         yield "pass", pointwise.plan(every_formula(last))
     yield "shuffle", plan(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")
@@ -124,9 +126,11 @@ def pipelines(device):
     yield "tallies", measuring
     yield "cat", plan(JOINED, device, "triton")
     small, large = (Layout.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
-    yield "linear", resample.plan(small, large, Linear((0.5,) * 3, (-0.25,) * 3))
-    yield "linear back", resample.plan_gradient(large, small, Linear((0.5,) * 3, (-0.25,) * 3))
-    yield "average", resample.plan(large, small, Average((3,) * 3, (2,) * 3, (1,) * 3, False))
+    linear, average = Linear((0.5,) * 3, (-0.25,) * 3), Average((3,) * 3, (2,) * 3, (1,) * 3, False)
+    yield "linear", resample.plan(small, large, linear)
+    yield "linear back", resample.plan_linear_gradient(large, small, linear)
+    yield "average", resample.plan(large, small, average)
+    yield "average back", resample.plan_average_gradient(small, large, average, adds=True)
 
 
 def every_formula(channels_last):

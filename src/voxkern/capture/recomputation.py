@@ -1,11 +1,14 @@
-"""A captured call in a checkpoint. Its recomputation must save what its first pass saved."""
+"""A captured call under saved-tensor hooks. A checkpoint must save the same in both its passes."""
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from voxkern.permute.ops import contiguous
 
 
 class _Pass:
@@ -24,10 +27,12 @@ class Recomputations:
         """It first saves an empty tensor whose shape tells the graph's form. If a hook or a mode
         sends the recomputation another way, the checkpoint then raises, and mixes no tensors up.
         """
-        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        is_checkpoint = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        module = getattr(pack, "__module__", None) or ""
+        is_checkpoint = module == "torch.utils.checkpoint"
         held: list[Any] = [pack(torch.empty(0, form)) if is_checkpoint else None]
-        outputs = graph(*inputs)
+        with nullcontext() if module.startswith("torch.") else _in_stock_order(pack, unpack):
+            outputs = graph(*inputs)
         if not _is_in_backward():
             held.append(_Pass())
             self._passes.add(held[-1])
@@ -39,6 +44,16 @@ class Recomputations:
             if isinstance(output, Tensor) and output.grad_fn:
                 output.grad_fn.register_prehook(begin)
         return outputs
+
+
+def _in_stock_order(pack: Any, unpack: Any) -> AbstractContextManager[None]:
+    """A caller's own hook may depend on strides, as one that flattens with `view` does."""
+
+    def pack_contiguous(tensor: Tensor) -> Any:
+        may_be_ours = tensor.dim() in (4, 5) and not isinstance(tensor, torch.nn.Parameter)
+        return pack(contiguous(tensor) if may_be_ours else tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_contiguous, unpack)
 
 
 def _is_in_backward() -> bool:

@@ -6,7 +6,7 @@ that cannot be captured whole runs its own code, and each module that this calls
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -40,25 +40,39 @@ def call_with_gradients(
     captures = _captures.setdefault(model, {})
     capture = captures.get((method, in_checkpoint))
     # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
-    reason = _obstacle(model, args, kwargs, "triton" if in_checkpoint else beside_hopper())
+    backend = "triton" if in_checkpoint else beside_hopper()
+    given = list(outermost.tensors_in((args, kwargs)))
+    if reason := _device_obstacle(itertools.chain(given, model.parameters()), backend):
+        outermost.thread.reason = reason
+        return method(model, *args, **kwargs)
+    reason = _obstacle(model, args, kwargs, given)
     if not reason and (capture is None or capture.is_stale()):
         if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             reason = "a lazy layer has yet to draw its weights"  # Dynamo would rewind the seed
         else:
             capture = captures[method, in_checkpoint] = _Capture(method, in_checkpoint)
     if reason or capture is None:
-        outermost.thread.reason = reason
+        _note(model, reason)
         return method(model, *args, **kwargs)
     return capture(model, args, kwargs)
 
 
-def _obstacle(model: nn.Module, args: Any, kwargs: dict[str, Any], backend: str) -> str:
-    given = list(outermost.tensors_in((args, kwargs)))
-    tensors = itertools.chain(given, model.parameters())
-    if (first := next(tensors, None)) is not None:
-        reason = routing.obstacle_on(first.device, backend)
-        if reason and all(routing.obstacle_on(each.device, backend) for each in tensors):
-            return reason
+def _note(model: nn.Module, reason: str) -> None:
+    """For `explain`. A convolution layer has a row of its own."""
+    outermost.thread.reason = reason
+    if trace.is_listening() and not isinstance(model, nn.modules.conv._ConvNd):
+        trace.add(trace.Call(type(model).__name__, "", "torch", reason=reason))
+
+
+def _device_obstacle(tensors: Iterator[Tensor], backend: str) -> str:
+    first = next(tensors, None)
+    reason = first is not None and routing.obstacle_on(first.device, backend)
+    if reason and all(routing.obstacle_on(each.device, backend) for each in tensors):
+        return reason
+    return ""
+
+
+def _obstacle(model: nn.Module, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> str:
     subclassed = list(filter(only_passes_metadata, given))
     if subclassed and (len(subclassed) > 1 or _subclassed(args, kwargs) is None):
         return "several of its tensors have metadata, or one within a list"
@@ -105,9 +119,7 @@ class _Capture:
                 self._unguarded = _unguarded_code(model)
             if not failure:
                 return result
-        if trace.is_listening():
-            trace.add(trace.Call(type(model).__name__, "", "torch", reason=failure))
-        outermost.thread.reason = failure
+        _note(model, failure)
         result = self._method(model, *args, **kwargs)
         if may_give_up:  # not before the call: a bad argument is no reason to
             self._failure = failure

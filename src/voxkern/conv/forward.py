@@ -14,8 +14,8 @@ from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name, output_shape
 from voxkern.conv.plan import Plan, plan
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
-from voxkern.norm.forward import fake_statistics, measure
 from voxkern.norm.problem import Measure
+from voxkern.norm.statistics import fake_statistics, measure
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe

@@ -124,6 +124,8 @@ def _checked(
     if earlier is not None or residual is not None:
         check_fused(input, weight, window, earlier, residual)
         if earlier is not None and earlier.shape[-3] == 0:
+            if routing.needs_gradient(earlier):  # it adds zero, and so gets its empty gradient
+                input = input + earlier.sum()
             earlier = None
     if input.dim() < weight.dim():
         earlier, residual = [None if t is None else t[None] for t in (earlier, residual)]

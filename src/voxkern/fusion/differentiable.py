@@ -90,6 +90,13 @@ def spatial_repeats(view: Node) -> tuple[int, ...] | None:
     return tuple(factors[2:]) if same and upsampled.settings == view.settings else None
 
 
+def repeats_of(view: Node) -> list[int]:
+    """How often each axis repeats an element. Views of the two kinds above merge into one that
+    moves unit axes, and then repeats.
+    """
+    return [runs[0].size if runs and runs[0].stride == 0 else 1 for runs in view.settings.axes]
+
+
 def bias_cancels(graph: Graph, conv: Node, norm: Node) -> bool:
     """Whether this norm, which reads the convolution, takes each channel's own mean out again."""
     kind, momentum, _ = norm.settings

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import backward, reference
-from voxkern.norm.problem import Measure, Norm, Problem, output_layout, statistics_layout
+from voxkern.norm.problem import Norm, Problem, output_layout, statistics_layout
 from voxkern.norm.reference import Operands, Running
+from voxkern.norm.statistics import track
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe
@@ -35,9 +36,7 @@ def normalize(
     input, (mean, variance, momentum) = operands.input, running
     given = (mean, variance) if momentum is None else (None, None)
     if momentum is not None and mean is not None:
-        if statistics is None:
-            statistics = measure(input.detach(), Measure.of(norm, input.shape[1]))
-        _update(running, statistics[:2].unbind(), norm.measured_count(input))
+        statistics = track(norm, input, running, statistics)
     if not routing.needs_gradient(*operands):
         return _forward(norm, dtype, False, operands, given, statistics)[0], input
     passes = passes_input and input.requires_grad
@@ -50,26 +49,6 @@ def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftTo
     if routing.needs_gradient(*operands) and routing.may_be_recomputing(*operands, *running[:2]):
         return _DifferentiableInTorch.apply(*operands, norm, running)  # type: ignore[no-any-return]
     return reference.normalize(norm, operands, running)
-
-
-def measure(input: Tensor, wanted: Measure) -> Tensor:
-    """Only the statistics."""
-    return _statistics(input, *wanted)
-
-
-def _update(running: Any, measured: Sequence[Tensor], count: int) -> None:
-    """As in PyTorch, the running variance is unbiased, and an instance norm averages its images."""
-    momentum = running.momentum
-    for kept, new, factor in zip(running[:2], measured, (1, count / (count - 1)), strict=True):
-        share = momentum * factor
-        if new.dim() > 1:  # scaled first, or the sum could overflow
-            new, share = (new * (share / new.shape[0])).sum(0), 1
-        # Unseen by autograd, as PyTorch's own update is: an earlier call may have saved them.
-        kept = kept.detach() if is_compiling() else kept.data
-        # Not `lerp`, which subtracts, and so turns an infinite statistic into NaN.
-        updated = kept.float().mul_(1 - momentum).add_(new, alpha=share)
-        if kept.dtype != torch.float32:
-            kept.copy_(updated)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -176,20 +155,3 @@ def _fake(op: str, *arguments: Any) -> list[Tensor]:
 )
 def _op(*arguments: Any) -> list[Tensor]:
     return _run(Norm.from_flat(*arguments[:6], *arguments[-2:]), *arguments[6:-2])
-
-
-def fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
-    compile_ahead(_cached_statistics, [input], wanted, input.device)
-    return Measure(*wanted).statistics(input.shape).empty(input.device)
-
-
-@opaque("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", fake_statistics)
-def _statistics(input: Tensor, *wanted: Any) -> Tensor:
-    return _cached_statistics(fingerprints([input]), wanted, input.device)(input)[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_statistics(input: Any, wanted: Any, device: torch.device) -> Pipeline:
-    from voxkern.norm.plan import plan_statistics
-
-    return plan_statistics(Layout(*input[0]), Measure(*wanted).norm, describe(device))

@@ -1,5 +1,7 @@
 """The passes of a norm: statistics for each channel, their pooling into groups, and the result."""
 
+from collections.abc import Sequence
+
 import torch
 
 from voxkern.norm import portable
@@ -8,11 +10,12 @@ from voxkern.norm.tiling import add_launch, has_images, split_statistics, tiling
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.layout import Layout, ceil_div
 from voxkern.runtime.pipeline import Buffer, Pipeline
 from voxkern.runtime.triton_launch import constants
 
 _MEASURED_CHANNELS = 32  # by one program. Wider ones leave more pieces than a small input has.
+_TRACKED_CHANNELS = 128
 _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 
@@ -48,6 +51,31 @@ def plan_statistics(input: Layout, norm: Norm, device: Device) -> Pipeline:
         pipeline, norm, pipeline.output(statistics_layout(norm.op, input.shape)), device
     )
     pipeline.kernel = pipeline.steps[0][0].kernel.__name__  # type: ignore[attr-defined]
+    return pipeline
+
+
+def plan_tracking(
+    operands: Sequence[Layout | None], norm: Norm, momentum: float, device: Device
+) -> Pipeline:
+    """It takes the input, its statistics, and the running mean and variance, which it updates.
+    Statistics that are None are measured, and are then its output.
+    """
+    pipeline = Pipeline("triton", *operands)
+    input, statistics, *running = pipeline.inputs
+    if not statistics:
+        statistics = pipeline.output(statistics_layout(norm.op, input.layout.shape))
+        _add_statistics(pipeline, norm, statistics, device)
+    measured, channels = split_statistics(statistics)[:2], input.layout.shape[1]
+    images = measured[0].layout.numel // channels
+    count = input.layout.numel // (images * channels)
+    arguments = {
+        "images": images,
+        "channels": channels,
+        "decay": 1.0 - momentum,
+        "shares": (momentum / images, momentum / images * count / (count - 1)),
+    } | constants(TILE=_TRACKED_CHANNELS)
+    programs, buffers = ceil_div(channels, _TRACKED_CHANNELS), [*running, *measured]
+    add_launch(pipeline, portable.update_running, programs, buffers, arguments, outputs=2)
     return pipeline
 
 

@@ -31,7 +31,8 @@ def standardize(
     ACTIVATION: tl.constexpr,
     RESIDUAL_LAST: tl.constexpr,
 ):
-    at = locate(tl.program_id(0).to(TILE.index), space, TILE)
+    # Last tiles first: L2 still holds what was written or measured last.
+    at = locate((tl.num_programs(0) - 1 - tl.program_id(0)).to(TILE.index), space, TILE)
     channel, image = at[1], at[2]
     values = load(input, at, space, axes, 1, TILE)
     values -= per_channel(means + image * space[1], channel, space)
@@ -118,6 +119,33 @@ def pool_groups(means, variances, remainders, members, TILE: tl.constexpr):
 @triton.jit
 def _gaps(means, remainders, at, exists, pivot):
     return tl.load(means + at, exists, pivot) - pivot + tl.load(remainders + at, exists, 0.0)
+
+
+@triton.jit
+def update_running(
+    running_means,
+    running_variances,
+    means,
+    variances,
+    images,  # with statistics of their own, which are averaged
+    channels,
+    decay,
+    shares,  # of one image's mean, and of its variance, which is thereby made unbiased
+    TILE: tl.constexpr,
+):
+    """Each term is scaled before it is added, or the sum could overflow. Nothing is subtracted, as
+    in `lerp`, which would turn an infinite statistic into NaN.
+    """
+    channel = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    exists = channel < channels
+    for which in tl.static_range(2):
+        running = (running_means, running_variances)[which] + channel
+        measured = (means, variances)[which] + channel
+        total = tl.zeros((TILE,), tl.float32)
+        for _ in range(images):
+            total += tl.load(measured, exists) * shares[which]
+            measured += channels
+        tl.store(running, tl.load(running, exists).to(tl.float32) * decay + total, exists)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def plan(input: Layout, output: Layout, method: Linear | Average) -> Pipeline:
     return _pipeline(portable.average_pool, input, output, arguments)
 
 
-def plan_gradient(gradient: Layout, result: Layout, method: Linear) -> Pipeline:
+def plan_linear_gradient(gradient: Layout, result: Layout, method: Linear) -> Pipeline:
     """One axis at a time, which takes the sum of their taps and not their product. The volume
     shrinks with each pass, so all of them read less than twice the gradient.
     """
@@ -50,7 +50,23 @@ def plan_gradient(gradient: Layout, result: Layout, method: Linear) -> Pipeline:
     return pipeline
 
 
-def _pipeline(kernel: Any, input: Layout, output: Layout, own: dict[str, Any]) -> Pipeline:
+def plan_average_gradient(
+    gradient: Layout, result: Layout, method: Average, adds: bool
+) -> Pipeline:
+    """Its second input lies as the result does, and is None unless it `adds` that."""
+    arguments = {"size": result.shape[2:], "padding": method.padding} | constants(
+        TAPS=method.size,
+        STRIDE=method.stride,
+        READERS=tuple(map(ceil_div, method.size, method.stride)),
+        COUNTS_PADDING=int(method.counts_padding),
+    )
+    added = result if adds else None
+    return _pipeline(portable.average_pool_back, gradient, result, arguments, added)
+
+
+def _pipeline(
+    kernel: Any, input: Layout, output: Layout, own: dict[str, Any], *others: Layout | None
+) -> Pipeline:
     images, channels, *out_size = output.shape
     pixels, across = images * math.prod(out_size), tile_side(channels, 128)
     tile = _TILE_ELEMENTS // across, across
@@ -66,9 +82,9 @@ def _pipeline(kernel: Any, input: Layout, output: Layout, own: dict[str, Any]) -
         "strides": strides,
     } | constants(TILE=tile, INDEX=index_type(2 * input.span, output.span + _TILE_ELEMENTS))
 
-    pipeline = Pipeline("triton", input)
+    pipeline = Pipeline("triton", input, *others)
     programs = ceil_div(pixels, tile[0]) * ceil_div(channels, tile[1])
-    launch = TritonLaunch(kernel, programs, (output, input), arguments | own, warps=4)
+    launch = TritonLaunch(kernel, programs, (output, input, *others), arguments | own, warps=4)
     pipeline.add(launch, pipeline.output(output), *pipeline.inputs)
     pipeline.kernel = f"{kernel.__name__} {tile[0]}x{tile[1]}"
     return pipeline

@@ -110,8 +110,7 @@ def average_pool(
     origin, count = (), 1
     for axis in tl.static_range(3):
         first = position[axis] * stride[axis] - padding[axis]
-        margin = padding[axis] * COUNTS_PADDING
-        count *= tl.minimum(first + TAPS[axis], in_size[axis] + margin) - tl.maximum(first, -margin)
+        count *= _counted(first, TAPS[axis], in_size[axis], padding[axis] * COUNTS_PADDING)
         origin += (first,)
     sums = tl.zeros(TILE, tl.float32)
     for tap in tl.static_range(TAPS[0] * TAPS[1] * TAPS[2]):
@@ -122,6 +121,50 @@ def average_pool(
             offset += at * strides[2 + axis]
         sums += tl.load(input + offset, inside, 0.0).to(tl.float32)
     tl.store(output + pixel * channels + channel, sums / tl.cast(count, tl.float32), exists)
+
+
+@triton.jit
+def average_pool_back(
+    output,
+    input,  # the gradient
+    added,  # laid out like the output
+    pixels,
+    channels,
+    out_size,  # as divisors
+    in_size,
+    strides,
+    size,  # of the output
+    padding,
+    TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    READERS: tl.constexpr,  # for each axis, the most windows that hold one pixel
+    COUNTS_PADDING: tl.constexpr,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    pixel, channel, image, position = _locate(pixels, channels, out_size, TILE, INDEX)
+    input += image * strides[0] + channel * strides[1]
+    exists = (pixel < pixels) & (channel < channels)
+    sums = tl.zeros(TILE, tl.float32)
+    if added is not None:
+        sums += tl.load(added + pixel * channels + channel, exists, 0.0).to(tl.float32)
+    for reader in tl.static_range(READERS[0] * READERS[1] * READERS[2]):
+        offset, count, reads = 0, 1, pixel < pixels
+        for axis in tl.static_range(3):
+            at = (position[axis] + padding[axis]) // STRIDE[axis] - _tap_on(axis, reader, READERS)
+            first = at * STRIDE[axis] - padding[axis]
+            reads &= (at >= 0) & (at < in_size[axis]) & (position[axis] - first < TAPS[axis])
+            count *= _counted(first, TAPS[axis], size[axis], padding[axis] * COUNTS_PADDING)
+            offset += at * strides[2 + axis]
+        share = 1 / tl.where(reads, count, 1).to(tl.float32)
+        sums += tl.load(input + offset, exists & reads, 0.0).to(tl.float32) * share
+    tl.store(output + pixel * channels + channel, sums, exists)
+
+
+@triton.jit
+def _counted(first, taps, size, margin):
+    """Of a window's pixels along one axis, those that its average divides by."""
+    return tl.minimum(first + taps, size + margin) - tl.maximum(first, -margin)
 
 
 @triton.jit

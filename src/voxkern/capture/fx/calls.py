@@ -53,7 +53,9 @@ _TAKE_ANY_STRIDES = (
     "dim numel roll flip unbind repeat where zeros_like ones_like new_ones getattr getitem "
     "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 )
-POOLS = F.max_pool2d, F.max_pool3d, F.max_pool2d_with_indices, F.max_pool3d_with_indices
+MAX_POOLS = F.max_pool2d, F.max_pool3d, F.max_pool2d_with_indices, F.max_pool3d_with_indices
+AVERAGE_POOLS = F.avg_pool2d, F.avg_pool3d
+_CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
 _PLAIN_ATTRIBUTES = "shape", "dtype", "device", "ndim", "T", "mT"
 
 
@@ -223,15 +225,17 @@ def only_reads(node: fx.Node, call: Call) -> bool:
     known = KNOWN.get(call.function)
     if known and known.name in ("layer_norm", "group_norm", "rms_norm", "normalize", "norm"):
         return call.kwargs.get("out") is None
-    if call.function in POOLS:
+    if call.function in MAX_POOLS:
         return True
+    if call.function in _CHANNEL_DROPOUTS:
+        return not call.kwargs["inplace"]
     return node.op != "call_module" and is_pure(call.function, call.kwargs)
 
 
 def ignores_strides(node: fx.Node, call: Call) -> bool:
     """Of a call that only reads: whether its values are the same for operands in any layout."""
     usual = call.function in KNOWN or torch.Tag.pointwise in tags_of(call.name)
-    if not (usual or call.name in _TAKE_ANY_STRIDES.split()) or "dropout" in call.name:
+    if not (usual or call.name in _TAKE_ANY_STRIDES.split()) or draws_by_layout(call):
         return False
     if pooling := re.search(r"pool(\d)d", call.name):  # unbatched, it takes channels for planes
         return bool(example([*call.args, *call.kwargs.values()][0]).dim() == int(pooling[1]) + 2)
@@ -242,6 +246,11 @@ def ignores_strides(node: fx.Node, call: Call) -> bool:
     tensors = filter(is_tensor, [node, *node.all_input_nodes])
     # A copy between devices may still be in flight.
     return len({example(each).device for each in tensors if example(each).dim()}) <= 1
+
+
+def draws_by_layout(call: Call) -> bool:
+    """Its random numbers go to the elements in the order of their memory."""
+    return "dropout" in call.name and call.function not in _CHANNEL_DROPOUTS
 
 
 @functools.cache

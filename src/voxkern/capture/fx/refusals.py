@@ -1,18 +1,26 @@
 """Graphs that would not do what the model's code does, if they ran with no AOTAutograd."""
 
 import ast
+import contextlib
+import dis
 import functools
+import inspect
 import linecache
 import re
 from pathlib import Path
+from types import CodeType
 
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
 
 from voxkern.capture.calls.translation import Unknown, require
 
 _PYTORCH = str(Path(torch.__file__).parent)
+_GENERATORS_EXIT = (
+    contextlib._GeneratorContextManager.__exit__.__code__
+)  # it only asks its generator
 
 
 def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
@@ -30,20 +38,28 @@ def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
     for file, line in set(re.findall(r'File "(.*)", line (\d+)', "\n".join(traces))):
         is_caught = not file.startswith(_PYTORCH) and int(line) in _lines_in_a_try(file)
         require(not is_caught, f"it may catch an op's error, in line {line} of {Path(file).name}")
+    for code in TracingContext.get().traced_code:
+        is_caught = not code.co_filename.startswith(_PYTORCH) and _may_catch_unseen(code)
+        require(not is_caught, f"it may catch an op's error, in {code.co_qualname}")
+
+
+def _may_catch_unseen(code: CodeType) -> bool:
+    """Where an op's own lines do not show it: in a context manager, or in code with no source."""
+    if code.co_name == "__exit__":
+        return code is not _GENERATORS_EXIT
+    if code.co_flags & inspect.CO_GENERATOR or not linecache.getlines(code.co_filename):
+        names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
+        return bool(re.search("CHECK_E(XC|G)_MATCH|PUSH_EXC_INFO POP_TOP", names))
+    return False
 
 
 @functools.lru_cache(maxsize=256)
 def _lines_in_a_try(file: str) -> frozenset[int]:
-    """With a handler, or under `contextlib.suppress`. A graph has no way to reach either."""
+    """With a handler. A graph has no way to reach one."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # such as a notebook's cell
         return frozenset()
-    bodies = [
-        node.body
-        for node in ast.walk(tree)
-        if (isinstance(node, ast.Try) and node.handlers)
-        or (isinstance(node, ast.With) and "suppress(" in "".join(map(ast.unparse, node.items)))
-    ]
+    bodies = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
     spans = (range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in bodies)
     return frozenset(line for span in spans for line in span)

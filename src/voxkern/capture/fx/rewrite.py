@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from voxkern.capture.calls.translation import Unknown, require
 from voxkern.capture.fx import steps
 from voxkern.capture.fx.builder import Builder, layer_of
-from voxkern.capture.fx.calls import POOLS, Call, example, is_tensor, meta_for
+from voxkern.capture.fx.calls import AVERAGE_POOLS, MAX_POOLS, Call, example, is_tensor, meta_for
 from voxkern.capture.fx.segment import Segment
 from voxkern.capture.fx.survey import Survey
-from voxkern.pool.problem import MOST_TAPS, parse_window
+from voxkern.pool.problem import MOST_TAPS, Window, parse_window
+from voxkern.resample import problem as resample
+from voxkern.resample.average import Request
 from voxkern.runtime import routing
 
 # Whether these copy depends on their input's strides.
@@ -81,9 +84,8 @@ class _Rewriting:
 
     def _on_our_op(self, node: fx.Node, call: Call) -> fx.Node | None:
         """Those that no rule fuses, whatever their sizes are."""
-        if call.function not in (*POOLS, F.interpolate):
+        if not (planner := _PLANNERS.get(call.function)):
             return None
-        planner = _interpolation if call.function is F.interpolate else _pooling
         input = call.args[0] if call.args else call.kwargs["input"]
         try:
             meta = meta_for(input)
@@ -102,18 +104,34 @@ class _Rewriting:
         return builder.call(operator.getitem, value, 0)
 
 
-def _pooling(call: Call, rank: int, result: Any) -> list[Any]:
-    names = "input", "kernel_size", "stride", "padding", "dilation", "ceil_mode"
-    named = dict(zip(names, call.args, strict=False)) | call.kwargs
+def _max_pooling(call: Call, rank: int, result: Any) -> list[Any]:
+    window = _window(_named(call, "dilation", "ceil_mode"), rank)
+    require(window.taps <= MOST_TAPS, "its window is too large")
+    return [steps.max_pooling(window, indices=isinstance(result, tuple))]
+
+
+def _average_pooling(call: Call, rank: int, result: Any) -> list[Any]:
+    named = _named(call, "ceil_mode", "count_include_pad", "divisor_override")
+    window = _window(named, rank)
+    require(window.taps <= resample.MOST_TAPS, "its window is too large")
+    require(named.get("divisor_override") is None, "it has a divisor of its own")
+    method = resample.Average(*window[:3], _flag(named.get("count_include_pad", True)))
+    return [steps.average_pooling(Request(method, window.ceil_mode, rank == 2), result.dtype)]
+
+
+def _named(call: Call, *later: str) -> dict[str, Any]:
+    names = "input", "kernel_size", "stride", "padding", *later
+    return dict(zip(names, call.args, strict=False)) | call.kwargs
+
+
+def _window(named: dict[str, Any], rank: int) -> Window:
     size = named["kernel_size"]
     settings = (size, 1), (named.get("stride") or size, 1), (named.get("padding", 0), 0)
     size, stride, padding, dilation = [
         (unit,) * (3 - rank) + _constants(value, rank)
         for value, unit in (*settings, (named.get("dilation", 1), 1))
     ]
-    window = parse_window(size, stride, padding, dilation, bool(named.get("ceil_mode")))
-    require(window.taps <= MOST_TAPS, "its window is too large")
-    return [steps.max_pooling(window, indices=isinstance(result, tuple))]
+    return parse_window(size, stride, padding, dilation, _flag(named.get("ceil_mode", False)))
 
 
 def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
@@ -130,7 +148,14 @@ def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
     require(
         not any(map(is_tensor, size if isinstance(size, (list, tuple)) else ())), "a size is data"
     )
-    return [steps.interpolation(result.dtype, factors, bool(named["align_corners"])), size]
+    return [
+        steps.interpolation(result.dtype, factors, _flag(named["align_corners"] or False)),
+        size,
+    ]
+
+
+def _flag(value: Any) -> bool:
+    return bool(*_constants(value, 1))
 
 
 def _constants(value: Any, rank: int) -> tuple[Any, ...]:
@@ -138,3 +163,10 @@ def _constants(value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple([float(v) if isinstance(v, torch.SymFloat) else v for v in values])
     require(all(isinstance(each, (int, float)) for each in values), "an argument may change")
     return values * rank if len(values) == 1 else values
+
+
+_PLANNERS: dict[Any, Callable[[Call, int, Any], list[Any]]] = {
+    **dict.fromkeys(MAX_POOLS, _max_pooling),
+    **dict.fromkeys(AVERAGE_POOLS, _average_pooling),
+    F.interpolate: _interpolation,
+}

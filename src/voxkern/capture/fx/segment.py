@@ -155,12 +155,12 @@ class Segment:
         return self._builder.call("to", self._operand(node, 0), node.dtype)
 
     def _view(self, node: Node) -> fx.Node:
-        if differentiable.only_moves_unit_axes(node):
-            is_unit = [size == 1 for size in node.shape]
-            return self._builder.call(steps.with_unit_axes, self._operand(node, 0, False), is_unit)
-        factors = [float(factor) for factor in differentiable.spatial_repeats(node) or ()]
-        upsampled = self._builder.call(F.interpolate, self._operand(node, 0), None, factors)
-        return self._builder.call("to", upsampled, node.dtype)  # autocast may widen it
+        factors = differentiable.repeats_of(node)
+        is_unit = [size == factor for size, factor in zip(node.shape, factors, strict=True)]
+        value = self._operand(node, 0, converts=max(factors) > 1)
+        if is_unit != [size == 1 for size in node.inputs[0].shape]:
+            value = self._builder.call(steps.with_unit_axes, value, is_unit)
+        return self._builder.call(steps.repeated, value, factors) if max(factors) > 1 else value
 
     def _cat(self, node: Node) -> fx.Node:
         parts = self._operands(node)

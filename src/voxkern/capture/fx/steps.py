@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.conv import forward as conv_forward
@@ -13,7 +14,7 @@ from voxkern.norm import forward as norm_forward
 from voxkern.norm.reference import Operands, Running
 from voxkern.pool.ops import pool
 from voxkern.pool.problem import Window
-from voxkern.resample import forward as resample_forward
+from voxkern.resample import average, linear
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch, beside_hopper, current_backend, decline
 
@@ -72,6 +73,17 @@ def max_pooling(window: Window, indices: bool) -> Step:
     return max_pool
 
 
+def average_pooling(request: average.Request, dtype: torch.dtype) -> Step:
+    def average_pool(input: Tensor, passes: tuple[bool] = (False,)) -> Any:
+        volume = (input.unsqueeze(2) if request.is_image else input).to(dtype)
+        adds = passes[0] and input.dtype == dtype  # the CPU's autocast widens it
+        results = average.average_pool(volume, request, _left_to_torch(input), adds)
+        output, passed = [each.squeeze(2) if request.is_image else each for each in results]
+        return output, passed if adds else input
+
+    return average_pool
+
+
 def interpolation(dtype: torch.dtype, factors: Sequence[float] | None, corners: bool) -> Step:
     def interpolate(input: Tensor, size: Sequence[int] | None) -> Tensor:
         volume = input if input.dim() == 5 else input.unsqueeze(2)
@@ -79,8 +91,8 @@ def interpolation(dtype: torch.dtype, factors: Sequence[float] | None, corners: 
         if size is None:
             size = list(map(_scaled, input.shape[2:], factors or ()))
         all_factors = factors and (*[1.0] * missing, *factors)
-        request = resample_forward.Request((*[1] * missing, *size), dtype, all_factors, corners)  # type: ignore[arg-type]
-        result = resample_forward.interpolate(volume, request, _left_to_torch(input))
+        request = linear.Request((*[1] * missing, *size), dtype, all_factors, corners)  # type: ignore[arg-type]
+        result = linear.interpolate(volume, request, _left_to_torch(input))
         return result.squeeze(2) if missing else result
 
     return interpolate
@@ -107,6 +119,22 @@ def with_unit_axes(tensor: Tensor, is_unit: Sequence[bool]) -> Tensor:
     """Its other axes stay as they are, whatever their sizes."""
     sizes = iter([size for size in tensor.shape if size != 1])
     return tensor.reshape([1 if unit else next(sizes) for unit in is_unit])
+
+
+def repeated(tensor: Tensor, factors: Sequence[int]) -> Tensor:
+    """Each element, so often along each axis. Nearest upsampling keeps a batch channels-last, but
+    picks its pixels in fp32, which is exact only for some factors and sizes.
+    """
+    axes = list(zip(tensor.shape, factors, strict=True))
+    is_exact = all(
+        n == 1 or ((n == 3 or n.bit_count() == 1) and size * n < 2**22) for size, n in axes
+    )
+    if is_exact and len(axes) in (4, 5) and max(factors[:2]) == 1:
+        upsampled = F.interpolate(tensor, None, [float(factor) for factor in factors[2:]])
+        return upsampled.to(tensor.dtype)  # autocast may widen it
+    for axis, factor in enumerate(factors):
+        tensor = tensor.repeat_interleave(factor, axis) if factor > 1 else tensor
+    return tensor
 
 
 def _left_to_torch(input: Tensor) -> LeftToTorch | None:

@@ -22,7 +22,7 @@ from voxkern.capture.meta import Meta
 from voxkern.capture.purity import QUESTIONS
 from voxkern.runtime.layout import Layout
 
-_ALWAYS_OURS = *calls.POOLS, F.interpolate
+_ALWAYS_OURS = *calls.MAX_POOLS, *calls.AVERAGE_POOLS, F.interpolate
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
 
 
@@ -193,7 +193,8 @@ class Survey:
 
     def _write_elsewhere(self, node: fx.Node, call: Call) -> bool:
         """An activation with `inplace=True` that we do not translate."""
-        if call.function not in KNOWN or not call.kwargs.get("inplace") or "dropout" in call.name:
+        is_write = call.function in KNOWN and call.kwargs.get("inplace")
+        if not is_write or calls.draws_by_layout(call):
             return False
         if call.args[0] not in self._reached or not self._replace_write(node, call.args[0]):
             return False

@@ -73,9 +73,10 @@ def _resample(input: Tensor, back: bool, *request: Any) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(input: Fingerprint, back: bool, request: Request) -> Pipeline:
-    from voxkern.resample.plan import plan, plan_gradient  # imports Triton, which may be missing
+    from voxkern.resample import plan  # imports Triton, which may be missing
 
     source = Layout(*input)
     old, new = (source.shape[2:], request.size)[:: -1 if back else 1]
     method = Linear.of(old, new, request.factors, request.align_corners)
-    return (plan_gradient if back else plan)(source, _result(source, request), method)
+    planner = plan.plan_linear_gradient if back else plan.plan
+    return planner(source, _result(source, request), method)
