@@ -111,6 +111,15 @@ def test_upsampling_beside_a_stride_or_wide_padding(options, backend):
     assert_identical(torch.autograd.grad(output, operands, gradient), [t.float() for t in truths])
 
 
+def test_no_earlier_frames_get_an_empty_gradient():
+    input, weight = integers(1, 8, 3, 3, 3), integers(8, 8, 2, 1, 1)
+    earlier = input[:, :, :0].clone().requires_grad_()
+    with voxkern.backend("triton"):
+        output = voxkern.conv3d(input, weight, earlier=earlier)
+    assert_identical(output.detach(), pytorch_conv(input, weight))
+    assert torch.autograd.grad(output.sum(), earlier)[0].shape == earlier.shape
+
+
 def test_a_bias_reaches_output_padding_past_the_stride():
     operands = [integers(*shape).requires_grad_() for shape in ((1, 1, 3, 3), (1, 1, 3, 3), (1,))]
     with voxkern.backend("torch"):

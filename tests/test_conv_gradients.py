@@ -3,6 +3,7 @@
 import math
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,9 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
 from voxkern.conv.hopper import halo_wgrad, im2col_wgrad
+from voxkern.conv.portable import weight_gradient
 from voxkern.conv.problem import WeightProblem
+from voxkern.reduce.plan import add_reduction
 from voxkern.runtime.layout import Layout
 
 
@@ -261,6 +264,31 @@ def test_every_fusion_at_once(backend):
     found = gradients_on(backend, partial(fused, voxkern.conv3d), operands, lambda _: gradient)
     truths = pytorch_gradients(partial(fused, pytorch_conv), operands, gradient)
     assert_identical(found, [truth.half() for truth in truths])
+
+
+@pytest.mark.parametrize(
+    ("weight", "options", "totals"),
+    [
+        ((64, 128, 1, 1), {}, True),
+        ((136, 24, 1, 2), {"padding": 1}, True),
+        ((8, 16, 1, 1), {}, True),
+        ((8, 136, 1, 1), {}, False),
+        ((136, 24, 2, 2, 2), {"stride": 2, "transposed": True}, True),
+        ((16, 8, 1, 3), {"stride": (1, 3), "transposed": True}, True),
+        ((16, 8, 2, 2), {"stride": 2, "output_padding": 1, "transposed": True}, False),
+        ((16, 8, 2, 2), {"stride": 2, "padding": 1, "transposed": True}, False),
+        ((16, 8, 3, 3), {"stride": 2, "transposed": True}, False),
+    ],
+    ids=str,
+)
+def test_the_weights_kernel_totals_the_biass_gradient(weight, options, totals):
+    transposed, rank = "transposed" in options, len(weight) - 2
+    size = ((19, 61) if torch.cuda.is_available() else (5, 7)) + (3,) * (rank - 2)
+    shapes = (2, weight[not transposed], *size), weight, (weight[transposed],)
+    operands = [integers(*shape, dtype=F16) for shape in shapes]
+    with mock.patch.object(weight_gradient, "add_reduction", wraps=add_reduction) as totalled:
+        assert_all_exact("triton", operands, **options)
+    assert totalled.called == totals
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -64,6 +64,7 @@ BACKWARD = {
     "wide": problem_of((2, 128, 32, 32, 32), (256, 128, 3, 3, 3), stride=2, padding=1),
     "stem": problem_of((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), last=False, padding=1),
     "head": problem_of((2, 32, 64, 64, 64), (3, 32, 1, 1, 1)),
+    "pointwise": problem_of((2, 32, 64, 64, 64), (64, 32, 1, 1, 1)),
     "few": problem_of((8, 4, 96, 96, 96), (4, 4, 5, 5, 5), padding=2),
     "fp32": problem_of((1, 64, 256, 256), (64, 64, 2, 2), F32, stride=2),
 }
@@ -72,7 +73,7 @@ BACKWARD = {
 def pipelines(device):
     for name, problem in BACKWARD.items():
         operands = problem.output(), problem.input, problem.weight, problem.window
-        backward = Backward(*operands, (problem.dtype, F32, None))
+        backward = Backward(*operands, (problem.dtype, F32, F32))
         yield f"{name} backward", plan_backward(backward, device, "triton").pipeline
     for op in ("group_norm", "rms_norm"):
         input = Layout.dense((2, 32, 64, 64, 64), BF16, channels_last=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,7 @@ class Backward(NamedTuple):
 
 class BackwardPlan(NamedTuple):
     pipeline: Pipeline  # from gradient, input and weight to the results of the parts that are ours
-    parts: Sequence[Plan | None]  # for the input, the weight and the bias
+    parts: Sequence[Plan | None]  # for the input, the weight and the bias, which may share one
     adds: bool = False  # the pipeline also takes `added`, and its kernel adds that
 
 
@@ -84,9 +84,11 @@ def plan_backward(problem: Backward, device: Device, backend: str) -> BackwardPl
             of_input += None, None, pipeline.add_input(problem.added)
 
     pixels = (gradient, input) if problem.window.transposed else (input, gradient)
-    for part, operands in zip(parts, (of_input, pixels, (gradient,)), strict=True):
-        if isinstance(part, Pipeline):
-            pipeline.include(part, *operands)
+    operands = of_input, pixels, (gradient,)
+    ours = {part: operands[parts.index(part)] for part in parts if isinstance(part, Pipeline)}
+    outputs = {part: list(map(pipeline.output, part.outputs)) for part in ours}
+    for part in reversed(ours):  # the input's gradient last, so that its reader finds it in L2
+        pipeline.include(part, *ours[part], outputs=outputs[part])
     return BackwardPlan(pipeline, parts, adds=len(of_input) > 2)
 
 
@@ -94,15 +96,22 @@ def _plan_parts(problem: Backward, device: Device, backend: str) -> list[Plan | 
     from voxkern.reduce.plan import plan as plan_reduction
 
     of_input, of_weight, of_bias = problem.results()
-    summed = (0, *range(2, len(problem.gradient.shape)))
-    return [
+    parts: list[Any] = [
         of_input and _plan_input(problem, device, backend),
         of_weight and _plan_weight(problem, of_weight, device, backend),
-        of_bias
-        and plan_reduction(
-            Reduction("sum", problem.gradient, summed, False, of_bias.dtype), device
-        ),
     ]
+    if not of_bias:
+        return [*parts, None]
+    if of_weight and getattr(parts[1], "family", "") == "weight_gemm":
+        from voxkern.conv.portable import weight_gradient
+
+        layer, transposed = _weight_problem(problem, of_weight), problem.window.transposed
+        if weight_gradient.can_total(layer, of_input=transposed):
+            both = weight_gradient.plan(layer, device, total=of_bias, of_input=transposed)
+            return [parts[0], both, both]
+    summed = (0, *range(2, len(problem.gradient.shape)))
+    reduction = Reduction("sum", problem.gradient, summed, False, of_bias.dtype)
+    return [*parts, plan_reduction(reduction, device)]
 
 
 def _is_worth_one_copy(problem: Backward) -> bool:

@@ -75,12 +75,14 @@ class Pipeline:
     def add(self, launch: Launch, *buffers: Buffer | None) -> None:
         self.steps.append((launch, buffers))
 
-    def include(self, other: "Pipeline", *inputs: Buffer | None) -> list[Buffer]:
-        """Run another pipeline on these buffers. Its outputs become outputs of this one.
+    def include(
+        self, other: "Pipeline", *inputs: Buffer | None, outputs: list[Buffer] | None = None
+    ) -> list[Buffer]:
+        """Run another pipeline on these buffers. By default its outputs are new ones of this one.
 
         Its scratch memory is free again once its steps have run.
         """
-        outputs = list(map(self.output, other.outputs))
+        outputs = outputs or list(map(self.output, other.outputs))
         scratch = self.scratch_at(self._held_bytes, other.scratch_bytes)
         self.add_all(other, inputs, outputs, scratch)
         return outputs

@@ -7,6 +7,7 @@
                       +------------------+
 
 The result is small and the summed axis long, so that axis is cut into pieces (see pieces.py).
+A bias's gradient is the sum of one operand over the pixels: a further product, with ones.
 """
 
 import triton
@@ -19,6 +20,7 @@ from voxkern.runtime.indexing import offsets, split, tiles_over
 @triton.jit
 def weight_gemm(
     pieces,  # dense: piece, out channel, depth, height, width, in channel
+    totals,  # or None. Dense: piece, and then the channels, or if TOTALS_INPUT the terms
     input,
     gradient,
     pixels,  # of the gradient, over the whole batch
@@ -39,6 +41,7 @@ def weight_gemm(
     VECTORS: tl.constexpr,  # whether it is read along its channels, and not its pixels
     GRADIENT_VECTOR: tl.constexpr,
     PADDED: tl.constexpr,
+    TOTALS_INPUT: tl.constexpr,
     TF32: tl.constexpr,
     TILE_TERMS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
@@ -67,6 +70,12 @@ def weight_gemm(
 
     sums = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
     lost = tl.zeros((TILE_TERMS, TILE_CHANNELS), tl.float32)
+    # So many rows take the same kind of instruction as the main product. With two kinds, Triton
+    # gives an operand too few stages for the asynchronous one.
+    ROWS: tl.constexpr = min(TILE_TERMS, 64)
+    ones = tl.full((TILE_PIXELS, 16) if TOTALS_INPUT else (ROWS, TILE_PIXELS), 1, tl.float32)
+    ones = ones.to(input.dtype.element_ty)
+    total = tl.zeros((TILE_TERMS, 16) if TOTALS_INPUT else (ROWS, TILE_CHANNELS), tl.float32)
     for step in range(piece, tiles_over(pixels, TILE_PIXELS), count):
         pixel = step * TILE_PIXELS + tl.arange(0, TILE_PIXELS).to(INDEX)
 
@@ -86,10 +95,19 @@ def weight_gemm(
 
         left, right = patches.T if VECTORS[0] else patches, slopes if VECTORS[1] else slopes.T
         sums, lost = multiply_add(left, right, sums, lost, TF32)
+        if totals is not None:
+            total = tl.dot(left, ones, total) if TOTALS_INPUT else tl.dot(ones, right, total)
 
     row = (piece * groups + group) * GROUP_CHANNELS[1] + channel
     wanted = (term < TERMS)[:, None] & (channel < GROUP_CHANNELS[1])[None, :]
     tl.store(pieces + row[None, :] * TERMS + term[:, None], sums, wanted)
+    if totals is not None:
+        WIDTH: tl.constexpr = TERMS if TOTALS_INPUT else GROUP_CHANNELS[1]
+        own, other = (term, channel) if TOTALS_INPUT else (channel, term)
+        total = total if TOTALS_INPUT else total.T
+        column = tl.arange(0, total.shape[1])[None, :]
+        is_first = (own < WIDTH)[:, None] & (column == 0) & (tl.min(other) == 0)
+        tl.store(totals + piece * WIDTH + own[:, None] + column, total, is_first)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Tile, pieces and operand layouts for the weight gradient's matrix product."""
 
 import math
+import operator
 
 import torch
 
@@ -9,6 +10,8 @@ from voxkern.conv.pieces import add_piece_sums, most_pieces
 from voxkern.conv.portable.plan import Tile, strides_of
 from voxkern.conv.portable.weight_gemm import weight_gemm
 from voxkern.conv.problem import WeightProblem
+from voxkern.reduce.plan import add_reduction
+from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.axes import axes_of, divisor, walk
 from voxkern.runtime.device import Device
 from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
@@ -36,8 +39,30 @@ def choose_tile(problem: WeightProblem, device: Device) -> Tile:
     return tile if 2 * staged <= device.shared_bytes else tile._replace(pixels=tile.pixels // 2)
 
 
-def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pipeline:
-    """Plan with the rule's tile, or with the one given."""
+def can_total(problem: WeightProblem, of_input: bool) -> bool:
+    """Whether the kernel should also sum the gradient, or the input: where it reads each element
+    once, waits for memory, and has registers to spare.
+    """
+    window, size = problem.window, problem.result.shape[2:]
+    if window.groups > 1 or problem.gradient.dtype.itemsize > 2 or not all(_vectors(problem)):
+        return False
+    if not of_input:
+        return math.prod(problem.result.shape[1:]) <= 128 and problem.result.numel <= 128 * 64
+    covered = tuple(map(operator.mul, problem.gradient.shape[2:], size))
+    tiles = (window.stride, covered) == (size, problem.input.shape[2:])
+    return tiles and not any(window.before) and max(window.dilation) == 1
+
+
+def plan(
+    problem: WeightProblem,
+    device: Device,
+    tile: Tile | None = None,
+    total: Layout | None = None,
+    of_input: bool = False,
+) -> Pipeline:
+    """Plan with the rule's tile, or with the one given. `total` is a second output, as `can_total`
+    has it: one sum for each channel.
+    """
     volume, vectors = problem.as_volume(), _vectors(problem)
     tile, window = tile or choose_tile(problem, device), volume.window
     pipeline = Pipeline("triton", volume.input, volume.gradient)
@@ -63,6 +88,10 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], window.padding, strict=True)
     ]
     pieces = Layout((count * problem.result.numel,), (1,), torch.float32)
+    totals = None
+    if total:
+        shape = count * (terms // channels[0] if of_input else 1), total.numel
+        totals = pipeline.scratch(Layout.dense(shape, torch.float32, channels_last=False))
     arguments = {
         "pixels": pixels,
         "count": count,
@@ -81,6 +110,7 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
         VECTORS=vectors,
         GRADIENT_VECTOR=gradient.vector if vectors[1] else 1,
         PADDED=tuple(any(sides) for sides in window.padding),
+        TOTALS_INPUT=of_input,
         TF32=problem.tf32,
         TILE_TERMS=tile.terms,
         TILE_CHANNELS=tile.channels,
@@ -93,11 +123,14 @@ def plan(problem: WeightProblem, device: Device, tile: Tile | None = None) -> Pi
             pieces.span + tile.terms,
         ),
     )
-    tensors = pieces, input, gradient
+    tensors = pieces, totals and totals.layout, input, gradient
     launch = TritonLaunch(
-        weight_gemm, products * count, tensors, arguments, tile.warps, tile.stages
+        weight_gemm, products * count, tensors, arguments, tile.warps, tile.stages, outputs=2
     )
-    add_piece_sums(pipeline, pipeline.output(problem.result), count, launch, *operands)
+    add_piece_sums(pipeline, pipeline.output(problem.result), count, launch, totals, *operands)
+    if total and totals:
+        adding = Reduction("sum", totals.layout, (0,), False, total.dtype)
+        add_reduction(pipeline, adding, device, [totals], [pipeline.output(total)])
     pipeline.kernel = f"weight_gemm {tile} in {count} pieces"
     return pipeline
 
