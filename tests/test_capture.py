@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import weakref
+from collections import UserList
 from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
@@ -236,6 +237,10 @@ def test_a_context_manager_that_catches_nothing_is_captured():
     assert not as_stock(code)
 
 
+def test_a_sequence_that_catches_its_own_end_is_captured():
+    assert not as_stock(lambda model, x: block(model, x) * sum(model.few), few=UserList([1, 2]))
+
+
 def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks():
     def pack(tensor):
         tensor.max()  # as a hook that compresses would
@@ -248,18 +253,31 @@ def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks():
     assert not as_stock(block, use)
 
 
-def test_a_counter_of_steps_needs_no_new_graphs():
+def test_attention_under_the_callers_hooks():
     def code(model, x):
-        model.steps += 1
-        return block(model, x) * model.steps
+        tokens = model.first(x).flatten(2).mT.contiguous().unflatten(2, (2, -1)).transpose(1, 2)
+        mask = x.new_zeros(12, 16)[:, :12]
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, mask)
 
     def use(model):
-        three_steps(model)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            three_steps(model)
-        return model.steps
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return one_step(model)
 
-    assert not as_stock(code, use, steps=2)
+    as_stock(code, use)
+
+
+def test_an_average_that_we_leave_gets_stocks_layout():
+    """On CUDA, PyTorch's channels-last backward pass ignores the padding."""
+
+    def use(model):
+        pooled = model(image())
+        waiting = [pooled.grad_fn]
+        while "AvgPool" not in waiting[0].name():
+            waiting = waiting[1:] + [each for each, _ in waiting[0].next_functions if each]
+        assert waiting[0]._saved_self.is_contiguous()
+        loss_of(pooled).backward()
+
+    as_stock(lambda model, x: F.avg_pool2d(model.first(x), 31, 1, 15).sin(), use)
 
 
 @pytest.mark.parametrize(

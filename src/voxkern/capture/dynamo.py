@@ -34,7 +34,6 @@ _SETTINGS = {
     "trace_numpy": False,  # which would draw other random numbers
     "rewrite_assert_with_torch_assert": False,  # which would raise another error
     "optimize_ddp": False,  # our graph has no single backward node to split
-    "allow_unspec_int_on_nn_module": True,  # or a counter of steps would need a graph for each
     "suppress_errors": False,
     "recompile_limit": 256,  # our caller chooses when to stop
 }

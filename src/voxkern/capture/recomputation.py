@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from voxkern.permute.ops import contiguous
 
@@ -47,13 +47,21 @@ class Recomputations:
 
 
 def _in_stock_order(pack: Any, unpack: Any) -> AbstractContextManager[None]:
-    """A caller's own hook may depend on strides, as one that flattens with `view` does."""
+    """A caller's own hook may depend on strides, as one that flattens with `view` does. So may a
+    backward pass, as attention's does, which therefore gets a tensor back as it saved it.
+    """
 
-    def pack_contiguous(tensor: Tensor) -> Any:
-        may_be_ours = tensor.dim() in (4, 5) and not isinstance(tensor, torch.nn.Parameter)
-        return pack(contiguous(tensor) if may_be_ours else tensor)
+    def pack_contiguous(tensor: Tensor) -> tuple[Any, bool]:
+        is_volume = tensor.dim() in (4, 5) and tensor.layout == torch.strided
+        may_be_ours = is_volume and not (isinstance(tensor, nn.Parameter) or tensor.is_contiguous())
+        moves = may_be_ours and tensor.movedim(1, -1).is_contiguous()
+        return pack(contiguous(tensor) if moves else tensor), moves
 
-    return torch.autograd.graph.saved_tensors_hooks(pack_contiguous, unpack)
+    def unpack_as_saved(packed: tuple[Any, bool]) -> Any:
+        tensor = unpack(packed[0])
+        return contiguous(tensor.movedim(1, -1)).movedim(-1, 1) if packed[1] else tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_contiguous, unpack_as_saved)
 
 
 def _is_in_backward() -> bool:

@@ -69,6 +69,10 @@ class Builder:
         """In the stock layout. It `copies` a value that may share memory, where stock's is new."""
         return self.graph.call_function(reordered, (value, stock_layout(old).inner_first(), copies))
 
+    def in_stock_layout(self, old: fx.Node) -> fx.Node:
+        value = self.value_of(old)
+        return self.handed_out(old, value, False) if is_tensor(old) else value
+
     def offer_passing(self, step: fx.Node, operands: Sequence[int], first: int) -> None:
         """The step can return these of its operands, as its results from `first` on."""
         step.meta["passes"] = operands, first

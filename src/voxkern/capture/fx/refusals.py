@@ -39,7 +39,9 @@ def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
         is_caught = not file.startswith(_PYTORCH) and int(line) in _lines_in_a_try(file)
         require(not is_caught, f"it may catch an op's error, in line {line} of {Path(file).name}")
     for code in TracingContext.get().traced_code:
-        is_caught = not code.co_filename.startswith(_PYTORCH) and _may_catch_unseen(code)
+        is_caught = not code.co_filename.startswith((_PYTORCH, "<frozen")) and _may_catch_unseen(
+            code
+        )
         require(not is_caught, f"it may catch an op's error, in {code.co_qualname}")
 
 

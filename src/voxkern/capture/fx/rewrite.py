@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +73,11 @@ class _Rewriting:
             value = builder.graph.node_copy(node, builder.value_of)
             vars(value).update(vars(node))  # such as where Dynamo found an input
         else:
-            value = builder.graph.node_copy(node, lambda each: builder.taken_in(each, False))
+            take = partial(builder.taken_in, converts=False)
+            # Given our layout, PyTorch's 3D pool makes a slow copy, and on CUDA the backward pass
+            # of its 2D one ignores the padding.
+            is_average = call.function in AVERAGE_POOLS
+            value = builder.graph.node_copy(node, builder.in_stock_layout if is_average else take)
             builder.hidden.add(value)
             if node.op == "call_method" and call.args[0] in hidden:
                 value.target = _WITHOUT_FAILING.get(call.name, value.target)
