@@ -245,7 +245,9 @@ def test_lazy_and_parametrised_layers():
     normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3))
     model = voxkern.accelerate(nn.Sequential(nn.LazyConv2d(4, 3), normed).to(DEVICE))
     input = randn(1, 3, 7, 7)
-    assert [call.backend for call in voxkern.explain(model, input)] == ["triton"] * 2
+    whole, *layers = voxkern.explain(model, input)
+    assert "a lazy layer" in whole.reason
+    assert [call.backend for call in layers] == ["triton"] * 2
     torch.testing.assert_close(model(input), voxkern.restore(model)(input))
 
 
