@@ -197,11 +197,9 @@ def test_a_nan_that_the_stride_leaves_unread_reaches_no_gradient(shape):
     truths = pytorch_gradients(theirs, (input, weight), gradient, stride=2)
     for axis in range(2, len(shape)):
         input.select(axis, -1).fill_(math.nan)
-    found = []
-    calls = voxkern.explain(
-        lambda: found.extend(
-            gradients_on("hopper", ours, (input, weight), lambda _: gradient, stride=2)
-        )
-    )
+    found = gradients_on("hopper", ours, (input, weight), lambda _: gradient, stride=2)
+    leaves = input.requires_grad_(), weight.requires_grad_()
+    with voxkern.backend("hopper"):
+        calls = voxkern.explain(lambda: ours(*leaves, stride=2).backward(gradient))
     assert [call.kernel.split()[0] for call in calls[1:]] == ["halo_transposed", "halo_wgrad"]
     assert_identical(found, [truth.half() for truth in truths])
