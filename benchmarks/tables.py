@@ -296,7 +296,7 @@ def modes(*names: str) -> Rows:
     yield ["Model", "Mode", "ms", "Over voxkern", "Peak memory, GB", "Error, %"]
     for found in map(model, names):
         ours = result(found)
-        for each in (ours, *sorted(found.rivals, key=lambda rival: rival.median_ms)):
+        for each in (ours, *sorted(found.results[1:], key=lambda other: other.median_ms)):
             over = f"{each.median_ms / ours.median_ms:.2f}"
             yield [
                 MODELS[found.case.name] if each is ours else "",
@@ -356,6 +356,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         modes, "wan2.1-decode", "hunyuan-decode", "qwen-image-decode", "ltx2-decode", "nnunet-infer"
     ),
     "vaes-shipped": other_vaes,
+    "both-lines": partial(modes, "monai-unet"),
     "unets": partial(modes, "nnunet", "basicunet", "nnunet-anisotropic"),
     "other-steps": partial(modes, "mednext", "resnet50", "convnext-t"),
     **{each: partial(versus, each) for each in ("conv-contiguous", "conv-small")},
