@@ -371,6 +371,25 @@ def test_only_what_comes_from_a_monai_tensor_is_one(asks):
     assert ("MetaTensor" in as_stock(code, use)) == asks
 
 
+@pytest.mark.parametrize("kind", [nn.InstanceNorm2d, nn.BatchNorm2d])
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda _, x: x,
+        lambda _, x: F.relu(x),
+        lambda model, x: F.prelu(x, model.gain),
+        lambda model, x: x * model.gain.view(-1, 1, 1),
+    ],
+)
+def test_running_statistics_at_the_end_of_a_checkpoint(kind, after):
+    def use(model):
+        model.norm = kind(CHANNELS, track_running_stats=True, device=DEVICE)
+        checkpoint(model, image(), use_reentrant=False).sin().mean().backward()
+        return model.norm.running_mean, model.norm.running_var
+
+    assert not as_stock(lambda model, x: after(model, model.norm(model.first(x))), use)
+
+
 def test_a_checkpoint_of_a_module_that_needs_ever_new_graphs(monkeypatch):
     monkeypatch.setattr("voxkern.capture.training._MOST_GRAPHS", 2)
 

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import backward, reference
-from voxkern.norm.problem import Norm, Problem, output_layout, statistics_layout
+from voxkern.norm.problem import Measure, Norm, Problem, output_layout, statistics_layout
 from voxkern.norm.reference import Operands, Running
-from voxkern.norm.statistics import track
+from voxkern.norm.statistics import measure, track
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe
 from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
 from voxkern.runtime.library import applier, is_compiling, opaque
+from voxkern.runtime.nonlinearity import IDENTITY
 from voxkern.runtime.pipeline import Pipeline
 from voxkern.runtime.rehearsal import compile_ahead
 
@@ -35,12 +36,21 @@ def normalize(
     """
     input, (mean, variance, momentum) = operands.input, running
     given = (mean, variance) if momentum is None else (None, None)
-    if momentum is not None and mean is not None:
-        statistics = track(norm, input, running, statistics)
+    tracks = momentum is not None and mean is not None
     if not routing.needs_gradient(*operands):
+        statistics = track(norm, input, running, statistics) if tracks else statistics
         return _forward(norm, dtype, False, operands, given, statistics)[0], input
+    # A checkpoint's recomputation stops at the last tensor that is saved. PyTorch's instance norm
+    # has not updated its statistics by then, unless an activation follows.
+    tracks_last = tracks and norm.op == "instance_norm" and norm.activation == IDENTITY
+    if tracks and not tracks_last:
+        statistics = track(norm, input, running, statistics)
+    elif tracks and statistics is None:
+        statistics = measure(input.detach(), Measure.of(norm, input.shape[1]))
     passes = passes_input and input.requires_grad
     results = _differentiable(*operands, *given, statistics, norm, dtype, passes)
+    if tracks_last:
+        track(norm, input, running, statistics)
     return results[0], results[1] if passes else input
 
 
