@@ -91,8 +91,8 @@ def _gradients(
         op = op_name(Window(*call[4:]))
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:
-                with trace.labelled("", "add" * (adds and name == "input")):
-                    trace.note(f"{op} {name} gradient", part, input, weight)
+                fused = "add" * (adds and name == "input")
+                trace.note(f"{op} {name} gradient", part, input, weight, fused=fused)
     results = pipeline(gradient, input, weight, *[added] * adds) if pipeline.steps else []
     if needs_torch:
         problem = _problem([key and Layout(*key) for key in operands], call)

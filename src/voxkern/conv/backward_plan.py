@@ -85,6 +85,7 @@ def plan_backward(problem: Backward, device: Device, backend: str) -> BackwardPl
 
     pixels = (gradient, input) if problem.window.transposed else (input, gradient)
     operands = of_input, pixels, (gradient,)
+    # A pipeline that serves both the weight and the bias runs once, on the weight's operands.
     ours = {part: operands[parts.index(part)] for part in parts if isinstance(part, Pipeline)}
     outputs = {part: list(map(pipeline.output, part.outputs)) for part in ours}
     for part in reversed(ours):  # the input's gradient last, so that its reader finds it in L2

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.conv import borders, reference, upsampled
+from voxkern.conv.arguments import Window
 from voxkern.conv.backward import Call, of_plain, plus
 from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
@@ -29,7 +30,7 @@ def gradients(
 
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
-    if call.window.phases > 1 and max(call.window.stride) > 1:
+    if _writes_upsampling(call.window):
         return _of_written_upsampling(gradient, input, weight, earlier, needed, added, call)
     if earlier is not None or any(call.window.replicate):
         return _of_bordered(gradient, input, weight, earlier, needed, added, call)
@@ -57,6 +58,11 @@ def _of_upsampled(
     return found
 
 
+def _writes_upsampling(window: Window) -> bool:
+    """With a stride along another axis, which no transposed layer has."""
+    return window.phases > 1 and max(window.stride) > 1
+
+
 def _of_written_upsampling(
     gradient: Tensor,
     input: Tensor,
@@ -66,7 +72,6 @@ def _of_written_upsampling(
     added: Sequence[Tensor | None],
     call: Call,
 ) -> list[Tensor | None]:
-    """For a stride along another axis, which no transposed layer has."""
     window = call.window
     input = reference.upsampled(input, window)
     earlier = None if earlier is None else reference.upsampled(earlier, window)
@@ -144,7 +149,7 @@ def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: tor
     """The backends that the input's and the weight's gradient will take, for `explain`."""
     (padding, window), weight = borders.split(forward.window), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)
-    if window.phases > 1 and max(window.stride) > 1:
+    if _writes_upsampling(window):
         sizes = map(int.__mul__, forward.joined_shape[2:], window.upsample)
         padding, window = borders.split(forward.window._replace(upsample=padding.upsample))
         shape = borders.bordered_shape((*shape[:2], *sizes), padding)

@@ -68,7 +68,7 @@ def _unless_it_counts_pixels(
     waiting = [found] if found else []
     while waiting:
         new = waiting.pop()
-        if new.op == "view" and not (only_moves_unit_axes(new) or spatial_repeats(new)):
+        if new.op == "view" and not (only_moves_unit_axes(new) or only_upsamples(new)):
             return None
         waiting += [source for source in new.inputs if source and not graph.readers[source]]
     return found
@@ -79,15 +79,13 @@ def only_moves_unit_axes(view: Node) -> bool:
     return sizes[0] == sizes[1] and bool(view.settings == Strided.contiguous(view.shape))
 
 
-def spatial_repeats(view: Node) -> tuple[int, ...] | None:
-    """Its factors, if it is nearest upsampling."""
+def only_upsamples(view: Node) -> bool:
     source = view.inputs[0]
     if len(view.shape) != len(source.shape) or len(view.shape) not in (4, 5):
-        return None
-    factors = [max(new // old, 1) for old, new in zip(source.shape, view.shape, strict=True)]
-    upsampled = repeated(source, [1, 1, *factors[2:]])
+        return False
+    upsampled = repeated(source, [1, 1, *repeats_of(view)[2:]])
     same = upsampled.op == "view" and upsampled.inputs[0] is source
-    return tuple(factors[2:]) if same and upsampled.settings == view.settings else None
+    return same and bool(upsampled.settings == view.settings)
 
 
 def repeats_of(view: Node) -> list[int]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import backward, reference
-from voxkern.norm.problem import Measure, Norm, Problem, output_layout, statistics_layout
+from voxkern.norm.problem import Norm, Problem, output_layout, statistics_layout
 from voxkern.norm.reference import Operands, Running
-from voxkern.norm.statistics import measure, track
+from voxkern.norm.statistics import measure_unless_given, track
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import LeftToTorch
 from voxkern.runtime.device import describe
@@ -37,16 +37,17 @@ def normalize(
     input, (mean, variance, momentum) = operands.input, running
     given = (mean, variance) if momentum is None else (None, None)
     tracks = momentum is not None and mean is not None
-    if not routing.needs_gradient(*operands):
-        statistics = track(norm, input, running, statistics) if tracks else statistics
-        return _forward(norm, dtype, False, operands, given, statistics)[0], input
+    needs_gradient = routing.needs_gradient(*operands)
     # A checkpoint's recomputation stops at the last tensor that is saved. PyTorch's instance norm
     # has not updated its statistics by then, unless an activation follows.
-    tracks_last = tracks and norm.op == "instance_norm" and norm.activation == IDENTITY
-    if tracks and not tracks_last:
+    is_bare_instance_norm = norm.op == "instance_norm" and norm.activation == IDENTITY
+    tracks_last = tracks and needs_gradient and is_bare_instance_norm
+    if tracks_last:
+        statistics = measure_unless_given(norm, input, statistics)
+    elif tracks:
         statistics = track(norm, input, running, statistics)
-    elif tracks and statistics is None:
-        statistics = measure(input.detach(), Measure.of(norm, input.shape[1]))
+    if not needs_gradient:
+        return _forward(norm, dtype, False, operands, given, statistics)[0], input
     passes = passes_input and input.requires_grad
     results = _differentiable(*operands, *given, statistics, norm, dtype, passes)
     if tracks_last:

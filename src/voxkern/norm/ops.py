@@ -122,7 +122,7 @@ def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
             f"group_norm needs more than one value a group, but input has shape "
             f"{tuple(input.shape)}"
         )
-    if measures and norm.measured_count(input) == 1:
+    if measures and norm.measured_count(input.shape) == 1:
         raise ValueError(
             f"{norm.op} needs more than one value a channel, but input has shape "
             f"{tuple(input.shape)}"

@@ -67,7 +67,7 @@ def plan_tracking(
         _add_statistics(pipeline, norm, statistics, device)
     measured, channels = split_statistics(statistics)[:2], input.layout.shape[1]
     images = measured[0].layout.numel // channels
-    count = input.layout.numel // (images * channels)
+    count = norm.measured_count(input.layout.shape)
     arguments = {
         "images": images,
         "channels": channels,

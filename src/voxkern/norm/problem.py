@@ -34,8 +34,8 @@ class Norm(NamedTuple):
         """The axes that each channel's statistics span."""
         return (0,) * (self.op == "batch_norm") + tuple(range(2, rank))
 
-    def measured_count(self, input: Tensor) -> int:
-        return math.prod([input.shape[dim] for dim in self.measured_dims(input.dim())])
+    def measured_count(self, shape: Sequence[int]) -> int:
+        return math.prod([shape[dim] for dim in self.measured_dims(len(shape))])
 
 
 class Measure(NamedTuple):

@@ -18,6 +18,12 @@ def measure(input: Tensor, wanted: Measure) -> Tensor:
     return _statistics(input, *wanted)
 
 
+def measure_unless_given(norm: Norm, input: Tensor, statistics: Tensor | None) -> Tensor:
+    if statistics is None:
+        return measure(input.detach(), Measure.of(norm, input.shape[1]))
+    return statistics
+
+
 def track(norm: Norm, input: Tensor, running: Any, statistics: Tensor | None) -> Tensor:
     """Update the running statistics, and return the input's, which are measured unless given.
 
@@ -25,9 +31,8 @@ def track(norm: Norm, input: Tensor, running: Any, statistics: Tensor | None) ->
     """
     mean, variance, momentum = running
     if is_compiling() or not (mean.is_contiguous() and variance.is_contiguous()):
-        if statistics is None:
-            statistics = measure(input.detach(), Measure.of(norm, input.shape[1]))
-        _update_in_torch(running, statistics, norm.measured_count(input))
+        statistics = measure_unless_given(norm, input, statistics)
+        _update_in_torch(running, statistics, norm.measured_count(input.shape))
         return statistics
     tensors = input, statistics, mean, variance
     measured = _cached_tracking(fingerprints(tensors), norm, momentum, input.device)(*tensors)

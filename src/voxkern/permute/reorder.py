@@ -55,9 +55,7 @@ def _copied(tensor: Tensor, inner_first: Sequence[int]) -> Tensor:
         layout = Layout.ordered(tensor.shape, tensor.dtype, inner_first)
         return layout.empty(tensor.device).copy_(tensor)
     pipeline = _cached_plan(fingerprint(tensor), inner_first)
-    if trace.is_listening():
-        with trace.labelled("", "layout"):
-            trace.note("copy", pipeline, tensor)
+    trace.note("copy", pipeline, tensor, fused="layout")
     return pipeline(tensor)[0]
 
 

@@ -143,9 +143,7 @@ def _backward(
 ) -> Tensor:
     adds = added is not None
     pipeline = _cached_gradient_plan(shape, gradient.dtype, channels_last, window, adds)
-    if trace.is_listening():
-        with trace.labelled("", "add" * adds):
-            trace.note("max_pool3d gradient", pipeline, gradient)
+    trace.note("max_pool3d gradient", pipeline, gradient, fused="add" * adds)
     added = None if added is None else _dense(added, channels_last)
     return pipeline(_dense(gradient, channels_last), _dense(taps, channels_last), added)[0]
 

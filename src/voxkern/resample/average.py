@@ -24,9 +24,8 @@ _CHANNELS_LAST = 1, 4, 3, 2, 0
 class Request(NamedTuple):
     method: Average
     ceil_mode: bool
-    is_image: (
-        bool  # with a depth of one. PyTorch's 3D op refuses some windows that its 2D op takes.
-    )
+    # With a depth of one. PyTorch's 3D op refuses some windows that its 2D op takes.
+    is_image: bool
 
     def in_torch(self, suffix: str, *volumes: Tensor) -> Tensor:
         """In fp32, as the CPU has no other type in 3D."""
@@ -104,10 +103,9 @@ def _backward(
 ) -> Tensor:
     if added is not None:
         added = reordered(added.detach(), _CHANNELS_LAST, copies=not Layout.of(added).aligned)
-    pipeline = _cached_gradient_plan(fingerprint(gradient), shape, method, added is not None)
-    if trace.is_listening():
-        with trace.labelled("", "" if added is None else "add"):
-            trace.note("average_pool gradient", pipeline, gradient)
+    adds = added is not None
+    pipeline = _cached_gradient_plan(fingerprint(gradient), shape, method, adds)
+    trace.note("average_pool gradient", pipeline, gradient, fused="add" * adds)
     return pipeline(gradient, added)[0]
 
 

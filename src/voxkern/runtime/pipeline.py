@@ -77,7 +77,7 @@ class Pipeline:
 
     def include(
         self, other: "Pipeline", *inputs: Buffer | None, outputs: list[Buffer] | None = None
-    ) -> list[Buffer]:
+    ) -> None:
         """Run another pipeline on these buffers. By default its outputs are new ones of this one.
 
         Its scratch memory is free again once its steps have run.
@@ -85,7 +85,6 @@ class Pipeline:
         outputs = outputs or list(map(self.output, other.outputs))
         scratch = self.scratch_at(self._held_bytes, other.scratch_bytes)
         self.add_all(other, inputs, outputs, scratch)
-        return outputs
 
     def scratch_at(self, offset: int, size: int) -> Buffer:
         """For a planner that knows which bytes are free."""

@@ -70,6 +70,7 @@ def note(
     *tensors: torch.Tensor,
     dtype: torch.dtype | None = None,
     backward: str = "",
+    fused: str | None = None,  # in place of the label's
 ) -> None:
     if not is_listening():
         return
@@ -80,12 +81,13 @@ def note(
         needed = torch.is_grad_enabled() and tensors[0].requires_grad
         backward = backward or "torch" * needed
         call = Call(op, operands, "torch", "", plan.reason, backward)
-    add(call)
+    add(call, fused)
 
 
-def add(call: Call) -> None:
+def add(call: Call, fused: str | None = None) -> None:
     assert recording.calls is not None
-    recording.calls.append(replace(call, layer=recording.layer, fused=recording.fused))
+    fused = recording.fused if fused is None else fused
+    recording.calls.append(replace(call, layer=recording.layer, fused=fused))
 
 
 def described(dtype: torch.dtype, *shapes: Sequence[int]) -> str:

@@ -22,6 +22,11 @@ from voxkern.resample.problem import MOST_TAPS, Average, Linear
 from voxkern.runtime.strided import Strided, contiguous_strides
 
 
+def is_exact_factor(factor: float) -> bool:
+    """Of nearest resampling. At others, the rounding of PyTorch's fp32 picks the pixel."""
+    return factor == 3 or math.log2(factor) % 1 == 0
+
+
 @translates("interpolate", F, starts=True)
 def _interpolate(
     call: Call,
@@ -39,9 +44,7 @@ def _interpolate(
     given = scale_factor is not None and not recompute_scale_factor
     factors = _per_axis(scale_factor, rank) if given else ratios
     if mode.startswith("nearest"):
-        # At other factors, the rounding of PyTorch's own fp32 arithmetic picks the pixel.
-        exact = all(factor == 3 or math.log2(factor) % 1 == 0 for factor in factors)
-        require(exact, "its factors are not 3 or powers of two")
+        require(all(map(is_exact_factor, factors)), "its factors are not 3 or powers of two")
         steps = [1, 1, *(max(round(1 / factor), 1) for factor in factors)]
         strides = contiguous_strides(input.shape)
         shape = [size // step for size, step in zip(input.shape, steps, strict=True)]

@@ -18,7 +18,7 @@ from voxkern.capture.meta import Meta, meta_of
 from voxkern.capture.purity import is_pure
 from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
-from voxkern.fusion.differentiable import only_moves_unit_axes, spatial_repeats
+from voxkern.fusion.differentiable import only_moves_unit_axes, only_upsamples
 from voxkern.fusion.graph import Node, ancestors
 from voxkern.runtime.layout import Layout
 from voxkern.runtime.nonlinearity import NAMES
@@ -184,7 +184,7 @@ def _check_nodes(nodes: Sequence[Node], first_shape: Sequence[Any]) -> None:
     for node in nodes:
         require(node.op in _ARITHMETIC | _OTHERS, "no rule fuses it with gradients")
         if node.op == "view":
-            require(only_moves_unit_axes(node) or spatial_repeats(node), "it moves data")
+            require(only_moves_unit_axes(node) or only_upsamples(node), "it moves data")
         elif node.op in ("sum", "rms_norm"):
             axis = node.settings if node.op == "sum" else node.settings.axis
             require(not is_free(first_shape[axis]), "its count may change")

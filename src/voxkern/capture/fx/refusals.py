@@ -18,9 +18,9 @@ from torch._guards import TracingContext
 from voxkern.capture.calls.translation import Unknown, require
 
 _PYTORCH = str(Path(torch.__file__).parent)
-_GENERATORS_EXIT = (
-    contextlib._GeneratorContextManager.__exit__.__code__
-)  # it only asks its generator
+_NOT_THE_MODELS = _PYTORCH, "<frozen"
+# It catches only what its generator does.
+_GENERATORS_EXIT = contextlib._GeneratorContextManager.__exit__.__code__
 
 
 def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
@@ -39,9 +39,7 @@ def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
         is_caught = not file.startswith(_PYTORCH) and int(line) in _lines_in_a_try(file)
         require(not is_caught, f"it may catch an op's error, in line {line} of {Path(file).name}")
     for code in TracingContext.get().traced_code:
-        is_caught = not code.co_filename.startswith((_PYTORCH, "<frozen")) and _may_catch_unseen(
-            code
-        )
+        is_caught = not code.co_filename.startswith(_NOT_THE_MODELS) and _may_catch_unseen(code)
         require(not is_caught, f"it may catch an op's error, in {code.co_qualname}")
 
 

@@ -153,10 +153,8 @@ def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
     require(
         not any(map(is_tensor, size if isinstance(size, (list, tuple)) else ())), "a size is data"
     )
-    return [
-        steps.interpolation(result.dtype, factors, _flag(named["align_corners"] or False)),
-        size,
-    ]
+    corners = _flag(named["align_corners"] or False)
+    return [steps.interpolation(result.dtype, factors, corners), size]
 
 
 def _flag(value: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxkern.capture.calls.resampling import is_exact_factor
 from voxkern.conv import forward as conv_forward
 from voxkern.fusion.graph import Normalize
 from voxkern.norm import forward as norm_forward
@@ -126,9 +127,7 @@ def repeated(tensor: Tensor, factors: Sequence[int]) -> Tensor:
     picks its pixels in fp32, which is exact only for some factors and sizes.
     """
     axes = list(zip(tensor.shape, factors, strict=True))
-    is_exact = all(
-        n == 1 or ((n == 3 or n.bit_count() == 1) and size * n < 2**22) for size, n in axes
-    )
+    is_exact = all(n == 1 or (is_exact_factor(n) and size * n < 2**22) for size, n in axes)
     if is_exact and len(axes) in (4, 5) and max(factors[:2]) == 1:
         upsampled = F.interpolate(tensor, None, [float(factor) for factor in factors[2:]])
         return upsampled.to(tensor.dtype)  # autocast may widen it
