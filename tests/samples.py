@@ -121,7 +121,9 @@ def pooling_step():
     torch.manual_seed(0)
     layers = nn.Conv3d(2, 8, 3), nn.BatchNorm3d(8), nn.AvgPool3d(3, 2, 1)
     network = voxkern.accelerate(nn.Sequential(*layers).to(DEVICE))
-    loss = unets.loss_of(network(randn(2, 2, 5, 6, 7)))
+    # `auto` leaves this weight's gradient to cuDNN, whose kernel racecheck crashes in (9.19).
+    with voxkern.backend("triton"):
+        loss = unets.loss_of(network(randn(2, 2, 5, 6, 7)))
     return [*torch.autograd.grad(loss, [*network.parameters()]), network[1].running_var]
 
 
