@@ -241,7 +241,18 @@ def test_a_sequence_that_catches_its_own_end_is_captured():
     assert not as_stock(lambda model, x: block(model, x) * sum(model.few), few=UserList([1, 2]))
 
 
-def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks():
+@pytest.mark.parametrize(
+    "code",
+    [
+        block,
+        lambda model, x: model.first(x)[:, :, 1:3, 1:3].contiguous().sin(),
+        lambda model, x: model.first(x).transpose(2, 3).contiguous().sin(),
+        lambda model, x: model.first(x).flatten(2).sin(),
+        lambda model, x: model.first(x).unsqueeze(1).sin(),
+        lambda model, x: model.first(x)[0, :2].sin(),
+    ],
+)
+def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks(code):
     def pack(tensor):
         tensor.max()  # as a hook that compresses would
         return tensor.detach().view(-1), tensor.shape
@@ -250,7 +261,7 @@ def test_the_callers_saved_tensor_hooks_get_tensors_like_stocks():
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda flat: flat[0].view(flat[1])):
             loss_of(model(image())).backward()
 
-    assert not as_stock(block, use)
+    assert not as_stock(code, use)
 
 
 def test_attention_under_the_callers_hooks():
@@ -266,7 +277,10 @@ def test_attention_under_the_callers_hooks():
     as_stock(code, use)
 
 
-def test_an_average_that_we_leave_gets_stocks_layout():
+@pytest.mark.parametrize(
+    "pool", [lambda x: F.avg_pool2d(x, 31, 1, 15), lambda x: F.avg_pool1d(x.flatten(2), 3, 1, 1)]
+)
+def test_an_average_that_we_leave_gets_stocks_layout(pool):
     """On CUDA, PyTorch's channels-last backward pass ignores the padding."""
 
     def use(model):
@@ -277,7 +291,7 @@ def test_an_average_that_we_leave_gets_stocks_layout():
         assert waiting[0]._saved_self.is_contiguous()
         loss_of(pooled).backward()
 
-    as_stock(lambda model, x: F.avg_pool2d(model.first(x), 31, 1, 15).sin(), use)
+    as_stock(lambda model, x: pool(model.first(x)).sin(), use)
 
 
 @pytest.mark.parametrize(
@@ -379,6 +393,7 @@ def test_only_what_comes_from_a_monai_tensor_is_one(asks):
         lambda _, x: F.relu(x),
         lambda model, x: F.prelu(x, model.gain),
         lambda model, x: x * model.gain.view(-1, 1, 1),
+        lambda model, x: x + model.first(torch.ones_like(x)),
     ],
 )
 def test_running_statistics_at_the_end_of_a_checkpoint(kind, after):
@@ -388,6 +403,17 @@ def test_running_statistics_at_the_end_of_a_checkpoint(kind, after):
         return model.norm.running_mean, model.norm.running_var
 
     assert not as_stock(lambda model, x: after(model, model.norm(model.first(x))), use)
+
+
+def test_running_statistics_of_a_checkpointed_norm_that_we_leave():
+    def statistics(op):
+        running = torch.zeros(CHANNELS, device=DEVICE), torch.ones(CHANNELS, device=DEVICE)
+        with voxkern.backend("torch"):
+            checkpoint(lambda x: op(x, *running), input, use_reentrant=False).sin().sum().backward()
+        return running
+
+    input = image().requires_grad_()
+    torch.testing.assert_close(statistics(voxkern.instance_norm), statistics(F.instance_norm))
 
 
 def test_a_checkpoint_of_a_module_that_needs_ever_new_graphs(monkeypatch):

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxkern.permute.ops import contiguous
-
 
 class _Pass:
     """It lives until its backward pass begins, or until that cannot come any more."""
@@ -51,17 +49,23 @@ def _in_stock_order(pack: Any, unpack: Any) -> AbstractContextManager[None]:
     backward pass, as attention's does, which therefore gets a tensor back as it saved it.
     """
 
-    def pack_contiguous(tensor: Tensor) -> tuple[Any, bool]:
-        is_volume = tensor.dim() in (4, 5) and tensor.layout == torch.strided
-        may_be_ours = is_volume and not (isinstance(tensor, nn.Parameter) or tensor.is_contiguous())
-        moves = may_be_ours and tensor.movedim(1, -1).is_contiguous()
-        return pack(contiguous(tensor) if moves else tensor), moves
+    def pack_contiguous(tensor: Tensor) -> tuple[Any, tuple[int, ...] | None]:
+        if not _may_lie_our_way(tensor):
+            return pack(tensor), None
+        return pack(tensor.contiguous()), tensor.stride()
 
-    def unpack_as_saved(packed: tuple[Any, bool]) -> Any:
-        tensor = unpack(packed[0])
-        return contiguous(tensor.movedim(1, -1)).movedim(-1, 1) if packed[1] else tensor
+    def unpack_as_saved(packed: tuple[Any, tuple[int, ...] | None]) -> Any:
+        tensor, strides = unpack(packed[0]), packed[1]
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor) if strides else tensor
 
     return torch.autograd.graph.saved_tensors_hooks(pack_contiguous, unpack_as_saved)
+
+
+def _may_lie_our_way(tensor: Tensor) -> bool:
+    """As a channels-last tensor does, and any crop, flattening or other view of one."""
+    if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return False
+    return not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
 
 
 def _is_in_backward() -> bool:

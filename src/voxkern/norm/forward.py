@@ -1,8 +1,8 @@
 """A norm whose arguments are known to be right: autograd, and the op that `torch.compile` sees."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -38,10 +38,7 @@ def normalize(
     given = (mean, variance) if momentum is None else (None, None)
     tracks = momentum is not None and mean is not None
     needs_gradient = routing.needs_gradient(*operands)
-    # A checkpoint's recomputation stops at the last tensor that is saved. PyTorch's instance norm
-    # has not updated its statistics by then, unless an activation follows.
-    is_bare_instance_norm = norm.op == "instance_norm" and norm.activation == IDENTITY
-    tracks_last = tracks and needs_gradient and is_bare_instance_norm
+    tracks_last = needs_gradient and _tracks_after_saving(norm, running)
     if tracks_last:
         statistics = measure_unless_given(norm, input, statistics)
     elif tracks:
@@ -57,9 +54,26 @@ def normalize(
 
 def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftToTorch) -> Tensor:
     trace.note(norm.op, why, operands.input)
-    if routing.needs_gradient(*operands) and routing.may_be_recomputing(*operands, *running[:2]):
-        return _DifferentiableInTorch.apply(*operands, norm, running)  # type: ignore[no-any-return]
-    return reference.normalize(norm, operands, running)
+    if not (
+        routing.needs_gradient(*operands) and routing.may_be_recomputing(*operands, *running[:2])
+    ):
+        return reference.normalize(norm, operands, running)
+    if not _tracks_after_saving(norm, running):
+        return _in_torch(*operands, norm, running)
+    mean, variance, momentum = cast(tuple[Tensor, Tensor, float], running)
+    updated = mean.clone(), variance.clone()
+    output = _in_torch(*operands, norm, Running(*updated, momentum))
+    for buffer, values in zip((mean, variance), updated, strict=True):
+        buffer.copy_(values)
+    return output
+
+
+def _tracks_after_saving(norm: Norm, running: Running) -> bool:
+    """A checkpoint's recomputation stops at the last tensor that is saved. PyTorch's instance norm
+    has not updated its statistics by then, unless an activation follows.
+    """
+    tracks = running.momentum is not None and running.mean is not None
+    return tracks and norm.op == "instance_norm" and norm.activation == IDENTITY
 
 
 class _Differentiable(torch.autograd.Function):
@@ -106,6 +120,9 @@ class _DifferentiableInTorch(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needed = context.saved_tensors, context.needs_input_grad[:5]
         return *backward.gradients(gradient, None, context.norm, tensors, None, needed), None, None
+
+
+_in_torch: Callable[..., Tensor] = _DifferentiableInTorch.apply
 
 
 def _forward(

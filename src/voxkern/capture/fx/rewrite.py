@@ -75,8 +75,8 @@ class _Rewriting:
         else:
             take = partial(builder.taken_in, converts=False)
             # Given our layout, PyTorch's 3D pool makes a slow copy, and on CUDA the backward pass
-            # of its 2D one ignores the padding.
-            is_average = call.function in AVERAGE_POOLS
+            # of its 2D one, which the 1D one calls, ignores the padding.
+            is_average = call.function in (*AVERAGE_POOLS, F.avg_pool1d)
             value = builder.graph.node_copy(node, builder.in_stock_layout if is_average else take)
             builder.hidden.add(value)
             if node.op == "call_method" and call.args[0] in hidden:

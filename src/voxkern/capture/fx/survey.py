@@ -122,7 +122,7 @@ class Survey:
             return False
         self.translated[node] = found
         self._reached.add(node)
-        if _shares_statistics(found):
+        if _must_keep_its_place(found):
             self._segment += 1
         return True
 
@@ -214,10 +214,14 @@ def _is_symbolic(node: fx.Node) -> bool:
     return isinstance(example(node), (*_SYMBOLS, int, float))
 
 
-def _shares_statistics(found: Translated) -> bool:
-    """Whether another call uses the running statistics that this one may update."""
+def _must_keep_its_place(found: Translated) -> bool:
+    """For a norm that may update running statistics, if another call uses them. An instance
+    norm's place also decides whether a checkpoint's recomputation gets as far as the update.
+    """
     norm: Any = found.signature.node
-    running = filter(None, norm.inputs[3:5]) if norm.op == "norm" else ()
+    running = list(filter(None, norm.inputs[3:5])) if norm.op == "norm" else []
+    if running and norm.settings.norm.op == "instance_norm":
+        return True
     return any(len(found.operands[each.settings].users) > 1 for each in running)
 
 
