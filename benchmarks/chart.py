@@ -1,26 +1,29 @@
 """The README's chart: whole models' times, as shares of their times as shipped."""
 
-from tables import MODELS, fastest_compiled, model, result
+from tables import AUTO, COMPILED, IN_GRAPHS, MODELS, OUR_BACKEND, fastest, model, result
 
 _CHARTED = "wan2.1-decode", "hunyuan-decode", "nnunet", "basicunet", "mednext", "resnet50"
-_COLOURS = {"As shipped": "#c3c9d0", "torch.compile": "#7b8794", "voxkern": "#0b6bcb"}
-_LEFT, _LONGEST, _BAR, _GROUP, _TOP = 205, 470, 13, 56, 44
+_BARS = (
+    ("As shipped", "#c3c9d0", ("shipped",)),
+    ("torch.compile", "#7b8794", COMPILED + IN_GRAPHS),
+    ("accelerate", "#0b6bcb", (AUTO,)),
+    ("voxkern's backend", "#073f78", OUR_BACKEND),
+)
+_LEFT, _LONGEST, _BAR, _GROUP, _TOP = 205, 470, 13, 71, 44
 
 
 def chart() -> str:
     marks = ['<text x="12" y="24" font-weight="600">Wall time on an H100</text>']
-    for index, (name, colour) in enumerate(_COLOURS.items()):
+    for index, (name, colour, _) in enumerate(_BARS):
         x = _LEFT + 120 * index
         marks += [_bar(x, 13, _BAR, colour), f'<text x="{x + 18}" y="24">{name}</text>']
     for row, name in enumerate(_CHARTED):
         found, top = model(name), _TOP + row * _GROUP
-        timed = result(found, "shipped"), fastest_compiled(found), found.results[0]
+        timed = [(each, colour) for _, colour, modes in _BARS if (each := fastest(found, *modes))]
         marks.append(f'<text x="12" y="{top + 27}">{MODELS[name]}</text>')
-        for index, (each, colour) in enumerate(zip(timed, _COLOURS.values(), strict=True)):
-            width, y = (
-                round(_LONGEST * each.median_ms / timed[0].median_ms),
-                top + index * (_BAR + 2),
-            )
+        for index, (each, colour) in enumerate(timed):
+            width = round(_LONGEST * each.median_ms / result(found, "shipped").median_ms)
+            y = top + index * (_BAR + 2)
             label = f'<text x="{_LEFT + width + 6}" y="{y + 11}">{each.median_ms:.1f} ms</text>'
             marks += [_bar(_LEFT, y, width, colour), label]
     size = f'width="{_LEFT + _LONGEST + 80}" height="{_TOP + len(_CHARTED) * _GROUP}"'

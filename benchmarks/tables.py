@@ -18,6 +18,9 @@ from voxkern.bench.totals import Totals, pairs_of
 
 RESULTS = Path(__file__).with_name("results")
 AUTO, DEFAULT = "voxkern auto", "pytorch default"
+COMPILED = "compiled", "compiled-plain"
+IN_GRAPHS = "compiled-graphs", "compiled-plain-graphs"
+OUR_BACKEND = "voxkern-compiled", "voxkern-compiled-graphs"
 MODELS = {
     "wan2.1-decode": "Wan 2.1 decode",
     "wan2.1-decode-fp32": "Wan 2.1 decode, fp32 with TF32",
@@ -80,9 +83,9 @@ def result(found: Measurement, contender: str | None = None) -> Result:
     return next(each for each in found.results if contender in (None, each.contender))
 
 
-def fastest_compiled(found: Measurement) -> Result:
-    compiled = (each for each in found.rivals if each.contender.startswith("compiled"))
-    return min(compiled, key=lambda each: each.median_ms)
+def fastest(found: Measurement, *contenders: str) -> Result | None:
+    timed = (each for each in found.results if each.contender in contenders and each.samples_ms)
+    return min(timed, key=lambda each: each.median_ms, default=None)
 
 
 def best_ms(found: Measurement) -> float:
@@ -308,6 +311,25 @@ def modes(*names: str) -> Rows:
             ]
 
 
+def steps(figure: Callable[[Result], float], digits: int, ratios: bool = False) -> Rows:
+    """Of each group of modes, the fastest."""
+    groups = {
+        "Shipped": ("shipped",),
+        "Compiled": COMPILED,
+        "Compiled, graphs": IN_GRAPHS,
+        "`accelerate`": (AUTO,),
+        "Our backend, graphs": OUR_BACKEND[1:],
+    }
+    yield ["Model", *groups, *["`accelerate`'s ratio", "The backend's"] * ratios]
+    for found in (model(name) for name, label in MODELS.items() if label.endswith(" step")):
+        chosen = [fastest(found, *group) for group in groups.values()]
+        cells = [f"{figure(each):.{digits}f}" if each else "" for each in chosen]
+        rivals = chosen[1], found.best
+        for rival, ours in zip(rivals, chosen[3:], strict=True) if ratios else ():
+            cells.append(f"**{figure(rival) / figure(ours):.2f}**" if rival and ours else "")
+        yield [MODELS[found.case.name].removesuffix(" step"), *cells]
+
+
 def other_vaes() -> Rows:
     columns: dict[str, Column] = {
         "Case": lambda found: MODELS[found.case.name],
@@ -356,9 +378,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
         modes, "wan2.1-decode", "hunyuan-decode", "qwen-image-decode", "ltx2-decode", "nnunet-infer"
     ),
     "vaes-shipped": other_vaes,
-    "both-lines": partial(modes, "monai-unet"),
-    "unets": partial(modes, "nnunet", "basicunet", "nnunet-anisotropic"),
-    "other-steps": partial(modes, "mednext", "resnet50", "convnext-t"),
+    "steps": partial(steps, lambda each: each.median_ms, 1, ratios=True),
+    "step-memory": partial(steps, lambda each: (each.peak_bytes or 0) / 1e9, 2),
+    "step-errors": partial(steps, lambda each: 100 * (each.rms_error or 0), 2),
     **{each: partial(versus, each) for each in ("conv-contiguous", "conv-small")},
     **{each: partial(both_passes, each) for each in ("conv-cliffs", "conv-varied")},
     **{each: partial(gradients, each) for each in ("conv-backward", "conv-backward-others")},

@@ -101,7 +101,7 @@ def test_names_stay_text(opened, tmp_path):
 
 
 def test_real_files_of_every_kind(opened):
-    stored = [ROOT / f"benchmarks/results/h100-{name}.json" for name in ("memory", "unet")]
+    stored = [ROOT / f"benchmarks/results/h100-{name}.json" for name in ("memory", "steps")]
     page = opened(GGML / "ggml_conv2d_cpu.txt", GGML / "ggml_conv2d_cpu.sql", *stored)
     assert page.locator("h2").first.inner_text() == "Between the files"
     assert page.locator("table").first.locator("tbody tr").count() == 6
