@@ -29,7 +29,7 @@ stacks: $(READY)
 	PYTHONPATH=.venv/oldest $(BIN)/voxkern doctor
 	PYTHONPATH=.venv/newest $(BIN)/voxkern doctor
 	PYTHONPATH=.venv/newest $(BIN)/python -m pytest --quiet tests/test_compile.py -k every_address
-	$(OLDEST) $(BIN)/python -c 'from voxkern.runtime.hopper import nvrtc; assert nvrtc.version() == (12, 6)'
+	$(OLDEST) $(BIN)/python -c 'from voxkern.runtime.cuda import nvrtc; assert nvrtc.version() == (12, 6)'
 	$(OLDEST) $(BIN)/python -m pytest --quiet tests/test_compile.py -k 'normalized or miscompile'
 
 $(READY): pyproject.toml constraints.txt

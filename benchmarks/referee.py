@@ -67,7 +67,7 @@ class GuestsOnly(Rules):
         return [who for who in self.contenders if is_long or who.name != SLOWED]
 
 
-def random_cases(least_ms: float, most_ms: float) -> Iterator[Case]:
+def random_cases(min_ms: float, max_ms: float) -> Iterator[Case]:
     draw = random.Random(0)
     while True:
         rank, channels = draw.choice((2, 3)), draw.choices((32, 48, 64, 96, 128, 256, 320), k=2)
@@ -83,7 +83,7 @@ def random_cases(least_ms: float, most_ms: float) -> Iterator[Case]:
                 "layout": draw.choice(("contiguous", "channels_last")),
             }
         )
-        if least_ms <= _SIZING.floor_ms(case) < most_ms:
+        if min_ms <= _SIZING.floor_ms(case) < max_ms:
             yield case
 
 

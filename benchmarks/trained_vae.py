@@ -15,7 +15,7 @@ from torch import Tensor
 
 import voxkern
 
-_MOST_DECIBELS = 0.05
+_MAX_DECIBELS = 0.05
 
 
 def real_frame() -> Tensor:
@@ -41,7 +41,7 @@ def main(
     frame = real_frame().contiguous().cuda()
     stock, ours = psnr(vae, frame), psnr(voxkern.accelerate(vae), frame)
     print(f"PSNR: stock {stock:.3f} dB, voxkern {ours:.3f} dB")
-    raise typer.Exit(abs(ours - stock) > _MOST_DECIBELS)
+    raise typer.Exit(abs(ours - stock) > _MAX_DECIBELS)
 
 
 if __name__ == "__main__":

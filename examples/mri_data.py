@@ -18,7 +18,7 @@ from nilearn import datasets
 from torch import Tensor
 
 TISSUES = ("other", "grey matter", "white matter")
-MOST_VOXELS = 512**3  # as stored, and at 1 mm
+MAX_VOXELS = 512**3  # as stored, and at 1 mm
 
 _COLOURS = ListedColormap(["#00000000", "#e69f00", "#56b4e9"])
 _MILLIMETRES = {"meter": 1e3, "micron": 1e-3}
@@ -69,8 +69,8 @@ def _prepare(stored: Any, voxel_mm: int) -> Scan:
     shape, affine = stored.shape, _affine_in_millimetres(stored)
     if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) > 1:
         raise ValueError(f"it must hold one 3D volume, but has shape {shape}")
-    if max(math.prod(shape), math.prod(abs(affine[:3, :3]) @ shape[:3])) > MOST_VOXELS:
-        raise ValueError(f"it is over the limit of {MOST_VOXELS:,} voxels, as stored or at 1 mm")
+    if max(math.prod(shape), math.prod(abs(affine[:3, :3]) @ shape[:3])) > MAX_VOXELS:
+        raise ValueError(f"it is over the limit of {MAX_VOXELS:,} voxels, as stored or at 1 mm")
 
     values = stored.get_fdata(dtype=numpy.float32).reshape(shape[:3])
     values = numpy.nan_to_num(values, posinf=0).clip(min=0)  # some tools mask with NaN

@@ -56,18 +56,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def strict_numbers(monkeypatch):
     """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
-    from voxkern.runtime import pipeline
+    from voxkern.runtime import launch_plan
 
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    allocate = pipeline.allocate
+    allocate = launch_plan.allocate
 
     def poisoned(layout, device):
         buffer = allocate(layout, device)
         # With all bits set, an integer is NaN in any type.
         return buffer.fill_(math.nan if buffer.is_floating_point() else -1)
 
-    monkeypatch.setattr(pipeline, "allocate", poisoned)
+    monkeypatch.setattr(launch_plan, "allocate", poisoned)
     yield
     if torch.cuda.memory_reserved() > 2**30:  # other test processes share the GPU
         torch.cuda.empty_cache()
@@ -76,7 +76,7 @@ def strict_numbers(monkeypatch):
 @pytest.fixture
 def guard_bands(strict_numbers, monkeypatch):
     """Each buffer of ours lies between two that no kernel may change."""
-    from voxkern.runtime import pipeline
+    from voxkern.runtime import launch_plan
 
     bands = []
 
@@ -90,7 +90,7 @@ def guard_bands(strict_numbers, monkeypatch):
         buffer = torch.empty(0, dtype=layout.dtype, device=device)
         return buffer.set_(room.untyped_storage(), GUARD_BYTES // itemsize, *layout[:2])
 
-    monkeypatch.setattr(pipeline, "allocate", guarded)
+    monkeypatch.setattr(launch_plan, "allocate", guarded)
     yield
     assert not bands or (torch.cat(bands) == GUARD_VALUE).all(), "a kernel wrote out of bounds"
 

@@ -11,7 +11,7 @@ from torch import nn
 import voxkern
 
 CHANNELS = 8
-MOST_ELEMENTS = 4096
+MAX_ELEMENTS = 4096
 STEPS = []
 
 
@@ -49,7 +49,7 @@ class Program(nn.Module):
         self.pool = [input, convolution(self, input)]
         for _ in range(self.draw.randint(4, 14)):
             result = self.draw.choice(STEPS)(self, self.pick())
-            if result is not None and 0 < result.numel() <= MOST_ELEMENTS and result.dim() > 1:
+            if result is not None and 0 < result.numel() <= MAX_ELEMENTS and result.dim() > 1:
                 if self.draw.random() < 0.6 and len(self.pool) > 1:  # the model lets go of it
                     self.pool.pop()
                 self.pool.append(result)

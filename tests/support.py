@@ -3,8 +3,10 @@
 import ast
 import json
 import math
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,27 +15,24 @@ import torch.nn.functional as F
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
-from voxkern.conv import reference
-from voxkern.conv.arguments import parse_window
-from voxkern.conv.portable import plan as portable
+from voxkern.conv import backward, forward, reference, select
+from voxkern.conv.arguments import parse_params
+from voxkern.conv.cost import Cost
+from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.problem import Problem
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.specs import SPECS, spec_for
+from voxkern.runtime.tensor_meta import TensorMeta
 
 PACKAGE = Path(voxkern.__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 OUR_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
 
-H100 = Device("cuda", "sm_90", 132, 227 * 1024, no_hopper=None)
+H100 = SPECS["sm_90"]
 OTHER_GPUS = [
-    Device("cuda", "sm_80", 108, 163 * 1024),  # A100
-    Device("cuda", "sm_89", 128, 99 * 1024),  # RTX 4090
-    Device("cuda", "sm_100", 148, 227 * 1024),  # B200
-    Device("cuda", "sm_120", 170, 99 * 1024),  # RTX 5090
-    Device("hip", "gfx942", 304, 64 * 1024),  # MI300X
-    Device("xpu", "xpu", 20, 64 * 1024),  # Arc B580
+    *(SPECS[name] for name in ("sm_80", "sm_89", "sm_100", "sm_120")),
+    spec_for("hip", "gfx942", 304),  # MI300X
+    spec_for("xpu", "xpu", 20),  # Arc B580
 ]
 
 
@@ -42,9 +41,25 @@ def has_hopper():
 
 
 def hopper_takes(problem):
-    from voxkern.conv.hopper import plan as hopper
+    return bool(select.rank(problem, H100, "hopper")[0])
 
-    return isinstance(hopper.plan(problem, H100, "hopper"), Pipeline)
+
+@contextmanager
+def preferring(*kernels):
+    """Wherever one of these supports a problem, it is chosen, however small the problem."""
+
+    def cycles(cost, gpu, real=Cost.cycles):
+        return real(cost, gpu) + 1e15 * (cost.kernel not in kernels)
+
+    def forget_plans():
+        forward._cached_plan.cache_clear(), backward._cached_plan.cache_clear()
+
+    forget_plans()
+    try:
+        with mock.patch.object(Cost, "cycles", cycles):
+            yield
+    finally:
+        forget_plans()
 
 
 def triton_kernels():
@@ -100,15 +115,17 @@ def op_for(weight):
     return voxkern.conv2d if weight.dim() == 4 else voxkern.conv3d
 
 
-def window_of(weight, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros", upsample=1):
-    return parse_window(weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample)
+def params_of(weight, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros", upsample=1):
+    return parse_params(weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample)
 
 
 def problem_of(input, weight, dtype=BF16, *, last=True, bias=True, tf32=False, **options):
     """From shapes alone."""
-    input, weight = (Layout.dense(shape, dtype, channels_last=last) for shape in (input, weight))
-    bias = Layout(weight.shape[:1], (1,), dtype) if bias else None
-    return Problem(input, weight, bias, window_of(weight, **options), dtype, tf32)
+    input, weight = (
+        TensorMeta.dense(shape, dtype, channels_last=last) for shape in (input, weight)
+    )
+    bias = TensorMeta(weight.shape[:1], (1,), dtype) if bias else None
+    return Problem(input, weight, bias, params_of(weight, **options), dtype, tf32)
 
 
 def ran_on(backend, op, *args, **kwargs):
@@ -133,10 +150,10 @@ def gradients_on(backend, op, operands, gradient, **options):
         found.extend([result.detach(), *torch.autograd.grad(result, leaves, gradient(result))])
 
     with voxkern.backend(backend):
-        forward, *backward = voxkern.explain(both_passes)
-    assert forward.backend == backend
-    assert backward
-    assert all(call.backend in (backend, "triton") for call in backward)
+        first, *others = voxkern.explain(both_passes)
+    assert first.backend == backend
+    assert others
+    assert all(call.backend in (backend, "triton") for call in others)
     return found
 
 
@@ -174,14 +191,14 @@ def assert_identical(result, expected):
 
 
 def assert_exact(result, input, weight, bias=None, **options):
-    truth = exact.convolve(input, weight, bias, window_of(weight, **options))
+    truth = exact.convolve(input, weight, bias, params_of(weight, **options))
     assert_identical(result, truth.to(result.dtype))
 
 
 def assert_accurate(result, input, weight, bias=None, **options):
-    window = window_of(weight, **options)
-    truth = exact.convolve(input, weight, bias, window)
-    pytorch = accuracy.measure(reference.convolve(input, weight, bias, window, result.dtype), truth)
+    params = params_of(weight, **options)
+    truth = exact.convolve(input, weight, bias, params)
+    pytorch = accuracy.measure(reference.convolve(input, weight, bias, params, result.dtype), truth)
     tf32 = result.dtype == F32 and result.is_cuda and torch.backends.cudnn.allow_tf32
     error, allowed = (
         accuracy.measure(result, truth),

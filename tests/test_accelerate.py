@@ -111,7 +111,7 @@ def test_a_long_skip_connection_is_joined_by_our_copy(monkeypatch):
         def forward(self, input):
             return torch.cat([self.first(input), self.second(input), self.first(-input)], dim=1)
 
-    monkeypatch.setattr(join, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(join, "_MIN_ELEMENTS", 0)
     stock, input = Skip().to(DEVICE), randn(2, 3, 6, 7).requires_grad_()
     fast = voxkern.accelerate(copy.deepcopy(stock))
     with voxkern.backend("triton"):

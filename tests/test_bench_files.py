@@ -15,7 +15,7 @@ from voxkern.bench.cases.rows import is_backward
 from voxkern.bench.decoding import BadInput
 from voxkern.bench.files.reading import read_cases, read_run
 from voxkern.bench.files.result_file import ResultFile
-from voxkern.bench.files.text import MOST_BYTES
+from voxkern.bench.files.text import MAX_BYTES
 from voxkern.bench.selection import Filters, select
 
 STORED = [*sorted(ROOT.glob("benchmarks/results/*.json")), ROOT / "tests/data/first_format.json"]
@@ -297,7 +297,7 @@ def test_a_damaged_file_is_named_with_the_cause(cause, file):
 
 def test_an_oversized_file_is_refused(tmp_path):
     with (tmp_path / "huge.json").open("wb") as huge:
-        huge.truncate(100 * MOST_BYTES)
+        huge.truncate(100 * MAX_BYTES)
     with pytest.raises(BadInput, match=r"huge\.json: it is too large: the limit is 64 MiB"):
         read_run(tmp_path / "huge.json")
 

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from unets import loss_of
 
 import voxkern
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
 
 
 @pytest.mark.parametrize(
@@ -417,7 +417,7 @@ def test_running_statistics_of_a_checkpointed_norm_that_we_leave():
 
 
 def test_a_checkpoint_of_a_module_that_needs_ever_new_graphs(monkeypatch):
-    monkeypatch.setattr("voxkern.capture.training._MOST_GRAPHS", 2)
+    monkeypatch.setattr("voxkern.capture.training._MAX_GRAPHS", 2)
 
     def use(model):
         for names in ("abc", "de"):
@@ -441,15 +441,15 @@ def test_a_recomputation_that_takes_another_route_raises(hooked):
 
 def test_a_steps_kernels_start_compiling_before_any_runs(monkeypatch):
     begun, ran, late = set(), set(), []
-    run = Pipeline.__call__
-    monkeypatch.setattr(Pipeline, "begin_compiling", lambda pipeline: begun.add(pipeline.kernel))
+    run = LaunchPlan.__call__
+    monkeypatch.setattr(LaunchPlan, "begin_compiling", lambda plan: begun.add(plan.kernel))
 
-    def checked(pipeline, *operands):
-        ran.add(pipeline.kernel)
-        late.extend([pipeline.kernel] * (pipeline.kernel not in begun))
-        return run(pipeline, *operands)
+    def checked(plan, *operands):
+        ran.add(plan.kernel)
+        late.extend([plan.kernel] * (plan.kernel not in begun))
+        return run(plan, *operands)
 
-    monkeypatch.setattr(Pipeline, "__call__", checked)
+    monkeypatch.setattr(LaunchPlan, "__call__", checked)
     with voxkern.backend("triton"):
         step(pair(unets.tutorial)[1], randn(3, 1, 4, 6, 4))
     assert len(ran) > 5

@@ -4,25 +4,35 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32, H100, problem_of, triton_kernels
+from support import BF16, F16, F32, H100, PACKAGE, problem_of, triton_kernels
 from test_conv_plans import backward_of
 from triton_builds import ARCHITECTURES
 
 from voxkern.bench.cases.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.hopper import halo_wgrad, im2col, im2col_transposed, im2col_wgrad
-from voxkern.conv.hopper.halo import TILES
-from voxkern.conv.hopper.launch import source
-from voxkern.conv.plan import plan
+from voxkern.conv.cuda.common import head, stem
+from voxkern.conv.cuda.common.epilogue import epilogue_settings
+from voxkern.conv.cuda.hopper import (
+    halo_transposed,
+    halo_wgrad,
+    im2col_conv,
+    im2col_transposed,
+    im2col_wgrad,
+)
+from voxkern.conv.cuda.hopper.halo_conv import TILES
+from voxkern.conv.cuda.hopper.halo_launch import tile_source
 from voxkern.conv.problem import RmsNorm
-from voxkern.norm.problem import Measure
-from voxkern.runtime.hopper import nvrtc
-from voxkern.runtime.nonlinearity import SILU
+from voxkern.conv.select import select
+from voxkern.norm.problem import Grouping
+from voxkern.runtime.activation import SILU
+from voxkern.runtime.cuda import nvrtc
+from voxkern.runtime.specs import SPECS
 
 WEIGHT = (64, 64, 3, 3, 3)
 PLAIN = problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1)
@@ -38,7 +48,7 @@ VARIANTS = {
     "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
     "amplified": PLAIN._replace(gain=PLAIN.bias, shift=PLAIN.bias, activation=SILU),
     "shuffled": PLAIN._replace(shuffle=(2, 2, 2)),
-    "tallied": PLAIN._replace(measure=Measure(8)),
+    "statistics": PLAIN._replace(grouping=Grouping(8)),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
 }
 
@@ -71,9 +81,9 @@ def parked_with_a_gain(tile):
 @pytest.mark.parametrize(("tile", "variant"), list(builds()))
 def test_hopper_tile(tile, variant):
     # Beside 192 accumulators, ptxas parks a few addresses while these epilogues read a residual.
-    crowded = variant in ("shuffled", "tallied") and tile.patches * tile.columns == 384
+    crowded = variant in ("shuffled", "statistics") and tile.patches * tile.columns == 384
     parked = parked_with_a_gain(tile) if variant == "amplified" else 64 * crowded
-    assert_builds_cleanly(source(tile, VARIANTS[variant]), spilled_bytes=parked)
+    assert_builds_cleanly(tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
 @pytest.mark.parametrize(
@@ -82,14 +92,14 @@ def test_hopper_tile(tile, variant):
     ids=lambda value: getattr(value, "__name__", str(value)).split(".")[-1],
 )
 def test_hopper_weight_gradient_tile(kernel, tile):
-    assert_builds_cleanly(kernel.source(tile, BF16))
+    assert_builds_cleanly(kernel.tile_source(tile, BF16))
 
 
 @pytest.mark.parametrize("variant", ["fused", pytest.param("amplified", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("tile", im2col.TILES, ids=str)
+@pytest.mark.parametrize("tile", im2col_conv.TILES, ids=str)
 def test_im2col_tile(tile, variant):
     parked = parked_with_a_gain(tile) * (variant == "amplified")
-    assert_builds_cleanly(im2col.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
+    assert_builds_cleanly(im2col_conv.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
 @pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)
@@ -100,11 +110,8 @@ def test_transposed_tile(tile):
 @pytest.mark.parametrize(("inputs", "taps"), [(64, (3, 3, 3)), (32, (4, 4, 4)), (64, (4, 4))])
 def test_halo_transposed(inputs, taps):
     layer = problem_of((1, 32, *[20] * len(taps)), (inputs, 32, *taps), stride=2, padding=1)
-    (code,) = {
-        launch.source
-        for launch, _ in plan_backward(backward_of(layer), H100, "hopper").parts[0].steps[1:]
-    }
-    assert code.path.stem == "halo_transposed"
+    dgrad = backward_of(layer).dgrad(BF16).untransposed()
+    code = halo_transposed.tile_source(halo_transposed.tiles(dgrad)[0], dgrad)
     assert_builds_cleanly(code)
 
 
@@ -112,13 +119,36 @@ def test_halo_transposed(inputs, taps):
 def test_the_direct_kernels_of_a_layer(case):
     geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
     problem = problem_of(case.input, case.weight, **geometry)
-    operands = problem.output(), problem.input, problem.weight, problem.window
+    operands = problem.output(), problem.input, problem.weight, problem.params
     backward = plan_backward(Backward(*operands, (BF16, BF16, None)), H100, "hopper")
-    launches = [
-        launch for launch, _ in plan(problem, H100, "hopper").steps + backward.pipeline.steps
-    ]
+    launches = [launch for launch, _ in select(problem, H100, "hopper").steps + backward.plan.steps]
     for code in {launch.source for launch in launches if hasattr(launch, "source")}:
         assert_builds_cleanly(code)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+@pytest.mark.parametrize(("kernel", "channels"), [(stem, (32, 1)), (head, (3, 32))])
+def test_the_common_kernels_need_no_hopper(kernel, channels, architecture):
+    problem = problem_of((1, channels[1], 8, 32, 32), (*channels, 3, 3, 3), padding=1)
+    ((launch, _),) = kernel.launches(problem, SPECS[architecture]).steps
+    assert f"-arch={architecture}" in launch.source.flags
+    assert_builds_cleanly(launch.source)
+
+
+@pytest.mark.parametrize("variant", ["fused", "statistics", "normalized"])
+def test_the_epilogue_needs_no_hopper(variant, tmp_path):
+    (path := tmp_path / "cuda/ampere/stores.cu").parent.mkdir(parents=True)
+    shutil.copytree(PACKAGE / "conv/cuda/common", tmp_path / "cuda/common")
+    path.write_text(
+        """#include "epilogue.cuh"
+extern "C" __global__ void stores(const Epilogue epilogue, const Patch patch) {
+  Accumulators sums;
+  epilogue.start<0>(sums, 0);
+  epilogue.finish<0>(sums[0], epilogue.locate(patch, 0, 0));
+}"""
+    )
+    settings = TILES[0].settings | epilogue_settings(VARIANTS[variant])
+    assert_builds_cleanly(nvrtc.Source.of(path, SPECS["sm_80"], **settings))
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +163,7 @@ def test_a_direct_kernel_with_a_gain(case):
     geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
     problem = problem_of(case.input, case.weight, **geometry)
     problem = problem._replace(gain=problem.bias._replace(dtype=F32), shift=problem.bias)
-    for launch, _ in plan(problem, H100, "hopper").steps:
+    for launch, _ in select(problem, H100, "hopper").steps:
         if hasattr(launch, "source"):
             assert_builds_cleanly(launch.source)
 
@@ -157,10 +187,10 @@ def test_a_flipping_copy_works_out_every_address():
 import re, torch
 from triton.backends.compiler import GPUTarget
 from voxkern.permute.plan import copy_launch
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 shape, dtype = (64, 128, 27), torch.float16
-source = Layout(shape, (27, 1728, 1), dtype)
-launch = copy_launch(Layout.dense(shape, dtype, channels_last=True), source, flipped=[2])
+source = TensorMeta(shape, (27, 1728, 1), dtype)
+launch = copy_launch(TensorMeta.dense(shape, dtype, channels_last=True), source, flipped=[2])
 ptx = launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
 print(*set(re.findall(r"ld.global.*\\+ (\\d+) ]", ptx)))
 """
@@ -173,7 +203,8 @@ def test_the_miscompile_is_avoided_beside_tritons_debugging_aids(setting, tmp_pa
 from support import H100, problem_of
 from triton import knobs
 from triton.backends.compiler import GPUTarget
-from voxkern.conv.backward_plan import Backward, plan_backward
+from voxkern.conv.backward_plan import Backward
+from voxkern.conv.backward_plan import plan_backward
 
 def replace_a_stage(backend=None, stages=None, options=None, language=None, capability=None):
     if stages is None:
@@ -182,8 +213,8 @@ def replace_a_stage(backend=None, stages=None, options=None, language=None, capa
 
 window = {"stride": (1, 1, 9), "padding": [(2, 1), (15, 16), 2], "dilation": (2, 1, 40)}
 layer = problem_of((1, 16, 11, 6, 18), (8, 16, 3, 32, 1), last=False, **window)
-problem = Backward(layer.output(), *layer[:2], layer.window, (layer.dtype, None, None))
-steps = plan_backward(problem, H100, "triton").pipeline.steps
+problem = Backward(layer.output(), *layer[:2], layer.params, (layer.dtype, None, None))
+steps = plan_backward(problem, H100, "triton").plan.steps
 (launch,) = [launch for launch, _ in steps if "gemm" in launch.kernel.__name__]
 knobs.runtime.add_stages_inspection_hook = replace_a_stage
 print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])

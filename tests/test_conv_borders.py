@@ -130,7 +130,7 @@ def test_a_bias_reaches_output_padding_past_the_stride():
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
 @pytest.mark.parametrize("mode", ["replicate", "reflect"])
 def test_only_thin_slabs_of_a_large_input_are_written(mode, backend, monkeypatch):
-    monkeypatch.setattr(borders, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(borders, "_MIN_ELEMENTS", 0)
     shapes = (1, 8, 16, 16), (8, 8, 3, 3), (8,)
     operands = [integers(*shape, dtype=F16) for shape in shapes]
     with mock.patch.object(borders, "bordered", wraps=borders.bordered) as bordered:
@@ -148,13 +148,13 @@ def test_where_slabs_replace_a_copy(size, frames, thin):
     problem = problem_of((1, 128, *size), (128, 128, 3, 3, 3), **options)
     input, gradient = (layout.empty("meta") for layout in (problem.input, problem.output()))
     earlier = input[:, :, :frames] if frames else None
-    assert borders.are_thin(gradient, input, earlier, problem.window) == thin
+    assert borders.are_thin(gradient, input, earlier, problem.params) == thin
 
 
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_reflect_padding_compiles_whole(in_parts, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(borders, "_LEAST_ELEMENTS", 0 if in_parts else 2**25)
+    monkeypatch.setattr(borders, "_MIN_ELEMENTS", 0 if in_parts else 2**25)
     shapes = (1, 2, 8, 9, 3), (2, 2, 2, 2, 1), (2,), (1, 2, 1, 9, 3)
     options = {"padding": [0, (0, 1), 0], "padding_mode": "reflect"}
     op = partial(with_earlier, voxkern.conv3d)

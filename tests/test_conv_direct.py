@@ -9,11 +9,13 @@ from support import (
     BF16,
     F16,
     F32,
+    H100,
     assert_fused_exact,
     assert_identical,
     channels_last,
     integers,
     op_for,
+    preferring,
     problem_of,
     pytorch_conv,
     pytorch_gradients,
@@ -24,15 +26,16 @@ from test_conv_gradients import arranged, assert_all_accurate, assert_all_exact
 
 import voxkern
 from voxkern.conv import forward as conv_forward
-from voxkern.conv.hopper.direct import depthwise, depthwise_tile, thin_wgrad, widen
-from voxkern.conv.problem import WeightProblem
+from voxkern.conv.cuda.common import stem
+from voxkern.conv.cuda.hopper import depthwise, depthwise_tile, depthwise_wgrad, thin_wgrad
+from voxkern.conv.problem import WgradProblem
 
 pytestmark = pytest.mark.hopper
 
 FAMILIES = {  # the kernels of the result, the input's gradient and the weight's
     "depthwise": ["depthwise", "depthwise", "depthwise_wgrad"],
-    "stem": ["widen", "narrow", "thin_wgrad"],
-    "head": ["narrow", "widen", "thin_wgrad"],
+    "stem": ["stem", "head", "thin_wgrad"],
+    "head": ["head", "stem", "thin_wgrad"],
 }
 LAYERS = {
     "depthwise 3x3x3": ((2, 40, 5, 19, 21), (40, 1, 3, 3, 3), {"groups": 40}),
@@ -49,6 +52,12 @@ LAYERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def at_any_size():
+    with preferring(*FAMILIES["depthwise"], *FAMILIES["stem"]):
+        yield
+
+
 def layer(name, make, dtype):
     input, weight, options = LAYERS[name]
     operands = [make(*shape, dtype=dtype) for shape in (input, weight, weight[:1])]
@@ -62,7 +71,7 @@ def kernels_of(operands, **options):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_auto_takes_the_kernels_made_for_a_layer(name):
+def test_all_three_passes_of_a_layer(name):
     operands, options = layer(name, integers, BF16)
     operands[0] = channels_last(operands[0])
     assert kernels_of(operands, **options) == FAMILIES[name.split()[0].rstrip(",")]
@@ -145,27 +154,20 @@ def test_a_transposed_layer(input, weight, options):
 
 def every_tile():
     """Ragged on every axis."""
-    planners = {
-        "depthwise": (depthwise.plan, depthwise.plan_weight),
-        "stem": (widen.plan, thin_wgrad.plan),
-    }
-    for input, weight, options in (
-        ((9, 40, 3, 37, 19), (40, 1, 3, 3, 3), {"groups": 40}),
-        ((2, 2, 5, 37, 19), (88, 2, 3, 3, 3), {}),
+    for kernels, input, weight, options in (
+        ((depthwise, depthwise_wgrad), (9, 40, 3, 37, 19), (40, 1, 3, 3, 3), {"groups": 40}),
+        ((stem, thin_wgrad), (2, 2, 5, 37, 19), (88, 2, 3, 3, 3), {}),
     ):
         forward = problem_of(input, weight, bias=False, padding=1, **options)
-        backward = WeightProblem(forward.input, forward.output(), forward.weight, forward.window)
-        family = "depthwise" if options else "stem"
-        for planner, problem, module in zip(
-            planners[family], (forward, backward), (widen, thin_wgrad), strict=True
-        ):
-            if family == "depthwise":
-                offered = depthwise_tile.tiles(depthwise_tile.Layer.of(problem))
+        backward = WgradProblem(forward.input, forward.output(), forward.weight, forward.params)
+        for kernel, problem in zip(kernels, (forward, backward), strict=True):
+            if options:
+                offered = depthwise_tile.tiles(depthwise_tile.DepthwiseLayer.of(problem))
             else:
-                offered = module.tiles(problem)
+                offered = stem.tiles(problem, H100) if kernel is stem else kernel.tiles(problem)
             for tile in offered:
-                name = f"{family} {type(problem).__name__} {tile} {tile.resident}"
-                yield pytest.param(planner, tile, problem, forward, id=name)
+                name = f"{kernel.__name__.rpartition('.')[2]} {tile} {tile.resident}"
+                yield pytest.param(kernel.launches, tile, problem, forward, id=name)
 
 
 @pytest.mark.parametrize(("planner", "tile", "problem", "forward"), list(every_tile()))
@@ -175,13 +177,13 @@ def test_every_tile(planner, tile, problem, forward):
         channels_last(integers(*layout.shape, dtype=BF16))
         for layout in (forward.input, forward.weight, forward.output())
     )
-    options = {"padding": 1, "groups": forward.window.groups}
+    options = {"padding": 1, "groups": forward.params.groups}
     output, _, of_weight = pytorch_gradients(pytorch_conv, (input, weight), gradient, **options)
-    pipeline = planner(problem, conv_forward.describe(input.device), tile)
+    plan = planner(problem, conv_forward.describe(input.device), tile)
     if problem is forward:
-        assert_identical(pipeline(input, weight, None, None, None)[0], output.round().to(BF16))
+        assert_identical(plan(input, weight, None, None, None)[0], output.round().to(BF16))
     else:
-        assert_identical(pipeline(input, gradient)[0], of_weight.round().to(BF16))
+        assert_identical(plan(input, gradient)[0], of_weight.round().to(BF16))
 
 
 @pytest.mark.huge

@@ -14,30 +14,31 @@ from support import (
     assert_identical,
     channels_last,
     integers,
+    preferring,
     problem_of,
     pytorch_conv,
     randn,
 )
 
-from voxkern.conv.hopper import halo, im2col, statistics
-from voxkern.conv.hopper.schedule import Work
-from voxkern.conv.plan import plan
-from voxkern.conv.portable import plan as portable
-from voxkern.norm.problem import Measure
+from voxkern.conv.cuda.common import statistics
+from voxkern.conv.cuda.common.schedule import Work
+from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
+from voxkern.conv.portable import implicit_gemm_plan as portable
+from voxkern.conv.select import select
+from voxkern.norm.problem import Grouping
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.tensor_meta import TensorMeta
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
 
-DENSE = [tile for tile in halo.TILES if tile.side == 3]
-SOME = [tile for tile in halo.TILES if tile.side == 3 or tile.out_channels in (32, 128)]
+DENSE = [tile for tile in halo_conv.TILES if tile.side == 3]
+SOME = [tile for tile in halo_conv.TILES if tile.side == 3 or tile.out_channels in (32, 128)]
 
 
 def planned(planner, tile, problem):
-    if planner is portable:
-        return portable.plan(problem, describe(torch.device(DEVICE)))
-    return planner.plan(problem, H100, planner.schedules(problem, H100, [tile])[0])
+    return planner.launches(problem, H100 if tile else describe(torch.device(DEVICE)), tile)
 
 
 def layer(input, out_channels, side=3, dtype=F16):
@@ -73,8 +74,8 @@ def on_hopper(*cases):
     ("planner", "tile", "extra_channels"),
     [
         (portable, None, 3),
-        *on_hopper(*[(halo, tile, 8) for tile in SOME[::2]], (halo, DENSE[0], 3)),
-        *on_hopper(*[(im2col, tile, 8) for tile in im2col.TILES[::3]]),
+        *on_hopper(*[(halo_conv, tile, 8) for tile in SOME[::2]], (halo_conv, DENSE[0], 3)),
+        *on_hopper(*[(im2col_conv, tile, 8) for tile in im2col_conv.TILES[::3]]),
     ],
 )
 def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channels):
@@ -84,7 +85,7 @@ def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channe
     gain, shift = gain_and_shift(channels)
     residual = channels_last(integers(*problem.output().shape, dtype=F16))
     problem = problem._replace(
-        gain=Layout.of(gain), shift=Layout.of(shift), residual=problem.output()
+        gain=TensorMeta.of(gain), shift=TensorMeta.of(shift), residual=problem.output()
     )
     (result,) = planned(planner, tile, problem)(input, weight, bias, None, residual, gain, shift)
     truth = scaled(truth_of(input, weight, bias.float(), **options), gain, shift)
@@ -96,8 +97,8 @@ def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channe
     ("kernel", "weight", "groups"),
     [
         ("depthwise", (40, 1, 3, 3, 3), 40),
-        ("widen", (72, 3, 3, 3, 3), 1),
-        ("narrow", (3, 32, 3, 3, 3), 1),
+        ("stem", (72, 3, 3, 3, 3), 1),
+        ("head", (3, 32, 3, 3, 3), 1),
     ],
 )
 def test_a_gain_in_a_direct_kernel(kernel, weight, groups):
@@ -105,17 +106,19 @@ def test_a_gain_in_a_direct_kernel(kernel, weight, groups):
     input, weight = (channels_last(integers(*shape, dtype=F16)) for shape in shapes)
     bias, (gain, shift) = integers(len(weight), dtype=F16), gain_and_shift(len(weight))
     problem = problem_of(*shapes, F16, **options)
-    problem = problem._replace(gain=Layout.of(gain), shift=Layout.of(shift))
-    pipeline = plan(problem, H100, "hopper")
-    assert pipeline.kernel.startswith(kernel)
-    (result,) = pipeline(input, weight, bias, None, None, gain, shift)
+    problem = problem._replace(gain=TensorMeta.of(gain), shift=TensorMeta.of(shift))
+    with preferring(kernel):
+        plan = select(problem, H100, "hopper")
+    assert plan.kernel.startswith(kernel)
+    (result,) = plan(input, weight, bias, None, None, gain, shift)
     truth = scaled(truth_of(input, weight, bias.float(), **options), gain, shift)
     assert_identical(result, truth.half())
 
 
 @pytest.mark.parametrize("factors", [(2, 2, 2), (1, 3, 2), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize(
-    ("planner", "tile"), [(portable, None), *on_hopper(*[(halo, tile) for tile in DENSE[1::2]])]
+    ("planner", "tile"),
+    [(portable, None), *on_hopper(*[(halo_conv, tile) for tile in DENSE[1::2]])],
 )
 def test_a_pixel_shuffle(planner, tile, factors):
     shape, channels = ((2, 16, 3, 35, 29), 2 * tile.out_channels) if tile else ((2, 8, 2, 3, 5), 8)
@@ -153,12 +156,12 @@ def test_statistics_in_a_tile(tile):
     ):
         channels = tile.out_channels + 8
         problem, options, operands = layer(shape, channels, tile.side, dtype)
-        problem = problem._replace(residual=problem.output(), measure=Measure(groups or channels))
-        if not statistics.can_tally(problem, halo.schedules(problem, H100, [tile])[0]):
+        problem = problem._replace(residual=problem.output(), grouping=Grouping(groups or channels))
+        if not statistics.can_fuse(problem, halo_conv.schedule(problem, H100, tile)):
             assert shape[0] == 7
             continue
         residual = channels_last(randn(*problem.residual.shape, dtype=dtype))
-        result, found = planned(halo, tile, problem)(*operands, None, residual)
+        result, found = planned(halo_conv, tile, problem)(*operands, None, residual)
         truth = truth_of(*operands[:2], operands[2].float(), **options) + residual
         assert_identical(result, truth.to(dtype))
         assert_statistics_of(result, found, groups or channels)
@@ -169,14 +172,14 @@ def test_statistics_in_a_tile(tile):
 def test_statistics_of_hard_channels(dtype):
     """A large mean, no spread, a variance near overflow, small numbers, and a NaN in one image."""
     problem, _, (input, weight, bias) = layer((2, 16, 4, 64, 72), 16, dtype=dtype)
-    problem = problem._replace(residual=problem.output(), measure=Measure(16))
+    problem = problem._replace(residual=problem.output(), grouping=Grouping(16))
     residual = channels_last(randn(*problem.residual.shape))
     large, small = (1e19, 1e-8) if dtype == BF16 else (1e4, 1e-6)
     for channel, (spread, mean) in enumerate([(2, 300), (0, 1234), (large, 0), (small, 0)]):
         residual[:, channel] = residual[:, channel] * spread + mean
     residual[0, 4, 1, 2, 3] = math.nan
     operands = input, weight * 0, bias * 0, None, residual.to(dtype)
-    result, found = planned(halo, DENSE[2], problem)(*operands)
+    result, found = planned(halo_conv, DENSE[2], problem)(*operands)
     assert found[:2].isnan().nonzero().tolist() == [[0, 0, 4], [1, 0, 4]]
     assert_statistics_of(result[:, :4], found[:, :, :4], 4)
 
@@ -186,55 +189,55 @@ def test_statistics_of_hard_channels(dtype):
 def test_statistics_of_a_spike_on_a_flat_channel(level, spike):
     """Each level needs all of fp16's bits, so a sum that truncates its squares is biased."""
     problem, _, operands = layer((1, 16, 16, 128, 128), 32)
-    problem = problem._replace(residual=problem.output(), measure=Measure(32))
+    problem = problem._replace(residual=problem.output(), grouping=Grouping(32))
     residual = problem.residual.empty(DEVICE).fill_(level)
     residual[:, :, 3, 5, 7] += spike
-    plan = planned(halo, halo.Tile(32, 4, 64), problem)
+    plan = planned(halo_conv, WgmmaTile(32, 4, 64), problem)
     result, found = plan(*(each * 0 for each in operands), None, residual)
     variance = result.double().var((2, 3, 4), correction=0)
     torch.testing.assert_close(found[1].double(), variance, rtol=4e-3, atol=0)
 
 
-def tallies_of(stored, problem, schedule):
+def partials_of(stored, problem, schedule):
     """As the halo kernel deals out its work, with each warp's share lumped into the first's."""
     work, full = Work.of(problem), 2 * schedule.tile.patches
-    tallies = statistics.tallies_layout(problem, schedule).empty(DEVICE).fill_(math.nan)
-    rows = tallies.view(-1, work.out_size[0], 8, work.out_channels, 2)
+    partials = statistics.partials_layout(problem, schedule).empty(DEVICE).fill_(math.nan)
+    rows = partials.view(-1, work.out_size[0], 8, work.out_channels, 2)
     corners = itertools.product(*(range(0, size, 8) for size in stored.shape[3:]))
-    pillars = list(itertools.product(range(work.images), list(corners)))
+    tile_columns = list(itertools.product(range(work.images), list(corners)))
     for group in itertools.count():
         size = full if group < schedule.full_groups else 2
-        members, pillars = pillars[:size], pillars[size:]
+        members, tile_columns = tile_columns[:size], tile_columns[size:]
         if not members:
-            return tallies
+            return partials
         rows[group + members[0][0] : group + members[-1][0] + 1] = 0
         for image, (top, left) in members:
             patch = stored[image, :, :, top : top + 8, left : left + 8].float()
-            patch = patch.flatten(2) * statistics.tally_scale(stored.dtype)
+            patch = patch.flatten(2) * statistics.stats_scale(stored.dtype)
             rows[group + image, :, 0] += torch.stack([patch.sum(2).T, patch.square().sum(2).T], 2)
 
 
 @pytest.mark.parametrize(("size", "full_groups"), [((9, 30), 2), ((16, 24), 3), ((8, 8), 0)])
 @pytest.mark.parametrize("groups", [1, 4, 40])
-def test_tallies_add_up_to_each_images_statistics(size, full_groups, groups):
+def test_partials_add_up_to_each_images_statistics(size, full_groups, groups):
     problem = problem_of((3, 16, 9, *size), (40, 16, 3, 3, 3), padding=1)
-    problem = problem._replace(measure=Measure(groups))
-    (schedule,) = halo.schedules(problem, H100, [halo.Tile(64, 3, 64)])
+    problem = problem._replace(grouping=Grouping(groups))
+    schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
     schedule = schedule._replace(full_groups=full_groups)
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
-    pipeline = Pipeline("triton", statistics.tallies_layout(problem, schedule))
-    statistics.add_statistics(pipeline, pipeline.inputs[0], problem, schedule)
-    (found,) = pipeline(tallies_of(stored, problem, schedule))
+    plan = LaunchPlan("triton", statistics.partials_layout(problem, schedule))
+    statistics.add_statistics(plan, plan.inputs[0], problem, schedule)
+    (found,) = plan(partials_of(stored, problem, schedule))
     assert_statistics_of(stored, found, groups)
 
 
 @pytest.mark.parametrize("images", [2, 131])
-def test_tallies_add_up_to_a_batchs_statistics(images):
+def test_partials_add_up_to_a_batchs_statistics(images):
     problem = problem_of((images, 16, 1, 8, 9), (8, 16, 3, 3, 3), padding=1)
-    problem = problem._replace(measure=Measure(8, whole_batch=True))
-    (schedule,) = halo.schedules(problem, H100, [halo.Tile(64, 3, 64)])
+    problem = problem._replace(grouping=Grouping(8, whole_batch=True))
+    schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
-    pipeline = Pipeline("triton", statistics.tallies_layout(problem, schedule))
-    statistics.add_statistics(pipeline, pipeline.inputs[0], problem, schedule)
-    (found,) = pipeline(tallies_of(stored, problem, schedule))
+    plan = LaunchPlan("triton", statistics.partials_layout(problem, schedule))
+    statistics.add_statistics(plan, plan.inputs[0], problem, schedule)
+    (found,) = plan(partials_of(stored, problem, schedule))
     assert_statistics_of(stored.transpose(0, 1)[None], found[:, None], 8)

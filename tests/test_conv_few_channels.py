@@ -4,19 +4,15 @@ import random
 
 import pytest
 import torch
-from support import BF16, F16, F32, assert_identical, channels_last, integers
+from support import BF16, F16, F32, assert_identical, channels_last, integers, preferring
 
 import voxkern
-from voxkern.conv import backward, forward
-from voxkern.conv.portable import few_channels_plan
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(few_channels_plan, "_LEAST_PIXELS", 0)
-    yield
-    for module in (forward, backward):
-        module._cached_plan.cache_clear()
+def at_any_size():
+    with preferring("few_channels", "few_channels_wgrad"):
+        yield
 
 
 @pytest.mark.seeds(24, cpu=12)

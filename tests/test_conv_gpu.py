@@ -27,23 +27,22 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
 from voxkern.conv.backward_plan import Backward
-from voxkern.conv.hopper import halo, im2col
-from voxkern.conv.hopper.tile import Tile
+from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
 from voxkern.conv.operands import after_flipping
-from voxkern.conv.portable import plan as portable
-from voxkern.conv.portable import transposed, weight_gradient
-from voxkern.conv.problem import Problem, RmsNorm, WeightProblem
+from voxkern.conv.portable import implicit_gemm_plan as portable
+from voxkern.conv.portable import transposed_gemm_plan as transposed
+from voxkern.conv.portable import weight_gemm_plan as weight_gradient
+from voxkern.conv.problem import RmsNorm, WgradProblem
+from voxkern.runtime.activation import SILU
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import SILU
+from voxkern.runtime.tensor_meta import TensorMeta
 
 pytestmark = pytest.mark.gpu
 
 
 def plan_with(planner, tile, problem):
-    device = describe(torch.device("cuda"))
-    choice = tile if planner is portable else planner.schedules(problem, device, [tile])[0]
-    return planner.plan(problem, device, choice)
+    return planner.launches(problem, describe(torch.device("cuda")), tile)
 
 
 def check_tile(planner, tile, problem, **options):
@@ -55,8 +54,8 @@ def check_tile(planner, tile, problem, **options):
         name: layout and channels_last(integers(*layout.shape, dtype=problem.dtype))
         for name, layout in (("earlier", problem.earlier), ("residual", problem.residual))
     }
-    pipeline = plan_with(planner, tile, problem)
-    (result,) = pipeline(input, weight, bias, *fused.values())
+    plan = plan_with(planner, tile, problem)
+    (result,) = plan(input, weight, bias, *fused.values())
     assert_fused_exact(result, input, weight, bias, **fused, **options)
 
 
@@ -76,7 +75,7 @@ def with_fused_operands(problem):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tile", halo.TILES, ids=str)
+@pytest.mark.parametrize("tile", halo_conv.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
@@ -98,11 +97,11 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
             input = (input[0], input[1] - 5, *input[2:])
         weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
-        check_tile(halo, tile, with_fused_operands(problem) if fused else problem, **options)
+        check_tile(halo_conv, tile, with_fused_operands(problem) if fused else problem, **options)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tile", [tile for tile in halo.TILES if tile.side == 3], ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in halo_conv.TILES if tile.side == 3], ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_reflect_padding_and_a_cat_of_channels_in_every_hopper_tile(tile):
     block, options = tile.pixel_bytes // 2, {"padding": 1, "padding_mode": "reflect"}
@@ -112,14 +111,14 @@ def test_reflect_padding_and_a_cat_of_channels_in_every_hopper_tile(tile):
         )
         weight = channels_last(integers(tile.out_channels + 8, 2 * block + 8, 3, 3, 3, dtype=BF16))
         problem = problem_of(second.shape, weight.shape, bias=False, **options)
-        problem = problem._replace(earlier=Layout.of(first), joins_channels=True)
-        (result,) = plan_with(halo, tile, problem)(second, weight, None, first, None)
+        problem = problem._replace(earlier=TensorMeta.of(first), joins_channels=True)
+        (result,) = plan_with(halo_conv, tile, problem)(second, weight, None, first, None)
         assert_fused_exact(result, torch.cat([first, second], 1), weight, **options)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("dtype", "bias"), [(BF16, True), (F32, False)], ids=str)
-@pytest.mark.parametrize("tile", im2col.TILES, ids=str)
+@pytest.mark.parametrize("tile", im2col_conv.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_im2col_tile(tile, dtype, bias):
     """From a few pixels, which leave a cluster's second block idle, to several waves."""
@@ -137,7 +136,7 @@ def test_every_im2col_tile(tile, dtype, bias):
         weight = (tile.out_channels * (1 + tile.patches // 3) + 8, channels, *taps)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
         check_tile(
-            im2col,
+            im2col_conv,
             tile,
             problem._replace(residual=problem.output()) if bias else problem,
             **options,
@@ -147,15 +146,14 @@ def test_every_im2col_tile(tile, dtype, bias):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("patches", "last"), [(2, True), (2, False), (3, True)])
 @pytest.mark.usefixtures("guard_bands")
-def test_im2col_in_every_number_of_pieces(patches, last):
+def test_im2col_in_every_number_of_splits(patches, last):
     shapes, options = ((3, 72, 5, 21, 19), (136, 72, 3, 3, 3)), {"stride": 2, "padding": 1}
     input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
     bias, device = integers(136, dtype=BF16), describe(input.device)
     problem = problem_of(*shapes, **options)._replace(channels_last=last)
-    schedules = im2col.schedules(problem, device, [Tile(128, patches, 128, side=1)])
-    assert {schedule.pieces for schedule in schedules} == {1, 2, 3, 4, 5, 6, 7, 9}
-    for schedule in schedules:
-        (result,) = im2col.plan(problem, device, schedule)(input, weight, bias, None, None)
+    for splits in (1, 2, 3, 4, 5, 6, 7, 9):  # each leaves no split without a tap
+        plan = im2col_conv.launches(problem, device, WgmmaTile(128, patches, 128, side=1), splits)
+        (result,) = plan(input, weight, bias, None, None)
         assert_fused_exact(result, input, weight, bias, **options)
 
 
@@ -165,15 +163,15 @@ def test_no_block_of_an_im2col_cluster_ends_before_its_partner_is_done_with_it()
     shapes = (2, 64, 64, 64, 64), (64, 64, 1, 1, 1)
     input, weight = (channels_last(integers(*shape, dtype=BF16)) for shape in shapes)
     problem, truth = problem_of(*shapes, bias=False), pytorch_conv(input, weight, None)
-    for tile in (tile for tile in im2col.TILES if tile.out_channels == 64):
-        pipeline = plan_with(im2col, tile, problem)
+    for tile in (tile for tile in im2col_conv.TILES if tile.out_channels == 64):
+        plan = plan_with(im2col_conv, tile, problem)
         for _ in range(1000):
-            (result,) = pipeline(input, weight, None, None, None)
+            (result,) = plan(input, weight, None, None, None)
         assert torch.equal(result, truth)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tile", [tile for tile in halo.TILES if tile.side == 3], ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in halo_conv.TILES if tile.side == 3], ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_an_rms_norm_in_every_hopper_tile(tile):
     for channels in (tile.out_channels, tile.out_channels - 8):
@@ -182,10 +180,10 @@ def test_an_rms_norm_in_every_hopper_tile(tile):
         bias, gain = randn(2, channels, dtype=BF16)
         problem = problem_of(*shapes, padding=1)
         problem = problem._replace(activation=SILU, rms_norm=RmsNorm(100.0), gain=problem.bias)
-        pipeline = plan_with(halo, tile, problem)
+        plan = plan_with(halo_conv, tile, problem)
         sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
         for factors in (gain, None):
-            (result,) = pipeline(input, weight, bias, None, None, factors)
+            (result,) = plan(input, weight, bias, None, None, factors)
             wide = None if factors is None else factors.double()
             truth = voxkern.rms_norm(sums, wide, eps=100.0, activation="silu")
             assert accuracy.measure(result, truth).is_within(accuracy.Error(2**-8, 2**-7))
@@ -211,10 +209,10 @@ def gradient_tiles():
     ):
         shapes = (2, inputs, 6, 18, 22), (outputs, inputs, taps, taps, taps)
         layer = problem_of(*shapes, dtype, bias=False, tf32=tf32, stride=2)
-        backward = Backward(layer.output(), *layer[:2], layer.window, (dtype, dtype, None), tf32)
-        adjoint = Problem(backward.gradient, layer.weight, None, backward.adjoint, dtype, tf32)
-        summing = WeightProblem(layer.input, layer.output(), layer.weight, layer.window, tf32)
-        offers = [(transposed, tile) for tile in transposed.tiles(adjoint.ordinary())]
+        backward = Backward(layer.output(), *layer[:2], layer.params, (dtype, dtype, None), tf32)
+        dgrad = backward.dgrad(dtype)
+        summing = WgradProblem(layer.input, layer.output(), layer.weight, layer.params, tf32)
+        offers = [(transposed, tile) for tile in transposed.tiles(dgrad.untransposed())]
         for planner, tile in (
             *offers,
             (weight_gradient, weight_gradient.choose_tile(summing, H100)),
@@ -223,7 +221,7 @@ def gradient_tiles():
                 planner is transposed and taps == 2
             )
             name = f"{kernel}-{'tf32' if tf32 else dtype}-{'-'.join(map(str, tile))}"
-            problem = adjoint if planner is transposed else summing
+            problem = dgrad if planner is transposed else summing
             found.setdefault(name, pytest.param(tile, problem, layer, id=name))
     return list(found.values())
 
@@ -235,12 +233,12 @@ def test_every_triton_tile_of_a_gradient(tile, problem, layer):
         channels_last(integers(*layout.shape, dtype=layer.dtype))
         for layout in (*layer[:2], layer.output())
     )
-    device, truths = describe(input.device), exact.gradients(gradient, input, weight, layer.window)
-    if isinstance(problem, WeightProblem):
-        found, truth = weight_gradient.plan(problem, device, tile)(input, gradient), truths[1]
+    device, truths = describe(input.device), exact.gradients(gradient, input, weight, layer.params)
+    if isinstance(problem, WgradProblem):
+        found, truth = weight_gradient.launches(problem, device, tile)(input, gradient), truths[1]
     else:
-        pipeline = after_flipping(problem, transposed.plan(problem.ordinary(), device, tile))
-        found, truth = pipeline(gradient, weight, None, None, None), truths[0]
+        plan = after_flipping(problem, transposed.launches(problem.untransposed(), device, tile))
+        found, truth = plan(gradient, weight, None, None, None), truths[0]
     assert_identical(found, [truth.to(layer.dtype)])
 
 

@@ -24,21 +24,22 @@ from support import (
     integers,
     op_for,
     options_of,
+    params_of,
+    preferring,
     problem_of,
     pytorch_conv,
     pytorch_gradients,
     randn,
-    window_of,
 )
 
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
-from voxkern.conv.hopper import halo_wgrad, im2col_wgrad
-from voxkern.conv.portable import weight_gradient
-from voxkern.conv.problem import WeightProblem
+from voxkern.conv.cuda.hopper import halo_wgrad, im2col_wgrad
+from voxkern.conv.portable import weight_gemm_plan as weight_gradient
+from voxkern.conv.problem import WgradProblem
 from voxkern.reduce.plan import add_reduction
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def ops_for(weight, transposed):
@@ -203,6 +204,7 @@ def test_random_transposed_call(seed):
         ((4, 2), {"stride": (3, 1), "dilation": (1, 3), "padding": 2, "output_padding": 2}),
     ],
 )
+@preferring("im2col_wgrad")
 def test_a_wide_transposed_layers_weight_gradient_is_gathered(taps, options):
     operands = integers(2, 72, *[9] * len(taps), dtype=F16), integers(72, 40, *taps, dtype=F16)
     (ours, theirs), found = ops_for(operands[1], transposed=True), []
@@ -397,7 +399,7 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
         {"stride": (1, 2, 3), "padding": 1},
     )
     gradient = randn(2, 4, 5, 5, 3)
-    found = exact.gradients(gradient, *operands, window_of(operands[1], **options))
+    found = exact.gradients(gradient, *operands, params_of(operands[1], **options))
     torch.testing.assert_close(
         found, pytorch_gradients(F.conv3d, operands, gradient, **options)[1:]
     )
@@ -412,13 +414,13 @@ def test_every_halo_tile(tile, dtype):
     input = channels_last(integers(3, 72, 11, 77, 83, dtype=dtype))
     gradient = channels_last(integers(3, 40, 10, 77, 85, dtype=dtype))
     weight = randn(40, 72, 3, 3, 3)
-    window = window_of(weight, padding=[(1, 0), 1, 2])
-    problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
-    pipeline = halo_wgrad.plan(problem, halo_wgrad.schedules(problem, H100, [tile])[0])
-    truth = exact.gradients(gradient, input, weight, window)[1]
-    assert_identical(pipeline(input, gradient)[0], truth.float())
+    params = params_of(weight, padding=[(1, 0), 1, 2])
+    problem = WgradProblem(*map(TensorMeta.of, (input, gradient, weight)), params)
+    plan = halo_wgrad.launches(problem, H100, tile)
+    truth = exact.gradients(gradient, input, weight, params)[1]
+    assert_identical(plan(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
-    assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
+    assert all(torch.equal(plan(*operands)[0], plan(*operands)[0]) for _ in range(10))
 
 
 @pytest.mark.hopper
@@ -432,18 +434,18 @@ def test_every_halo_tile(tile, dtype):
 @pytest.mark.parametrize("tile", im2col_wgrad.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_im2col_tile(tile, dtype, taps, options):
-    """In every number of pieces that a plan may choose, with ragged channels and a ragged run."""
+    """In several numbers of splits, with ragged channels and a ragged run."""
     input = channels_last(integers(3, 136, 7, 37, 43, dtype=dtype))
     weight = randn(264, 136, *taps)
     output = problem_of(input.shape, weight.shape, **options).output()
-    gradient, window = integers(*output.shape, dtype=dtype), window_of(weight, **options)
-    problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
-    truth = exact.gradients(gradient, input, weight, window)[1]
-    for schedule in im2col_wgrad.schedules(problem, H100, [tile]):
-        pipeline = im2col_wgrad.plan(problem, schedule)
-        assert_identical(pipeline(input, gradient)[0], truth.float())
+    gradient, params = integers(*output.shape, dtype=dtype), params_of(weight, **options)
+    problem = WgradProblem(*map(TensorMeta.of, (input, gradient, weight)), params)
+    truth = exact.gradients(gradient, input, weight, params)[1]
+    for splits in (1, 2, 7, im2col_wgrad.schedule(problem, H100, [tile]).splits):
+        plan = im2col_wgrad.launches(problem, H100, tile, splits)
+        assert_identical(plan(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
-    assert all(torch.equal(pipeline(*operands)[0], pipeline(*operands)[0]) for _ in range(10))
+    assert all(torch.equal(plan(*operands)[0], plan(*operands)[0]) for _ in range(10))
 
 
 @pytest.mark.huge
@@ -462,5 +464,5 @@ def test_offsets_past_two_to_the_31(backend, stride):
     gradient = image.new_zeros(130, *slopes.shape[2:], 16).movedim(-1, 1)
     input[-1:], gradient[-1:], options = image, slopes, {"stride": stride, "padding": 1}
     found = gradients_on(backend, voxkern.conv2d, (input, weight), lambda _: gradient, **options)
-    truths = exact.gradients(slopes, image, weight, window_of(weight, **options))
+    truths = exact.gradients(slopes, image, weight, params_of(weight, **options))
     assert_identical([found[1][-1:], found[2]], [truth.half() for truth in truths])

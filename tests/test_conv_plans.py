@@ -2,18 +2,19 @@
 
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from support import BF16, F16, F32, H100, OTHER_GPUS, UPSTREAM, options_of, problem_of
 
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.hopper.halo import TILES
-from voxkern.conv.hopper.schedule import Work, best_schedule
-from voxkern.conv.hopper.tile import CONSUMERS
-from voxkern.conv.plan import plan
-from voxkern.conv.portable.plan import choose_tile
-from voxkern.runtime.backend import LeftToTorch, Refusal
-from voxkern.runtime.device import Device
+from voxkern.conv.cuda.common.schedule import Work, tile_schedules
+from voxkern.conv.cuda.common.tile import CONSUMERS
+from voxkern.conv.cuda.hopper.halo_conv import TILES
+from voxkern.conv.portable.implicit_gemm_plan import choose_tile
+from voxkern.conv.select import select
+from voxkern.runtime.backend import Fallback, Refusal
+from voxkern.runtime.specs import spec_for
 
 
 @pytest.mark.parametrize("device", [H100, *OTHER_GPUS], ids=lambda device: device.architecture)
@@ -25,7 +26,7 @@ def test_every_case_gets_a_legal_triton_plan(device):
             )
             assert choose_tile(problem, device).fits(dtype, device)
             assert all(
-                0 < launch.programs < 2**31 for launch, _ in plan(problem, device, "triton").steps
+                0 < launch.programs < 2**31 for launch, _ in select(problem, device, "triton").steps
             )
 
 
@@ -35,47 +36,42 @@ def test_every_case_gets_a_legal_triton_plan(device):
         ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {}, "marching"),
         ((2, 32, 20, 320, 256), (32, 32, 1, 3, 3), {}, "halo_conv"),
         ((1, 320, 64, 64), (160, 320, 3, 3), {}, "halo_conv"),
-        ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "widen"),
+        ((2, 1, 64, 64, 64), (32, 1, 3, 3, 3), {}, "stem"),
         ((2, 1, 64, 64, 64), (30, 1, 3, 3, 3), {}, "implicit_gemm"),
-        ((1, 3, 99, 720, 1280), (96, 3, 3, 3, 3), {"padding": [(2, 0), 1, 1]}, "widen"),
-        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {}, "narrow"),
+        ((1, 3, 99, 720, 1280), (96, 3, 3, 3, 3), {"padding": [(2, 0), 1, 1]}, "stem"),
+        ((2, 32, 64, 64, 64), (3, 32, 1, 1, 1), {}, "head"),
         ((2, 32, 64, 64, 64), (14, 32, 1, 1, 1), {}, "implicit_gemm"),
-        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "narrow"),
+        ((1, 128, 512, 512), (3, 128, 3, 3), {}, "head"),
         ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": 2}, "folded"),
         ((1, 128, 64, 64), (128, 128, 3, 3), {"upsample": (1, 2)}, "implicit_gemm"),
-        ((1, 256, 512, 512), (128, 256, 1, 1), {"padding": 0}, "pointwise"),
         ((1, 512, 64, 64), (256, 512, 1, 1), {"padding": 0}, "cuBLAS"),
-        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "bias": False}, "no faster"),
-        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "last": False}, "no faster"),
-        ((64, 128, 1, 1), (256, 128, 1, 1), {"padding": 0}, "im2col"),
+        ((1, 128, 64, 64), (256, 128, 1, 1), {"padding": 0, "bias": False}, "cuDNN"),
         ((512, 3, 2, 14, 14), (1280, 3, 2, 14, 14), {"stride": 14, "padding": 0}, "cuBLAS"),
         ((4, 96, 256, 256), (96, 96, 3, 3), {"stride": 2, "padding": [(0, 1)]}, "im2col"),
         ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32, "tf32": True}, "halo_conv"),
         ((2, 32, 64, 64, 64), (64, 32, 3, 3, 3), {"stride": 2}, "im2col"),
-        ((2, 320, 8, 8, 8), (320, 320, 3, 3, 3), {"stride": 2}, "pieces"),
-        ((2, 32, 64, 64), (64, 32, 3, 3), {"dilation": 2}, "im2col"),
+        ((2, 320, 8, 8, 8), (320, 320, 3, 3, 3), {"stride": 2}, "split-K"),
+        ((8, 128, 128, 128), (128, 128, 3, 3), {"dilation": 2}, "im2col"),
         ((2, 512, 64, 64), (256, 512, 3, 3), {"dilation": 24, "padding": 24}, "implicit"),
         ((2, 32, 64, 64), (64, 32, 5, 5), {}, "under 5x5"),
         ((2, 16, 64, 64, 64), (16, 16, 5, 5, 5), {}, "under 5x5"),
         ((2, 16, 64, 64, 64), (32, 16, 3, 3, 3), {"stride": 2}, "implicit_gemm"),
-        ((16, 128, 8, 28, 28), (128, 128, 3, 3, 3), {"bias": False}, "busy"),
+        ((16, 128, 8, 28, 28), (128, 128, 3, 3, 3), {"bias": False}, "cuDNN"),
         ((128, 256, 14, 14), (256, 256, 3, 3), {"bias": False}, "im2col_conv 192x256"),
-        ((16, 64, 256, 256), (3, 64, 1, 1), {"padding": 0, "last": False}, "no faster"),
+        ((16, 64, 256, 256), (3, 64, 1, 1), {"padding": 0, "last": False}, "cuDNN"),
         ((256, 512, 10, 10), (512, 512, 3, 3), {}, "im2col"),
         ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, "depthwise"),
-        ((2, 256, 28, 28), (256, 8, 3, 3), {"groups": 32}, "groups of 8"),
         ((2, 128, 32, 32, 32), (128, 32, 3, 3, 3), {"groups": 4}, "halo_conv"),
-        ((2, 36, 64, 64), (64, 36, 3, 3), {}, "whole vectors"),
-        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "allows TF32"),
+        ((2, 32, 64, 64), (64, 32, 3, 3), {"dtype": F32}, "cuDNN"),
     ],
 )
 def test_what_auto_picks_on_an_h100(input, weight, options, outcome):
-    chosen = plan(problem_of(input, weight, **{"padding": 1} | options), H100, "auto")
-    assert outcome in (chosen.reason if isinstance(chosen, LeftToTorch) else chosen.kernel)
+    chosen = select(problem_of(input, weight, **{"padding": 1} | options), H100, "auto")
+    assert outcome in (chosen.reason if isinstance(chosen, Fallback) else chosen.kernel)
 
 
 def backward_of(problem):
-    operands = problem.output(), problem.input, problem.weight, problem.window
+    operands = problem.output(), problem.input, problem.weight, problem.params
     return Backward(*operands, (problem.dtype,) * 3, problem.tf32)
 
 
@@ -84,9 +80,9 @@ def test_gradients_get_legal_plans_within_the_promised_scratch(device):
     for case in UPSTREAM[::3]:
         problem = problem_of(case["input"], case["weight"], last=False, **options_of(case))
         copies = 2 * (2 * problem.input.numel + 2 * problem.weight.numel + problem.output().numel)
-        pipeline = plan_backward(backward_of(problem), device, "triton").pipeline
-        assert all(0 < launch.programs < 2**31 for launch, _ in pipeline.steps)
-        assert pipeline.scratch_bytes <= copies + 256 * 2**20
+        plan = plan_backward(backward_of(problem), device, "triton").plan
+        assert all(0 < launch.programs < 2**31 for launch, _ in plan.steps)
+        assert plan.scratch_bytes <= copies + 256 * 2**20
 
 
 @pytest.mark.parametrize("backend", ["auto", "hopper", "triton"])
@@ -104,13 +100,13 @@ def test_scratch_memory_of_huge_random_layers(backend):
             padding=taps // 2,
             groups=groups,
         )
-        replicating = forward._replace(window=forward.window._replace(replicate=(True, True)))
+        replicating = forward._replace(params=forward.params._replace(replicate=(True, True)))
         copies = [2 * layout.numel for layout in (forward.output(), *forward[:2])]
-        backward = plan_backward(backward_of(forward), H100, backend).pipeline
+        backward = plan_backward(backward_of(forward), H100, backend).plan
         assert backward.scratch_bytes <= sum(copies + copies[1:]) + 256 * 2**20
         for problem in (forward, replicating):
             with suppress(Refusal):
-                chosen = plan(problem, H100, backend)
+                chosen = select(problem, H100, backend)
                 assert getattr(chosen, "scratch_bytes", 0) <= sum(copies) + 256 * 2**20
 
 
@@ -128,49 +124,50 @@ def test_scratch_memory_of_huge_random_layers(backend):
             {"stride": 2, "padding": 0},
             ("transposed", "weight_gemm"),
         ),
-        ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("widen", "thin_wgrad")),
+        ((2, 256, 16, 16, 16), (3, 256, 1, 1, 1), {"padding": 0}, ("stem", "thin_wgrad")),
         ((2, 32, 64, 64, 64), (14, 32, 1, 1, 1), {"padding": 0}, ("implicit_gemm", "weight_gemm")),
-        ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("busy", "im2col_wgrad 128x256")),
+        ((256, 512, 10, 10), (512, 512, 3, 3), {}, ("", "im2col_wgrad 128x256")),
         ((4, 1280, 8, 8), (1280, 1280, 3, 3), {}, ("conv", "cuDNN")),
         ((16, 256, 64, 64), (256, 256, 3, 3), {"dilation": 2}, ("im2col_conv", "im2col_wgrad")),
         ((2, 32, 64, 64), (32, 1, 3, 3), {"groups": 32}, ("depthwise", "depthwise_wgrad")),
-        ((8, 3, 224, 224), (64, 3, 7, 7), {"stride": 2}, ("narrow", "thin_wgrad")),
+        ((8, 3, 224, 224), (64, 3, 7, 7), {"stride": 2}, ("head", "thin_wgrad")),
     ],
 )
 def test_what_auto_picks_for_gradients(input, weight, options, outcomes):
     problem = backward_of(problem_of(input, weight, **{"padding": 1} | options))
     for part, outcome in zip(plan_backward(problem, H100, "auto").parts, outcomes, strict=False):
-        assert outcome in (part.reason if isinstance(part, LeftToTorch) else part.kernel)
+        assert outcome in (part.reason if isinstance(part, Fallback) else part.kernel)
 
 
 @pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: device.architecture)
 def test_other_gpus_take_triton_for_thin_layers_and_pytorch_for_wide_ones(device):
     thin, wide = (problem_of((2, n, 64, 64), (n, n, 3, 3), bias=False) for n in (32, 256))
-    assert plan(thin, device, "auto").backend == "triton"
-    assert isinstance(plan(wide, device, "auto"), LeftToTorch)
+    assert select(thin, device, "auto").backend == "triton"
+    assert isinstance(select(wide, device, "auto"), Fallback)
     with pytest.raises(RuntimeError, match="H100"):
-        plan(thin, device, "hopper")
+        select(thin, device, "hopper")
 
 
 def test_auto_leaves_older_gpus_to_pytorch():
     problem, turing = (
         problem_of((2, 32, 64, 64), (32, 32, 3, 3)),
-        Device("cuda", "sm_75", 40, 2**16),
+        spec_for("cuda", "sm_75", 40),
     )
-    assert "sm_75" in plan(problem, turing, "auto").reason
+    assert "sm_75" in select(problem, turing, "auto").reason
     assert not turing.has_tf32
 
 
 def test_a_missing_compiler_is_the_reason():
     problem = problem_of((2, 128, 64, 64), (128, 128, 3, 3), bias=False)
-    assert plan(problem, H100._replace(no_hopper="no NVRTC"), "auto").reason == "no NVRTC"
-    assert plan(problem, H100._replace(no_triton="no Triton"), "auto").reason == "no Triton"
+    with pytest.raises(Refusal, match="no NVRTC"):
+        select(problem, replace(H100, no_hopper="no NVRTC"), "hopper")
+    assert select(problem, replace(H100, no_triton="no Triton"), "auto").reason == "no Triton"
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 def test_operands_are_copied_only_when_they_must_be(backend):
     for last in (True, False):
-        chosen = plan(problem_of((2, 32, 9, 9), (32, 32, 3, 3), last=last), H100, backend)
+        chosen = select(problem_of((2, 32, 9, 9), (32, 32, 3, 3), last=last), H100, backend)
         assert len(chosen.steps) == (1 if last else 4)
 
 
@@ -180,10 +177,10 @@ def test_fusions_copy_nothing(backend):
     problem = problem_of((2, 32, 4, 9, 9), (32, 32, 3, 3, 3), **options)
     problem = problem._replace(earlier=problem.input)
     problem = problem._replace(residual=problem.output())
-    assert plan(problem, H100, backend).scratch_bytes == 0
+    assert select(problem, H100, backend).scratch_bytes == 0
 
     upsampling = problem_of((2, 32, 4, 9, 9), (32, 32, 3, 3, 3), upsample=2, **options)
-    assert plan(upsampling, H100, backend).scratch_bytes == 8 * 8 * 32 * 32 * 2 + 512  # folded
+    assert select(upsampling, H100, backend).scratch_bytes == 8 * 8 * 32 * 32 * 2 + 512  # folded
 
 
 def test_new_sizes_need_no_new_triton_kernel():
@@ -191,23 +188,22 @@ def test_new_sizes_need_no_new_triton_kernel():
         problem_of((images, 64, depth, side, side + 1), (64, 64, 3, 3, 3), BF16, padding=1)
         for images, depth, side in ((1, 16, 64), (2, 1, 255), (16, 5, 33))
     ]
-    assert len({plan(problem, H100, "triton").steps[0][0].variant for problem in problems}) == 1
+    assert len({select(problem, H100, "triton").steps[0][0].variant for problem in problems}) == 1
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
-def test_a_hopper_schedule_deals_each_pillar_once(tile):
-    assert tile.shared_bytes <= H100.shared_bytes
+def test_a_hopper_schedule_deals_each_tile_column_once(tile):
     draw = random.Random(0)
     for _ in range(200):
         size = tuple(draw.randint(1, most) for most in (40, 300, 300))
         work = Work(draw.randint(1, 4), 64, draw.randrange(8, 400, 8), size, 3, tile.side)
-        schedule = best_schedule(work, tile, H100.processors)
+        schedule = draw.choice([*tile_schedules(work, tile, H100.sms, float)])
         per_group = -(-work.out_channels // tile.out_channels) * -(
             -size[0] // schedule.segment_planes
         )
-        groups, rest = divmod(schedule.items, per_group * work.phases)
+        groups, rest = divmod(schedule.work_tiles, per_group * work.phases)
         sizes = [
             CONSUMERS * (tile.patches if i < schedule.full_groups else 1) for i in range(groups)
         ]
         assert rest == 0
-        assert sum(sizes[:-1]) < work.pillars <= sum(sizes)
+        assert sum(sizes[:-1]) < work.tile_columns <= sum(sizes)

@@ -24,7 +24,7 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.conv import backward, forward, precision
 from voxkern.conv.backward_plan import plan_backward
-from voxkern.conv.plan import plan
+from voxkern.conv.select import select
 
 
 @contextmanager
@@ -64,8 +64,8 @@ def test_both_passes_are_planned_in_tf32_only_where_pytorchs_are(
 ):
     torch.backends.cudnn.allow_tf32 = True
     monkeypatch.setattr(precision, "describe", lambda _: H100)
-    planners = mock.Mock(wraps=plan), mock.Mock(wraps=plan_backward)
-    monkeypatch.setattr(forward, "plan", planners[0])
+    planners = mock.Mock(wraps=select), mock.Mock(wraps=plan_backward)
+    monkeypatch.setattr(forward, "select", planners[0])
     monkeypatch.setattr(backward, "plan_backward", planners[1])
     for module in (forward, backward):
         module._cached_plan.cache_clear()

@@ -1,6 +1,7 @@
-"""Convolutions that `auto` hands to cuBLAS as matrix products."""
+"""Convolutions that `auto` hands to cuBLAS as one GEMM."""
 
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -15,23 +16,24 @@ from support import (
     has_hopper,
     integers,
     op_for,
+    preferring,
     pytorch_conv,
     pytorch_gradients,
 )
+from test_conv_gradients import ops_for
 
 import voxkern
-from voxkern.conv import backward, forward, product
+from voxkern.conv import backward, cublas, forward
 
 
 @pytest.fixture(autouse=True)
 def planned_for_an_h100(monkeypatch):
-    """The products themselves run anywhere."""
+    """The GEMMs themselves run anywhere."""
     if not has_hopper():
         for module in (forward, backward):
-            monkeypatch.setattr(module, "describe", lambda _: H100._replace(no_hopper="absent"))
-    yield
-    for module in (forward, backward):
-        module._cached_plan.cache_clear()
+            monkeypatch.setattr(module, "describe", lambda _: replace(H100, no_hopper="absent"))
+    with preferring("cublas"):
+        yield
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -64,8 +66,23 @@ def test_a_patch_embedding_in_both_passes(input, weight, seed):
     found[0].relu_()  # autograd refuses this on a view that a custom function made
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("taps", [(1, 1), (2, 3), (2, 2, 2)], ids=str)
+def test_a_transposed_layer_in_both_passes(taps, last):
+    shapes = (2, 24, *[3, 4, 5][: len(taps)]), (24, 5, *taps)
+    operands = [(channels_last if last else torch.clone)(integers(*s, dtype=F16)) for s in shapes]
+    ours, theirs = ops_for(operands[1], transposed=True)
+    gradient, found = integers(*theirs(*operands, stride=taps).shape, dtype=F16), []
+    calls = voxkern.explain(
+        lambda: found.extend(pytorch_gradients(ours, operands, gradient, F16, stride=taps))
+    )
+    assert ["cuBLAS" in call.reason for call in calls] == [True] * 3
+    truths = pytorch_gradients(theirs, operands, gradient, stride=taps)
+    assert_identical(found, [truth.half() for truth in truths])
+
+
 def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
-    monkeypatch.setattr(forward, "describe", lambda _: H100._replace(no_hopper="absent"))
+    monkeypatch.setattr(forward, "describe", lambda _: replace(H100, no_hopper="absent"))
     operands = channels_last(integers(2, 1024, 5, 7)), integers(24, 1024, 1, 1), integers(24)
     with torch.autocast(operands[0].device.type, BF16):
         (call,) = voxkern.explain(voxkern.conv2d, *operands)
@@ -79,8 +96,8 @@ def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
         operands = [integers(*s, dtype=F16) for s in ((2, 3, 32, 48), (136, 3, 16, 16))]
         voxkern.conv2d(*(t.requires_grad_() for t in operands), stride=16).sum().backward()
 
-    products = mock.Mock(wraps=product._filters)
-    monkeypatch.setattr(product, "_filters", products)
+    products = mock.Mock(wraps=cublas._filters)
+    monkeypatch.setattr(cublas, "_filters", products)
     assert ["cuBLAS" in call.reason for call in voxkern.explain(both_passes)] == [True] * 3
     assert products.call_count == 2
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
@@ -101,5 +118,5 @@ def test_cublas_keeps_partial_sums_past_fp16s_range(images):
     gradient = input.new_ones(images, 136, 16, 16)
     gradient[images // 2 :] = -1
     calls = voxkern.explain(lambda: voxkern.conv2d(input, weight, stride=16).backward(gradient))
-    assert calls[-1].reason == product.AS_PRODUCT.reason
+    assert calls[-1].reason == cublas.AS_GEMM.reason
     assert (weight.grad == 0).all()

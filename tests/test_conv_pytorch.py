@@ -123,10 +123,10 @@ def test_one_graph_serves_every_size(backend):
 @pytest.mark.parametrize("arrange", [channels_last, torch.clone])
 def test_the_registered_op(arrange, backend):
     input, weight, bias = (arrange(randn(2, 4, 5, 6)), randn(3, 4, 3, 3), randn(3))
-    window = ([1, 2], [1, 0], [0, 2], [1, 1], 1, [True, False], [1, 1], [1, 1], False)
+    params = ([1, 2], [1, 0], [0, 2], [1, 1], 1, [True, False], [1, 1], [1, 1], False)
     tensors = input, weight, bias, None, randn(2, 3, 4, 3)
     report = torch.library.opcheck(
-        torch.ops.voxkern.convolution, (*tensors, *window, "relu", 0.0, input.dtype, backend, False)
+        torch.ops.voxkern.convolution, (*tensors, *params, "relu", 0.0, input.dtype, backend, False)
     )
     assert set(report.values()) == {"SUCCESS"}
 

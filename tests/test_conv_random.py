@@ -16,16 +16,16 @@ from support import (
     pytorch_gradients,
 )
 from test_conv_gradients import ops_for
-from wide_calls import MOST_DILATION, MOST_FILTER, MOST_PADDING, MOST_STRIDE, draw_calls
+from wide_calls import MAX_DILATION, MAX_FILTER, MAX_PADDING, MAX_STRIDE, draw_calls
 
 import voxkern
 from voxkern.conv import forward as conv_forward
-from voxkern.conv.arguments import parse_transposed_window, parse_window
+from voxkern.conv.arguments import parse_params, parse_transposed_params
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.plan import plan
 from voxkern.conv.problem import Problem
+from voxkern.conv.select import select
 from voxkern.runtime.backend import Refusal
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 GPU_CALLS, GPU_PRODUCTS = 40, 2**33
 CALLS, PRODUCTS = (GPU_CALLS, GPU_PRODUCTS) if DEVICE == "cuda" else (1, 2**20)
@@ -33,14 +33,14 @@ CALLS, PRODUCTS = (GPU_CALLS, GPU_PRODUCTS) if DEVICE == "cuda" else (1, 2**20)
 
 def hopper_or_triton(problem, device, backend):
     with suppress(Refusal):
-        return plan(problem, device, backend)
-    return plan(problem, device, "triton")
+        return select(problem, device, backend)
+    return select(problem, device, "triton")
 
 
 @pytest.fixture
 def backend(monkeypatch):
-    """Each of the three products runs on Hopper if it can, whatever the other two run on."""
-    monkeypatch.setattr(conv_forward, "plan", hopper_or_triton)
+    """Each of the three passes runs on Hopper if it can, whatever the other two run on."""
+    monkeypatch.setattr(conv_forward, "select", hopper_or_triton)
     yield "hopper" if has_hopper() else "triton"
     conv_forward._cached_plan.cache_clear()
 
@@ -80,14 +80,16 @@ def test_random_wide_layer(seed, backend):
         check(call, backend)
 
 
-def pipelines_of(call):
-    input, weight = (Layout.dense(shape, call.dtype, channels_last=call.last) for shape in call[:2])
+def plans_of(call):
+    input, weight = (
+        TensorMeta.dense(shape, call.dtype, channels_last=call.last) for shape in call[:2]
+    )
     if call.transposed:
-        window = parse_transposed_window(call.weight[2:], **call.options)
+        params = parse_transposed_params(call.weight[2:], **call.options)
     else:
-        window = parse_window(call.weight[2:], **{"padding_mode": "zeros"} | call.options)
-    forward = Problem(input, weight, None, window, call.dtype, call.dtype == F32)
-    zeros = window._replace(replicate=(False,) * len(window.stride))
+        params = parse_params(call.weight[2:], **{"padding_mode": "zeros"} | call.options)
+    forward = Problem(input, weight, None, params, call.dtype, call.dtype == F32)
+    zeros = params._replace(replicate=(False,) * len(params.stride))
     dtypes = call.dtype, call.dtype, None
     backward = Backward(forward.output(), input, weight, zeros, dtypes, forward.tf32)
     gradients = plan_backward(backward, H100, "hopper").parts[:2]
@@ -98,16 +100,16 @@ def test_the_calls_reach_every_extreme_and_kernel_with_a_legal_plan():
     """Tensor maps and launches check their own limits as they are planned."""
     draws = (random.Random(f"wide {seed}") for seed in range(200))
     calls = [call for draw in draws for call in draw_calls(draw, 2, GPU_PRODUCTS)]
-    assert max(max(call.weight[2:]) for call in calls) == MOST_FILTER
+    assert max(max(call.weight[2:]) for call in calls) == MAX_FILTER
     for name, most in (
-        ("stride", MOST_STRIDE),
-        ("dilation", MOST_DILATION),
-        ("padding", MOST_PADDING),
+        ("stride", MAX_STRIDE),
+        ("dilation", MAX_DILATION),
+        ("padding", MAX_PADDING),
     ):
         assert max(torch.tensor(call.options[name]).max() for call in calls) == most
-    kernels = {part.kernel.split()[0] for call in calls for part in pipelines_of(call)}
+    kernels = {part.kernel.split()[0] for call in calls for part in plans_of(call)}
     assert kernels >= {
         *("halo_conv", "halo_wgrad", "im2col_conv", "im2col_wgrad", "depthwise", "depthwise_wgrad"),
-        *("widen", "narrow", "thin_wgrad", "implicit_gemm", "phased_gemm", "weight_gemm"),
+        *("stem", "head", "thin_wgrad", "implicit_gemm", "phased_gemm", "weight_gemm"),
         "im2col_transposed",
     }

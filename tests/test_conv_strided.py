@@ -15,44 +15,45 @@ from support import (
     channels_last,
     gradients_on,
     integers,
+    params_of,
+    preferring,
     problem_of,
     pytorch_gradients,
     randn,
-    window_of,
 )
 from test_conv_gradients import arranged, assert_all_exact, ops_for
 
 import voxkern
 from voxkern.bench.cases import exact
-from voxkern.conv.arguments import parse_transposed_window
-from voxkern.conv.hopper import halo_transposed, halo_wgrad, im2col_transposed
+from voxkern.conv.arguments import parse_transposed_params
+from voxkern.conv.cuda.hopper import halo_transposed, halo_wgrad, im2col_transposed
 from voxkern.conv.operands import after_flipping
-from voxkern.conv.plan import plan
-from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.conv.select import select
 from voxkern.runtime.backend import Refusal
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 STRIDED_TILES = [tile for tile in halo_wgrad.TILES if tile.stride > 1]
 
 
 def transposed_problem(input, weight, stride, padding=0, output_padding=0, dilation=1):
-    window = parse_transposed_window(weight.shape[2:], stride, padding, output_padding, 1, dilation)
-    return Problem(input, weight, None, window, input.dtype, input.dtype == F32)
+    params = parse_transposed_params(weight.shape[2:], stride, padding, output_padding, 1, dilation)
+    return Problem(input, weight, None, params, input.dtype, input.dtype == F32)
 
 
 def check_transposed(planner, shape, filters, geometry, dtype, fused):
     input = channels_last(integers(*shape, dtype=dtype))
     weight = integers(shape[1], *filters, dtype=dtype)
-    problem = transposed_problem(Layout.of(input), Layout.of(weight), *geometry)
+    problem = transposed_problem(TensorMeta.of(input), TensorMeta.of(weight), *geometry)
     truth = ops_for(weight, True)[1](input.double(), weight.double(), None, *geometry)
     bias = residual = None
     if fused:
         bias = integers(filters[0], dtype=dtype)
         residual = channels_last(integers(*truth.shape, dtype=dtype))
         truth += residual + bias.double().view(-1, *[1] * len(filters[1:]))
-        problem = problem._replace(bias=Layout.of(bias), residual=Layout.of(residual))
-    pipeline = after_flipping(problem, planner(problem.ordinary()))
-    assert_identical(pipeline(input, weight, bias, None, residual), [truth.round().to(dtype)])
+        problem = problem._replace(bias=TensorMeta.of(bias), residual=TensorMeta.of(residual))
+    plan = after_flipping(problem, planner(problem.untransposed()))
+    assert_identical(plan(input, weight, bias, None, residual), [truth.round().to(dtype)])
 
 
 @pytest.mark.hopper
@@ -63,8 +64,7 @@ def test_every_transposed_tile(tile, dtype, fused):
     """From a few cells to several rounds, with cells that overhang and phases that have no taps."""
 
     def planner(problem):
-        (schedule,) = im2col_transposed.schedules(problem, H100, [tile])
-        return im2col_transposed.plan(problem, H100, schedule)
+        return im2col_transposed.launches(problem, H100, tile)
 
     channels = tile.pixel_bytes // dtype.itemsize + 8
     for shape, taps, *geometry in (
@@ -96,7 +96,7 @@ def test_every_transposed_tile(tile, dtype, fused):
 @pytest.mark.usefixtures("guard_bands")
 def test_halo_transposed(size, taps, geometry, dtype, inputs, outputs, fused):
     def planner(problem):
-        return halo_transposed.plan(problem, H100, halo_transposed.tiles(problem)[0])
+        return halo_transposed.launches(problem, H100)
 
     check_transposed(planner, (3, inputs, *size), (outputs, *taps), geometry, dtype, fused)
 
@@ -140,27 +140,27 @@ def limit_cases():
 def test_both_sides_of_each_limit(taps, stride, padding, within):
     options = {"stride": (2, stride), "padding": (0, padding)}
     input, weight = integers(2, 72, 3, 40, dtype=BF16), integers(72, 16, 2, taps, dtype=BF16)
-    problem = transposed_problem(Layout.of(input), Layout.of(weight), **options)
+    problem = transposed_problem(TensorMeta.of(input), TensorMeta.of(weight), **options)
     if not within:
-        with pytest.raises(Refusal, match="Hopper"):
-            plan(problem, H100, "hopper")
+        with pytest.raises(Refusal, match="im2col_transposed"):
+            select(problem, H100, "hopper")
         return
-    pipeline = plan(problem, H100, "hopper")
-    assert pipeline.family == "im2col_transposed"
+    plan = select(problem, H100, "hopper")
+    assert plan.family == "im2col_transposed"
     if input.is_cuda and torch.cuda.get_device_capability() == (9, 0):
         truth = F.conv_transpose2d(input.double(), weight.double(), **options)
-        assert_identical(pipeline(input, weight, None, None, None), [truth.round().to(BF16)])
+        assert_identical(plan(input, weight, None, None, None), [truth.round().to(BF16)])
 
 
 @pytest.mark.parametrize("stride", [2, 3, (1, 2, 2), (2, 3, 5), 8], ids=str)
 def test_every_cluster_gets_all_phases(stride):
     input, weight = (
-        Layout.dense(s, BF16, channels_last=True) for s in [(32,) * 5, (32,) * 2 + (3,) * 3]
+        TensorMeta.dense(s, BF16, channels_last=True) for s in [(32,) * 5, (32,) * 2 + (3,) * 3]
     )
-    problem = transposed_problem(input, weight, stride).ordinary()
-    clusters = im2col_transposed.schedules(problem, H100)[0].clusters
+    problem = transposed_problem(input, weight, stride).untransposed()
+    clusters = im2col_transposed.best_schedule(problem, H100, im2col_transposed.TILES).clusters
     assert clusters > 60
-    assert math.gcd(clusters, math.prod(problem.window.spread)) == 1
+    assert math.gcd(clusters, math.prod(problem.params.in_dilation)) == 1
 
 
 @pytest.mark.hopper
@@ -178,17 +178,18 @@ def test_every_strided_weight_gradient_tile(tile):
         options = {"stride": (depth_stride, 2, 2), "padding": padding}
         output = problem_of(input.shape, weight.shape, **options).output()
         gradient = channels_last(integers(*output.shape, dtype=dtype))
-        window = window_of(weight, **options)
-        problem = WeightProblem(*map(Layout.of, (input, gradient, weight)), window)
-        pipeline = halo_wgrad.plan(problem, halo_wgrad.schedules(problem, H100, [tile])[0])
-        truth = exact.gradients(gradient, input, weight, window)[1]
-        assert_identical(pipeline(input, gradient)[0], truth.float())
+        params = params_of(weight, **options)
+        problem = WgradProblem(*map(TensorMeta.of, (input, gradient, weight)), params)
+        plan = halo_wgrad.launches(problem, H100, tile)
+        truth = exact.gradients(gradient, input, weight, params)[1]
+        assert_identical(plan(input, gradient)[0], truth.float())
         operands = input.normal_(), gradient.normal_()
-        assert torch.equal(pipeline(*operands)[0], pipeline(*operands)[0])
+        assert torch.equal(plan(*operands)[0], plan(*operands)[0])
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("shape", [(2, 16, 132, 132), (2, 32, 34, 68, 68)], ids=str)
+@preferring("halo_transposed", "halo_wgrad")
 def test_a_nan_that_the_stride_leaves_unread_reaches_no_gradient(shape):
     input = channels_last(integers(*shape, dtype=F16))
     weight = integers(32, shape[1], *[3] * (len(shape) - 2), dtype=F16)

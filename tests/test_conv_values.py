@@ -20,11 +20,11 @@ from support import (
     misaligned,
     op_for,
     options_of,
+    params_of,
     problem_of,
     pytorch_conv,
     randn,
     run_on,
-    window_of,
 )
 
 import voxkern
@@ -97,7 +97,7 @@ def test_random_call_on_hopper(seed):
 def test_the_truth_agrees_with_pytorch(seed):
     input, weight, options = random_call(random.Random(seed))
     input, weight, bias = (randn(*shape).double() for shape in (input, weight, weight[:1]))
-    truth = exact.convolve(input, weight, bias, window_of(weight, **options))
+    truth = exact.convolve(input, weight, bias, params_of(weight, **options))
     torch.testing.assert_close(truth, pytorch_conv(input, weight, bias, **options))
 
 
@@ -107,8 +107,8 @@ def test_the_true_gradients_agree_with_pytorchs(seed):
     options["padding_mode"] = "zeros"
     operands = [randn(*shape).double().requires_grad_() for shape in (input, weight)]
     output = pytorch_conv(*operands, None, **options)
-    slopes, window = torch.randn_like(output), window_of(operands[1], **options)
-    truth = exact.gradients(slopes, *(operand.detach() for operand in operands), window)
+    slopes, params = torch.randn_like(output), params_of(operands[1], **options)
+    truth = exact.gradients(slopes, *(operand.detach() for operand in operands), params)
     torch.testing.assert_close(list(truth), list(torch.autograd.grad(output, operands, slopes)))
 
 

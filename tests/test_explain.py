@@ -11,7 +11,7 @@ def test_an_op():
         (plain,) = voxkern.explain(voxkern.conv2d, input, weight, padding=1)
         (training,) = voxkern.explain(voxkern.conv2d, input, weight.requires_grad_())
     assert (plain.op, plain.operands) == ("conv2d", "1x2x5x6 * 3x2x3x3 float32")
-    assert plain.kernel.startswith("implicit_gemm")
+    assert plain.kernel.startswith("few_channels")
     assert (plain.backward, training.backward) == ("", "triton")
 
 

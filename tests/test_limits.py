@@ -15,8 +15,10 @@ from support import (
     assert_identical,
     channels_last,
     gradients_on,
+    hopper_takes,
     integers,
     op_for,
+    preferring,
     problem_of,
     pytorch_conv,
     pytorch_gradients,
@@ -27,17 +29,16 @@ from test_conv_plans import backward_of
 
 import voxkern
 from voxkern.conv.backward_plan import plan_backward
-from voxkern.conv.hopper import plan as hopper
-from voxkern.conv.plan import plan
+from voxkern.conv.cuda.hopper import depthwise, depthwise_tile
+from voxkern.conv.select import rank, select
 from voxkern.norm.plan import plan as plan_norm
 from voxkern.norm.problem import Norm
 from voxkern.norm.problem import Problem as Normalization
+from voxkern.runtime.cuda.hopper.tensor_map import Corners, TensorMap
+from voxkern.runtime.cuda.launch import CudaLaunch
 from voxkern.runtime.divisor import Divisor
-from voxkern.runtime.hopper.launch import CudaLaunch
-from voxkern.runtime.hopper.limits import MOST_COUNT
-from voxkern.runtime.hopper.tensor_map import Corners, TensorMap
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch import MAX_COUNT
+from voxkern.runtime.tensor_meta import TensorMeta
 
 # Of one axis: taps, stride, dilation and padding, just within each limit and then just past it.
 IM2COL_LIMITS = {
@@ -65,9 +66,10 @@ def im2col_layers():
 
 
 @pytest.mark.parametrize(("input", "weight", "options", "within"), list(im2col_layers()))
+@preferring("im2col_conv", "im2col_wgrad")
 def test_im2col_is_planned_up_to_each_limit(input, weight, options, within):
     problem = problem_of(input, weight, **options)
-    forward = plan(problem, H100, "auto")
+    forward = select(problem, H100, "auto")
     of_weight = plan_backward(backward_of(problem), H100, "hopper").parts[1]
     assert ["im2col" in getattr(part, "kernel", "") for part in (forward, of_weight)] == [
         within
@@ -89,10 +91,11 @@ def assert_both_passes_exact(backend, operands, ours, theirs, **options):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("input", "weight", "options", "within"), list(im2col_layers()))
 @pytest.mark.usefixtures("guard_bands")
+@preferring("im2col_conv", "im2col_wgrad")
 def test_values_on_both_sides_of_each_im2col_limit(input, weight, options, within):
     operands = [channels_last(integers(*shape, dtype=BF16)) for shape in (input, weight)]
     if not within:
-        with pytest.raises(RuntimeError, match="Hopper gathers"):
+        with pytest.raises(RuntimeError, match="im2col_conv gathers"):
             run_on("hopper", *operands, **options)
     backend = "hopper" if within else "triton"
     assert_both_passes_exact(backend, operands, voxkern.conv3d, pytorch_conv, **options)
@@ -129,8 +132,8 @@ def test_a_depthwise_box_is_at_most_256_pixels_wide():
     within, past = (
         problem_of(*layer[:2], **layer[2]) for layer in map(depthwise_of_stride, (36, 37))
     )
-    assert plan(within, H100, "hopper").steps[-1][0].arguments.input.box[1] == 256
-    assert "too large" in hopper.plan(past, H100, "hopper").reason
+    assert depthwise_tile.best_tile(within, H100).input_box[1] == 256
+    assert "so large" in depthwise.unsupported(past, H100)
 
 
 @pytest.mark.hopper
@@ -143,20 +146,20 @@ def test_values_at_the_widest_depthwise_box(stride, backend):
 
 # Layers of a size n, which is planned for Hopper up to the number beside it.
 COUNTS = {
-    "columns": (lambda n: ((1, 16, 1, n), (16, 16, 3, 3), {"padding": 1}), MOST_COUNT - 2),
-    "images": (lambda n: ((n, 8, 1, 1), (16, 8, 1, 1), {}), MOST_COUNT),
-    "gathered pixels": (lambda n: ((n, 8, 1, 2), (8, 8, 1, 2), {}), MOST_COUNT // 2),
+    "columns": (lambda n: ((1, 16, 1, n), (16, 16, 3, 3), {"padding": 1}), MAX_COUNT - 2),
+    "images": (lambda n: ((n, 8, 1, 1), (16, 8, 1, 1), {}), MAX_COUNT),
+    "gathered pixels": (lambda n: ((n, 8, 1, 2), (8, 8, 1, 2), {}), MAX_COUNT // 2),
     "padding": (
         lambda n: ((1, 8, 1, 1), (8, 8, 1, 1), {"padding": [0, (n, 0)]}),
-        MOST_COUNT // 2 - 1,
+        MAX_COUNT // 2 - 1,
     ),
-    "patches": (lambda n: ((n, 16, 1, 1), (20, 16, 3, 3), {"padding": 1}), MOST_COUNT // 2),
-    "weights": (lambda n: ((1, 2**16, 1, 1), (n, 2**16, 1, 1), {}), MOST_COUNT // 2**16),
-    "dilation": (lambda n: ((1, 8, 4, 4), (8, 8, 1, 2), {"dilation": (n, 1)}), MOST_COUNT),
-    "depthwise": (lambda n: ((n, 8, 1, 1), (8, 1, 1, 1), {"groups": 8}), MOST_COUNT),
-    "stem": (lambda n: ((n, 1, 1, 1), (8, 1, 1, 1), {}), MOST_COUNT),
-    "head": (lambda n: ((n, 8, 1, 1), (1, 8, 1, 1), {}), MOST_COUNT),
-    "a stem's planes": (lambda n: ((1, 1, 2, 1, n), (8, 1, 1, 1, 1), {}), MOST_COUNT // 16),
+    "patches": (lambda n: ((n, 16, 1, 1), (20, 16, 3, 3), {"padding": 1}), MAX_COUNT // 2),
+    "weights": (lambda n: ((1, 2**16, 1, 1), (n, 2**16, 1, 1), {}), MAX_COUNT // 2**16),
+    "dilation": (lambda n: ((1, 8, 4, 4), (8, 8, 1, 2), {"dilation": (n, 1)}), MAX_COUNT),
+    "depthwise": (lambda n: ((n, 8, 1, 1), (8, 1, 1, 1), {"groups": 8}), MAX_COUNT),
+    "stem": (lambda n: ((n, 1, 1, 1), (8, 1, 1, 1), {}), MAX_COUNT),
+    "head": (lambda n: ((n, 8, 1, 1), (1, 8, 1, 1), {}), MAX_COUNT),
+    "a stem's planes": (lambda n: ((1, 1, 2, 1, n), (8, 1, 1, 1, 1), {}), MAX_COUNT // 16),
 }
 
 
@@ -184,11 +187,10 @@ def strict_integers(monkeypatch):
 def test_hopper_is_planned_only_where_its_32_bit_counts_hold(name):
     layer_of, most = COUNTS[name]
     within, past = (problem_of(*layer[:2], **layer[2]) for layer in map(layer_of, (most, most + 1)))
-    forward = hopper.plan(within, H100, "hopper")
-    assert isinstance(forward, Pipeline), forward
-    assert not isinstance(hopper.plan(past, H100, "hopper"), Pipeline)
+    forward = [offer.plan for offer in rank(within, H100, "hopper")[0]]
+    assert len(forward) > len(rank(past, H100, "hopper")[0])
     backward = [plan_backward(backward_of(side), H100, "hopper")[0] for side in (within, past)]
-    for launch, buffers in (step for pipeline in (forward, *backward) for step in pipeline.steps):
+    for launch, buffers in (step for plan in (*forward, *backward) for step in plan.steps):
         if isinstance(launch, CudaLaunch):
             launch.arguments(*[512] * len(buffers))
 
@@ -197,8 +199,7 @@ def test_hopper_is_planned_only_where_its_32_bit_counts_hold(name):
 def test_a_tensor_maps_strides_have_40_bits(image_bytes, within):
     problem = problem_of((2, 16, 8, 8), (16, 16, 3, 3))
     input = problem.input._replace(strides=(image_bytes // 2, *problem.input.strides[1:]))
-    chosen = hopper.plan(problem._replace(input=input), H100, "hopper")
-    assert isinstance(chosen, Pipeline) == within
+    assert hopper_takes(problem._replace(input=input)) == within
 
 
 @pytest.mark.huge
@@ -206,7 +207,7 @@ def test_a_tensor_maps_strides_have_40_bits(image_bytes, within):
 @pytest.mark.parametrize(("more", "backend"), [(0, "hopper"), (2**16 + 8, "triton")])
 @pytest.mark.parametrize("taps", [3, 2], ids=["halo", "im2col"])
 def test_values_in_a_row_of_two_to_the_31_pixels(taps, more, backend):
-    shape = (1, 8, 1, MOST_COUNT - 2 + more)
+    shape = (1, 8, 1, MAX_COUNT - 2 + more)
     input = torch.empty(shape, dtype=F16, device="cuda", memory_format=torch.channels_last).zero_()
     for end in (input[..., :99], input[..., -99:]):
         end.random_(-2, 3)
@@ -243,7 +244,7 @@ def test_a_tensor_map_past_a_limit_cannot_be_made(changes, limit):
     "changes", [{"blocks": 2**31}, {"threads": 1025}, {"shared_bytes": 232_449}]
 )
 def test_a_launch_past_a_limit_cannot_be_made(changes):
-    launch = plan(problem_of((1, 16, 8, 8), (16, 16, 3, 3)), H100, "hopper").steps[0][0]
+    launch = select(problem_of((1, 16, 8, 8), (16, 16, 3, 3)), H100, "hopper").steps[0][0]
     largest = replace(launch, blocks=2**31 - 1, threads=1024, shared_bytes=232_448)
     with pytest.raises(RuntimeError, match="block"):
         replace(largest, **changes)
@@ -251,7 +252,7 @@ def test_a_launch_past_a_limit_cannot_be_made(changes):
 
 def test_a_call_past_the_largest_grid_is_refused_as_it_is_planned():
     def planned(images):
-        input = Layout.dense((images, 1, 2), BF16, channels_last=False)
+        input = TensorMeta.dense((images, 1, 2), BF16, channels_last=False)
         return plan_norm(Normalization(Norm("instance_norm", 1e-5), input, False, input), H100)
 
     assert planned(2**31 - 1).steps[-1][0].programs == 2**31 - 1

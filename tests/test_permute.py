@@ -8,7 +8,7 @@ from support import BF16, DEVICE, F16, F32, ran_on, randn, scattered, shapes
 
 import voxkern
 from voxkern.permute.plan import copy_launch
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 DTYPES = [
     torch.bool, torch.uint8, torch.float8_e4m3fn, torch.int16, F16, BF16, torch.int32, F32,
@@ -60,8 +60,8 @@ def test_every_order(shape):
 def test_a_pixel_shuffle(size):
     bits, dims = random_bits((3, 2, 2, 2, *size), 2), (0, 4, 1, 5, 2, 6, 3)
     check(bits, dims, BF16)
-    source = Layout.of(bits.permute(dims))
-    target = Layout.dense(source.shape, source.dtype, channels_last=False)
+    source = TensorMeta.of(bits.permute(dims))
+    target = TensorMeta.dense(source.shape, source.dtype, channels_last=False)
     assert copy_launch(target, source).arguments["TILE"].value.rows > 1
 
 
@@ -113,8 +113,8 @@ def test_bad_dims(dims):
 
 @pytest.mark.parametrize(("channels", "pitch"), [(32, 64), (1, 8), (3, 8), (20, 24)])
 def test_a_target_with_gaps_still_gets_whole_tiles(channels, pitch):
-    source = Layout.dense((2, channels, 32, 32, 32), torch.float16, channels_last=True)
-    target = Layout.dense((2, pitch, 32, 32, 32), torch.float16, channels_last=True)
+    source = TensorMeta.dense((2, channels, 32, 32, 32), torch.float16, channels_last=True)
+    target = TensorMeta.dense((2, pitch, 32, 32, 32), torch.float16, channels_last=True)
     assert copy_launch(target._replace(shape=source.shape), source).programs <= source.numel // 2048
 
 

@@ -17,7 +17,7 @@ from support import (
     scattered,
     shapes,
 )
-from wide_calls import MOST_DILATION, MOST_FILTER, MOST_STRIDE
+from wide_calls import MAX_DILATION, MAX_FILTER, MAX_STRIDE
 
 import voxkern
 
@@ -89,8 +89,8 @@ def test_random_wide_window(seed):
     draw = random.Random(f"wide {seed}")
     size, stride, dilation = ([draw.randint(1, 2) for _ in range(3)] for _ in range(3))
     axis = draw.randrange(3)
-    size[axis], stride[axis] = draw.randint(1, MOST_FILTER), draw.randint(1, MOST_STRIDE)
-    dilation[axis] = draw.choice([1, draw.randint(1, MOST_DILATION)])
+    size[axis], stride[axis] = draw.randint(1, MAX_FILTER), draw.randint(1, MAX_STRIDE)
+    dilation[axis] = draw.choice([1, draw.randint(1, MAX_DILATION)])
     padding = [draw.randint(0, taps // 2) for taps in size]
     extent = [
         step * (taps - 1) + draw.randint(1, 3) for taps, step in zip(size, dilation, strict=True)

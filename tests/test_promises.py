@@ -16,24 +16,24 @@ from support import PACKAGE, assert_identical, triton_kernels
 from torch._dynamo.backends.common import aot_autograd
 
 from voxkern.bench import accuracy
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
 
 every_sample = pytest.mark.parametrize("sample", EVERY_SAMPLE)
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def pipelines(monkeypatch):
+def plans(monkeypatch):
     """Those that the test runs."""
-    ran, run = [], Pipeline.__call__
-    monkeypatch.setattr(Pipeline, "__call__", lambda *call: ran.append(call[0]) or run(*call))
+    ran, run = [], LaunchPlan.__call__
+    monkeypatch.setattr(LaunchPlan, "__call__", lambda *call: ran.append(call[0]) or run(*call))
     return ran
 
 
 @pytest.mark.hopper
-def test_the_samples_launch_every_kernel(pipelines):
+def test_the_samples_launch_every_kernel(plans):
     samples.main([])
-    launches = [launch for pipeline in pipelines for launch, _ in pipeline.steps]
+    launches = [launch for plan in plans for launch, _ in plan.steps]
     names = {
         launch.source.path.stem if hasattr(launch, "source") else launch.kernel.__name__
         for launch in launches
@@ -73,15 +73,15 @@ def test_a_graph_replays_on_new_data(sample):
 
 
 @every_sample
-def test_inductor_compiles_one_graph_for_every_size(sample, pipelines):
+def test_inductor_compiles_one_graph_for_every_size(sample, plans):
     torch.compiler.reset()
     compiled = torch.compile(sample.op, fullgraph=True, dynamic=True)
     for stance, size in (("default", (9, 12, 14)), ("fail_on_recompile", (11, 18, 22))):
         operands = sample.operands(images=7, size=size)
-        pipelines.clear()
+        plans.clear()
         with torch.compiler.set_stance(stance):
             results = sample.run(operands, compiled)
-        assert pipelines[0].backend == sample.backend
+        assert plans[0].backend == sample.backend
         sample.check(results, operands)
 
 
@@ -114,7 +114,7 @@ def repeated(batch, copies):
 
 @pytest.mark.huge
 @every_sample
-def test_a_batch_past_65535_images_and_two_to_the_31_elements(sample, pipelines):
+def test_a_batch_past_65535_images_and_two_to_the_31_elements(sample, plans):
     """Copies of two images, so each copy's results are known, and the parameters' add up."""
     input, *parameters = sample.operands()
     expected = sample.run([input, *parameters])
@@ -130,7 +130,7 @@ def test_a_batch_past_65535_images_and_two_to_the_31_elements(sample, pipelines)
         error = accuracy.measure(result, copies * truth.double())
         assert error.is_within(accuracy.Error(2**-6, 2**-5))
     promised = sum(tensor.nbytes for tensor in (*operands, *results)) + 256 * 2**20
-    assert max(pipeline.scratch_bytes for pipeline in pipelines) <= promised
+    assert max(plan.scratch_bytes for plan in plans) <= promised
 
 
 def peak_bytes(sample, images):

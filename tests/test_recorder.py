@@ -25,7 +25,7 @@ from voxkern.capture import recorder, stretch
 from voxkern.capture.calls import translation
 from voxkern.fusion import convolution
 from voxkern.fusion.program import Program
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
 
 SHAPE = 2, CHANNELS, 2, 3, 4
 
@@ -298,7 +298,8 @@ def test_what_is_left_to_pytorch_skips_patches(monkeypatch):
             padded = F.pad(model.first(x), (1,) * 6, "reflect")
             return padded.cumsum(1).sum() + model.second(x).cumsum(1)
 
-    monkeypatch.setattr(convolution, "_cached_plan", lambda *_: LeftToTorch("cuDNN is faster"))
+    monkeypatch.setattr(convolution, "_select", lambda *_: Fallback("cuDNN is faster"))
+    monkeypatch.setattr(convolution, "_best_offer", lambda *_: None)
     (stock, fast), input = pair(code), randn(1, CHANNELS, 3, 3, 5)
     result, calls = explained(fast, input)
     stretch.plan.cache_clear()

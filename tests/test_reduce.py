@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:var_mean", "ignore:All-NaN")
 
 @pytest.fixture(autouse=True)
 def plans_for_a_gpu(monkeypatch):
-    """The interpreter counts as one processor, whose work would never be split."""
+    """The interpreter counts as one SM, whose work would never be split."""
     if DEVICE == "cpu":
         monkeypatch.setattr(ops, "describe", lambda device: H100)
 
@@ -134,7 +134,7 @@ def test_random_call(seed):
 @pytest.mark.parametrize(
     ("shape", "dims"),
     [
-        ((2, 20_011), [1]),  # rows in several pieces
+        ((2, 20_011), [1]),  # rows in several splits
         ((3, 7000), [1]),  # rows in several steps
         ((3001, 24), [0]),
         ((50, 136), [0]),

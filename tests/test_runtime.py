@@ -21,7 +21,7 @@ from triton.runtime.cache import FileCacheManager, get_cache_manager
 import voxkern
 from voxkern.runtime import cache, indexing, triton_launch
 from voxkern.runtime.divisor import Divisor
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import avoiding_miscompiles
 from voxkern.runtime.triton_release import triton_distribution
@@ -29,9 +29,9 @@ from voxkern.runtime.triton_release import triton_distribution
 BUILD = """
 import hashlib
 from support import problem_of
-from voxkern.conv.hopper import halo, launch
-from voxkern.runtime.hopper import nvrtc
-source = launch.source(halo.TILES[0], problem_of((1, 64, 4, 8, 8), (16, 64, 3, 3, 3)))
+from voxkern.conv.cuda.hopper import halo_conv, halo_launch
+from voxkern.runtime.cuda import nvrtc
+source = halo_launch.tile_source(halo_conv.TILES[0], problem_of((1, 64, 8, 8), (16, 64, 3, 3)))
 print(hashlib.sha256(nvrtc.cubin(source)).hexdigest())
 """
 
@@ -125,7 +125,7 @@ def test_racing_processes_leave_one_whole_kernel(folder):
 
 
 def test_a_kernel_compiles_once_while_its_caller_goes_on(monkeypatch):
-    from voxkern.runtime.hopper import nvrtc
+    from voxkern.runtime.cuda import nvrtc
 
     gone_on, source = threading.Event(), object()
     monkeypatch.setattr(nvrtc, "cubin", lambda _: gone_on.wait(60) and b"built")
@@ -146,9 +146,9 @@ from support import F16, assert_exact, has_hopper, integers, problem_of, run_on
 def serve():
     if threading.current_thread() is not threading.main_thread():
         threading.main_thread().join()
-    from voxkern.conv.hopper import halo, launch
-    from voxkern.runtime.hopper import nvrtc
-    source = launch.source(halo.TILES[0], problem_of((1, 64, 8, 8), (16, 64, 3, 3)))
+    from voxkern.conv.cuda.hopper import halo_conv, halo_launch
+    from voxkern.runtime.cuda import nvrtc
+    source = halo_launch.tile_source(halo_conv.TILES[0], problem_of((1, 64, 8, 8), (16, 64, 3, 3)))
     input, weight = integers(1, 16, 5, 5, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
     assert_exact(run_on("hopper" if has_hopper() else "triton", input, weight), input, weight)
     print(nvrtc.coming_cubin(source).result()[1:4].decode())
@@ -158,7 +158,7 @@ def serve():
 
 
 def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
-    from voxkern.runtime.hopper import nvrtc
+    from voxkern.runtime.cuda import nvrtc
 
     monkeypatch.setattr(nvrtc, "cubin", mock.Mock(side_effect=RuntimeError("no such header")))
     with pytest.raises(RuntimeError, match="no such header"):
@@ -241,10 +241,9 @@ def test_an_untested_triton_is_launched_through_its_public_interface(monkeypatch
     monkeypatch.setattr(triton_launch, "is_tested_build", lambda: False)
     monkeypatch.setattr("triton.knobs.runtime.launch_enter_hook", hook := mock.Mock())
     input = integers(33, 65).T
-    pipeline = plan(Layout.of(input))
-    assert torch.equal(pipeline(input)[0], input)
+    assert torch.equal(plan(TensorMeta.of(input))(input)[0], input)
     assert hook.call_count == 1  # which our shortcut skips
-    assert pipeline.steps[0][0].for_driver(0, 512, 512) is None
+    assert plan.steps[0][0].for_driver(0, 512, 512) is None
 
 
 def test_importing_and_cpu_calls_need_no_triton_and_no_gpu():
@@ -299,17 +298,17 @@ def test_the_format_rule_is_pytorchs():
         tensor = torch.empty([draw.randint(1, 3) for _ in range(rank)]).permute(order)
         tensor = tensor[..., :: draw.randint(1, 2)]
         expected = suggest_memory_format(tensor) != torch.contiguous_format
-        assert Layout.of(tensor).looks_channels_last() == expected
+        assert TensorMeta.of(tensor).looks_channels_last() == expected
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    from voxkern.runtime import pipeline
-    from voxkern.runtime.hopper import replay
+def graph_cache(monkeypatch):
+    from voxkern.runtime import launch_plan
+    from voxkern.runtime.cuda import graph_cache
 
-    fresh = replay.Replays()
-    monkeypatch.setattr(pipeline, "_replays_on", lambda device: fresh)
-    monkeypatch.setattr(replay, "_MOST_GRAPHS", 2)
+    fresh = graph_cache.GraphCache()
+    monkeypatch.setattr(launch_plan, "_graph_cache_on", lambda device: fresh)
+    monkeypatch.setattr(graph_cache, "_MAX_GRAPHS", 2)
     return fresh
 
 
@@ -321,7 +320,7 @@ def convolve_new_data(input, weight):
 
 
 @pytest.mark.hopper
-def test_a_replay_reads_new_data_on_the_current_stream(replays):
+def test_a_replay_reads_new_data_on_the_current_stream(graph_cache):
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
         torch.cuda.synchronize()
@@ -329,28 +328,28 @@ def test_a_replay_reads_new_data_on_the_current_stream(replays):
             for _ in range(5):
                 torch.cuda._sleep(10**7)  # a replay on another stream would run too soon
                 convolve_new_data(input, weight)
-    assert replays._graphs
-    assert None not in replays._graphs.values()
+    assert graph_cache._graphs
+    assert None not in graph_cache._graphs.values()
 
 
 @pytest.mark.hopper
-def test_graphs_need_no_call_that_drivers_before_r550_lack(replays, monkeypatch):
+def test_graphs_need_no_call_that_drivers_before_r550_lack(graph_cache, monkeypatch):
     monkeypatch.delattr("cuda.bindings.driver.cuFuncGetParamInfo")
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
     for _ in range(5):
         convolve_new_data(input, weight)
-    assert any(replays._graphs.values())
+    assert any(graph_cache._graphs.values())
 
 
 @pytest.mark.hopper
-def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(replays):
+def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(graph_cache):
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
 
     def work():
         for _ in range(3):
             voxkern.conv2d(input, weight)
-        assert any(replays._graphs.values())
-        replays.forget()
+        assert any(graph_cache._graphs.values())
+        graph_cache.forget()
 
     graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
     with ThreadPoolExecutor(1) as other:
@@ -366,19 +365,19 @@ def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(rep
 
 
 @pytest.mark.hopper
-def test_wandering_addresses_keep_few_graphs(replays):
+def test_wandering_addresses_keep_few_graphs(graph_cache):
     weight = integers(16, 16, 3, 3, dtype=F16)
     for input in integers(8, 1, 16, 9, 9, dtype=F16):
         for _ in range(4):
             convolve_new_data(input, weight)
-    assert len(replays._graphs) <= 2
-    assert replays._patience > 1
-    replays.forget()
-    assert (replays._graphs, replays._patience) == ({}, 1)
+    assert len(graph_cache._graphs) <= 2
+    assert graph_cache._threshold > 1
+    graph_cache.forget()
+    assert (graph_cache._graphs, graph_cache._threshold) == ({}, 1)
 
 
 @pytest.mark.hopper
-def test_threads_build_replay_and_synchronize_at_once(replays):
+def test_threads_build_replay_and_synchronize_at_once(graph_cache):
     def work(_):
         with torch.cuda.stream(torch.cuda.Stream()):
             input, weight = integers(1, 16, 9, 9, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
@@ -388,4 +387,4 @@ def test_threads_build_replay_and_synchronize_at_once(replays):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert replays._graphs
+    assert graph_cache._graphs

@@ -15,11 +15,11 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.plan import plan
+from voxkern.conv.select import select
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
 from voxkern.norm.problem import Backward as NormBackward
-from voxkern.norm.problem import Measure, Norm, statistics_layout
+from voxkern.norm.problem import Grouping, Norm, statistics_layout
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pointwise import plan as pointwise
@@ -33,13 +33,13 @@ from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.resample.problem import Average, Linear
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import SILU, Nonlinearity
+from voxkern.runtime.activation import SILU, Activation
 from voxkern.runtime.strided import Strided
+from voxkern.runtime.tensor_meta import TensorMeta
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120", "gfx942")
 CAUSAL = problem_of((1, 128, 4, 64, 64), (128, 128, 3, 3, 3), padding=[(0, 0), 1, 1])
-EARLIER = Layout.dense((1, 128, 2, 64, 64), BF16, channels_last=True)
+EARLIER = TensorMeta.dense((1, 128, 2, 64, 64), BF16, channels_last=True)
 JOINED = problem_of((1, 64, 8, 64, 64), (64, 128, 3, 3, 3), padding=1, padding_mode="reflect")
 JOINED = JOINED._replace(earlier=JOINED.input, joins_channels=True)
 PROBLEMS = {
@@ -70,33 +70,33 @@ BACKWARD = {
 }
 
 
-def pipelines(device):
+def plans(device):
     for name, problem in BACKWARD.items():
-        operands = problem.output(), problem.input, problem.weight, problem.window
+        operands = problem.output(), problem.input, problem.weight, problem.params
         backward = Backward(*operands, (problem.dtype, F32, F32))
-        yield f"{name} backward", plan_backward(backward, device, "triton").pipeline
+        yield f"{name} backward", plan_backward(backward, device, "triton").plan
     for op in ("group_norm", "rms_norm"):
-        input = Layout.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
-        affine = [Layout((32,), (1,), F32)] * 2
+        input = TensorMeta.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
+        affine = [TensorMeta((32,), (1,), F32)] * 2
         statistics = statistics_layout(op, input.shape) if op == "group_norm" else None
         wanted = True, True, True, False
         backward = NormBackward(Norm(op, 1e-6, SILU, 8), wanted, input, input, *affine)
         backward = backward._replace(statistics=statistics)
         yield f"{op} backward", norm_backward.plan_backward(backward, device)
-    leaky = Norm("instance_norm", 1e-6, Nonlinearity("leaky_relu", 0.1))
+    leaky = Norm("instance_norm", 1e-6, Activation("leaky_relu", 0.1))
     backward = NormBackward(leaky, (True,) * 4, input, input, *affine, None, None, affine[0])
     statistics = statistics_layout(leaky.op, input.shape)
     backward = backward._replace(statistics=statistics, kept=input, added=input)
     yield "prelu backward", norm_backward.plan_backward(backward, device)
     for name, problem in PROBLEMS.items():
-        yield name, plan(problem, device, "triton")
+        yield name, select(problem, device, "triton")
     for shape, strides in (
         ((4096, 4096), (1, 4096)),
         ((2**20, 3), (1, 2**20)),
         ((99, 64, 64), (64, 6336, 1)),
     ):
-        yield "permute", permute.plan(Layout(shape, strides, BF16))
-    matrix = Layout.dense((2**16, 4096), BF16, channels_last=False)
+        yield "permute", permute.plan(TensorMeta(shape, strides, BF16))
+    matrix = TensorMeta.dense((2**16, 4096), BF16, channels_last=False)
     for dims in ((0,), (1,)):
         for op, dtype in (("amax", BF16), ("argmin", torch.int64), ("var_mean", BF16)):
             yield op, reduce.plan(Reduction(op, matrix, dims, False, dtype), device)
@@ -104,7 +104,7 @@ def pipelines(device):
         yield "gradient", reduce.plan_gradient(gradient, (F32, None, BF16, BF16))
     for last, stride in itertools.product((False, True), (1, 2)):
         pooling = Pooling(
-            Layout.dense((2, 64, 32, 56, 56), BF16, channels_last=last),
+            TensorMeta.dense((2, 64, 32, 56, 56), BF16, channels_last=last),
             parse_window(3, stride, 1, 1, False),
         )
         yield "pool", pool.plan(pooling, device, taps=True, indices=False)
@@ -112,8 +112,8 @@ def pipelines(device):
         yield "pool", pool.plan_gradient(pooling)
         yield "pool", pool.plan_gradient(pooling, adds=True)
     for op, last in itertools.product(("group_norm", "rms_norm"), (False, True)):
-        input = Layout.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
-        weight = Layout((96,), (1,), BF16)
+        input = TensorMeta.dense((1, 96, 4, 240, 416), BF16, channels_last=last)
+        weight = TensorMeta((96,), (1,), BF16)
         problem = Normalization(Norm(op, 1e-6, SILU, 32), input, False, input, weight, weight)
         residual = input if last and op == "group_norm" else None
         yield op, norm.plan(problem._replace(residual=residual), device)
@@ -121,12 +121,12 @@ def pipelines(device):
     yield "tracking", norm.plan_tracking(tracked, Norm("instance_norm", 1e-5), 0.1, device)
     for last in (False, True):
         yield "pass", pointwise.plan(every_formula(last))
-    yield "shuffle", plan(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")
-    measuring = plan(CAUSAL._replace(measure=Measure(32)), H100, "hopper")
+    yield "shuffle", select(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")
+    measuring = select(CAUSAL._replace(grouping=Grouping(32)), H100, "hopper")
     del measuring.steps[0]  # the convolution is no Triton kernel
-    yield "tallies", measuring
-    yield "cat", plan(JOINED, device, "triton")
-    small, large = (Layout.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
+    yield "partials", measuring
+    yield "cat", select(JOINED, device, "triton")
+    small, large = (TensorMeta.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
     linear, average = Linear((0.5,) * 3, (-0.25,) * 3), Average((3,) * 3, (2,) * 3, (1,) * 3, False)
     yield "linear", resample.plan(small, large, linear)
     yield "linear back", resample.plan_linear_gradient(large, small, linear)
@@ -137,7 +137,7 @@ def pipelines(device):
 def every_formula(channels_last):
     """Of a whole operand, one for each channel and one for each pixel."""
     shapes = (2, 96, 64, 64), (2, 96, 1, 1), (2, 1, 64, 64)
-    layouts = [Layout.dense(shape, BF16, channels_last=channels_last) for shape in shapes]
+    layouts = [TensorMeta.dense(shape, BF16, channels_last=channels_last) for shape in shapes]
     operands = tuple(Operand(Strided.of(*layout[:2]), BF16, True) for layout in layouts)
     code = [*(Instruction("operand", (at,)) for at in (2, 1, 0)), Instruction("scalar", (0,))]
     for turn, op in enumerate(FORMULAS):
@@ -173,8 +173,8 @@ def build_all(architecture):
         else GPUTarget("cuda", int(architecture[3:]), 32)
     )
     turns, built = itertools.cycle([*ARCHITECTURES, None, None]), set()
-    for name, pipeline in pipelines(device):
-        for launch, _ in pipeline.steps:
+    for name, plan in plans(device):
+        for launch, _ in plan.steps:
             # CI has time for each kernel on every GPU, and for most further variants on one.
             wanted = next(turns) == architecture or name == "wide" or torch.cuda.is_available()
             if launch.kernel in built and not wanted:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from support import BF16, F16, F32
 
-MOST_FILTER, MOST_DILATION, MOST_STRIDE, MOST_PADDING = 33, 40, 16, 40
+MAX_FILTER, MAX_DILATION, MAX_STRIDE, MAX_PADDING = 33, 40, 16, 40
 
 
 class Call(NamedTuple):
@@ -40,22 +40,22 @@ def draw_number(draw, usual, edges, most, chance):
 
 def draw_dilation(draw, taps):
     edge = 31 // max(taps - 1, 1)
-    return draw_number(draw, [1, 1, 1, 2], [max(edge, 1), edge + 1], MOST_DILATION, 0.3)
+    return draw_number(draw, [1, 1, 1, 2], [max(edge, 1), edge + 1], MAX_DILATION, 0.3)
 
 
 def draw_padding(draw, reach):
-    if draw.random() < 0.35 and reach <= 2 * MOST_PADDING:
+    if draw.random() < 0.35 and reach <= 2 * MAX_PADDING:
         return reach // 2, reach - reach // 2
-    return tuple(draw_number(draw, [0, 1, 2], [15, 16, 17], MOST_PADDING, 0.3) for _ in range(2))
+    return tuple(draw_number(draw, [0, 1, 2], [15, 16, 17], MAX_PADDING, 0.3) for _ in range(2))
 
 
-def draw_calls(draw, count, most_products):
+def draw_calls(draw, count, max_products):
     """Of one layer. Those that would be too much work are drawn again."""
     while True:
         rank, transposed, last = draw.choice([2, 3]), draw.random() < 0.2, draw.random() < 0.8
         inputs, outputs, groups = draw_channels(draw)
-        taps = [draw_number(draw, [1, 2, 3, 3, 3], [32], MOST_FILTER, 0.3) for _ in range(rank)]
-        stride = [draw_number(draw, [1, 1, 1, 2], [8, 9], MOST_STRIDE, 0.25) for _ in taps]
+        taps = [draw_number(draw, [1, 2, 3, 3, 3], [32], MAX_FILTER, 0.3) for _ in range(rank)]
+        stride = [draw_number(draw, [1, 1, 1, 2], [8, 9], MAX_STRIDE, 0.25) for _ in taps]
         dilation = [draw_dilation(draw, n) for n in taps]
         if draw.random() < 0.1:  # the halo kernel's filters
             taps[-2:], stride, dilation = [draw.choice([1, 3, 3, 5, 7])] * 2, [1] * rank, [1] * rank
@@ -76,7 +76,7 @@ def draw_calls(draw, count, most_products):
                 options["padding_mode"] = "replicate"
             images = draw.randint(1, 2)
             products = images * pixels * math.prod(taps) * groups * max(inputs, 8) * max(outputs, 8)
-            if products <= most_products and (not near or is_near_the_gather(taps, options)):
+            if products <= max_products and (not near or is_near_the_gather(taps, options)):
                 shapes = (images, groups * inputs, *size), (*weight, *taps)
                 options["groups"] = groups
                 calls.append(Call(*shapes, options, transposed, dtype, last, biased))

@@ -78,16 +78,16 @@ class Comparison(NamedTuple):
     duels: list[Duel]
     warnings: list[str]
 
-    def failures(self, least_ratio: float) -> Iterator[str]:
+    def failures(self, min_ratio: float) -> Iterator[str]:
         """A candidate also fails if it is wrong, declines a case, or has nothing to compare."""
         for duel in (duel for duel in self.duels if duel.is_judged):
             if not duel.pairs:
                 yield f"{duel}: no case is timed in both"
             for pair in duel.pairs:
-                if pair.ratio.value < least_ratio:
+                if pair.ratio.value < min_ratio:
                     yield f"{duel}: {pair.case.name} is at {pair.ratio.value:.3f}x"
             for case, ratio in duel.spare_ratios():
-                if ratio < least_ratio:
+                if ratio < min_ratio:
                     yield f"{duel}: a repeat of {case.name} is at {ratio:.3f}x"
             for series, case, result, _ in duel.unpaired:
                 if series is duel.candidate and not result.samples_ms:

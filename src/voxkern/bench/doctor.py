@@ -18,7 +18,7 @@ from voxkern.bench.reports.words import Table
 from voxkern.runtime import cache
 from voxkern.runtime.backend import BACKENDS
 from voxkern.runtime.device import describe
-from voxkern.runtime.routing import obstacle_on
+from voxkern.runtime.routing import unsupported_on
 
 _VOLUME = [1, 16, 2, 3, 5]
 _ARGUMENTS: dict[str, Row] = {
@@ -57,9 +57,9 @@ def facts(device: torch.device) -> Iterator[str]:
         yield f"Device: {device.type}"
     yield f"Kernel cache: {cache.directory()}"
     for backend in BACKENDS:
-        obstacle = None if backend == "torch" else obstacle_on(device, backend)
-        if obstacle:
-            state = f"{'PyTorch only' if backend == 'auto' else 'not available'}, as {obstacle}"
+        unsupported = None if backend == "torch" else unsupported_on(device, backend)
+        if unsupported:
+            state = f"{'PyTorch only' if backend == 'auto' else 'not available'}, as {unsupported}"
         else:
             interpreted = backend == "triton" and device.type == "cpu"
             state = "available" + ", through the interpreter" * interpreted
@@ -68,7 +68,7 @@ def facts(device: torch.device) -> Iterator[str]:
 
 def checks(device: torch.device) -> Iterator[Check]:
     """On each backend that has kernels of its own here, or else on PyTorch."""
-    ours = [backend for backend in ("hopper", "triton") if not obstacle_on(device, backend)]
+    ours = [backend for backend in ("hopper", "triton") if not unsupported_on(device, backend)]
     for op in OPS:
         row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
         cases = written_cases(row, trains=True)

@@ -9,7 +9,7 @@ from voxkern.bench.cases.rows import AnyCase, count_of
 from voxkern.bench.results import Measurement, Result
 from voxkern.bench.uncertainty import Ratio
 
-LEAST_JUDGED_MS = 0.05  # a shorter layer is mostly its launch
+MIN_JUDGED_MS = 0.05  # a shorter layer is mostly its launch
 
 
 class Pair(NamedTuple):
@@ -60,7 +60,7 @@ class Totals(NamedTuple):
 
     @property
     def worst(self) -> Pair | None:
-        judged = [pair for pair in self.pairs if pair.baseline.median_ms > LEAST_JUDGED_MS]
+        judged = [pair for pair in self.pairs if pair.baseline.median_ms > MIN_JUDGED_MS]
         return min(judged, key=lambda pair: pair.ratio.value, default=None)
 
 

@@ -15,8 +15,8 @@ from voxkern.capture.other_backends import restore_convolutions
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import library
 from voxkern.runtime.backend import beside_hopper
-from voxkern.runtime.rehearsal import rehearsal
-from voxkern.runtime.routing import obstacle_on
+from voxkern.runtime.precompile import precompiling
+from voxkern.runtime.routing import unsupported_on
 
 # Inductor would declare each as it first meets it. But it then prints the op's operands with all
 # that led to them, which takes exponential time behind a few residual blocks.
@@ -34,11 +34,11 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     restore_convolutions(module)
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    if any(not obstacle_on(each.device, beside_hopper()) for each in tensors):
+    if any(not unsupported_on(each.device, beside_hopper()) for each in tensors):
         with suppress(Unknown):  # Inductor then takes all of it
             rewrite(module)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    with rehearsal():
+    with precompiling():
         compiled: Callable[..., Any] = inductor(module, inputs)
     if not any(map(only_passes_metadata, tensors)):
         return compiled

@@ -26,7 +26,7 @@ from voxkern.capture.fx.refusals import check_it_runs_as_it_is
 from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.placeholder import as_subclass_of
 from voxkern.capture.recomputation import Recomputations
-from voxkern.runtime.rehearsal import rehearsal
+from voxkern.runtime.precompile import precompiling
 
 _SCOPE = {"__name__": "voxkern_capture", "__builtins__": builtins, "torch": torch}
 _SETTINGS = {
@@ -104,7 +104,7 @@ def _call_method(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     check_it_runs_as_it_is(module)
     graph = _Graph(module)
-    graph.rehearse(inputs)
+    graph.precompile(inputs)
     outermost.thread.capturing.traced.graphs += 1
     return graph.run
 
@@ -135,11 +135,11 @@ class _Graph:
                 _exit_autocast()
             raise
 
-    def rehearse(self, inputs: Sequence[Any]) -> None:
+    def precompile(self, inputs: Sequence[Any]) -> None:
         """Both passes on fake tensors. It only saves time, so it may fail, as on data's values."""
         with (
             suppress(Exception),
-            rehearsal(),
+            precompiling(),
             FakeTensorMode(allow_non_fake_inputs=True) as fakes,
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             torch.autograd.set_multithreading_enabled(False),

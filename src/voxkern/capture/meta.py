@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,8 +25,8 @@ class Meta:
     spares: tuple[list[Any], list[Any]] = field(default_factory=lambda: ([], []), repr=False)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.shape, self.strides, self.dtype)
+    def layout(self) -> TensorMeta:
+        return TensorMeta(self.shape, self.strides, self.dtype)
 
     @property
     def is_dense(self) -> bool:
@@ -55,7 +55,7 @@ def meta_of(
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
-    return Layout.dense(shape, torch.float32, channels_last=channels_last).strides
+    return TensorMeta.dense(shape, torch.float32, channels_last=channels_last).strides
 
 
 def preserved_strides(meta: Meta) -> tuple[int, ...]:
@@ -102,4 +102,4 @@ def _in_order_of(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> tup
                 break
             if verdict > 0:
                 order[other], order[moving], moving = order[moving], order[other], other
-    return Layout.ordered(shape, torch.float32, order).strides
+    return TensorMeta.ordered(shape, torch.float32, order).strides

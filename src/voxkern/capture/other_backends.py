@@ -11,13 +11,13 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from voxkern.conv import forward
-from voxkern.conv.arguments import parse_transposed_window, parse_window, working_dtype
+from voxkern.conv.arguments import parse_params, parse_transposed_params, working_dtype
 from voxkern.permute.reorder import reordered
 from voxkern.runtime import routing
+from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.backend import beside_hopper, current_backend
 from voxkern.runtime.builtin import ops
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import IDENTITY
+from voxkern.runtime.tensor_meta import TensorMeta
 
 _NAMES = {
     getattr(ops, name): name
@@ -34,7 +34,9 @@ class OurConvolutions(TorchFunctionMode):
         if function in _NAMES and not kwargs and len(args) >= 7 and _register():
             name = _NAMES[function]
             backend = beside_hopper() if "transpose" in name else current_backend()
-            if not (routing.obstacle(*args[:3]) or routing.obstacle_on(args[0].device, backend)):
+            if not (
+                routing.unsupported(*args[:3]) or routing.unsupported_on(args[0].device, backend)
+            ):
                 return _convolve(name, backend, *args)
         return function(*args, **(kwargs or {}))
 
@@ -53,19 +55,19 @@ def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any,
     if input.dim() != weight.dim():
         return stock(input, weight, bias, *rest)
     if "transpose" in name:
-        window = parse_transposed_window(weight.shape[2:], *rest)
+        params = parse_transposed_params(weight.shape[2:], *rest)
     else:
         stride, padding, dilation, groups = rest
-        window = parse_window(weight.shape[2:], stride, padding, dilation, groups, "zeros")
+        params = parse_params(weight.shape[2:], stride, padding, dilation, groups, "zeros")
     dtype = working_dtype(input, weight, bias, cast_weight=False)
     needs_gradient = routing.needs_gradient(input, weight, bias)
-    request = forward.Request(window, IDENTITY, dtype, backend, needs_gradient, channels_last=True)
+    request = forward.Request(params, IDENTITY, dtype, backend, needs_gradient, channels_last=True)
 
     axes = range(input.dim())
-    stays_last = any(Layout.of_fake(each).looks_channels_last() for each in (input, weight))
+    stays_last = any(TensorMeta.of_fake(each).looks_channels_last() for each in (input, weight))
     if input.shape[1] > 4:  # stems are read in place
         input = reordered(input.to(dtype), (1, *reversed(axes[2:]), 0))
-    output = forward.convolve((input, weight, bias, None, None), request)[0]
+    output = forward.convolve(forward.Operands(input, weight, bias), request)[0]
     return output if stays_last else reordered(output, tuple(reversed(axes)))
 
 

@@ -43,7 +43,7 @@ def call_without_gradients(
 ) -> Any:
     if has_compiled_part(model):
         return method(model, *args, **kwargs)  # its other parts are outermost calls of their own
-    thread.stock, thread.reason = True, obstacle()
+    thread.stock, thread.reason = True, unsupported()
     try:
         if thread.reason:
             return method(model, *args, **kwargs)
@@ -116,12 +116,12 @@ def _before_compiling(*_: Any) -> None:
         recorder.__class__ = _Stopped
 
 
-def obstacle() -> str:
+def unsupported() -> str:
     if is_transformed():
         return "a tracer, a transform or a dispatch mode is active"
     if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
         return "a torch function mode is active"
-    return patches.obstacle()
+    return patches.unsupported()
 
 
 @functools.cache

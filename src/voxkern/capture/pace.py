@@ -5,7 +5,7 @@ cut alike.
 """
 
 _KEPT = 2  # the newest convolutions, which stay in the record when a stretch ends
-_MOST_CONVOLUTIONS = 8
+_MAX_CONVOLUTIONS = 8
 _LAYER_FLOPS = 1e11  # what a GPU works through while the host records one layer
 
 
@@ -19,7 +19,7 @@ class Pace:
         self._recorded.append(flops)
         self._lead = max(self._lead - _LAYER_FLOPS, 0)
         idles = self._lead <= _LAYER_FLOPS <= sum(self._recorded[:-_KEPT])
-        return idles or len(self._recorded) >= _MOST_CONVOLUTIONS
+        return idles or len(self._recorded) >= _MAX_CONVOLUTIONS
 
     def launched(self, left: int) -> None:
         """All but so many convolutions."""

@@ -69,8 +69,8 @@ def _named_in(function: Any) -> Iterator[tuple[Any, str]]:
                     yield owner, name
 
 
-def obstacle() -> str:
-    return _obstacle_among(tuple(map(id, (*vars(F).values(), *vars(Tensor).values()))))
+def unsupported() -> str:
+    return _unsupported_among(tuple(map(id, (*vars(F).values(), *vars(Tensor).values()))))
 
 
 def stock_of(function: Any) -> Any:
@@ -99,7 +99,7 @@ def _is_handed_over_as(function: Any, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _obstacle_among(_: tuple[int, ...]) -> str:
+def _unsupported_among(_: tuple[int, ...]) -> str:
     for name, value in _overridable():
         if is_foreign(value):
             return f"{name} is patched"

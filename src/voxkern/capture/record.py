@@ -21,10 +21,10 @@ from voxkern.capture.signature import Signature
 from voxkern.fusion.program import Program
 from voxkern.runtime import trace
 from voxkern.runtime.device import made_current
-from voxkern.runtime.layout import VECTOR_BYTES
 from voxkern.runtime.routing import is_transformed
+from voxkern.runtime.tensor_meta import VECTOR_BYTES
 
-_MOST_ENTRIES = 512
+_MAX_ENTRIES = 512
 
 _compiled: weakref.WeakSet[Program] = weakref.WeakSet()
 
@@ -79,7 +79,7 @@ class Record:
         if self._trace is not None:
             self._layers[slot] = trace.recording.layer
             trace.recording.deferred += signature.convolves
-        if (signature.convolves and self._pace.is_due(signature.flops)) or slot >= _MOST_ENTRIES:
+        if (signature.convolves and self._pace.is_due(signature.flops)) or slot >= _MAX_ENTRIES:
             self._run(None)
 
     def run_all(self) -> None:

@@ -43,8 +43,8 @@ from voxkern.runtime import trace
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.routing import is_transformed
 
-_MOST_SIGNATURES = 2**16
-_SMALL, _LEAST_GROWTH = 2**18, 4  # elements, and the result's for each of them
+_MAX_SIGNATURES = 2**16
+_SMALL, _MIN_GROWTH = 2**18, 4  # elements, and the result's for each of them
 _AS_THEY_ARE = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 _END = object()  # of a sequence, in a key
 _COMPARISONS = {Tensor.__eq__, Tensor.__ne__}
@@ -209,7 +209,7 @@ class Recorder(TorchFunctionMode):
 
 
 def _translated(key: tuple[Any, ...], known: Known, args: Any, kwargs: Any) -> Signature | str:
-    if len(_signatures) >= _MOST_SIGNATURES:
+    if len(_signatures) >= _MAX_SIGNATURES:
         _signatures.clear()
     function, backend, *rest = key
     metas = [part for part in rest if type(part) is Meta]
@@ -222,7 +222,7 @@ def _is_worth_copying(signature: Signature, position: int, result: Meta) -> bool
     """So that the call can wait, and be fused. A pad or a weight would be copied anyway."""
     if signature.name == "pad" or (signature.convolves and position > 0):
         return True
-    return signature.operands[position].numel <= max(_SMALL, result.numel // _LEAST_GROWTH)
+    return signature.operands[position].numel <= max(_SMALL, result.numel // _MIN_GROWTH)
 
 
 def _viewed(signature: Signature, tensor: Any, wrapper: Tensor | None, inference: bool) -> Any:

@@ -99,7 +99,7 @@ def _device_of(metas: Sequence[Meta], kwargs: Mapping[str, Any], backend: str) -
     require(named, "it names no one device")
     for meta in metas:
         _require_known_type(meta.dtype)
-    if reason := routing.obstacle_on(device, "triton" if backend == "hopper" else backend):
+    if reason := routing.unsupported_on(device, "triton" if backend == "hopper" else backend):
         raise Unknown(reason)
     return device
 

@@ -28,7 +28,7 @@ from voxkern.fusion.program import Program, Stored
 from voxkern.runtime.strided import Strided
 
 _MOVES = "view", "cat", "pad", "cast"  # that a convolution may read in place
-_LEAST_LEFT = 32  # entries, of a long record with no convolution to cut at
+_MIN_LEFT = 32  # entries, of a long record with no convolution to cut at
 
 
 class Input:
@@ -160,7 +160,7 @@ def _cut(record: Sequence[Any], nodes: Sequence[Node]) -> int:
     ]
     sources = [node for conv in convolutions[:-1] for node in _behind_moves(conv.inputs[0])]
     ends = [node.origin.position + 1 for node in sources if node.origin and node.op != "input"]
-    end = max(ends, default=len(record) - _LEAST_LEFT)
+    end = max(ends, default=len(record) - _MIN_LEFT)
     while end > 0 and type(record[end - 1]) is Input:  # it belongs to the call after it
         end -= 1
     return end

@@ -22,7 +22,7 @@ from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import beside_hopper
 
-_MOST_GRAPHS = 16  # for one method of one module
+_MAX_GRAPHS = 16  # for one method of one module
 _GLOBAL_HOOKS = (
     modules._global_forward_pre_hooks,
     modules._global_forward_hooks,
@@ -42,10 +42,10 @@ def call_with_gradients(
     # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
     backend = "triton" if in_checkpoint else beside_hopper()
     given = list(outermost.tensors_in((args, kwargs)))
-    if reason := _device_obstacle(itertools.chain(given, model.parameters()), backend):
+    if reason := _unsupported_device(itertools.chain(given, model.parameters()), backend):
         outermost.thread.reason = reason
         return method(model, *args, **kwargs)
-    reason = _obstacle(model, args, kwargs, given)
+    reason = _unsupported(model, args, kwargs, given)
     if not reason and (capture is None or capture.is_stale()):
         if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             reason = "a lazy layer has yet to draw its weights"  # Dynamo would rewind the seed
@@ -64,15 +64,15 @@ def _note(model: nn.Module, reason: str) -> None:
         trace.add(trace.Call(type(model).__name__, "", "torch", reason=reason))
 
 
-def _device_obstacle(tensors: Iterator[Tensor], backend: str) -> str:
+def _unsupported_device(tensors: Iterator[Tensor], backend: str) -> str:
     first = next(tensors, None)
-    reason = first is not None and routing.obstacle_on(first.device, backend)
-    if reason and all(routing.obstacle_on(each.device, backend) for each in tensors):
+    reason = first is not None and routing.unsupported_on(first.device, backend)
+    if reason and all(routing.unsupported_on(each.device, backend) for each in tensors):
         return reason
     return ""
 
 
-def _obstacle(model: nn.Module, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> str:
+def _unsupported(model: nn.Module, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> str:
     subclassed = list(filter(only_passes_metadata, given))
     if subclassed and (len(subclassed) > 1 or _subclassed(args, kwargs) is None):
         return "several of its tensors have metadata, or one within a list"
@@ -84,7 +84,7 @@ def _obstacle(model: nn.Module, args: Any, kwargs: dict[str, Any], given: list[T
         with trace.recording.unhooked():
             if any(_GLOBAL_HOOKS):  # Dynamo would not notice them come and go
                 return "a global hook is registered"
-    return outermost.obstacle()
+    return outermost.unsupported()
 
 
 def _subclassed(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -108,7 +108,7 @@ class _Capture:
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         graphs, recomputations = self._traced.graphs, self._recomputations
         may_give_up = recomputations is None or not recomputations.are_due()
-        if graphs >= _MOST_GRAPHS and may_give_up:
+        if graphs >= _MAX_GRAPHS and may_give_up:
             self._failure = f"it has needed {graphs} graphs"
         failure = self._failure
         if not failure:

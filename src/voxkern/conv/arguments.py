@@ -3,12 +3,12 @@
 Dynamo traces this file, so sizes may be symbolic.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from voxkern.conv.params import ConvParams, output_shape
 from voxkern.runtime.arguments import (
     Sizes,
     autocast_dtype,
@@ -23,95 +23,7 @@ Padding = int | str | Sequence[int | Sequence[int]]
 PaddingMode = str | Sequence[str]
 
 
-class Window(NamedTuple):
-    """How the filter moves over the input, with one entry per spatial axis.
-
-    A transposed convolution is told as an ordinary one, over an input that its stride has spread
-    out. Its padding may then be negative.
-    """
-
-    stride: tuple[int, ...]
-    before: tuple[int, ...]  # padding
-    after: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    replicate: tuple[bool, ...]  # the padding repeats the input's pixels. Otherwise it is zeros.
-    upsample: tuple[int, ...]  # 1 or 2. It comes before the padding.
-    spread: tuple[int, ...]  # the distance between the input's pixels, with zeros in between
-    transposed: bool = False  # the weight's channel axes are swapped, and its filter is flipped
-    reflect: tuple[bool, ...] = ()  # which of the replicated axes mirror them, if any does
-
-    @property
-    def flat(self) -> tuple[Any, ...]:
-        """As `WINDOW_SCHEMA` has it, without `reflect`."""
-        return self[:-1]
-
-    @property
-    def modes(self) -> tuple[str, ...]:
-        """Each axis's padding, as `F.pad` names it."""
-        axes = zip(self.replicate, self.reflect or (False,) * len(self.stride), strict=True)
-        return tuple(["reflect" if b else "replicate" if a else "constant" for a, b in axes])
-
-    @property
-    def padding(self) -> tuple[tuple[int, int], ...]:
-        return tuple(zip(self.before, self.after, strict=True))
-
-    @property
-    def phases(self) -> int:
-        """The outputs that upsampling makes of each one."""
-        return math.prod(self.upsample)
-
-    @property
-    def needs_padded_copy(self) -> bool:
-        """For PyTorch's convolution, which pads only evenly and with zeros."""
-        return any(self.replicate) or self.before != self.after
-
-    def skips_or_tiles(self, filter_size: Sequence[int]) -> bool:
-        """It has a stride, at which no two of the filter's places overlap."""
-        steps = list(map(max, self.stride, self.spread))
-        return max(steps) > 1 and all(map(int.__le__, filter_size, steps))
-
-    def adjoint(
-        self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]
-    ) -> "Window":
-        """The window that takes the output's gradient to the input's, with the same weight."""
-        before, after = [], []
-        for axis, taps in enumerate(filter_size):
-            before.append(self.dilation[axis] * (taps - 1) - self.before[axis])
-            unread = (in_size[axis] - 1) * self.spread[axis] - (out_size[axis] - 1) * self.stride[
-                axis
-            ]
-            after.append(self.before[axis] + unread)
-        kept = self.dilation, self.groups, self.replicate, self.upsample
-        return Window(
-            self.spread, tuple(before), tuple(after), *kept, self.stride, not self.transposed
-        )
-
-    def as_volume(self) -> "Window":
-        if len(self.stride) == 3:
-            return self
-        stride, before, after, dilation, groups, replicate, upsample, spread, _, reflect = self
-        moves = (1, *stride), (0, *before), (0, *after), (1, *dilation), groups
-        sources = (False, *replicate), (1, *upsample), (1, *spread)
-        return Window(*moves, *sources, self.transposed, reflect and (False, *reflect))
-
-    def folded(self, filter_size: Sequence[int]) -> tuple[int, ...]:
-        """The input pixels that the filter covers, before upsampling."""
-        axes = zip(filter_size, self.upsample, strict=True)
-        return tuple([(size + factor - 1) // factor for size, factor in axes])
-
-
-WINDOW_SCHEMA = (  # for the ops that `torch.compile` sees
-    "int[] stride, int[] before, int[] after, int[] dilation, int groups, bool[] replicate, "
-    "int[] upsample, int[] spread, bool transposed"
-)
-
-
-def op_name(window: Window) -> str:
-    return f"conv{'_transpose' * window.transposed}{len(window.stride)}d"
-
-
-def parse_window(
+def parse_params(
     filter_size: Sequence[int],
     stride: Sizes,
     padding: Padding,
@@ -119,10 +31,10 @@ def parse_window(
     groups: int,
     padding_mode: PaddingMode,
     upsample: Sizes = 1,
-) -> Window:
+) -> ConvParams:
     rank = len(filter_size)
-    strides = integers("stride", stride, rank, least=1)
-    dilations = integers("dilation", dilation, rank, least=1)
+    strides = integers("stride", stride, rank, minimum=1)
+    dilations = integers("dilation", dilation, rank, minimum=1)
     if not isinstance(padding, str):
         before, after = _padding_sides(padding, rank)
     elif padding == "valid":
@@ -136,31 +48,31 @@ def parse_window(
         before = tuple([total // 2 for total in reach])
         after = tuple([total - total // 2 for total in reach])
     replicate, factors = (False,) * rank, (1,) * rank
-    reflect: tuple[bool, ...] = ()
+    reflect = None
     if padding_mode != "zeros":
         modes = _padding_modes(padding_mode, before, after)
         replicate = tuple([mode != "zeros" for mode in modes])
-        reflect = tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else ()
+        reflect = tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else None
     if upsample != 1:
         factors = _upsampling(upsample, filter_size, strides, dilations)
     groups = integer("groups", groups, 1)
     moves = strides, before, after, dilations, groups
-    return Window(*moves, replicate, factors, (1,) * rank, False, reflect)
+    return ConvParams(*moves, replicate, factors, (1,) * rank, False, reflect)
 
 
-def parse_transposed_window(
+def parse_transposed_params(
     filter_size: Sequence[int],
     stride: Sizes,
     padding: Sizes,
     output_padding: Sizes,
     groups: int,
     dilation: Sizes,
-) -> Window:
+) -> ConvParams:
     rank = len(filter_size)
-    strides = integers("stride", stride, rank, least=1)
-    dilations = integers("dilation", dilation, rank, least=1)
-    cropped = integers("padding", padding, rank, least=0)
-    added = integers("output_padding", output_padding, rank, least=0)
+    strides = integers("stride", stride, rank, minimum=1)
+    dilations = integers("dilation", dilation, rank, minimum=1)
+    cropped = integers("padding", padding, rank, minimum=0)
+    added = integers("output_padding", output_padding, rank, minimum=0)
     if any(added[axis] >= max(strides[axis], dilations[axis]) for axis in range(rank)):
         raise RuntimeError(
             f"output_padding must be less than the stride or the dilation, but got "
@@ -169,7 +81,7 @@ def parse_transposed_window(
     before = tuple([dilations[i] * (filter_size[i] - 1) - cropped[i] for i in range(rank)])
     after = tuple([before[i] + added[i] for i in range(rank)])
     ones, groups = (1,) * rank, integer("groups", groups, 1)
-    return Window(ones, before, after, dilations, groups, (False,) * rank, ones, strides, True)
+    return ConvParams(ones, before, after, dilations, groups, (False,) * rank, ones, strides, True)
 
 
 def _padding_modes(mode: Any, before: Sequence[int], after: Sequence[int]) -> list[str]:
@@ -186,7 +98,7 @@ def _padding_modes(mode: Any, before: Sequence[int], after: Sequence[int]) -> li
 def _upsampling(
     upsample: Sizes, filter_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> tuple[int, ...]:
-    factors = integers("upsample", upsample, len(filter_size), least=1)
+    factors = integers("upsample", upsample, len(filter_size), minimum=1)
     if max(factors) > 2:
         raise RuntimeError(f"upsample must be 1 or 2, but got upsample={upsample}")
     for axis, factor in enumerate(factors):
@@ -233,7 +145,7 @@ def check_tensors(
 def check_fused(
     input: torch.Tensor,
     weight: torch.Tensor,
-    window: Window,
+    params: ConvParams,
     earlier: torch.Tensor | None,
     residual: torch.Tensor | None,
 ) -> None:
@@ -257,7 +169,7 @@ def check_fused(
         shape[-3] += earlier.shape[-3]
     if residual is not None:
         unbatched = weight.dim() - input.dim()
-        wanted = output_shape([1] * unbatched + shape, weight.shape, None, window)[unbatched:]
+        wanted = output_shape([1] * unbatched + shape, weight.shape, None, params)[unbatched:]
         if tuple(residual.shape) != wanted:
             raise RuntimeError(
                 f"residual must have the result's shape {wanted}, but has {tuple(residual.shape)}"
@@ -288,56 +200,3 @@ def _after_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.d
     if autocast is None or dtype == torch.float64 or not dtype.is_floating_point:
         return dtype
     return autocast
-
-
-def output_shape(
-    input: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None, window: Window
-) -> tuple[int, ...]:
-    """Check that these shapes belong together, and return the shape of their result."""
-    groups = window.groups
-    if weight[0] < groups or weight[0] % groups:
-        raise RuntimeError(
-            f"weight must have a positive multiple of groups={groups} filters, "
-            f"but has shape {tuple(weight)}"
-        )
-    out_channels, in_channels = weight[0], weight[1] * groups
-    if window.transposed:
-        out_channels, in_channels = in_channels, out_channels
-    if input[1] != in_channels:
-        raise RuntimeError(
-            f"with groups={groups} and weight of shape {tuple(weight)}, input must have "
-            f"{in_channels} channels, but has shape {tuple(input)}"
-        )
-    if bias is not None and tuple(bias) != (out_channels,):
-        raise RuntimeError(f"bias must have shape ({out_channels},), but has shape {tuple(bias)}")
-    size = []
-    for axis in range(len(input) - 2):
-        extent, taps = input[2 + axis], weight[2 + axis]
-        if taps == 0:
-            raise RuntimeError(f"weight must not have an empty filter: shape {tuple(weight)}")
-        if extent == 0 and input[0] and input[1]:
-            raise RuntimeError(
-                f"input may be empty only in batch or channels: shape {tuple(input)}"
-            )
-        widest = max(window.before[axis], window.after[axis])
-        if window.reflect and window.reflect[axis] and widest >= extent * window.upsample[axis]:
-            raise RuntimeError(
-                f"reflect padding must be less than the input's size, but got "
-                f"padding={window.padding} for input of shape {tuple(input)}"
-            )
-        spread = (extent * window.upsample[axis] - 1) * window.spread[axis] + 1
-        padded = spread + window.before[axis] + window.after[axis]
-        reach = window.dilation[axis] * (taps - 1) + 1
-        if reach > padded and window.transposed:
-            raise RuntimeError(
-                f"padding={reach - 1 - window.before[axis]} leaves no output, for input of shape "
-                f"{tuple(input)} and weight of shape {tuple(weight)}"
-            )
-        if reach > padded:
-            raise RuntimeError(
-                f"weight of shape {tuple(weight)} with dilation={window.dilation} is larger than "
-                f"input of shape {tuple(input)} with padding={window.padding}"
-            )
-        size.append((padded - reach) // window.stride[axis] + 1)
-    # PyTorch gives an input with no channels an output with none.
-    return (input[0], out_channels if input[1] else 0, *size)

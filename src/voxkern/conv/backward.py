@@ -7,23 +7,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from voxkern.conv import product, reference
-from voxkern.conv.arguments import WINDOW_SCHEMA, Window, op_name
+from voxkern.conv import cublas, reference
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
+from voxkern.conv.params import PARAMS_SCHEMA, ConvParams, op_name
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
+from voxkern.conv.select import Plan
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
-from voxkern.runtime.library import opaque
-from voxkern.runtime.rehearsal import compile_ahead
+from voxkern.runtime.library import custom_op
+from voxkern.runtime.precompile import compile_ahead
+from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
 
-class Call(NamedTuple):
-    window: Window
+class Layer(NamedTuple):
+    """What the backward pass keeps of a forward call, beside its tensors."""
+
+    params: ConvParams
     backend: str
     bias_dtype: torch.dtype | None
     is_hidden: bool = False  # only our ops read the input's gradient, so it may have gaps
+
+
+class _Tensors(NamedTuple):
+    gradient: Tensor
+    input: Tensor
+    weight: Tensor
+    added: Tensor | None
+
+
+class _Wanted(NamedTuple):
+    """The type of each gradient, or None where it is not needed."""
+
+    of_input: torch.dtype | None
+    of_weight: torch.dtype | None
+    of_bias: torch.dtype | None
 
 
 def of_plain(
@@ -32,18 +50,18 @@ def of_plain(
     weight: Tensor,
     needed: Sequence[bool],
     added: Tensor | None,
-    call: Call,
+    layer: Layer,
 ) -> list[Any]:
-    """Of the input, with `added` in it, of the weight and of the bias, where they are `needed`."""
+    """The `needed` gradients: of the input, with `added` in it, the weight and the bias."""
     if not any(needed):
         return [None] * 3
     if routing.backward_needs_torch(gradient, added):
-        of_input, *others = reference.gradients(gradient, input, weight, call.window, needed)
+        of_input, *others = reference.gradients(gradient, input, weight, layer.params, needed)
         return [plus(of_input, added), *others]
-    kinds = zip((input.dtype, weight.dtype, call.bias_dtype), needed, strict=True)
-    dtypes = [dtype if wish else None for dtype, wish in kinds]
-    found = _gradients(gradient, input, weight, added, call.backend, *dtypes, *call.window.flat)
-    results = list(found)
+    kinds = zip((input.dtype, weight.dtype, layer.bias_dtype), needed, strict=True)
+    wanted = _Wanted(*[dtype if wish else None for dtype, wish in kinds])
+    tensors = _Tensors(gradient, input, weight, added)
+    results = list(_gradients(tensors, layer.backend, wanted, layer.params))
     return [results.pop(0) if wish else None for wish in needed]
 
 
@@ -53,54 +71,58 @@ def plus(gradient: Any, added: Tensor | None) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    operands: Sequence[Fingerprint | None], call: Sequence[Any], tf32: bool, device: torch.device
-) -> BackwardPlan:
-    problem = _problem([key and Layout(*key) for key in operands], call, tf32)
-    return plan_backward(problem, describe(device), call[0])
+    keys: Sequence[Any],
+    backend: str,
+    wanted: _Wanted,
+    params: ConvParams,
+    tf32: bool,
+    device: torch.device,
+) -> tuple[BackwardPlan, Backward]:
+    gradient, input, weight, added = (key and TensorMeta(*key) for key in keys)
+    tf32 = tf32 and always_runs_on_cudnn(weight.shape, params)
+    problem = Backward(gradient, input, weight, params, wanted, tf32, added)
+    return plan_backward(problem, describe(device), backend), problem
 
 
-def _problem(layouts: Sequence[Any], call: Sequence[Any], tf32: bool = False) -> Backward:
-    gradient, input, weight, added = layouts
-    window = Window(*call[4:])
-    tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
-    return Backward(gradient, input, weight, window, tuple(call[1:4]), tf32, added)
+def _fake(tensors: _Tensors, backend: str, wanted: _Wanted, params: ConvParams) -> list[Tensor]:
+    device = tensors.input.device
+    tf32 = uses_tf32(tensors.input.dtype, device)
+    compile_ahead(
+        lambda keys: _cached_plan(keys, backend, wanted, params, tf32, device)[0].plan, tensors
+    )
+    gradient, input, weight = map(TensorMeta.of_fake, tensors[:3])
+    results = Backward(gradient, input, weight, params, wanted).results()
+    return [result.empty(device) for result in results if result]
 
 
-def _fake(gradient: Tensor, input: Tensor, weight: Tensor, added: Any, *call: Any) -> list[Tensor]:
-    tensors, device = (gradient, input, weight, added), input.device
-    compile_ahead(_cached_plan, tensors, call, uses_tf32(input.dtype, device), device)
-    results = _problem([*map(Layout.of_fake, (gradient, input, weight)), None], call).results()
-    return [layout.empty(input.device) for layout in results if layout]
-
-
-@opaque(
+@custom_op(
     "convolution_gradients(Tensor gradient, Tensor input, Tensor weight, Tensor? added, "
     "str backend, ScalarType? of_input, ScalarType? of_weight, ScalarType? of_bias, "
-    f"{WINDOW_SCHEMA}) -> Tensor[]",
+    f"{PARAMS_SCHEMA}) -> Tensor[]",
     _fake,
+    spread="in_dilation",
 )
 def _gradients(
-    gradient: Tensor, input: Tensor, weight: Tensor, added: Tensor | None, *call: Any
+    tensors: _Tensors, backend: str, wanted: _Wanted, params: ConvParams
 ) -> list[Tensor]:
-    tensors, device = (gradient, input, weight, added), input.device
-    operands = fingerprints(tensors)
-    pipeline, parts, adds = _cached_plan(operands, call, uses_tf32(input.dtype, device), device)
-    if needs_torch := any(type(part) is LeftToTorch for part in parts):
-        parts = [product.unless_imprecise(part, gradient.dtype) for part in parts]
+    gradient, input, weight, added = tensors
+    call = backend, wanted, params, uses_tf32(input.dtype, input.device), input.device
+    (plan, parts, adds), problem = _cached_plan(cache_keys(tensors), *call)
+    if needs_torch := any(type(part) is Fallback for part in parts):
+        parts = [cublas.unless_imprecise(part, gradient.dtype) for part in parts]
     if trace.is_listening():
-        op = op_name(Window(*call[4:]))
         for part, name in zip(parts, ("input", "weight", "bias"), strict=True):
             if part:
                 fused = "add" * (adds and name == "input")
-                trace.note(f"{op} {name} gradient", part, input, weight, fused=fused)
-    results = pipeline(gradient, input, weight, *[added] * adds) if pipeline.steps else []
+                trace.note(f"{op_name(params)} {name} gradient", part, input, weight, fused=fused)
+    results = plan(gradient, input, weight, *[added] * adds) if plan.steps else []
     if needs_torch:
-        problem = _problem([key and Layout(*key) for key in operands], call)
-        theirs = _in_torch(gradient, input, weight, problem, parts)
         results = [
-            results.pop(0) if found is None else layout.holding(found)
-            for layout, found in zip(problem.results(), theirs, strict=True)
-            if layout
+            results.pop(0) if found is None else result.holding(found)
+            for result, found in zip(
+                problem.results(), _in_torch(tensors, problem, parts), strict=True
+            )
+            if result
         ]
     if added is not None and not adds:
         results[0].add_(added)
@@ -108,16 +130,20 @@ def _gradients(
 
 
 def _in_torch(
-    gradient: Tensor, input: Tensor, weight: Tensor, problem: Backward, parts: Sequence[Any]
+    tensors: _Tensors, problem: Backward, parts: Sequence[Plan | None]
 ) -> list[Tensor | None]:
-    products = [part is product.AS_PRODUCT for part in parts]
-    left = [type(part) is LeftToTorch and not products[i] for i, part in enumerate(parts)]
+    """The gradients whose plan is a fallback, and None for the others."""
+    gradient, input, weight, _ = tensors
+    gemms = [part is cublas.AS_GEMM for part in parts]
+    left = [type(part) is Fallback and not gemms[i] for i, part in enumerate(parts)]
     found: list[Tensor | None] = [None] * 3
     if any(left):
-        found = reference.gradients(gradient, input, weight, problem.window, left)
-    results: list[Any] = problem.results()
-    if products[0]:
-        found[0] = product.input_gradient(gradient, weight, results[0])
-    if products[1]:
-        found[1] = product.weight_gradient(gradient, input, results[1])
+        found = reference.gradients(gradient, input, weight, problem.params, left)
+    of_input, of_weight = problem.results()[:2]
+    if of_input and gemms[0]:
+        dgrad = problem.dgrad(of_input.dtype).params
+        found[0] = cublas.convolve(gradient, weight, None, dgrad, of_input)
+    if of_weight and gemms[1]:
+        rows, patches = (input, gradient) if problem.params.transposed else (gradient, input)
+        found[1] = cublas.wgrad(rows, patches, of_weight)
     return found

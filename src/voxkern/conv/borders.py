@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from voxkern.conv import reference
-from voxkern.conv.arguments import Window
-from voxkern.runtime.layout import ceil_div
+from voxkern.conv.params import ConvParams
+from voxkern.runtime.tensor_meta import ceil_div
 
 # Under so many elements, a padded copy should cost less than the slabs' launches: about 35 in 3D.
-_LEAST_ELEMENTS = 2**25
+_MIN_ELEMENTS = 2**25
 _THIN = 8  # a slab's outputs are multiplied twice, so they may be only this share of an axis
 
 Value = TypeVar("Value")
@@ -27,37 +27,37 @@ class Part(NamedTuple):
 
     gradient: Tensor
     input: Tensor
-    window: Window
+    params: ConvParams
 
 
-def split(window: Window) -> tuple[Window, Window]:
+def split(params: ConvParams) -> tuple[ConvParams, ConvParams]:
     """The padding that repeats pixels, as it would be before any upsampling, and the layer that is
     left. That one pads with zeros, or crops what upsampling has made too much.
     """
-    axes = range(len(window.stride))
+    axes = range(len(params.stride))
     written, left = [], []
-    for sides in (window.before, window.after):
-        small = [ceil_div(sides[i], window.upsample[i]) if window.replicate[i] else 0 for i in axes]
+    for sides in (params.before, params.after):
+        small = [ceil_div(sides[i], params.upsample[i]) if params.replicate[i] else 0 for i in axes]
         written.append(tuple(small))
-        left.append(tuple([sides[i] - small[i] * window.upsample[i] for i in axes]))
-    padding = window._replace(before=written[0], after=written[1], upsample=(1,) * len(axes))
+        left.append(tuple([sides[i] - small[i] * params.upsample[i] for i in axes]))
+    padding = params._replace(before=written[0], after=written[1], upsample=(1,) * len(axes))
     zeros = (False,) * len(axes)
-    return padding, window._replace(before=left[0], after=left[1], replicate=zeros, reflect=())
+    return padding, params._replace(before=left[0], after=left[1], replicate=zeros, reflect=None)
 
 
-def bordered_shape(joined_shape: Sequence[int], padding: Window) -> list[int]:
+def bordered_shape(joined_shape: Sequence[int], padding: ConvParams) -> list[int]:
     sizes = [joined_shape[2 + i] + sum(sides) for i, sides in enumerate(padding.padding)]
     return [*joined_shape[:2], *sizes]
 
 
-def bordered(input: Tensor, earlier: Tensor | None, padding: Window) -> Tensor:
+def bordered(input: Tensor, earlier: Tensor | None, padding: ConvParams) -> Tensor:
     result = reference.joined(input, earlier, input.dtype)
-    if any(padding.reflect):
+    if "reflect" in padding.modes:
         result, padding = reference.reflected(result, padding)
     return reference.pad(result, padding).to(input.dtype)  # autocast may widen it
 
 
-def folded(gradient: Tensor, padding: Window) -> Tensor:
+def folded(gradient: Tensor, padding: ConvParams) -> Tensor:
     """The gradient of the padding, in place and as a view. PyTorch's own is not deterministic."""
     for i, (before, after) in enumerate(padding.padding):
         axis, size = 2 + i, gradient.shape[2 + i] - before - after
@@ -74,27 +74,27 @@ def folded(gradient: Tensor, padding: Window) -> Tensor:
     return gradient
 
 
-def are_thin(gradient: Tensor, input: Tensor, earlier: Tensor | None, window: Window) -> bool:
+def are_thin(gradient: Tensor, input: Tensor, earlier: Tensor | None, params: ConvParams) -> bool:
     """Whether `parts` is faster than a copy of the input with its borders."""
-    if input.numel() < _LEAST_ELEMENTS or max(*window.stride, *window.upsample) > 1:
+    if input.numel() < _MIN_ELEMENTS or max(*params.stride, *params.upsample) > 1:
         return False
-    for i, sides in enumerate(window.padding):
+    for i, sides in enumerate(params.padding):
         frames = 0 if earlier is None or i else earlier.shape[2]
         length = torch.sym_min(input.shape[2 + i], gradient.shape[2 + i])
-        if (frames or window.replicate[i]) and _THIN * (frames + sum(sides)) > length:
+        if (frames or params.replicate[i]) and _THIN * (frames + sum(sides)) > length:
             return False
     return True
 
 
 def parts(
-    gradient: Tensor, input: Tensor, earlier: Tensor | None, taps: Sequence[int], window: Window
+    gradient: Tensor, input: Tensor, earlier: Tensor | None, taps: Sequence[int], params: ConvParams
 ) -> list[Part]:
     """Their weight gradients add up to the layer's. A corner belongs to its first axis's slab."""
     slabs = []
-    for i, (before, after) in enumerate(window.padding):
-        axis, reach = 2 + i, (taps[i] - 1) * window.dilation[i]
+    for i, (before, after) in enumerate(params.padding):
+        axis, reach = 2 + i, (taps[i] - 1) * params.dilation[i]
         lead = before + (0 if earlier is None else earlier.shape[2])
-        padding, rest = split(window)
+        padding, rest = split(params)
         if thickness := lead - rest.before[i]:
             edge = bordered(
                 input.narrow(axis, 0, before + 1), earlier, _padded(padding, i, after=0)
@@ -105,18 +105,20 @@ def parts(
             edge = input.narrow(axis, -after - 1, after + 1)
             slab = bordered(edge, None, _padded(padding, i, before=0)).narrow(axis, -after, after)
             slabs.append(Part(gradient.narrow(axis, -after, after), slab, _padded(rest, i, reach)))
-        window, earlier = _padded(window, i, before=lead), None
-        window = window._replace(
-            replicate=_with(window.replicate, i, False),
-            reflect=window.reflect and _with(window.reflect, i, False),
+        params, earlier = _padded(params, i, before=lead), None
+        params = params._replace(
+            replicate=_with(params.replicate, i, False),
+            reflect=params.reflect and _with(params.reflect, i, False),
         )
-    return [Part(gradient, input, window._replace(reflect=())), *slabs]
+    return [Part(gradient, input, params._replace(reflect=None)), *slabs]
 
 
-def _padded(window: Window, i: int, before: int | None = None, after: int | None = None) -> Window:
-    return window._replace(
-        before=window.before if before is None else _with(window.before, i, before),
-        after=window.after if after is None else _with(window.after, i, after),
+def _padded(
+    params: ConvParams, i: int, before: int | None = None, after: int | None = None
+) -> ConvParams:
+    return params._replace(
+        before=params.before if before is None else _with(params.before, i, before),
+        after=params.after if after is None else _with(params.after, i, after),
     )
 
 

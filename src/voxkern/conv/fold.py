@@ -22,10 +22,10 @@ from voxkern.conv.problem import Problem
 from voxkern.permute.portable import round_to_tf32
 from voxkern.runtime.axes import axes_of, memory_order, walk
 from voxkern.runtime.indexing import offsets
-from voxkern.runtime.layout import Layout, next_power_of_two
+from voxkern.runtime.tensor_meta import TensorMeta, next_power_of_two
 from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type
 
-_MOST_THREADS = 512  # each takes one input channel at a time
+_MAX_THREADS = 512  # each takes one input channel at a time
 _SCANNED = 16  # taps by each thread at once, in the search for the largest
 
 
@@ -34,22 +34,22 @@ def fold_launch(problem: Problem) -> TritonLaunch:
 
     The filters are dense and channels-last, one parity after another.
     """
-    weight, window = problem.weight, problem.window
+    weight, params = problem.weight, problem.params
     out_channels, in_channels, *size = weight.shape
-    folded_size = window.folded(size)
-    shape = (window.phases * out_channels, in_channels, *folded_size)
-    folded = Layout.dense(shape, problem.dtype, channels_last=True)
+    folded_size = params.folded(size)
+    shape = (params.phases * out_channels, in_channels, *folded_size)
+    folded = TensorMeta.dense(shape, problem.dtype, channels_last=True)
 
     # On a doubled axis, folded tap p is taps 2p and 2p + 1 for even starts, and one less for odd.
-    near = list(product(*(range(1 - factor, factor) for factor in window.upsample)))
-    parities = list(product(*map(range, window.upsample)))
+    near = list(product(*(range(1 - factor, factor) for factor in params.upsample)))
+    parities = list(product(*map(range, params.upsample)))
     members = [
         near.index(tuple(step - odd for step, odd in zip(steps, parity, strict=True)))
         for parity, steps in product(parities, parities)
     ]
-    threads = min(max(next_power_of_two(in_channels), 32), _MOST_THREADS)
+    threads = min(max(next_power_of_two(in_channels), 32), _MAX_THREADS)
     arguments = {
-        "safe_tap": torch.finfo(problem.dtype).max / window.phases,
+        "safe_tap": torch.finfo(problem.dtype).max / params.phases,
         "filter_axes": walk(axes_of(weight, memory_order(weight, range(1, 5)))),
         "out_channels": out_channels,
         "in_channels": in_channels,
@@ -57,7 +57,7 @@ def fold_launch(problem: Problem) -> TritonLaunch:
     } | constants(
         FILTER=tuple(size),
         FOLDED=folded_size,
-        UPSAMPLE=window.upsample,
+        UPSAMPLE=params.upsample,
         NEAR=tuple(step for steps in near for step in steps),
         MEMBERS=tuple(members),
         ROUND_TO_TF32=problem.tf32,
@@ -65,7 +65,7 @@ def fold_launch(problem: Problem) -> TritonLaunch:
         SCAN=_SCANNED * threads,
         INDEX=index_type(weight.span, folded.span + _SCANNED * threads),
     )
-    scales = Layout((out_channels,), (1,), torch.float32)
+    scales = TensorMeta((out_channels,), (1,), torch.float32)
     tensors = folded, scales, weight._replace(aligned=False)
     return TritonLaunch(fold_filters, out_channels, tensors, arguments, threads // 32, outputs=2)
 

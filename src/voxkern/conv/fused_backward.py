@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from voxkern.conv import borders, reference, upsampled
-from voxkern.conv.arguments import Window
-from voxkern.conv.backward import Call, of_plain, plus
+from voxkern.conv.backward import Layer, of_plain, plus
 from voxkern.conv.backward_plan import Backward, plan_backward
+from voxkern.conv.params import ConvParams
 from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.runtime.builtin import ops
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def gradients(
@@ -24,18 +24,18 @@ def gradients(
     earlier: Tensor | None,
     needed: Sequence[bool],
     added: Sequence[Tensor | None],
-    call: Call,
+    layer: Layer,
 ) -> list[Tensor | None]:
     """Of the input, the weight, the bias and the earlier frames, where they are `needed`.
 
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
-    if _writes_upsampling(call.window):
-        return _of_written_upsampling(gradient, input, weight, earlier, needed, added, call)
-    if earlier is not None or any(call.window.replicate):
-        return _of_bordered(gradient, input, weight, earlier, needed, added, call)
-    of_layer = _of_upsampled if call.window.phases > 1 else of_plain
-    return [*of_layer(gradient, input, weight, needed[:3], added[0], call), None]
+    if _writes_upsampling(layer.params):
+        return _of_written_upsampling(gradient, input, weight, earlier, needed, added, layer)
+    if earlier is not None or any(layer.params.replicate):
+        return _of_bordered(gradient, input, weight, earlier, needed, added, layer)
+    of_layer = _of_upsampled if layer.params.phases > 1 else of_plain
+    return [*of_layer(gradient, input, weight, needed[:3], added[0], layer), None]
 
 
 def _of_upsampled(
@@ -44,23 +44,23 @@ def _of_upsampled(
     weight: Tensor,
     needed: Sequence[bool],
     added: Tensor | None,
-    call: Call,
+    layer: Layer,
 ) -> list[Any]:
-    summed, factor = upsampled.transposed(weight, call.window, input.dtype)
-    transposed = call._replace(window=upsampled.transposed_window(call.window))
+    summed, factor = upsampled.transposed(weight, layer.params, input.dtype)
+    transposed = layer._replace(params=upsampled.transposed_params(layer.params))
     found = of_plain(gradient, input, summed, needed, None, transposed)
     if needed[0]:
         found[0] = plus(found[0] * factor, added)
     if needed[1]:
-        found[1] = upsampled.weight_gradient(found[1], call.window).to(weight.dtype)
-        if Layout.of_fake(weight).looks_channels_last():
+        found[1] = upsampled.weight_gradient(found[1], layer.params).to(weight.dtype)
+        if TensorMeta.of_fake(weight).looks_channels_last():
             found[1] = found[1].movedim(1, -1).contiguous().movedim(-1, 1)
     return found
 
 
-def _writes_upsampling(window: Window) -> bool:
+def _writes_upsampling(params: ConvParams) -> bool:
     """With a stride along another axis, which no transposed layer has."""
-    return window.phases > 1 and max(window.stride) > 1
+    return params.phases > 1 and max(params.stride) > 1
 
 
 def _of_written_upsampling(
@@ -70,16 +70,16 @@ def _of_written_upsampling(
     earlier: Tensor | None,
     needed: Sequence[bool],
     added: Sequence[Tensor | None],
-    call: Call,
+    layer: Layer,
 ) -> list[Tensor | None]:
-    window = call.window
-    input = reference.upsampled(input, window)
-    earlier = None if earlier is None else reference.upsampled(earlier, window)
-    plain = call._replace(window=window._replace(upsample=(1,) * len(window.stride)))
+    params = layer.params
+    input = reference.upsampled(input, params)
+    earlier = None if earlier is None else reference.upsampled(earlier, params)
+    plain = layer._replace(params=params._replace(upsample=(1,) * len(params.stride)))
     found = gradients(gradient, input, weight, earlier, needed, (None, None), plain)
     for position, other in zip((0, 3), added, strict=True):
         if (large := found[position]) is not None:
-            found[position] = plus(upsampled.pair_sums(large, window), other)
+            found[position] = plus(upsampled.pair_sums(large, params), other)
     return found
 
 
@@ -90,32 +90,35 @@ def _of_bordered(
     earlier: Tensor | None,
     needed: Sequence[bool],
     added: Sequence[Tensor | None],
-    call: Call,
+    layer: Layer,
 ) -> list[Tensor | None]:
-    (padding, rest), frames = borders.split(call.window), 0 if earlier is None else earlier.shape[2]
-    in_parts = needed[1] and borders.are_thin(gradient, input, earlier, call.window)
+    (padding, rest), frames = (
+        borders.split(layer.params),
+        0 if earlier is None else earlier.shape[2],
+    )
+    in_parts = needed[1] and borders.are_thin(gradient, input, earlier, layer.params)
     wanted = needed[0] or needed[3], needed[1] and not in_parts, needed[2]
     if wanted[1]:
         source = borders.bordered(input, earlier, padding)
     else:  # only its layout matters
         joined_shape = *input.shape[:2], frames + input.shape[2], *input.shape[3:]
         shape = borders.bordered_shape(joined_shape, padding)
-        last = Layout.of_fake(input).looks_channels_last()
-        source = Layout.dense(shape, input.dtype, channels_last=last).empty(input.device)
+        last = TensorMeta.of_fake(input).looks_channels_last()
+        source = TensorMeta.dense(shape, input.dtype, channels_last=last).empty(input.device)
     of_layer = _of_upsampled if rest.phases > 1 else of_plain
-    found = of_layer(gradient, source, weight, wanted, None, call._replace(window=rest))
+    found = of_layer(gradient, source, weight, wanted, None, layer._replace(params=rest))
     del source
 
     if in_parts:
         wide, terms = weight.float(), []
-        for part in borders.parts(gradient, input, earlier, weight.shape[2:], call.window):
-            layer = call._replace(window=part.window)
-            terms.append(of_plain(*part[:2], wide, (False, True, False), None, layer)[1])
+        for part in borders.parts(gradient, input, earlier, weight.shape[2:], layer.params):
+            part_layer = layer._replace(params=part.params)
+            terms.append(of_plain(*part[:2], wide, (False, True, False), None, part_layer)[1])
         found[1] = sum(terms[1:], terms[0]).to(weight.dtype)
     of_input = of_earlier = None
     if wanted[0]:
         of_joined = borders.folded(found[0], padding)
-        if any(padding.replicate) and not call.is_hidden:
+        if any(padding.replicate) and not layer.is_hidden:
             of_joined = of_joined.clone()
         of_earlier, of_input = of_joined.split([frames, input.shape[2]], 2)
     return [
@@ -132,36 +135,36 @@ def of_channel_parts(
     earlier: Tensor,
     needed: Sequence[bool],
     added: Sequence[Tensor | None],
-    call: Call,
+    layer: Layer,
 ) -> list[Tensor | None]:
     """As `gradients`, where `earlier` holds the first channels. Each part is a layer of its own, so
     the cat is never written, and a skip connection's gradient keeps no other alive.
     """
     count = earlier.shape[1]
     wanted = (needed[3], needed[1], False, False), (*needed[:3], False)
-    first = gradients(gradient, earlier, weight[:, :count], None, wanted[0], added[::-1], call)
-    last = gradients(gradient, input, weight[:, count:], None, wanted[1], added, call)
+    first = gradients(gradient, earlier, weight[:, :count], None, wanted[0], added[::-1], layer)
+    last = gradients(gradient, input, weight[:, count:], None, wanted[1], added, layer)
     of_weight = ops.cat([first[1], last[1]], 1) if needed[1] else None
     return [last[0], of_weight, last[2], first[0]]
 
 
 def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: torch.device) -> str:
     """The backends that the input's and the weight's gradient will take, for `explain`."""
-    (padding, window), weight = borders.split(forward.window), forward.weight
+    (padding, params), weight = borders.split(forward.params), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)
-    if _writes_upsampling(window):
-        sizes = map(int.__mul__, forward.joined_shape[2:], window.upsample)
-        padding, window = borders.split(forward.window._replace(upsample=padding.upsample))
+    if _writes_upsampling(params):
+        sizes = map(int.__mul__, forward.joined_shape[2:], params.upsample)
+        padding, params = borders.split(forward.params._replace(upsample=padding.upsample))
         shape = borders.bordered_shape((*shape[:2], *sizes), padding)
-    source = Layout.dense(shape, forward.dtype, channels_last=True)
-    if window.phases > 1:
-        summed, _ = upsampled.transposed(weight.empty(torch.device("meta")), window, torch.float32)
-        weight, window = Layout.of_fake(summed), upsampled.transposed_window(window)
+    source = TensorMeta.dense(shape, forward.dtype, channels_last=True)
+    if params.phases > 1:
+        summed, _ = upsampled.transposed(weight.empty(torch.device("meta")), params, torch.float32)
+        weight, params = TensorMeta.of_fake(summed), upsampled.transposed_params(params)
     # Compiled code does not say which operands need a gradient.
     wanted = (needed[0] or needed[3], *needed[1:3]) if any(needed) else (True, True, False)
     dtypes = tuple(forward.dtype if wish else None for wish in wanted)
-    tf32 = uses_tf32(forward.dtype, device) and always_runs_on_cudnn(weight.shape, window)
-    problem = Backward(forward.output(), source, weight, window, dtypes, tf32)
+    tf32 = uses_tf32(forward.dtype, device) and always_runs_on_cudnn(weight.shape, params)
+    problem = Backward(forward.output(), source, weight, params, dtypes, tf32)
     parts = plan_backward(problem, describe(device), backend).parts
     parts = [part for part in parts[:2] if part] or parts[2:]
     return "+".join(dict.fromkeys(getattr(part, "backend", "torch") for part in parts))

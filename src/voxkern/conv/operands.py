@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from voxkern.conv.fold import fold_launch
-from voxkern.conv.pieces import add_piece_sums
 from voxkern.conv.problem import Problem, is_ready
+from voxkern.conv.split_k import add_split_k
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime.launch import Launch
-from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
 
 # Scratch memory may pass a copy of each operand by 256 MiB. A copy's gaps and border take this
-# much at most, and less beside the sums of pieces.py.
-MOST_GAP_BYTES, MOST_GAP_BYTES_BESIDE_PIECES = 192 * 2**20, 128 * 2**20
+# much at most, and less beside the sums of split_k.py.
+MAX_GAP_BYTES, MAX_GAP_BYTES_BESIDE_SPLITS = 192 * 2**20, 128 * 2**20
 
 
 def channels_last_copy(
-    pipeline: Pipeline,
+    plan: LaunchPlan,
     source: Buffer,
     dtype: torch.dtype,
     vector: int = 1,
@@ -31,19 +31,19 @@ def channels_last_copy(
     shape = source.layout.shape
     size = [n + sum(sides) for n, sides in zip(shape[2:], border, strict=True)]
     pitch = ceil_div(shape[1], vector) * vector
-    layout = Layout.dense((shape[0], pitch, *size), dtype, channels_last=True)
+    layout = TensorMeta.dense((shape[0], pitch, *size), dtype, channels_last=True)
     layout = layout._replace(shape=(*shape[:2], *size)).as_volume()
-    target = pipeline.scratch(layout)
+    target = plan.scratch(layout)
     launch = copy_launch(layout, source.layout, border=border, round_to_tf32=round_to_tf32)
-    pipeline.add(launch, target, source)
+    plan.add(launch, target, source)
     return target
 
 
-def in_channel_vectors(pipeline: Pipeline, source: Buffer) -> Buffer:
+def in_channel_vectors(plan: LaunchPlan, source: Buffer) -> Buffer:
     """The volume itself if TMA can read it, or else a copy that it can."""
     if source.layout.has_channel_vectors():
         return source
-    return channels_last_copy(pipeline, source, source.layout.dtype, source.layout.vector)
+    return channels_last_copy(plan, source, source.layout.dtype, source.layout.vector)
 
 
 def gap_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
@@ -52,22 +52,22 @@ def gap_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     return images * math.prod(size) * (-channels * dtype.itemsize % VECTOR_BYTES)
 
 
-def after_flipping(problem: Problem, rest: Pipeline) -> Pipeline:
+def after_flipping(problem: Problem, rest: LaunchPlan) -> LaunchPlan:
     """Rearrange a transposed problem's weight, and run the ordinary convolution that is left."""
-    if not problem.window.transposed:
+    if not problem.params.transposed:
         return rest
-    pipeline = Pipeline(rest.backend, *problem.operands)
-    input, weight, *others = pipeline.inputs
-    flipped = pipeline.scratch(problem.ordinary().weight)
-    pipeline.add(
-        _flipping_launch(flipped.layout, weight.layout, problem.window.groups), flipped, weight
+    plan = LaunchPlan(rest.backend, *problem.operands)
+    input, weight, *others = plan.inputs
+    flipped = plan.scratch(problem.untransposed().weight)
+    plan.add(
+        _flipping_launch(flipped.layout, weight.layout, problem.params.groups), flipped, weight
     )
-    pipeline.include(rest, input, flipped, *others)
-    pipeline.kernel = rest.kernel
-    return pipeline
+    plan.include(rest, input, flipped, *others)
+    plan.kernel = rest.kernel
+    return plan
 
 
-def _flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
+def _flipping_launch(target: TensorMeta, weight: TensorMeta, groups: int) -> Launch:
     """Copies a transposed convolution's weight to that of the ordinary one that equals it."""
     out_channels, in_channels, *size = target.shape
     shape = (groups, out_channels // groups, in_channels, *size)
@@ -75,10 +75,12 @@ def _flipping_launch(target: Layout, weight: Layout, groups: int) -> Launch:
     in_step, out_step, *steps = weight.strides
     read = (in_step * in_channels, out_step, in_step, *steps)
     source = weight._replace(shape=shape, strides=read)
-    return copy_launch(Layout(shape, written, target.dtype), source, flipped=range(3, len(shape)))
+    return copy_launch(
+        TensorMeta(shape, written, target.dtype), source, flipped=range(3, len(shape))
+    )
 
 
-class Operands:
+class KernelOperands:
     """Builds a convolution's pipeline. Its inputs are those of `Problem.operands`."""
 
     def __init__(
@@ -88,23 +90,23 @@ class Operands:
         self._vector = vector
         self._output, self._dtype = problem.shuffled_output(), problem.dtype
         self._volume = volume = problem.as_volume()
-        self._pipeline = pipeline = Pipeline(backend, *volume.operands)
-        self._input, self.weight, self._bias, self._earlier, self.residual = pipeline.inputs[:5]
-        self._gain, self._shift = [*pipeline.inputs[5:], None, None][:2]
+        self._plan = plan = LaunchPlan(backend, *volume.operands)
+        self._input, self.weight, self._bias, self._earlier, self.residual = plan.inputs[:5]
+        self._gain, self._shift = [*plan.inputs[5:], None, None][:2]
         self.scales: Buffer | None = None  # of folded filters
 
         if repacks_weight:
             self._repack_weight()
         if volume.residual and not self._is_dense(volume.residual):
-            self.residual = channels_last_copy(pipeline, self.residual, self._dtype)
+            self.residual = channels_last_copy(plan, self.residual, self._dtype)
 
     def _repack_weight(self) -> None:
         """On every call: `weight.data += ...` is invisible to any key that a cache could use."""
-        volume, pipeline = self._volume, self._pipeline
-        if volume.window.phases > 1:
+        volume, plan = self._volume, self._plan
+        if volume.params.phases > 1:
             launch, source = fold_launch(volume), self.weight
-            self.weight, self.scales = (pipeline.scratch(out) for out in launch.tensors[:2] if out)
-            pipeline.add(launch, self.weight, self.scales, source)
+            self.weight, self.scales = (plan.scratch(out) for out in launch.tensors[:2] if out)
+            plan.add(launch, self.weight, self.scales, source)
         elif (
             volume.tf32
             or volume.weight.shape[1] % self._vector
@@ -113,8 +115,8 @@ class Operands:
             self.weight = self._copy(self.weight, round_to_tf32=volume.tf32)
 
     @property
-    def channels_last_output(self) -> Layout:
-        return Layout.dense(self._output.shape, self._dtype, channels_last=True)
+    def channels_last_output(self) -> TensorMeta:
+        return TensorMeta.dense(self._output.shape, self._dtype, channels_last=True)
 
     @property
     def problem(self) -> Problem:
@@ -125,10 +127,10 @@ class Operands:
             residual=self.residual and self.residual.layout,
         )
 
-    def scratch(self, layout: Layout) -> Buffer:
-        return self._pipeline.scratch(layout)
+    def scratch(self, layout: TensorMeta) -> Buffer:
+        return self._plan.scratch(layout)
 
-    def copy_inputs_unless(self, readable: Callable[[Layout], bool]) -> None:
+    def copy_inputs_unless(self, readable: Callable[[TensorMeta], bool]) -> None:
         """The input and the earlier planes. One of another type is always copied."""
 
         def prepared(source: Buffer) -> Buffer:
@@ -142,14 +144,14 @@ class Operands:
 
     def copy_with_border(self) -> None:
         """Write out the replicate padding of rows and columns."""
-        window = self._volume.window
-        written = (False, *window.replicate[1:])
-        axes = list(zip(window.padding, written, strict=True))
+        params = self._volume.params
+        written = (False, *params.replicate[1:])
+        axes = list(zip(params.padding, written, strict=True))
         border = [sides if is_written else (0, 0) for sides, is_written in axes]
         before, after = zip(*((0, 0) if done else sides for sides, done in axes), strict=True)
-        replicate = (window.replicate[0], False, False)
-        window = window._replace(before=before, after=after, replicate=replicate)
-        self._volume = self._volume._replace(window=window)
+        replicate = (params.replicate[0], False, False)
+        params = params._replace(before=before, after=after, replicate=replicate)
+        self._volume = self._volume._replace(params=params)
         self._input = self._copy(self._input, border=border)
         self._earlier = self._earlier and self._copy(self._earlier, border=border)
 
@@ -160,31 +162,31 @@ class Operands:
         *more: Buffer | None,
         fused: bool = True,
         writes_any_layout: bool = False,
-        pieces: int = 1,
-    ) -> Pipeline:
+        splits: int = 1,
+    ) -> LaunchPlan:
         """`launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes,
         the residual, the gain and the shift, and then `more`.
 
         Storing many channels first from the kernels measured no faster than a separate pass.
         """
-        pipeline = self._pipeline
-        pipeline.kernel = kernel
-        written = output = pipeline.output(self._output)
+        plan = self._plan
+        plan.kernel = kernel
+        written = output = plan.output(self._output)
         if not (writes_any_layout or output.layout.is_dense(channels_last=True)):
-            written = pipeline.scratch(self.channels_last_output)
+            written = plan.scratch(self.channels_last_output)
         others = (self._earlier, self.residual, self._gain, self._shift) if fused else ()
         operands = self._input, self.weight, self._bias, *others, *more
-        if pieces > 1:
-            flat = Layout.dense((1, self._output.numel), self._dtype, channels_last=False)
-            add_piece_sums(pipeline, written.part(flat, 0), pieces, launch, *operands)
+        if splits > 1:
+            flat = TensorMeta.dense((1, self._output.numel), self._dtype, channels_last=False)
+            add_split_k(plan, written.part(flat, 0), splits, launch, *operands)
         else:
-            pipeline.add(launch, written, *operands)
+            plan.add(launch, written, *operands)
         if written is not output:
-            pipeline.add(copy_launch(output.layout, written.layout), output, written)
-        return pipeline
+            plan.add(copy_launch(output.layout, written.layout), output, written)
+        return plan
 
-    def _is_dense(self, layout: Layout) -> bool:
+    def _is_dense(self, layout: TensorMeta) -> bool:
         return layout.aligned and is_ready(layout, self._dtype)
 
     def _copy(self, source: Buffer, **options: Any) -> Buffer:
-        return channels_last_copy(self._pipeline, source, self._dtype, self._vector, **options)
+        return channels_last_copy(self._plan, source, self._dtype, self._vector, **options)

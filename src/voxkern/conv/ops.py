@@ -7,17 +7,18 @@ from voxkern.conv import forward
 from voxkern.conv.arguments import (
     Padding,
     PaddingMode,
-    Window,
     check_fused,
     check_tensors,
-    parse_transposed_window,
-    parse_window,
+    parse_params,
+    parse_transposed_params,
     working_dtype,
 )
+from voxkern.conv.forward import Operands
+from voxkern.conv.params import ConvParams
 from voxkern.runtime import routing
+from voxkern.runtime.activation import IDENTITY, Activation, ActivationArgument, parse_activation
 from voxkern.runtime.arguments import Sizes
-from voxkern.runtime.backend import current_backend, decline
-from voxkern.runtime.nonlinearity import IDENTITY, Activation, Nonlinearity, parse_activation
+from voxkern.runtime.backend import current_backend, fall_back
 
 
 def conv2d(
@@ -33,15 +34,15 @@ def conv2d(
     cast_weight: bool = False,
     upsample: Sizes = 1,
     residual: Tensor | None = None,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, with the additions that `conv3d` describes."""
     check_tensors(2, input, weight, bias)
-    window = parse_window(
+    params = parse_params(
         weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
     )
-    fused = None, residual, parse_activation(activation)
-    return _checked(input, weight, bias, window, *fused, cast_weight=cast_weight)
+    operands = Operands(input, weight, bias, None, residual)
+    return _convolve(operands, params, parse_activation(activation), cast_weight)
 
 
 def conv3d(
@@ -58,7 +59,7 @@ def conv3d(
     earlier: Tensor | None = None,
     upsample: Sizes = 1,
     residual: Tensor | None = None,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, with additions. They apply in this order:
 
@@ -71,11 +72,11 @@ def conv3d(
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
     """
     check_tensors(3, input, weight, bias)
-    window = parse_window(
+    params = parse_params(
         weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
     )
-    fused = earlier, residual, parse_activation(activation)
-    return _checked(input, weight, bias, window, *fused, cast_weight=cast_weight)
+    operands = Operands(input, weight, bias, earlier, residual)
+    return _convolve(operands, params, parse_activation(activation), cast_weight)
 
 
 def conv_transpose2d(
@@ -91,7 +92,8 @@ def conv_transpose2d(
     """`torch.nn.functional.conv_transpose2d`."""
     check_tensors(2, input, weight, bias)
     geometry = stride, padding, output_padding, groups, dilation
-    return _checked(input, weight, bias, parse_transposed_window(weight.shape[2:], *geometry))
+    params = parse_transposed_params(weight.shape[2:], *geometry)
+    return _convolve(Operands(input, weight, bias), params, IDENTITY, cast_weight=False)
 
 
 def conv_transpose3d(
@@ -107,38 +109,33 @@ def conv_transpose3d(
     """`torch.nn.functional.conv_transpose3d`."""
     check_tensors(3, input, weight, bias)
     geometry = stride, padding, output_padding, groups, dilation
-    return _checked(input, weight, bias, parse_transposed_window(weight.shape[2:], *geometry))
+    params = parse_transposed_params(weight.shape[2:], *geometry)
+    return _convolve(Operands(input, weight, bias), params, IDENTITY, cast_weight=False)
 
 
-def _checked(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    window: Window,
-    earlier: Tensor | None = None,
-    residual: Tensor | None = None,
-    activation: Nonlinearity = IDENTITY,
-    *,
-    cast_weight: bool = False,
+def _convolve(
+    operands: Operands, params: ConvParams, activation: Activation, cast_weight: bool
 ) -> Tensor:
+    """Finish the checks, give an unbatched call its batch axis, and run it."""
+    input, weight, bias, earlier, residual = operands
     if earlier is not None or residual is not None:
-        check_fused(input, weight, window, earlier, residual)
-        if earlier is not None and earlier.shape[-3] == 0:
-            if routing.needs_gradient(earlier):  # it adds zero, and so gets its empty gradient
-                input = input + earlier.sum()
-            earlier = None
-    if input.dim() < weight.dim():
+        check_fused(input, weight, params, earlier, residual)
+    if earlier is not None and earlier.shape[-3] == 0:
+        if routing.needs_gradient(earlier):  # it adds zero, and so gets its empty gradient
+            input = input + earlier.sum()
+        operands, earlier = Operands(input, weight, bias, None, residual), None
+    if is_unbatched := input.dim() < weight.dim():
         earlier, residual = [None if t is None else t[None] for t in (earlier, residual)]
-        batched = input[None], weight, bias, window, earlier, residual, activation
-        return _checked(*batched, cast_weight=cast_weight).squeeze(0)
-    operands = input, weight, bias, earlier, residual
+        operands = Operands(input[None], weight, bias, earlier, residual)
+
     dtype, backend = working_dtype(input, weight, bias, cast_weight), current_backend()
-    needs_gradient = routing.needs_gradient(*operands)
-    request = forward.Request(window, activation, dtype, backend, needs_gradient)
-    reason = routing.obstacle(*operands)
+    request = forward.Request(params, activation, dtype, backend, routing.needs_gradient(*operands))
+    reason = routing.unsupported(*operands)
     if not reason and torch.compiler.is_compiling():
-        reason = routing.obstacle_on(input.device, backend)
+        reason = routing.unsupported_on(input.device, backend)
     if reason:
-        why = decline(backend, reason)
-        return forward.leave_to_torch(*forward.without_reflection(operands, request), why)
-    return forward.convolve(operands, request)[0]
+        why = fall_back(backend, reason)
+        output = forward.run_fallback(*forward.without_reflection(operands, request), why)
+    else:
+        output = forward.convolve(operands, request)[0]
+    return output.squeeze(0) if is_unbatched else output

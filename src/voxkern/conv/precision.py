@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from voxkern.conv.arguments import Window
+from voxkern.conv.params import ConvParams
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.device import describe
 
 
@@ -21,9 +22,8 @@ class CudnnSettings(NamedTuple):
 
     @classmethod
     def now(cls) -> Self:
-        """Past the properties of `torch.backends.cudnn`, which take microseconds."""
-        precision = torch._C._get_fp32_precision_getter("cuda", "conv")
-        return cls(torch._C._get_cudnn_enabled(), torch._C._get_cudnn_deterministic(), precision)
+        precision = internals.fp32_precision("cuda", "conv")
+        return cls(internals.cudnn_enabled(), internals.cudnn_deterministic(), precision)
 
     @property
     def allows_tf32(self) -> bool:
@@ -44,9 +44,9 @@ class CudnnSettings(NamedTuple):
             present._apply()
 
     def _apply(self) -> None:
-        torch._C._set_cudnn_enabled(self.enabled)
-        torch._C._set_cudnn_deterministic(self.deterministic)
-        torch._C._set_fp32_precision_setter("cuda", "conv", self.fp32_precision)
+        internals.set_cudnn_enabled(self.enabled)
+        internals.set_cudnn_deterministic(self.deterministic)
+        internals.set_fp32_precision("cuda", "conv", self.fp32_precision)
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
@@ -59,11 +59,11 @@ def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
     return allows_tf32(dtype) and describe(device).has_tf32
 
 
-def always_runs_on_cudnn(weight: Sequence[int], window: Window) -> bool:
+def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
     """For the others, PyTorch may choose a full-precision kernel of its own."""
-    if not window.transposed:
-        return window.groups == 1 or weight[1] > 1  # not depthwise
-    axes = zip(window.padding, window.spread, strict=True)
+    if not params.transposed:
+        return params.groups == 1 or weight[1] > 1  # not depthwise
+    axes = zip(params.padding, params.in_dilation, strict=True)
     return all(after - before < stride for (before, after), stride in axes)  # the output padding
 
 

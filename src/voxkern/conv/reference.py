@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxkern.conv.arguments import Window
+from voxkern.conv.params import ConvParams
+from voxkern.runtime.activation import Activation
 from voxkern.runtime.builtin import aten, ops
-from voxkern.runtime.nonlinearity import Nonlinearity
 
 
 def convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, window: Window, dtype: torch.dtype
+    input: Tensor, weight: Tensor, bias: Tensor | None, params: ConvParams, dtype: torch.dtype
 ) -> Tensor:
     if input.dtype != dtype:
         input = input.to(dtype)
@@ -22,29 +22,29 @@ def convolve(
         weight = weight.to(dtype)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
-    if window.transposed:
+    if params.transposed:
         transposed = ops.conv_transpose2d if weight.dim() == 4 else ops.conv_transpose3d
-        stride, cropped, added = _transposed_arguments(weight, window)
-        geometry = stride, cropped, added, window.groups, window.dilation
+        stride, cropped, added = _transposed_arguments(weight, params)
+        geometry = stride, cropped, added, params.groups, params.dilation
         return cast(Tensor, transposed(input, weight, bias, *geometry))
-    input, padding = upsampled(input, window), window.before
-    if window.needs_padded_copy:
-        input, padding = pad(input, window), (0,) * len(padding)
+    input, padding = upsampled(input, params), params.before
+    if params.needs_padded_copy:
+        input, padding = pad(input, params), (0,) * len(padding)
     op = ops.conv2d if weight.dim() == 4 else ops.conv3d
     return cast(
-        Tensor, op(input, weight, bias, window.stride, padding, window.dilation, window.groups)
+        Tensor, op(input, weight, bias, params.stride, padding, params.dilation, params.groups)
     )
 
 
 def gradients(
-    gradient: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
+    gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParams, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Of input, weight and bias, for a window that pads with zeros. They can be differentiated."""
-    zeros, given = (0,) * len(window.stride), gradient
-    padded = window.needs_padded_copy and not window.transposed
-    stride, padding, output_padding = window.stride, zeros if padded else window.before, zeros
-    if window.transposed:
-        stride, padding, output_padding = _transposed_arguments(weight, window)
+    zeros, given = (0,) * len(params.stride), gradient
+    padded = params.needs_padded_copy and not params.transposed
+    stride, padding, output_padding = params.stride, zeros if padded else params.before, zeros
+    if params.transposed:
+        stride, padding, output_padding = _transposed_arguments(weight, params)
         if min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride)):
             # PyTorch takes the result with no padding, of which this one is a crop or an extension.
             crops = zip(padding[::-1], output_padding[::-1], strict=True)
@@ -52,10 +52,10 @@ def gradients(
             padding = output_padding = zeros
     found = torch.ops.aten.convolution_backward(
         gradient,
-        (pad(input, window) if padded else input).to(gradient.dtype),
+        (pad(input, params) if padded else input).to(gradient.dtype),
         weight.to(gradient.dtype),
         [gradient.shape[1]],
-        *(stride, padding, window.dilation, window.transposed, output_padding, window.groups),
+        *(stride, padding, params.dilation, params.transposed, output_padding, params.groups),
         wanted,
     )
     results: list[Any] = [
@@ -64,7 +64,7 @@ def gradients(
     if gradient is not given and wanted[2]:  # the bias also reaches outputs that no tap does
         results[2] = given.sum((0, *range(2, given.dim())))
     if padded and wanted[0]:
-        for axis, before in enumerate(window.before, start=2):
+        for axis, before in enumerate(params.before, start=2):
             results[0] = results[0].narrow(axis, before, input.shape[axis])
     return results
 
@@ -77,23 +77,23 @@ def joined(
     return cast(Tensor, ops.cat([earlier.to(dtype), input.to(dtype)], 1 if joins_channels else 2))
 
 
-def upsampled(input: Tensor, window: Window) -> Tensor:
-    if max(window.upsample) == 1:
+def upsampled(input: Tensor, params: ConvParams) -> Tensor:
+    if max(params.upsample) == 1:
         return input
-    factors = [float(factor) for factor in window.upsample]  # a trace would fix sizes
+    factors = [float(factor) for factor in params.upsample]  # a trace would fix sizes
     with torch.autocast(input.device.type, enabled=False):  # which would widen it
         nearest = aten.upsample_nearest2d if len(factors) == 2 else aten.upsample_nearest3d
         result: Tensor = nearest(input, None, factors)
     return result
 
 
-def finished(output: Tensor, residual: Tensor | None, activation: Nonlinearity) -> Tensor:
+def finished(output: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     return activation(output if residual is None else output + residual.to(output.dtype))
 
 
-def pad(input: Tensor, window: Window) -> Tensor:
+def pad(input: Tensor, params: ConvParams) -> Tensor:
     for mode in ("reflect", "replicate", "constant"):
-        axes = zip(window.padding[::-1], window.modes[::-1], strict=True)
+        axes = zip(params.padding[::-1], params.modes[::-1], strict=True)
         sides = [side if kind == mode else 0 for pair, kind in axes for side in pair]
         if any(sides):
             # Only `F.pad` knows of a deterministic gradient.
@@ -101,25 +101,29 @@ def pad(input: Tensor, window: Window) -> Tensor:
     return input
 
 
-def reflected(input: Tensor, window: Window) -> tuple[Tensor, Window]:
+def reflected(input: Tensor, params: ConvParams) -> tuple[Tensor, ConvParams]:
     """With its upsampling and reflect padding written out, and the window that is left.
 
     From slices, since the gradient of PyTorch's own reflect padding is not deterministic.
     """
-    input, rank = upsampled(input, window), len(window.stride)
-    before, after, replicate = list(window.before), list(window.after), list(window.replicate)
+    input, rank = upsampled(input, params), len(params.stride)
+    before, after, replicate = list(params.before), list(params.after), list(params.replicate)
     for i in range(rank):
-        if window.reflect[i]:
+        if params.modes[i] == "reflect":
             head = input.narrow(2 + i, 1, before[i]).flip(2 + i)
             tail = input.narrow(2 + i, input.shape[2 + i] - 1 - after[i], after[i]).flip(2 + i)
             input = torch.cat([head, input, tail], 2 + i)
             before[i], after[i], replicate[i] = 0, 0, False
-    moves = window.stride, tuple(before), tuple(after), window.dilation, window.groups
-    return input, Window(*moves, tuple(replicate), (1,) * rank, window.spread)
+    moves = params.stride, tuple(before), tuple(after), params.dilation, params.groups
+    return input, ConvParams(*moves, tuple(replicate), (1,) * rank, params.in_dilation)
 
 
-def _transposed_arguments(weight: Tensor, window: Window) -> tuple[tuple[int, ...], ...]:
+def _transposed_arguments(weight: Tensor, params: ConvParams) -> tuple[tuple[int, ...], ...]:
     """Its stride, padding and output padding, as PyTorch counts them."""
-    axes = range(len(window.spread))
-    padding = [window.dilation[i] * (weight.shape[2 + i] - 1) - window.before[i] for i in axes]
-    return window.spread, tuple(padding), tuple([window.after[i] - window.before[i] for i in axes])
+    axes = range(len(params.in_dilation))
+    padding = [params.dilation[i] * (weight.shape[2 + i] - 1) - params.before[i] for i in axes]
+    return (
+        params.in_dilation,
+        tuple(padding),
+        tuple([params.after[i] - params.before[i] for i in axes]),
+    )

@@ -8,61 +8,63 @@ filter's instead, which grows by a tap. What is left is a transposed convolution
 import torch
 from torch import Tensor
 
-from voxkern.conv.arguments import Window
+from voxkern.conv.params import ConvParams
 from voxkern.runtime.builtin import aten
 
 
-def transposed(weight: Tensor, window: Window, dtype: torch.dtype) -> tuple[Tensor, Tensor | int]:
+def transposed(
+    weight: Tensor, params: ConvParams, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | int]:
     """The weight of the layer that gives the same result, once that is multiplied by the factor.
 
     A sum of taps could overflow, so the taps are divided. In fp16 the smaller gradient could then
     underflow, so there they are divided only if they must be.
     """
-    summed = weight.float() / window.phases
-    factor: Tensor | int = window.phases
-    for axis, upsampling in enumerate(window.upsample[::-1]):
+    summed = weight.float() / params.phases
+    factor: Tensor | int = params.phases
+    for axis, upsampling in enumerate(params.upsample[::-1]):
         if upsampling > 1:
             later = [0, 0] * axis
             summed = aten.pad(summed, [*later, 1, 0]) + aten.pad(summed, [*later, 0, 1])
     if dtype == torch.float16:
-        overflows = summed.detach().abs().amax() > torch.finfo(dtype).max / window.phases
-        factor = torch.where(overflows, window.phases, 1)
-        summed = summed * (window.phases / factor)
-    return _adjoint(summed, window.groups), factor
+        overflows = summed.detach().abs().amax() > torch.finfo(dtype).max / params.phases
+        factor = torch.where(overflows, params.phases, 1)
+        summed = summed * (params.phases / factor)
+    return _flipped(summed, params.groups), factor
 
 
-def transposed_window(window: Window) -> Window:
-    axes = range(len(window.upsample))
-    return window._replace(
-        before=tuple([window.before[i] + window.upsample[i] - 1 for i in axes]),
-        after=tuple([window.after[i] + window.upsample[i] - 1 for i in axes]),
+def transposed_params(params: ConvParams) -> ConvParams:
+    axes = range(len(params.upsample))
+    return params._replace(
+        before=tuple([params.before[i] + params.upsample[i] - 1 for i in axes]),
+        after=tuple([params.after[i] + params.upsample[i] - 1 for i in axes]),
         upsample=(1,) * len(axes),
-        spread=window.upsample,
+        in_dilation=params.upsample,
         transposed=True,
     )
 
 
-def weight_gradient(of_transposed: Tensor, window: Window) -> Tensor:
+def weight_gradient(of_transposed: Tensor, params: ConvParams) -> Tensor:
     """Each tap has gone into two."""
-    result = _adjoint(of_transposed, window.groups)
-    for axis, factor in enumerate(window.upsample, start=2):
+    result = _flipped(of_transposed, params.groups)
+    for axis, factor in enumerate(params.upsample, start=2):
         if factor > 1:
             taps = result.shape[axis] - 1
             result = result.narrow(axis, 0, taps) + result.narrow(axis, 1, taps)
     return result
 
 
-def pair_sums(gradient: Tensor, window: Window) -> Tensor:
+def pair_sums(gradient: Tensor, params: ConvParams) -> Tensor:
     """The gradient of upsampling that was written out."""
     gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
-    for axis in reversed(range(len(window.upsample))):
+    for axis in reversed(range(len(params.upsample))):
         outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]
-        pairs = gradient.shape[1 + axis] // window.upsample[axis]
-        gradient = gradient.reshape(*outer, pairs, window.upsample[axis], *inner)
+        pairs = gradient.shape[1 + axis] // params.upsample[axis]
+        gradient = gradient.reshape(*outer, pairs, params.upsample[axis], *inner)
     return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
 
 
-def _adjoint(weight: Tensor, groups: int) -> Tensor:
+def _flipped(weight: Tensor, groups: int) -> Tensor:
     flipped, size = weight.flip(list(range(2, weight.dim()))), weight.shape[2:]
     swapped = flipped.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).contiguous()
     return swapped.view(groups * weight.shape[1], -1, *size)

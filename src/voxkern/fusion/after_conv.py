@@ -9,7 +9,7 @@ import math
 from voxkern.fusion.convolution import Target, changed, operand
 from voxkern.fusion.graph import POINTWISE, Graph, Node, constant, pointwise, reshaped, view
 from voxkern.fusion.shuffle import with_shuffle
-from voxkern.runtime.nonlinearity import IDENTITY, NAMES, SILU, Nonlinearity
+from voxkern.runtime.activation import IDENTITY, NAMES, SILU, Activation
 from voxkern.runtime.strided import Strided, contiguous_strides
 
 
@@ -67,7 +67,7 @@ def _with_affine(graph: Graph, target: Target, node: Node, conv: Node, other: No
     name, scaled = node.origin.name if node.origin else node.op, operand(conv, "gain")
     values = _along_channels(other)
     if node.op == "mul":
-        if scaled or conv.settings.window.transposed:  # a product of two scales could overflow
+        if scaled or conv.settings.params.transposed:  # a product of two scales could overflow
             return None
         fused = changed(conv, name, gain=_for_each_filter(conv, values))
         return fused if target.prefers(fused, conv) else None
@@ -109,7 +109,7 @@ def _with_residual(
     conv = term.inputs[0] if graph.is_sole(term, "view") else term
     if not _takes_a_residual(graph, conv):
         return None
-    if conv.settings.window.transposed or other.op == "constant":
+    if conv.settings.params.transposed or other.op == "constant":
         return None
     if {(each.shape, each.dtype) for each in (term, other)} != {(node.shape, node.dtype)}:
         return None
@@ -138,7 +138,7 @@ def _unviewed(node: Node, shuffle: Node) -> Node | None:
 
 def _with_activation(graph: Graph, target: Target, node: Node) -> Node | None:
     conv, *slope = node.inputs
-    if not graph.is_sole(conv, "conv") or not _is_linear(conv) or conv.settings.window.transposed:
+    if not graph.is_sole(conv, "conv") or not _is_linear(conv) or conv.settings.params.transposed:
         return None
     if (
         node.dtype != conv.dtype
@@ -146,7 +146,7 @@ def _with_activation(graph: Graph, target: Target, node: Node) -> Node | None:
         or any(s.op != "constant" for s in slope)
     ):
         return None
-    fused = changed(conv, node.op, activation=Nonlinearity(node.op, *(s.settings for s in slope)))
+    fused = changed(conv, node.op, activation=Activation(node.op, *(s.settings for s in slope)))
     return fused if target.prefers(fused, conv) else None
 
 
@@ -158,7 +158,7 @@ def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
     if node.op != "silu" or not graph.is_sole(norm, "rms_norm") or norm.settings.axis != 1:
         return None
     conv = norm.inputs[0]
-    if not _is_bare(graph, conv) or conv.settings.window.transposed or node.dtype != conv.dtype:
+    if not _is_bare(graph, conv) or conv.settings.params.transposed or node.dtype != conv.dtype:
         return None
     if operand(conv, "gain"):  # a scale has taken the gain's place
         return None
@@ -168,4 +168,4 @@ def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
     fused = changed(
         conv, "rms_norm", "silu", rms_norm=norm.settings.norm, activation=SILU, gain=gain
     )
-    return fused if target.backend_of(fused) else None
+    return fused if target.takes(fused) else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from voxkern.fusion.graph import Graph, Node, Normalize, is_widening, pointwise, reshaped
 from voxkern.norm.problem import Norm
-from voxkern.runtime.nonlinearity import IDENTITY, NAMES, Nonlinearity
+from voxkern.runtime.activation import IDENTITY, NAMES, Activation
 
 OPERANDS = "input", "weight", "bias", "mean", "variance", "slopes", "residual"
 
@@ -62,10 +62,10 @@ def _with_activation(graph: Graph, node: Node) -> Node | None:
     if not _takes(graph, norm, node) or norm.settings.norm.activation != IDENTITY:
         return None
     if all(each.op == "constant" for each in slope):
-        return _changed(norm, node, activation=Nonlinearity(node.op, *(s.settings for s in slope)))
+        return _changed(norm, node, activation=Activation(node.op, *(s.settings for s in slope)))
     if norm.settings.norm.op == "rms_norm" or (slopes := _along(slope[0], 1)) is None:
         return None
-    return _changed(norm, node, activation=Nonlinearity(node.op), slopes=slopes)
+    return _changed(norm, node, activation=Activation(node.op), slopes=slopes)
 
 
 def _with_residual(graph: Graph, node: Node, norm: Node, other: Node) -> Node | None:

@@ -14,8 +14,8 @@ from voxkern.fusion.gather import (
 )
 from voxkern.fusion.graph import IN_A_PASS, Node, cat, is_resampled, narrowed, stamped, written_as
 
-_MOST_PADDING = 64
-_MOST_RUNS = 3  # of repeats that move behind the convolution: each is a copy of its own
+_MAX_PADDING = 64
+_MAX_RUNS = 3  # of repeats that move behind the convolution: each is a copy of its own
 
 
 class _Reading(NamedTuple):
@@ -30,7 +30,7 @@ class _Reading(NamedTuple):
 def absorb_inputs(target: Target, node: Node) -> Node | None:
     if node.op != "conv":
         return None
-    if node.settings.window.transposed:
+    if node.settings.params.transposed:
         return _narrowing_early(node)
     for depth in (16, 1):  # where the whole chain does not fit, its last op may
         if found := _reading_in_place(target, node, trace(node.inputs[0], node.dtype, depth)):
@@ -51,16 +51,16 @@ def absorb_inputs(target: Target, node: Node) -> Node | None:
 def _reading_in_place(
     target: Target, node: Node, gather: Gather
 ) -> tuple[Node, list[_Reading]] | None:
-    window, box = node.settings.window, gather.box()
+    params, box = node.settings.params, gather.box()
     if box is None or gather.source is node.inputs[0]:
         return None
     if gather.table(1) != tuple(range(box.shape[1])):
         return None
     found = [_pointwise_reading(gather.table(0)), _Reading()]
     for axis, taps in enumerate(node.inputs[1].shape[2:]):
-        before, after = window.padding[axis]
+        before, after = params.padding[axis]
         table = (ZERO,) * before + gather.table(2 + axis) + (ZERO,) * after
-        plain = window.stride[axis] == window.dilation[axis] == 1
+        plain = params.stride[axis] == params.dilation[axis] == 1
         reading = _pointwise_reading(table) if plain and taps == 1 else None
         found.append(reading or _padded_reading(table, folds=plain and taps == 3))
     readings = [reading for reading in found if reading]
@@ -70,25 +70,25 @@ def _reading_in_place(
     sides, modes, upsample, _ = zip(*readings[2:], strict=True)
     if upsample[-1] != upsample[-2] or ("reflect" in modes and max(upsample) > 1):
         return None
-    window = window._replace(
+    params = params._replace(
         before=tuple([before for before, _ in sides]),
         after=tuple([after for _, after in sides]),
         replicate=tuple([mode != "constant" for mode in modes]),
-        reflect=tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else (),
+        reflect=tuple([mode == "reflect" for mode in modes]) if "reflect" in modes else None,
         upsample=upsample,
     )
     shape = [box.shape[i] if readings[i].repeats else size for i, size in enumerate(node.shape)]
-    names = ["pad"] * (window.padding != node.settings.window.padding)
-    names += ["upsample"] * (window.phases > 1 or tuple(shape) != node.shape)
-    conv = changed(node, *names, input=box, window=window, shape=tuple(shape))
-    pytorch_can = not (window.needs_padded_copy or window.phases > 1)
-    return (conv, readings) if pytorch_can or target.backend_of(conv) else None
+    names = ["pad"] * (params.padding != node.settings.params.padding)
+    names += ["upsample"] * (params.phases > 1 or tuple(shape) != node.shape)
+    conv = changed(node, *names, input=box, params=params, shape=tuple(shape))
+    pytorch_can = not (params.needs_padded_copy or params.phases > 1)
+    return (conv, readings) if pytorch_can or target.takes(conv) else None
 
 
 def _pointwise_reading(table: Table) -> _Reading | None:
     """Where the filter has one tap, repeats may as well come after it, on fewer products."""
     runs = repeats_of(table)
-    if runs is None or len(runs) > _MOST_RUNS:
+    if runs is None or len(runs) > _MAX_RUNS:
         return None
     return _Reading(repeats=tuple(runs) if max(table) + 1 < len(table) else ())
 
@@ -97,7 +97,7 @@ def _padded_reading(table: Table, folds: bool) -> _Reading | None:
     size = max(table) + 1
     for factor in (1, 2) if folds else (1,):
         padding = len(table) - size * factor
-        for before in range(padding, -1, -1) if padding <= 2 * _MOST_PADDING else ():
+        for before in range(padding, -1, -1) if padding <= 2 * _MAX_PADDING else ():
             sides = before, padding - before
             for mode in ("constant", "replicate", "reflect")[: 2 + (max(sides) < size * factor)]:
                 positions = padding_positions(size * factor, sides, mode)
@@ -108,15 +108,15 @@ def _padded_reading(table: Table, folds: bool) -> _Reading | None:
 
 def _without_idle_taps(target: Target, node: Node) -> Node | None:
     """A video model on a single frame: most depth taps meet only its zero padding."""
-    window, (input, weight, *_) = node.settings.window, node.inputs
-    if len(node.shape) < 5 or node.shape[2] > 1 or window.replicate[0]:
+    params, (input, weight, *_) = node.settings.params, node.inputs
+    if len(node.shape) < 5 or node.shape[2] > 1 or params.replicate[0]:
         return None
-    first, depth, taps = window.before[0], input.shape[2], weight.shape[2]
-    if depth == taps or first + depth > taps or max(window.dilation[0], window.upsample[0]) > 1:
+    first, depth, taps = params.before[0], input.shape[2], weight.shape[2]
+    if depth == taps or first + depth > taps or max(params.dilation[0], params.upsample[0]) > 1:
         return None
-    window = window._replace(before=(0, *window.before[1:]), after=(0, *window.after[1:]))
-    conv = changed(node, weight=narrowed(weight, 2, first, depth), window=window)
-    return conv if target.prefers(conv, node) or not target.backend_of(node) else None
+    params = params._replace(before=(0, *params.before[1:]), after=(0, *params.after[1:]))
+    conv = changed(node, weight=narrowed(weight, 2, first, depth), params=params)
+    return conv if target.prefers(conv, node) or not target.takes(node) else None
 
 
 def _reading_a_cat(target: Target, node: Node) -> Node | None:

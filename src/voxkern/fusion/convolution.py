@@ -1,32 +1,34 @@
 """A convolution in the graph, and whether a fusion would keep it on a good kernel."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from voxkern.conv.arguments import Window
-from voxkern.conv.plan import Plan, plan
+from voxkern.conv.cost import pass_cycles
+from voxkern.conv.params import ConvParams
 from voxkern.conv.precision import CudnnSettings, always_runs_on_cudnn
 from voxkern.conv.problem import Problem, RmsNorm
+from voxkern.conv.select import Offer, Plan, rank, select
 from voxkern.fusion.graph import Node
-from voxkern.norm.problem import Measure, Norm
-from voxkern.runtime.backend import LeftToTorch, Refusal
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.norm.problem import Grouping, Norm
+from voxkern.runtime.activation import IDENTITY, Activation
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.routing import unsupported_gpu
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta
 
 OPERANDS = "input", "weight", "bias", "earlier", "residual", "gain", "shift"
 PER_FILTER = "weight", "bias", "gain", "shift"
-_LEAST_EPS = 1e-16
+_MIN_EPS = 1e-16
 
 
 class Conv(NamedTuple):
-    window: Window
+    params: ConvParams
     cudnn: CudnnSettings  # as they were at the model's line
-    activation: Nonlinearity = IDENTITY
+    activation: Activation = IDENTITY
     rms_norm: RmsNorm | None = None
     joins_channels: bool = False
     shuffle: tuple[int, ...] = ()
@@ -36,48 +38,70 @@ class Conv(NamedTuple):
 class Target(NamedTuple):
     """What a program is planned for."""
 
-    device: Device
+    gpu: GpuSpec
     backend: str
 
     def plan(
         self,
         node: Node,
-        operands: Sequence[Any],
+        operands: Sequence[TensorMeta | None],
         channels_last: bool = True,
-        measure: Measure | None = None,
+        grouping: Grouping | None = None,
     ) -> Plan:
-        input, weight, bias, earlier, residual, gain, shift = operands
-        window, cudnn, activation, rms_norm, joins_channels, shuffle, _ = node.settings
-        tf32 = node.dtype == torch.float32 and cudnn.allows_tf32 and self.device.has_tf32
-        tf32 = tf32 and always_runs_on_cudnn(weight.shape, window)
-        fused = earlier, residual, activation, rms_norm, gain, shift, joins_channels, shuffle
-        problem = Problem(input, weight, bias, window, node.dtype, tf32, channels_last, *fused)
-        problem = problem._replace(measure=measure)
-        backend = "triton" if window.transposed and self.backend == "hopper" else self.backend
-        return _cached_plan(problem, self.device, backend)
+        problem = self._problem(node, operands)
+        problem = problem._replace(channels_last=channels_last, grouping=grouping)
+        return _select(problem, self.gpu, self._backend_for(node))
 
-    def backend_of(self, node: Node) -> str | None:
-        """Whose kernel would run it, on channels-last activations. None is PyTorch's."""
-        operands = [
-            source
-            and Layout.dense(source.shape, source.dtype, channels_last=name not in PER_FILTER)
-            for name, source in zip(OPERANDS, node.inputs, strict=True)
-        ]
-        try:
-            chosen = self.plan(node, operands)
-        except Refusal:
-            return None
-        return chosen.backend if isinstance(chosen, Pipeline) else None
+    def takes(self, node: Node) -> bool:
+        """Whether one of our kernels would run the convolution, on channels-last activations."""
+        best = self._best_offer(node)
+        return best is not None and isinstance(best.plan, LaunchPlan)
 
     def prefers(self, fused: Node, plain: Node) -> bool:
-        """Saving a pass is not worth leaving Hopper's kernels, nor what PyTorch would add."""
-        backend = self.backend_of(fused)
-        return backend == "hopper" or (backend is not None and self.backend_of(plain) != "hopper")
+        """Whether our kernel for `fused` beats the best for `plain`, and the pass that it saves."""
+        with_fusion, without = self._best_offer(fused), self._best_offer(plain)
+        if with_fusion is None or not isinstance(with_fusion.plan, LaunchPlan):
+            return False
+        unwritten = plain if fused.inputs[0] is plain.inputs[0] else plain.inputs[0]
+        saved = pass_cycles(self.gpu, 2 * math.prod(unwritten.shape) * plain.dtype.itemsize)
+        return without is None or with_fusion.cycles <= without.cycles + saved
+
+    def _best_offer(self, node: Node) -> Offer | None:
+        operands = [
+            source
+            and TensorMeta.dense(source.shape, source.dtype, channels_last=name not in PER_FILTER)
+            for name, source in zip(OPERANDS, node.inputs, strict=True)
+        ]
+        return _best_offer(self._problem(node, operands), self.gpu, self._backend_for(node))
+
+    def _problem(self, node: Node, operands: Sequence[Any]) -> Problem:
+        conv, given = node.settings, dict(zip(OPERANDS, operands, strict=True))
+        tf32 = node.dtype == torch.float32 and conv.cudnn.allows_tf32 and self.gpu.has_tf32
+        return Problem(
+            **given,
+            params=conv.params,
+            dtype=node.dtype,
+            tf32=tf32 and always_runs_on_cudnn(given["weight"].shape, conv.params),
+            channels_last=True,
+            activation=conv.activation,
+            rms_norm=conv.rms_norm,
+            joins_channels=conv.joins_channels,
+            shuffle=conv.shuffle,
+        )
+
+    def _backend_for(self, node: Node) -> str:
+        is_transposed = node.settings.params.transposed
+        return "triton" if is_transposed and self.backend == "hopper" else self.backend
+
+
+_select = functools.lru_cache(maxsize=4096)(select)
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(problem: Problem, device: Device, backend: str) -> Pipeline | LeftToTorch:
-    return plan(problem, device, backend)
+def _best_offer(problem: Problem, gpu: GpuSpec, backend: str) -> Offer | None:
+    if problem.is_empty or unsupported_gpu(gpu, backend):
+        return None
+    return next(iter(rank(problem, gpu, backend)[0]), None)
 
 
 def operand(node: Node, name: str) -> Node | None:
@@ -85,9 +109,9 @@ def operand(node: Node, name: str) -> Node | None:
     return found
 
 
-def measure_for(norm: Norm, channels: int) -> Measure | None:
+def grouping_for(norm: Norm, channels: int) -> Grouping | None:
     """An epilogue loses variances that are far below any usual eps."""
-    return Measure.of(norm, channels) if norm.eps >= _LEAST_EPS else None
+    return Grouping.of(norm, channels) if norm.eps >= _MIN_EPS else None
 
 
 def changed(node: Node, *fused: str, **changes: Any) -> Node:

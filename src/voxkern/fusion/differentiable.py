@@ -13,15 +13,15 @@ from voxkern.fusion.before_conv import absorb_inputs
 from voxkern.fusion.convolution import Target, operand
 from voxkern.fusion.graph import Graph, Node, repeated
 from voxkern.fusion.spelling import simplify_arithmetic
-from voxkern.runtime.device import Device
-from voxkern.runtime.nonlinearity import IDENTITY
+from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.strided import Strided
 
 _PART_BYTES = 32  # of a pixel, in a cat that is read in place: one step of a wgmma
 
 
-def rewrite(graph: Graph, device: Device, needs_gradients: bool) -> None:
-    target = (_WithGradients if needs_gradients else _OurOps)(device, "auto")
+def rewrite(graph: Graph, gpu: GpuSpec, needs_gradients: bool) -> None:
+    target = (_WithGradients if needs_gradients else _OurOps)(gpu, "auto")
     rules = [
         partial(simplify_arithmetic, graph),
         partial(after_norm.absorb_readers, graph),
@@ -36,28 +36,28 @@ def rewrite(graph: Graph, device: Device, needs_gradients: bool) -> None:
 class _OurOps(Target):
     """What `conv.forward` takes, and Hopper's kernels as a rule."""
 
-    def backend_of(self, node: Node) -> str | None:
-        conv, window = node.settings, node.settings.window
+    def takes(self, node: Node) -> bool:
+        conv, params = node.settings, node.settings.params
         if conv.shuffle or conv.rms_norm or operand(node, "gain"):
-            return None
+            return False
         earlier = operand(node, "earlier")
-        reads_in_place = earlier or any(window.replicate) or window.phases > 1
-        if reads_in_place and max(*window.stride, *window.dilation, window.groups) > 1:
-            return None
+        reads_in_place = earlier or any(params.replicate) or params.phases > 1
+        if reads_in_place and max(*params.stride, *params.dilation, params.groups) > 1:
+            return False
         if earlier and conv.joins_channels:
             channels = (part.shape[1] for part in (earlier, node.inputs[0]))
             if any(count * node.dtype.itemsize % _PART_BYTES for count in channels):
-                return None
-        return self.backend
+                return False
+        return True
 
     def prefers(self, fused: Node, plain: Node) -> bool:
-        return self.backend_of(fused) is not None
+        return self.takes(fused)
 
 
 class _WithGradients(_OurOps):
-    def backend_of(self, node: Node) -> str | None:
+    def takes(self, node: Node) -> bool:
         """An activation's gradient needs what went into it."""
-        return super().backend_of(node) if node.settings.activation == IDENTITY else None
+        return super().takes(node) and node.settings.activation == IDENTITY
 
 
 def _unless_it_counts_pixels(

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from voxkern.conv import product, reference
+from voxkern.conv import cublas, reference
 from voxkern.fusion.convolution import Conv
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten, ops
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def convolve(
     conv: Conv,
-    why: LeftToTorch,
-    result: Layout,
+    why: Fallback,
+    result: TensorMeta,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -28,12 +28,12 @@ def convolve(
     dtype = result.dtype
     with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
         input = reference.joined(input, earlier, dtype, conv.joins_channels)
-        if product.unless_imprecise(why, dtype) is product.AS_PRODUCT and not conv.shuffle:
-            output = product.convolve(input, weight, bias, result)
+        if cublas.unless_imprecise(why, dtype) is cublas.AS_GEMM:
+            output = cublas.convolve(input, weight, bias, conv.params, result)
         else:
             if not result.is_dense(channels_last=False):  # cuDNN's result then needs no copy
-                weight = Layout.dense(weight.shape, dtype, channels_last=True).holding(weight)
-            output = reference.convolve(input, weight, bias, conv.window, dtype)
+                weight = TensorMeta.dense(weight.shape, dtype, channels_last=True).holding(weight)
+            output = reference.convolve(input, weight, bias, conv.params, dtype)
         if conv.rms_norm:
             mean = output.float().square().mean(1, keepdim=True).clamp_min(conv.rms_norm.floor)
             output = output * ops.rsqrt(mean + conv.rms_norm.eps)
@@ -53,13 +53,15 @@ def _shuffled(output: Tensor, factors: Sequence[int]) -> Tensor:
     return output.view(len(output), *factors, -1, *output.shape[2:]).permute(0, 1 + rank, *pairs)
 
 
-def pad(sides: Sequence[tuple[int, int]], mode: str, result: Layout, input: Tensor) -> list[Tensor]:
+def pad(
+    sides: Sequence[tuple[int, int]], mode: str, result: TensorMeta, input: Tensor
+) -> list[Tensor]:
     with torch.autocast(input.device.type, enabled=False):
         padded = aten.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
     return [_lying_as(result, padded)]
 
 
-def _lying_as(layout: Layout, tensor: Tensor) -> Tensor:
+def _lying_as(layout: TensorMeta, tensor: Tensor) -> Tensor:
     """PyTorch's kernels choose their own layouts. The strides of unit axes need no copy."""
     axes = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
     if all(size == 1 or ours == theirs for size, ours, theirs in axes):

@@ -15,7 +15,7 @@ from voxkern.fusion.passes import split_norms
 from voxkern.fusion.program import Program, Stored
 from voxkern.fusion.spelling import permute_last, simplify_arithmetic
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def rewrite(graph: Graph, target: Target) -> None:
@@ -31,7 +31,7 @@ def rewrite(graph: Graph, target: Target) -> None:
 def fuse(
     graph: Graph,
     inputs: Sequence[Stored],
-    visible: Sequence[Layout | None],
+    visible: Sequence[TensorMeta | None],
     device: torch.device,
     backend: str,
 ) -> Program:

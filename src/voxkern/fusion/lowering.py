@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from voxkern.conv.arguments import op_name
+from voxkern.conv.params import op_name
 from voxkern.fusion import fallback, passes
-from voxkern.fusion.convolution import Target, measure_for
+from voxkern.fusion.convolution import Target, grouping_for
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
 from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
 from voxkern.fusion.program import Argument, Program, Stored
@@ -26,9 +26,9 @@ from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.runtime import trace
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.strided import Strided
+from voxkern.runtime.tensor_meta import TensorMeta
 
 _plan_statistics = functools.lru_cache(maxsize=4096)(plan_statistics)
 
@@ -38,7 +38,7 @@ class Lowering:
         self,
         graph: Graph,
         inputs: Sequence[Stored],
-        visible: Sequence[Layout | None],
+        visible: Sequence[TensorMeta | None],
         target: Target,
         device: torch.device,
     ) -> None:
@@ -153,14 +153,14 @@ class Lowering:
         ]
         wanted = self._wanted.get(node)
         last = not (wanted and wanted.is_dense(channels_last=False))
-        result = Layout.dense(node.shape, node.dtype, channels_last=last)
+        result = TensorMeta.dense(node.shape, node.dtype, channels_last=last)
         layouts = [placed and placement.layout(placed) for placed in places]
         statistics = self._measuring.get(node)
-        measure = measure_for(statistics.settings, node.shape[1]) if statistics else None
-        chosen = self._target.plan(node, layouts, last, measure)
+        grouping = grouping_for(statistics.settings, node.shape[1]) if statistics else None
+        chosen = self._target.plan(node, layouts, last, grouping)
         described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
-        op = op_name(conv.window)
-        if isinstance(chosen, Pipeline):
+        op = op_name(conv.params)
+        if isinstance(chosen, LaunchPlan):
             arguments = [placed and placement.address(placed) for placed in places]
             fused = " ".join(conv.fused + ("statistics",) * (len(chosen.outputs) > 1))
             report = trace.Call(op, described, chosen.backend, chosen.kernel, fused=fused)
@@ -173,16 +173,16 @@ class Lowering:
         return placement.add(node, run, [p and placement.tensor(p) for p in places], result, report)
 
     def _packed(self, node: Node) -> Placed:
-        return self._placement.dense(node, Layout(node.shape, (1,), node.dtype))
+        return self._placement.dense(node, TensorMeta(node.shape, (1,), node.dtype))
 
     def _pass(self, node: Node) -> Placed:
         places = self._operands_of(node)
         result = self._wanted.get(node) or self._layout_like(node, places)
-        pipeline, fused = self._planned_pass(node, places, result)
+        plan, fused = self._planned_pass(node, places, result)
         described = trace.described(node.dtype, self._passes[node].shape)
-        report = trace.Call("pointwise", described, "triton", pipeline.kernel, fused=fused)
+        report = trace.Call("pointwise", described, "triton", plan.kernel, fused=fused)
         arguments = list(map(self._placement.address, places))
-        return self._placement.add(node, pipeline, arguments, result, report)
+        return self._placement.add(node, plan, arguments, result, report)
 
     def _operands_of(self, node: Node) -> list[Placed]:
         if not self._passes[node].operands:  # a launch takes its device from its first operand
@@ -190,8 +190,8 @@ class Lowering:
         return list(map(self._readable, self._passes[node].operands))
 
     def _planned_pass(
-        self, node: Node, places: Sequence[Placed], result: Layout
-    ) -> tuple[Pipeline, str]:
+        self, node: Node, places: Sequence[Placed], result: TensorMeta
+    ) -> tuple[LaunchPlan, str]:
         """With the names of the model's calls that it runs."""
         found, placement = self._passes[node], self._placement
         operands = tuple(
@@ -213,7 +213,7 @@ class Lowering:
         in_vectors = any(run.stride == 1 and run.size % 8 == 0 for run in innermost)
         return placed if in_vectors else self._placement.plain(node)
 
-    def _layout_like(self, node: Node, operands: Sequence[Placed]) -> Layout:
+    def _layout_like(self, node: Node, operands: Sequence[Placed]) -> TensorMeta:
         """Channels-last wherever that may help, and otherwise like the largest operand."""
         largest = max(math.prod(placed.strided.shape) for placed in operands)
         models = [p.strided for p in operands if math.prod(p.strided.shape) == largest]
@@ -224,7 +224,9 @@ class Lowering:
         steps = [
             min((run.stride for run in runs if run.stride), default=0) for runs in models[0].axes
         ]
-        return Layout.ordered(node.shape, node.dtype, sorted(range(rank), key=steps.__getitem__))
+        return TensorMeta.ordered(
+            node.shape, node.dtype, sorted(range(rank), key=steps.__getitem__)
+        )
 
     def _cat(self, node: Node) -> Placed:
         """A pass that only the cat reads writes straight into its part."""
@@ -243,8 +245,8 @@ class Lowering:
                 continue
             box = Buffer(result, "output", 0).part(result._replace(shape=part.shape), first)
             places = self._operands_of(part)
-            pipeline, names = self._planned_pass(part, places, box.layout)
-            writers.append(Writer(pipeline.steps[0][0], box, places))
+            plan, names = self._planned_pass(part, places, box.layout)
+            writers.append(Writer(plan.steps[0][0], box, places))
             fused += names.split()
         described = trace.described(node.dtype, *(part.shape for part in node.inputs))
         kernel = "copy_tiles" if copied else "pointwise"
@@ -253,10 +255,10 @@ class Lowering:
         )
         return placement.assemble(node, result, writers, report)
 
-    def _layout_of_parts(self, node: Node, largest: Placed) -> Layout:
+    def _layout_of_parts(self, node: Node, largest: Placed) -> TensorMeta:
         along_rows = any(run.stride == 1 and run.size > 4 for run in largest.strided.axes[-1][:1])
         if along_rows and node not in self._feeding_convs:
-            return Layout.dense(node.shape, node.dtype, channels_last=False)
+            return TensorMeta.dense(node.shape, node.dtype, channels_last=False)
         return channels_last(node)
 
     def _pad(self, node: Node) -> Placed:
@@ -280,51 +282,49 @@ class Lowering:
             )
             run = functools.partial(fallback.pad, sides, mode, result)
             return placement.add(node, run, [placement.tensor(placed)], result, report)
-        pipeline = Pipeline("triton", placement.layout(placed))
+        plan = LaunchPlan("triton", placement.layout(placed))
         launch = copy_launch(result, placement.layout(placed), border=sides)
-        pipeline.add(launch, pipeline.output(result), *pipeline.inputs)
-        pipeline.kernel = "copy_tiles"
-        return self._unary(node, "pad", pipeline, placed, result)
+        plan.add(launch, plan.output(result), *plan.inputs)
+        plan.kernel = "copy_tiles"
+        return self._unary(node, "pad", plan, placed, result)
 
     def _statistics(self, node: Node) -> Placed:
         if node in self._placement.places:  # the convolution has measured its own result
             return self._placement.places[node]
         placed, norm = self._placement.plain(node.inputs[0]), node.settings
         layout = self._placement.layout(placed)
-        pipeline = _plan_statistics(layout, norm, self._target.device)
-        return self._unary(
-            node, norm.op, pipeline, placed, statistics_layout(norm.op, layout.shape)
-        )
+        plan = _plan_statistics(layout, norm, self._target.gpu)
+        return self._unary(node, norm.op, plan, placed, statistics_layout(norm.op, layout.shape))
 
     def _mean(self, node: Node) -> Placed:
         placed = self._placement.plain(node.inputs[0])
         problem = Reduction("mean", self._placement.layout(placed), node.settings, True, node.dtype)
-        pipeline = reduce.plan(problem, self._target.device)
-        return self._unary(node, "mean", pipeline, placed, problem.output())
+        plan = reduce.plan(problem, self._target.gpu)
+        return self._unary(node, "mean", plan, placed, problem.output())
 
     def _max_pool(self, node: Node) -> Placed:
         placed = self._placement.plain(node.inputs[0])
         problem = Pooling(self._placement.layout(placed), node.settings)
-        pipeline = pool.plan(problem, self._target.device, taps=False, indices=False)
-        return self._unary(node, "max_pool3d", pipeline, placed, problem.output())
+        plan = pool.plan(problem, self._target.gpu, taps=False, indices=False)
+        return self._unary(node, "max_pool3d", plan, placed, problem.output())
 
     def _resample(self, node: Node) -> Placed:
         (source,), result = node.inputs, channels_last(node)
         placed = self._placement.plain(source)
         if source.shape[1] > 4 and placed.strided.axes[1][0].stride != 1:  # each tap would stride
             placed = self._placement.copy(source, channels_last(source))
-        pipeline = resample.plan(self._placement.layout(placed), result, node.settings)
-        return self._unary(node, node.origin.name if node.origin else "", pipeline, placed, result)
+        plan = resample.plan(self._placement.layout(placed), result, node.settings)
+        return self._unary(node, node.origin.name if node.origin else "", plan, placed, result)
 
     def _unary(
-        self, node: Node, op: str, pipeline: Pipeline, input: Placed, result: Layout
+        self, node: Node, op: str, plan: LaunchPlan, input: Placed, result: TensorMeta
     ) -> Placed:
         described = trace.described(node.inputs[0].dtype, node.inputs[0].shape)
-        report = trace.Call(op, described, "triton", pipeline.kernel)
-        return self._placement.add(node, pipeline, [self._placement.address(input)], result, report)
+        report = trace.Call(op, described, "triton", plan.kernel)
+        return self._placement.add(node, plan, [self._placement.address(input)], result, report)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_pass(problem: PassProblem, _signs: tuple[float, ...]) -> Pipeline:
+def _plan_pass(problem: PassProblem, _signs: tuple[float, ...]) -> LaunchPlan:
     """The signs of its scalars are in the key, as 0.0 equals -0.0."""
     return pointwise.plan(problem)

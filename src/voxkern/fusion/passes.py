@@ -9,10 +9,10 @@ import torch
 
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, reshaped
 from voxkern.norm.problem import Norm
-from voxkern.pointwise.problem import MOST_OPERANDS, Instruction
+from voxkern.pointwise.problem import MAX_OPERANDS, Instruction
 
-_MOST_REPEATED = 8192  # elements of a value that each pass may as well work out for itself
-_MOST_OPS = 96
+_MAX_REPEATED = 8192  # elements of a value that each pass may as well work out for itself
+_MAX_OPS = 96
 
 
 class Pass(NamedTuple):
@@ -67,7 +67,7 @@ def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
         waiting.remove(node)
         if node.op == "constant":
             continue
-        fits = len(members) < _MOST_OPS and len(operands) + len(waiting) < MOST_OPERANDS
+        fits = len(members) < _MAX_OPS and len(operands) + len(waiting) < MAX_OPERANDS
         joins = node.op in IN_A_PASS and fits
         if node.op in ("sum", "rms_norm"):
             own, whole = node.settings if node.op == "sum" else node.settings.axis, node.inputs[0]
@@ -76,7 +76,7 @@ def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
             joins &= node is root or reads[node] >= graph.readers[node]
             if joins:
                 shape, axis = whole.shape, own
-        elif node is not root and (node.shape == shape or math.prod(node.shape) > _MOST_REPEATED):
+        elif node is not root and (node.shape == shape or math.prod(node.shape) > _MAX_REPEATED):
             joins &= reads[node] >= graph.readers[node]
         if joins:
             members.append(node)

@@ -14,9 +14,9 @@ from voxkern.fusion.program import Argument, Step, Stored
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime import trace
 from voxkern.runtime.launch import Launch
-from voxkern.runtime.layout import VECTOR_BYTES, Layout
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.strided import Run, Strided
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 
 
 class Placed(NamedTuple):
@@ -32,8 +32,8 @@ class Writer(NamedTuple):
     sources: Sequence[Placed]
 
 
-def channels_last(node: Node) -> Layout:
-    return Layout.dense(node.shape, node.dtype, channels_last=len(node.shape) > 1)
+def channels_last(node: Node) -> TensorMeta:
+    return TensorMeta.dense(node.shape, node.dtype, channels_last=len(node.shape) > 1)
 
 
 class Placement:
@@ -52,7 +52,7 @@ class Placement:
         node: Node,
         run: Callable[..., Sequence[Tensor]],
         arguments: Sequence[Argument | None],
-        result: Layout,
+        result: TensorMeta,
         report: trace.Call | None,
     ) -> Placed:
         self.steps.append(Step(run, tuple(arguments), ()))
@@ -60,7 +60,7 @@ class Placement:
             self.reports.append((report, node.origin.position if node.origin else 0))
         return self.add_result(result)
 
-    def add_result(self, result: Layout) -> Placed:
+    def add_result(self, result: TensorMeta) -> Placed:
         """A further one of the last step."""
         step = self.steps.pop()
         self.steps.append(step._replace(results=(*step.results, len(self.tensors))))
@@ -85,7 +85,7 @@ class Placement:
             self.places[node] = self.copy(node, channels_last(node))
         return self.places[node]
 
-    def dense(self, node: Node, layout: Layout) -> Placed:
+    def dense(self, node: Node, layout: TensorMeta) -> Placed:
         placed = self.find(node)
         return (
             placed
@@ -93,30 +93,30 @@ class Placement:
             else self.copy(node, layout)
         )
 
-    def copy(self, node: Node, layout: Layout) -> Placed:
+    def copy(self, node: Node, layout: TensorMeta) -> Placed:
         writer, described = self.copier(node, layout, 0), trace.described(node.dtype, node.shape)
         cause = _why_copied(writer.sources[0].strided, layout)
         report = trace.Call("copy", described, "triton", "copy_tiles", fused=cause)
         return self.assemble(node, layout, [writer], report)
 
-    def copier(self, part: Node, whole: Layout, first: int) -> Writer:
+    def copier(self, part: Node, whole: TensorMeta, first: int) -> Writer:
         """To a box of the part's shape, which begins at that element of a new tensor."""
         source = self.find(part)
         box = _box(Buffer(whole, "output", 0), source.strided, first)
         return Writer(copy_launch(box.layout, self.layout_of_runs(source)), box, [source])
 
     def assemble(
-        self, node: Node, layout: Layout, writers: Sequence[Writer], report: trace.Call
+        self, node: Node, layout: TensorMeta, writers: Sequence[Writer], report: trace.Call
     ) -> Placed:
         sources = [source for writer in writers for source in writer.sources]
-        pipeline = Pipeline("triton", *map(self.layout_of_runs, sources))
-        pipeline.output(layout)
-        inputs = iter(pipeline.inputs)
+        plan = LaunchPlan("triton", *map(self.layout_of_runs, sources))
+        plan.output(layout)
+        inputs = iter(plan.inputs)
         for launch, box, own in writers:
-            pipeline.add(launch, box, *itertools.islice(inputs, len(own)))
-        return self.add(node, pipeline, list(map(self.address, sources)), layout, report)
+            plan.add(launch, box, *itertools.islice(inputs, len(own)))
+        return self.add(node, plan, list(map(self.address, sources)), layout, report)
 
-    def layout(self, placed: Placed) -> Layout:
+    def layout(self, placed: Placed) -> TensorMeta:
         """Of a plain place. Unit axes get the strides that PyTorch expects of its format."""
         shape, dtype = placed.strided.shape, self.tensors[placed.slot].layout.dtype
         last = len(shape) > 2 and all(run.stride == 1 for run in placed.strided.axes[1])
@@ -124,13 +124,13 @@ class Placement:
         for axis in (1, *range(len(shape) - 1, 1, -1), 0) if last else range(len(shape))[::-1]:
             strides[axis] = runs[0].stride if (runs := placed.strided.axes[axis]) else step
             step = max(step, strides[axis] * shape[axis])
-        return Layout(shape, tuple(strides), dtype, self.is_aligned(placed))
+        return TensorMeta(shape, tuple(strides), dtype, self.is_aligned(placed))
 
-    def layout_of_runs(self, placed: Placed) -> Layout:
+    def layout_of_runs(self, placed: Placed) -> TensorMeta:
         """With an axis for each run."""
         runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [Run(1, 1)]
         shape, strides = zip(*runs, strict=True)
-        return Layout(
+        return TensorMeta(
             shape, strides, self.tensors[placed.slot].layout.dtype, self.is_aligned(placed)
         )
 
@@ -142,15 +142,15 @@ class Placement:
         """For our kernels, which take no more of a tensor than where it begins."""
         if placed.strided.offset == 0:
             return Argument(placed.slot)
-        return Argument(placed.slot, Layout((), (), torch.uint8), placed.strided.offset)
+        return Argument(placed.slot, TensorMeta((), (), torch.uint8), placed.strided.offset)
 
-    def tensor(self, placed: Placed, layout: Layout | None = None) -> Argument:
+    def tensor(self, placed: Placed, layout: TensorMeta | None = None) -> Argument:
         layout, offset = layout or self.layout(placed), placed.strided.offset
         as_it_is = offset == 0 and layout[:2] == self.tensors[placed.slot].layout[:2]
         return Argument(placed.slot, None if as_it_is else layout, offset)
 
     def _constant(self, node: Node) -> Placed:
-        one = Layout((1,), (1,), node.dtype)
+        one = TensorMeta((1,), (1,), node.dtype)
         fill = functools.partial(_filled, node.settings, node.dtype, self._device)
         slot = self.add(node, fill, (), one, None).slot
         return Placed(slot, Strided.of(node.shape, [0] * len(node.shape)))
@@ -163,7 +163,7 @@ class Placement:
                 return Placed(placed.slot, strided)
         layout = channels_last(source)
         if not node.settings.through(Strided.of(*layout[:2])):
-            layout = Layout.dense(source.shape, source.dtype, channels_last=False)
+            layout = TensorMeta.dense(source.shape, source.dtype, channels_last=False)
         self._copied[source] = placed = self.copy(source, layout)
         if not self.places[source].strided.is_plain:
             self.places[source] = placed
@@ -177,11 +177,11 @@ def _box(whole: Buffer, part: Strided, first: int) -> Buffer:
         for index in reversed(range(len(runs))):
             shape.append(runs[index].size)
             strides.append(stride * math.prod(run.size for run in runs[:index]))
-    layout = Layout(tuple(shape or [1]), tuple(strides or [1]), whole.layout.dtype)
+    layout = TensorMeta(tuple(shape or [1]), tuple(strides or [1]), whole.layout.dtype)
     return whole.part(layout, first)
 
 
-def _why_copied(source: Strided, target: Layout) -> str:
+def _why_copied(source: Strided, target: TensorMeta) -> str:
     if not source.is_plain:
         return "shuffle" if all(run.stride for run in source.runs) else "repeat"
     return "clone" if source.axes == Strided.of(*target[:2]).axes else "layout"

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.tensor_meta import TensorMeta
 from voxkern.runtime.trace import Call
 
 
 class Stored(NamedTuple):
     """How a program's input or output lies in memory."""
 
-    layout: Layout
+    layout: TensorMeta
     capacity: int  # the elements that it keeps allocated
     shared: bool = False  # with another hidden value, so it cannot be handed to the model
     borrowed: bool = False  # the model can reach it, so no output may alias it
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 
 class Argument(NamedTuple):
     slot: int  # of a tensor: the inputs come first, and then each step's results
-    view: Layout | None = None  # None takes that tensor as it is
+    view: TensorMeta | None = None  # None takes that tensor as it is
     offset: int = 0
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -47,8 +47,8 @@ class Program:
 
     def begin_compiling(self) -> list[Future[Any]]:
         """All its kernels at once, for the current device."""
-        pipelines = [step.run for step in self.steps if isinstance(step.run, Pipeline)]
-        return [coming for pipeline in pipelines for coming in pipeline.begin_compiling()]
+        plans = [step.run for step in self.steps if isinstance(step.run, LaunchPlan)]
+        return [coming for plan in plans for coming in plan.begin_compiling()]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         """It empties the list, so that each input is freed after its last use."""

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from voxkern.fusion.program import Argument, Step, Stored
-from voxkern.runtime.pipeline import Buffer, Pipeline, scratch_size
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan, scratch_size
 
 # A larger result takes longer to write than to launch, and is worth allocating late.
-_MOST_RESULT_BYTES = 2**25
+_MAX_RESULT_BYTES = 2**25
 
 
 class _Span(NamedTuple):
@@ -30,8 +30,8 @@ def scheduled(
     """`tensors` has one for each slot, and `outputs` are slots."""
 
     def is_small(step: Step) -> bool:
-        fits = all(tensors[slot].layout.span_bytes <= _MOST_RESULT_BYTES for slot in step.results)
-        return fits and isinstance(step.run, Pipeline)
+        fits = all(tensors[slot].layout.span_bytes <= _MAX_RESULT_BYTES for slot in step.results)
+        return fits and isinstance(step.run, LaunchPlan)
 
     needed, result = set(outputs), []
     for small, neighbours in itertools.groupby(reversed(steps), is_small):
@@ -48,9 +48,9 @@ def _joined(steps: Sequence[Step], tensors: Sequence[Stored], needed: set[int]) 
     made = [slot for step in steps for slot in step.results]
     taken = sorted(set().union(*map(_reads, steps)) - set(made))
     kept = [slot for slot in made if slot in needed]
-    pipeline = Pipeline("", *(tensors[slot].layout for slot in taken))
-    homes = dict(zip(taken, pipeline.inputs, strict=True))
-    homes |= {slot: pipeline.output(tensors[slot].layout) for slot in kept}
+    plan = LaunchPlan("", *(tensors[slot].layout for slot in taken))
+    homes = dict(zip(taken, plan.inputs, strict=True))
+    homes |= {slot: plan.output(tensors[slot].layout) for slot in kept}
 
     def buffer_of(argument: Argument) -> Buffer:
         home: Buffer = homes[argument.slot]
@@ -62,7 +62,7 @@ def _joined(steps: Sequence[Step], tensors: Sequence[Stored], needed: set[int]) 
     def scratch(size: int, until: int) -> Buffer:
         start = _first_gap(busy, size)
         busy.append(_Span(start, start + scratch_size(size), until))
-        return pipeline.scratch_at(start, size)
+        return plan.scratch_at(start, size)
 
     for index, step in enumerate(steps):
         busy[:] = [span for span in busy if span.last_step >= index]
@@ -74,8 +74,8 @@ def _joined(steps: Sequence[Step], tensors: Sequence[Stored], needed: set[int]) 
         inner: Any = step.run
         inputs = [argument and buffer_of(argument) for argument in step.arguments]
         outputs = [homes[slot] for slot in step.results]
-        pipeline.add_all(inner, inputs, outputs, scratch(inner.scratch_bytes, index))
-    return Step(pipeline, tuple(map(Argument, taken)), tuple(kept))
+        plan.add_all(inner, inputs, outputs, scratch(inner.scratch_bytes, index))
+    return Step(plan, tuple(map(Argument, taken)), tuple(kept))
 
 
 def _first_gap(busy: Sequence[_Span], size: int) -> int:

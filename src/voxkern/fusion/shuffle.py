@@ -8,8 +8,8 @@ from voxkern.fusion.convolution import PER_FILTER, Target, changed, operand
 from voxkern.fusion.graph import Graph, Node, view
 from voxkern.runtime.strided import Run, Step, Strided, contiguous_strides, merged
 
-_LEAST_CHANNELS = 8  # the kernels store a result's channels in multiples of this
-_MOST_FACTOR = 8  # a longer run of filters is more likely a head of attention
+_MIN_CHANNELS = 8  # the kernels store a result's channels in multiples of this
+_MAX_FACTOR = 8  # a longer run of filters is more likely a head of attention
 
 
 def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
@@ -27,14 +27,14 @@ def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
         outer.digit: inner
         for inner, outer in itertools.pairwise(step for steps in axes[::-1] for step in steps)
         if inner.digit == filter_digit
-        and inner.size <= _MOST_FACTOR
+        and inner.size <= _MAX_FACTOR
         and outer.digit in range(filter_digit)
     }
     moved = [between.get(digit, Step(1, filter_digit, 0)) for digit in range(filter_digit)]
     steps = [step for steps in (*axes[1:2], *axes[:1], *axes[2:]) for step in steps]
     kept = [step for step in steps if step.digit == filter_digit and step not in moved]
     order, channels = [*kept, *moved], math.prod(step.size for step in kept)
-    if not between or channels % _LEAST_CHANNELS or any(starts) or not _is_whole(order, conv):
+    if not between or channels % _MIN_CHANNELS or any(starts) or not _is_whole(order, conv):
         return None
 
     factors = tuple([step.size for step in reversed(moved)])
@@ -51,9 +51,9 @@ def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
 
 
 def _can_shuffle(conv: Node) -> bool:
-    settings, window = conv.settings, conv.settings.window
-    ordinary = window.groups == window.phases == 1 and not window.transposed
-    return ordinary and not (operand(conv, "residual") or settings.rms_norm or settings.shuffle)
+    settings, params = conv.settings, conv.settings.params
+    untransposed = params.groups == params.phases == 1 and not params.transposed
+    return untransposed and not (operand(conv, "residual") or settings.rms_norm or settings.shuffle)
 
 
 def _is_whole(order: Sequence[Step], conv: Node) -> bool:

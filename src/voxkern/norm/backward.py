@@ -11,12 +11,12 @@ from voxkern.norm import reference
 from voxkern.norm.problem import Backward, Norm, what_is_kept
 from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
+from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
-from voxkern.runtime.library import opaque
-from voxkern.runtime.nonlinearity import IDENTITY
-from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.rehearsal import compile_ahead
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import flat_op
+from voxkern.runtime.precompile import compile_ahead
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
 
 _TENSORS = 10  # of a `Backward`
 
@@ -69,12 +69,12 @@ def _in_torch(gradient: Tensor, norm: Norm, tensors: Sequence[Any]) -> list[Any]
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    tensors: Sequence[Fingerprint | None], call: Sequence[Any], device: torch.device
-) -> Pipeline:
+    tensors: Sequence[CacheKey | None], call: Sequence[Any], device: torch.device
+) -> LaunchPlan:
     from voxkern.norm.backward_plan import plan_backward  # imports Triton, which may be missing
 
     return plan_backward(
-        _problem([key and Layout(*key) for key in tensors], call), describe(device)
+        _problem([key and TensorMeta(*key) for key in tensors], call), describe(device)
     )
 
 
@@ -84,12 +84,12 @@ def _problem(layouts: Sequence[Any], call: Sequence[Any]) -> Backward:
 
 def _fake(*arguments: Any) -> list[Tensor]:
     compile_ahead(_cached_plan, arguments[:_TENSORS], arguments[_TENSORS:], arguments[0].device)
-    layouts = [None if each is None else Layout.of_fake(each) for each in arguments[:_TENSORS]]
+    layouts = [None if each is None else TensorMeta.of_fake(each) for each in arguments[:_TENSORS]]
     results = _problem(layouts, arguments[_TENSORS:]).results()
     return [layout.empty(arguments[0].device) for layout in results if layout]
 
 
-@opaque(
+@flat_op(
     "norm_gradients(Tensor input, Tensor gradient, Tensor? weight, Tensor? bias, Tensor? mean, "
     "Tensor? variance, Tensor? slopes, Tensor? statistics, Tensor? kept, Tensor? added, "
     "bool[] wanted, str op, float eps, str activation, float slope, int groups, int dim, "
@@ -99,6 +99,6 @@ def _fake(*arguments: Any) -> list[Tensor]:
 def _gradients(input: Tensor, gradient: Tensor, *arguments: Any) -> list[Tensor]:
     per_channel = [None if tensor is None else tensor.contiguous() for tensor in arguments[:4]]
     tensors: Any = input, gradient, *per_channel, *arguments[4:8]
-    pipeline = _cached_plan(fingerprints(tensors), arguments[8:], input.device)
-    trace.note(f"{arguments[9]} gradients", pipeline, input)
-    return pipeline(*tensors)
+    plan = _cached_plan(cache_keys(tensors), arguments[8:], input.device)
+    trace.note(f"{arguments[9]} gradients", plan, input)
+    return plan(*tensors)

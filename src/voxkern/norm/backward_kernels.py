@@ -23,7 +23,7 @@ from voxkern.runtime.indexing import tiles_over
 
 @triton.jit
 def sum_gradients(
-    sums,  # image, piece, term, channel. The terms are g, g x, and that of a PReLU's slope.
+    sums,  # image, split, term, channel. The terms are g, g x, and that of a PReLU's slope.
     passed,  # g, with `kept`
     input,
     gradient,
@@ -35,7 +35,7 @@ def sum_gradients(
     variances,
     remainders,
     factors,  # an RMS norm's, one a pixel, in place of the three before
-    pieces,
+    splits,
     space,
     axes,
     eps,
@@ -49,7 +49,7 @@ def sum_gradients(
     program, channel_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[1], TILE.channels)
     channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
     row = program // channel_tiles
-    image, piece = row // pieces, row % pieces
+    image, split = row // splits, row % splits
     gain, shift = _affine(weight, bias, channel, space)
     leak = slope_of(slopes, slope, slope_step, channel, space)
     if factors is None:
@@ -60,7 +60,7 @@ def sum_gradients(
     of_bias = tl.full(TILE.shape, 0, tl.float32)
     of_weight = tl.full(TILE.shape, 0, tl.float32)
     of_slope = tl.full(TILE.shape, 0, tl.float32)
-    for step in tl.range(piece, tiles_over(space[0], TILE.pixels), pieces, num_stages=STAGES):
+    for step in tl.range(split, tiles_over(space[0], TILE.pixels), splits, num_stages=STAGES):
         at = (step * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
         x = load(input, at, space, axes, 0, TILE)
         if factors is None:
@@ -95,7 +95,7 @@ def total_gradients(
     sums,
     weight,
     images,
-    pieces,
+    splits,
     channels,
     count,  # of the values behind a group's means
     MEMBERS: tl.constexpr,  # of a group
@@ -106,8 +106,8 @@ def total_gradients(
     program, groups = tl.program_id(0).to(tl.int64), channels // MEMBERS
     image = program // tl.cdiv(groups, TILE[1]) + (images if centres is None else 0)
     group = program % tl.cdiv(groups, TILE[1]) * TILE[1] + tl.arange(0, TILE[1])
-    first_row = tl.where(image < images, image * pieces, 0)
-    end_row = tl.minimum(image + 1, images) * pieces
+    first_row = tl.where(image < images, image * splits, 0)
+    end_row = tl.minimum(image + 1, images) * splits
 
     level, tilt = tl.zeros(group.shape, tl.float32), tl.zeros(group.shape, tl.float32)
     for first_member in range(0, MEMBERS, TILE[2]):
@@ -145,7 +145,7 @@ def total_gradients(
 
 
 @triton.jit
-def standardize_back(
+def normalize_backward(
     output,
     input,
     gradient,
@@ -186,7 +186,7 @@ def standardize_back(
 
 
 @triton.jit
-def rms_normalize_back(
+def rms_normalize_backward(
     output,
     factors,
     input,

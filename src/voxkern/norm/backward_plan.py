@@ -7,24 +7,24 @@ import torch
 from voxkern.norm import backward_kernels as kernels
 from voxkern.norm.problem import Backward, what_is_kept
 from voxkern.norm.tiling import Tiling, add_launch, has_images, split_statistics, tiling
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
-from voxkern.runtime.nonlinearity import IDENTITY
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import constants
 
 _TILE_ELEMENTS = 4096
 _SUMMED_ELEMENTS = 2048  # a tile of sums takes two registers an element
 _SUMMING_STAGES = 3
-_PROGRAMS_PER_PROCESSOR = 4
-_MOST_STEPS = 256  # a lane adds one element after another, so its error grows with their number
+_PROGRAMS_PER_SM = 4
+_MAX_STEPS = 256  # a lane adds one element after another, so its error grows with their number
 
 
-def plan_backward(problem: Backward, device: Device) -> Pipeline:
+def plan_backward(problem: Backward, gpu: GpuSpec) -> LaunchPlan:
     """Its inputs are the problem's operands, and its outputs the problem's results."""
-    pipeline, norm = Pipeline("triton", *problem.operands), problem.norm
-    of_input, *of_parameters, passed = (r and pipeline.output(r) for r in problem.results())
-    input, gradient, weight, bias, mean, variance, slopes, measured, _, added = pipeline.inputs
+    plan, norm = LaunchPlan("triton", *problem.operands), problem.norm
+    of_input, *of_parameters, passed = (r and plan.output(r) for r in problem.results())
+    input, gradient, weight, bias, mean, variance, slopes, measured, _, added = plan.inputs
     statistics: list[Any] = split_statistics(measured) if measured else [mean, variance, None]
     per_image = has_images(statistics[0] and statistics[0].layout)
     tensors = [
@@ -34,22 +34,20 @@ def plan_backward(problem: Backward, device: Device) -> Pipeline:
     if norm.op == "rms_norm":
         writing = tiling(norm, None, tensors, _TILE_ELEMENTS, per_image)
         pixels = problem.input.numel // problem.input.shape[norm.dim]
-        factors = _floats(pipeline, pixels) if any(of_parameters) else None
-        kernel = kernels.rms_normalize_back
+        factors = _floats(plan, pixels) if any(of_parameters) else None
+        kernel = kernels.rms_normalize_backward
         buffers = [of_input, factors, input, gradient, weight, bias, added]
-        add_launch(pipeline, kernel, writing.pixel_tiles, buffers, writing.arguments, 8, outputs=2)
-        pipeline.kernel = writing.name(kernel)
+        add_launch(plan, kernel, writing.pixel_tiles, buffers, writing.arguments, 8, outputs=2)
+        plan.kernel = writing.name(kernel)
         if factors:
-            _add_sums(
-                pipeline, problem, device, [*of_parameters, None, None], [*statistics, factors]
-            )
-        return pipeline
+            _add_sums(plan, problem, gpu, [*of_parameters, None, None], [*statistics, factors])
+        return plan
 
     images = problem.input.shape[0] if per_image else 1
     groups = images * problem.input.shape[1] // _members(problem)
-    centres = _floats(pipeline, 2 * groups) if of_input and measured else None
+    centres = _floats(plan, 2 * groups) if of_input and measured else None
     if centres or passed or any(of_parameters):
-        _add_sums(pipeline, problem, device, [*of_parameters, centres, passed], [*statistics, None])
+        _add_sums(plan, problem, gpu, [*of_parameters, centres, passed], [*statistics, None])
     if of_input:
         norm = norm._replace(activation=IDENTITY) if passed else norm
         writing = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, per_image)
@@ -58,36 +56,36 @@ def plan_backward(problem: Backward, device: Device) -> Pipeline:
             writing = tiling(norm, problem.slopes, tensors, 2 * _TILE_ELEMENTS, per_image)
         buffers = [of_input, input, passed or gradient, weight, bias, slopes, added]
         arguments = writing.arguments | constants(MEMBERS=_members(problem))
-        kernel = kernels.standardize_back
-        add_launch(pipeline, kernel, writing.tiles, [*buffers, *statistics, centres], arguments)
-        pipeline.kernel = writing.name(kernel)
-    return pipeline
+        kernel = kernels.normalize_backward
+        add_launch(plan, kernel, writing.tiles, [*buffers, *statistics, centres], arguments)
+        plan.kernel = writing.name(kernel)
+    return plan
 
 
 def _add_sums(
-    pipeline: Pipeline,
+    plan: LaunchPlan,
     problem: Backward,
-    device: Device,
+    gpu: GpuSpec,
     results: list[Buffer | None],  # of the weight, the bias and the slopes; the centres; `passed`
     statistics: list[Buffer | None],  # as `sum_gradients` takes them
 ) -> None:
-    input, gradient, weight, bias, _, _, slopes, _, kept, _ = pipeline.inputs
+    input, gradient, weight, bias, _, _, slopes, _, kept, _ = plan.inputs
     (*totals, passed), norm = results, problem.norm
     tensors = [each.layout for each in (input, gradient, passed, kept) if each]
     per_image = has_images(statistics[0] and statistics[0].layout)
     summing = tiling(norm, problem.slopes, tensors, _SUMMED_ELEMENTS, per_image)
-    pipeline.kernel = pipeline.kernel or summing.name(kernels.sum_gradients)
+    plan.kernel = plan.kernel or summing.name(kernels.sum_gradients)
 
     channels, terms = problem.input.shape[norm.dim], 2 + bool(slopes)
-    images, pieces = summing.images, _pieces(summing, device)
-    sums = _floats(pipeline, images * pieces * terms * channels)
-    arguments = summing.arguments | {"pieces": pieces}
+    images, splits = summing.images, _splits(summing, gpu)
+    sums = _floats(plan, images * splits * terms * channels)
+    arguments = summing.arguments | {"splits": splits}
     arguments |= constants(
         KEEPS_OUTPUT=what_is_kept(norm, slopes, kept) == "output", STAGES=_SUMMING_STAGES
     )
     buffers = [sums, passed, input, gradient, weight, bias, slopes, kept, *statistics]
-    programs = images * pieces * summing.channel_tiles
-    add_launch(pipeline, kernels.sum_gradients, programs, buffers, arguments, outputs=2)
+    programs = images * splits * summing.channel_tiles
+    add_launch(plan, kernels.sum_gradients, programs, buffers, arguments, outputs=2)
     if not any(totals):
         return
 
@@ -97,21 +95,19 @@ def _add_sums(
     tile = 2048 // (tile_groups * tile_members), tile_groups, tile_members
     arguments = {
         "images": images,
-        "pieces": pieces,
+        "splits": splits,
         "channels": channels,
         "count": float(problem.input.numel // (images * channels) * members),
     } | constants(MEMBERS=members, TERMS=terms, TILE=tile)
     rounds = images * bool(totals[3]) + any(totals[:3])
     programs, buffers = rounds * ceil_div(channels // members, tile_groups), [*totals, sums, weight]
-    add_launch(pipeline, kernels.total_gradients, programs, buffers, arguments, outputs=4)
+    add_launch(plan, kernels.total_gradients, programs, buffers, arguments, outputs=4)
 
 
-def _pieces(summing: Tiling, device: Device) -> int:
+def _splits(summing: Tiling, gpu: GpuSpec) -> int:
     """Enough to fill the GPU, in whole waves."""
-    wave = max(
-        _PROGRAMS_PER_PROCESSOR * device.processors // (summing.images * summing.channel_tiles), 1
-    )
-    return min(wave * ceil_div(summing.pixel_tiles, wave * _MOST_STEPS), summing.pixel_tiles)
+    wave = max(_PROGRAMS_PER_SM * gpu.sms // (summing.images * summing.channel_tiles), 1)
+    return min(wave * ceil_div(summing.pixel_tiles, wave * _MAX_STEPS), summing.pixel_tiles)
 
 
 def _members(problem: Backward) -> int:
@@ -119,5 +115,5 @@ def _members(problem: Backward) -> int:
     return problem.input.shape[1] // problem.norm.groups if problem.norm.op == "group_norm" else 1
 
 
-def _floats(pipeline: Pipeline, count: int) -> Buffer:
-    return pipeline.scratch(Layout((count,), (1,), torch.float32))
+def _floats(plan: LaunchPlan, count: int) -> Buffer:
+    return plan.scratch(TensorMeta((count,), (1,), torch.float32))

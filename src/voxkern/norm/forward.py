@@ -10,15 +10,15 @@ from torch import Tensor
 from voxkern.norm import backward, reference
 from voxkern.norm.problem import Norm, Problem, output_layout, statistics_layout
 from voxkern.norm.reference import Operands, Running
-from voxkern.norm.statistics import measure_unless_given, track
+from voxkern.norm.statistics import statistics_unless_given, track
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.backend import Fallback
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
-from voxkern.runtime.library import applier, is_compiling, opaque
-from voxkern.runtime.nonlinearity import IDENTITY
-from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.rehearsal import compile_ahead
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op, is_compiling
+from voxkern.runtime.precompile import compile_ahead
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
 
 
 def normalize(
@@ -40,7 +40,7 @@ def normalize(
     needs_gradient = routing.needs_gradient(*operands)
     tracks_last = needs_gradient and _tracks_after_saving(norm, running)
     if tracks_last:
-        statistics = measure_unless_given(norm, input, statistics)
+        statistics = statistics_unless_given(norm, input, statistics)
     elif tracks:
         statistics = track(norm, input, running, statistics)
     if not needs_gradient:
@@ -52,7 +52,7 @@ def normalize(
     return results[0], results[1] if passes else input
 
 
-def leave_to_torch(norm: Norm, operands: Operands, running: Running, why: LeftToTorch) -> Tensor:
+def run_fallback(norm: Norm, operands: Operands, running: Running, why: Fallback) -> Tensor:
     trace.note(norm.op, why, operands.input)
     if not (
         routing.needs_gradient(*operands) and routing.may_be_recomputing(*operands, *running[:2])
@@ -147,22 +147,22 @@ def _run(
     """`others` are the rest of a `Problem`'s operands."""
     per_channel = [None if tensor is None else tensor.contiguous() for tensor in others[:4]]
     operands: Any = input, *per_channel, *others[4:]
-    pipeline = _cached_plan(fingerprints(operands), norm, dtype, keeps, input.device)
-    trace.note(norm.op, pipeline, input, backward="triton" * needs_gradient)
-    return pipeline(*operands)
+    plan = _cached_plan(cache_keys(operands), norm, dtype, keeps, input.device)
+    trace.note(norm.op, plan, input, backward="triton" * needs_gradient)
+    return plan(*operands)
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    operands: Sequence[Fingerprint | None],
+    operands: Sequence[CacheKey | None],
     norm: Norm,
     dtype: torch.dtype,
     keeps: bool,
     device: torch.device,
-) -> Pipeline:
+) -> LaunchPlan:
     from voxkern.norm.plan import plan  # imports Triton, which may be missing
 
-    layouts: list[Any] = [key and Layout(*key) for key in operands]
+    layouts: list[Any] = [key and TensorMeta(*key) for key in operands]
     return plan(Problem(norm, output_layout(layouts[0], dtype), keeps, *layouts), describe(device))
 
 
@@ -170,11 +170,11 @@ def _fake(op: str, *arguments: Any) -> list[Tensor]:
     dtype, keeps, _, input = arguments[5:9]
     norm = Norm.from_flat(op, *arguments[:5], *arguments[-2:])
     compile_ahead(_cached_plan, arguments[8:-2], norm, dtype, keeps, input.device)
-    output = output_layout(Layout.of_fake(input), dtype).empty(input.device)
+    output = output_layout(TensorMeta.of_fake(input), dtype).empty(input.device)
     return [output, statistics_layout(op, input.shape).empty(input.device)] if keeps else [output]
 
 
-@opaque(
+@flat_op(
     "norm(str op, float eps, str activation, float slope, int groups, int dim, ScalarType dtype, "
     "bool keeps_statistics, bool needs_gradient, Tensor input, Tensor? weight, Tensor? bias, "
     "Tensor? mean, Tensor? variance, Tensor? slopes=None, Tensor? residual=None, "

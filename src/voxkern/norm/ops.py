@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from voxkern.norm.forward import leave_to_torch, normalize
+from voxkern.norm.forward import normalize, run_fallback
 from voxkern.norm.problem import Norm, check
 from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing
+from voxkern.runtime.activation import ActivationArgument, parse_activation
 from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer, real
-from voxkern.runtime.nonlinearity import Activation, parse_activation
 
 _UNTRACKED = Running()
 
@@ -20,7 +20,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, then the activation. Channels-last stays so.
 
@@ -41,7 +41,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, then the activation. Channels-last stays so."""
     norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
@@ -61,7 +61,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then the activation. Channels-last stays so."""
     norm = Norm("batch_norm", real("eps", eps), parse_activation(activation))
@@ -76,7 +76,7 @@ def rms_norm(
     eps: float = 1e-6,
     *,
     dim: int = 1,
-    activation: Activation = None,
+    activation: ActivationArgument = None,
 ) -> Tensor:
     """activation(input / sqrt(mean(input², dim) + eps) * weight + bias), in the input's type.
 
@@ -101,7 +101,7 @@ def _checked(
     _check_statistics(norm, input, running)
     operands = Operands(input, weight, bias)
     if left := routing.route(*operands, mean, variance):
-        return leave_to_torch(norm, operands, running, left)
+        return run_fallback(norm, operands, running, left)
     widens = norm.op == "group_norm" and input.device.type != "cpu" and autocast_dtype(input)
     return normalize(norm, operands, running, torch.float32 if widens else input.dtype)[0]
 

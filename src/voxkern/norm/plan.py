@@ -9,28 +9,28 @@ from voxkern.norm.problem import Norm, Problem, statistics_layout
 from voxkern.norm.tiling import add_launch, has_images, split_statistics, tiling
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import constants
 
-_MEASURED_CHANNELS = 32  # by one program. Wider ones leave more pieces than a small input has.
+_MEASURED_CHANNELS = 32  # by one program. Wider ones leave more splits than a small input has.
 _TRACKED_CHANNELS = 128
 _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 
-def plan(problem: Problem, device: Device) -> Pipeline:
+def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
     """Its inputs are the problem's operands. Its outputs are the result, then kept statistics."""
-    pipeline, norm = Pipeline("triton", *problem.operands), problem.norm
-    input, weight, bias, mean, variance, slopes, residual, statistics = pipeline.inputs
-    output = pipeline.output(problem.output)
+    plan, norm = LaunchPlan("triton", *problem.operands), problem.norm
+    input, weight, bias, mean, variance, slopes, residual, statistics = plan.inputs
+    output = plan.output(problem.output)
     remainder = None
     if statistics:
         mean, variance, remainder = split_statistics(statistics)
     elif norm.op != "rms_norm" and not mean:
-        allocate = pipeline.output if problem.keeps_statistics else pipeline.scratch
+        allocate = plan.output if problem.keeps_statistics else plan.scratch
         statistics = allocate(statistics_layout(norm.op, input.layout.shape))
-        mean, variance, remainder = _add_statistics(pipeline, norm, statistics, device)
+        mean, variance, remainder = _add_statistics(plan, norm, statistics, gpu)
 
     tensors = [buffer.layout for buffer in (output, input, residual) if buffer]
     tiled = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, has_images(mean and mean.layout))
@@ -39,32 +39,30 @@ def plan(problem: Problem, device: Device) -> Pipeline:
     if mean:
         kernel, programs = portable.standardize, tiled.tiles
         buffers += slopes, residual, mean, variance, remainder
-    add_launch(pipeline, kernel, programs, buffers, tiled.arguments)
-    pipeline.kernel = tiled.name(kernel)
-    return pipeline
+    add_launch(plan, kernel, programs, buffers, tiled.arguments)
+    plan.kernel = tiled.name(kernel)
+    return plan
 
 
-def plan_statistics(input: Layout, norm: Norm, device: Device) -> Pipeline:
+def plan_statistics(input: TensorMeta, norm: Norm, gpu: GpuSpec) -> LaunchPlan:
     """Only the statistics, as `statistics_layout` has them."""
-    pipeline = Pipeline("triton", input)
-    _add_statistics(
-        pipeline, norm, pipeline.output(statistics_layout(norm.op, input.shape)), device
-    )
-    pipeline.kernel = pipeline.steps[0][0].kernel.__name__  # type: ignore[attr-defined]
-    return pipeline
+    plan = LaunchPlan("triton", input)
+    _add_statistics(plan, norm, plan.output(statistics_layout(norm.op, input.shape)), gpu)
+    plan.kernel = plan.steps[0][0].kernel.__name__  # type: ignore[attr-defined]
+    return plan
 
 
 def plan_tracking(
-    operands: Sequence[Layout | None], norm: Norm, momentum: float, device: Device
-) -> Pipeline:
+    operands: Sequence[TensorMeta | None], norm: Norm, momentum: float, gpu: GpuSpec
+) -> LaunchPlan:
     """It takes the input, its statistics, and the running mean and variance, which it updates.
     Statistics that are None are measured, and are then its output.
     """
-    pipeline = Pipeline("triton", *operands)
-    input, statistics, *running = pipeline.inputs
+    plan = LaunchPlan("triton", *operands)
+    input, statistics, *running = plan.inputs
     if not statistics:
-        statistics = pipeline.output(statistics_layout(norm.op, input.layout.shape))
-        _add_statistics(pipeline, norm, statistics, device)
+        statistics = plan.output(statistics_layout(norm.op, input.layout.shape))
+        _add_statistics(plan, norm, statistics, gpu)
     measured, channels = split_statistics(statistics)[:2], input.layout.shape[1]
     images = measured[0].layout.numel // channels
     count = norm.measured_count(input.layout.shape)
@@ -75,22 +73,22 @@ def plan_tracking(
         "shares": (momentum / images, momentum / images * count / (count - 1)),
     } | constants(TILE=_TRACKED_CHANNELS)
     programs, buffers = ceil_div(channels, _TRACKED_CHANNELS), [*running, *measured]
-    add_launch(pipeline, portable.update_running, programs, buffers, arguments, outputs=2)
-    return pipeline
+    add_launch(plan, portable.update_running, programs, buffers, arguments, outputs=2)
+    return plan
 
 
-def _add_statistics(pipeline: Pipeline, norm: Norm, target: Buffer, device: Device) -> list[Buffer]:
+def _add_statistics(plan: LaunchPlan, norm: Norm, target: Buffer, gpu: GpuSpec) -> list[Buffer]:
     """Means and variances for each channel. Measured apart, channels are read as whole vectors."""
-    input = pipeline.inputs[0].layout
+    input = plan.inputs[0].layout
     dims = norm.measured_dims(len(input.shape))
     reduction = Reduction("var_mean", input, dims, False, torch.float32)
     mean, variance, remainder = split_statistics(target)
     results = [variance, mean, remainder]
-    add_reduction(pipeline, reduction, device, pipeline.inputs[:1], results, _MEASURED_CHANNELS)
+    add_reduction(plan, reduction, gpu, plan.inputs[:1], results, _MEASURED_CHANNELS)
     statistics = [mean, variance, remainder]
     members = input.shape[1] // norm.groups
     if norm.op == "group_norm" and members > 1:
         arguments = {"members": members} | constants(TILE=128)
         programs = input.shape[0] * norm.groups
-        add_launch(pipeline, portable.pool_groups, programs, statistics, arguments, 1, outputs=3)
+        add_launch(plan, portable.pool_groups, programs, statistics, arguments, 1, outputs=3)
     return statistics

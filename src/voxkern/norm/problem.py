@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from voxkern.runtime.activation import IDENTITY, Activation
 from voxkern.runtime.arguments import autocast_dtype, check_tensor
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import IDENTITY, Nonlinearity
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 class Norm(NamedTuple):
     op: str  # the public op's name
     eps: float
-    activation: Nonlinearity = IDENTITY
+    activation: Activation = IDENTITY
     groups: int = 1  # of a group norm
     dim: int = 1  # the channels'
     floor: float = 0.0  # of an RMS norm's mean square
@@ -28,7 +28,7 @@ class Norm(NamedTuple):
 
     @classmethod
     def from_flat(cls, op: str, eps: float, name: str, slope: float, *rest: Any) -> Self:
-        return cls(op, eps, Nonlinearity(name, slope), *rest)
+        return cls(op, eps, Activation(name, slope), *rest)
 
     def measured_dims(self, rank: int) -> tuple[int, ...]:
         """The axes that each channel's statistics span."""
@@ -38,10 +38,10 @@ class Norm(NamedTuple):
         return math.prod([shape[dim] for dim in self.measured_dims(len(shape))])
 
 
-class Measure(NamedTuple):
+class Grouping(NamedTuple):
     """The statistics that a norm needs of its input."""
 
-    groups: int  # of channels
+    channel_groups: int
     whole_batch: bool = False  # and not each image
 
     @classmethod
@@ -50,9 +50,11 @@ class Measure(NamedTuple):
 
     @property
     def norm(self) -> Norm:
-        return Norm("batch_norm" if self.whole_batch else "group_norm", 0.0, groups=self.groups)
+        return Norm(
+            "batch_norm" if self.whole_batch else "group_norm", 0.0, groups=self.channel_groups
+        )
 
-    def statistics(self, shape: Sequence[int]) -> Layout:
+    def statistics(self, shape: Sequence[int]) -> TensorMeta:
         return statistics_layout(self.norm.op, shape)
 
 
@@ -60,48 +62,48 @@ class Problem(NamedTuple):
     """The result is activation(standardized * weight + bias + residual)."""
 
     norm: Norm
-    output: Layout
+    output: TensorMeta
     keeps_statistics: bool  # that it measures, as a second output: see `statistics_layout`
-    input: Layout
-    weight: Layout | None = None  # this and the next three: contiguous, one value a channel
-    bias: Layout | None = None
-    mean: Layout | None = None  # given, and so not measured
-    variance: Layout | None = None
-    slopes: Layout | None = None  # a PReLU's, in place of the activation's one. Any stride.
-    residual: Layout | None = None
-    statistics: Layout | None = None  # that the layer before has measured
+    input: TensorMeta
+    weight: TensorMeta | None = None  # this and the next three: contiguous, one value a channel
+    bias: TensorMeta | None = None
+    mean: TensorMeta | None = None  # given, and so not measured
+    variance: TensorMeta | None = None
+    slopes: TensorMeta | None = None  # a PReLU's, in place of the activation's one. Any stride.
+    residual: TensorMeta | None = None
+    statistics: TensorMeta | None = None  # that the layer before has measured
 
     @property
-    def operands(self) -> tuple[Layout | None, ...]:
+    def operands(self) -> tuple[TensorMeta | None, ...]:
         return self[3:]
 
 
 class Backward(NamedTuple):
     norm: Norm
     wanted: tuple[bool, ...]  # of the input, the weight, the bias and the slopes
-    input: Layout
-    gradient: Layout  # of the output
-    weight: Layout | None = None  # this and the next four are as in `Problem`
-    bias: Layout | None = None
-    mean: Layout | None = None
-    variance: Layout | None = None
-    slopes: Layout | None = None
-    statistics: Layout | None = None  # where they were measured
+    input: TensorMeta
+    gradient: TensorMeta  # of the output
+    weight: TensorMeta | None = None  # this and the next four are as in `Problem`
+    bias: TensorMeta | None = None
+    mean: TensorMeta | None = None
+    variance: TensorMeta | None = None
+    slopes: TensorMeta | None = None
+    statistics: TensorMeta | None = None  # where they were measured
     # Where a residual came before the activation: the output if that tells the activation's
     # gradient, as the next layer saves it anyway, or else the residual.
-    kept: Layout | None = None
-    added: Layout | None = None  # the input's gradient from its other readers
+    kept: TensorMeta | None = None
+    added: TensorMeta | None = None  # the input's gradient from its other readers
 
     @property
-    def operands(self) -> tuple[Layout | None, ...]:
+    def operands(self) -> tuple[TensorMeta | None, ...]:
         return self[2:]
 
-    def results(self) -> list[Layout | None]:
+    def results(self) -> list[TensorMeta | None]:
         """Those that are wanted, and with `kept`, the residual's."""
         per_channel = self.weight, self.bias, self.slopes
         layouts = [
             output_layout(self.input, self.input.dtype),
-            *(found and Layout(found.shape, (1,), found.dtype) for found in per_channel),
+            *(found and TensorMeta(found.shape, (1,), found.dtype) for found in per_channel),
         ]
         wanted = [each if wish else None for each, wish in zip(layouts, self.wanted, strict=True)]
         return [*wanted, self.kept and output_layout(self.input, self.gradient.dtype)]
@@ -116,22 +118,22 @@ def what_is_kept(
     return "output" if norm.activation.keeps_sign and slopes is None else "residual"
 
 
-def output_layout(input: Layout, dtype: torch.dtype) -> Layout:
+def output_layout(input: TensorMeta, dtype: torch.dtype) -> TensorMeta:
     channels_last = len(input.shape) in (4, 5) and input.looks_channels_last()
-    return Layout.dense(input.shape, dtype, channels_last=channels_last)
+    return TensorMeta.dense(input.shape, dtype, channels_last=channels_last)
 
 
-def statistics_layout(op: str, shape: Sequence[int]) -> Layout:
+def statistics_layout(op: str, shape: Sequence[int]) -> TensorMeta:
     """Means, variances, and what the means lost in rounding, for each channel of each image."""
     images = () if op == "batch_norm" else shape[:1]
-    return Layout.dense((3, *images, shape[1]), torch.float32, channels_last=False)
+    return TensorMeta.dense((3, *images, shape[1]), torch.float32, channels_last=False)
 
 
 def check(norm: Norm, input: Tensor, **per_channel: Tensor | None) -> None:
-    least_rank = {"rms_norm": 1, "instance_norm": 3}.get(norm.op, 2)
-    if input.dim() < least_rank:
+    min_rank = {"rms_norm": 1, "instance_norm": 3}.get(norm.op, 2)
+    if input.dim() < min_rank:
         raise (ValueError if norm.op == "instance_norm" else RuntimeError)(
-            f"input must have at least {least_rank} axes, but has shape {tuple(input.shape)}"
+            f"input must have at least {min_rank} axes, but has shape {tuple(input.shape)}"
         )
     channels = input.shape[norm.dim]
     if channels % norm.groups:

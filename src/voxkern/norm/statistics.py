@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.norm.problem import Measure, Norm
+from voxkern.norm.problem import Grouping, Norm
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Layout, fingerprints
-from voxkern.runtime.library import is_compiling, opaque
-from voxkern.runtime.pipeline import Pipeline
-from voxkern.runtime.rehearsal import compile_ahead
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import flat_op, is_compiling
+from voxkern.runtime.precompile import compile_ahead
+from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
 
-def measure(input: Tensor, wanted: Measure) -> Tensor:
+def compute_statistics(input: Tensor, wanted: Grouping) -> Tensor:
     return _statistics(input, *wanted)
 
 
-def measure_unless_given(norm: Norm, input: Tensor, statistics: Tensor | None) -> Tensor:
+def statistics_unless_given(norm: Norm, input: Tensor, statistics: Tensor | None) -> Tensor:
     if statistics is None:
-        return measure(input.detach(), Measure.of(norm, input.shape[1]))
+        return compute_statistics(input.detach(), Grouping.of(norm, input.shape[1]))
     return statistics
 
 
@@ -31,11 +31,11 @@ def track(norm: Norm, input: Tensor, running: Any, statistics: Tensor | None) ->
     """
     mean, variance, momentum = running
     if is_compiling() or not (mean.is_contiguous() and variance.is_contiguous()):
-        statistics = measure_unless_given(norm, input, statistics)
+        statistics = statistics_unless_given(norm, input, statistics)
         _update_in_torch(running, statistics, norm.measured_count(input.shape))
         return statistics
     tensors = input, statistics, mean, variance
-    measured = _cached_tracking(fingerprints(tensors), norm, momentum, input.device)(*tensors)
+    measured = _cached_tracking(cache_keys(tensors), norm, momentum, input.device)(*tensors)
     return measured[0] if statistics is None else statistics
 
 
@@ -53,26 +53,26 @@ def _update_in_torch(running: Any, statistics: Tensor, count: int) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_tracking(tensors: Any, norm: Norm, momentum: float, device: torch.device) -> Pipeline:
+def _cached_tracking(tensors: Any, norm: Norm, momentum: float, device: torch.device) -> LaunchPlan:
     from voxkern.norm.plan import plan_tracking  # imports Triton, which may be missing
 
     return plan_tracking(
-        [key and Layout(*key) for key in tensors], norm, momentum, describe(device)
+        [key and TensorMeta(*key) for key in tensors], norm, momentum, describe(device)
     )
 
 
 def fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
     compile_ahead(_cached_statistics, [input], wanted, input.device)
-    return Measure(*wanted).statistics(input.shape).empty(input.device)
+    return Grouping(*wanted).statistics(input.shape).empty(input.device)
 
 
-@opaque("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", fake_statistics)
+@flat_op("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", fake_statistics)
 def _statistics(input: Tensor, *wanted: Any) -> Tensor:
-    return _cached_statistics(fingerprints([input]), wanted, input.device)(input)[0]
+    return _cached_statistics(cache_keys([input]), wanted, input.device)(input)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_statistics(input: Any, wanted: Any, device: torch.device) -> Pipeline:
+def _cached_statistics(input: Any, wanted: Any, device: torch.device) -> LaunchPlan:
     from voxkern.norm.plan import plan_statistics
 
-    return plan_statistics(Layout(*input[0]), Measure(*wanted).norm, describe(device))
+    return plan_statistics(TensorMeta(*input[0]), Grouping(*wanted).norm, describe(device))

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from voxkern.norm.problem import Norm
 from voxkern.runtime.axes import Axis, axes_of, memory_order, tile_side, vector_width, walk
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Buffer, Pipeline
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 
@@ -46,17 +46,21 @@ class Tiling(NamedTuple):
 
 def split_statistics(statistics: Buffer) -> list[Buffer]:
     whole = statistics.layout
-    each = Layout(whole.shape[1:], whole.strides[1:], whole.dtype)
+    each = TensorMeta(whole.shape[1:], whole.strides[1:], whole.dtype)
     return [statistics.part(each, index * each.numel) for index in range(3)]
 
 
-def has_images(statistics: Layout | None) -> bool:
+def has_images(statistics: TensorMeta | None) -> bool:
     """Whether each image has statistics of its own."""
     return statistics is not None and len(statistics.shape) > 1
 
 
 def tiling(
-    norm: Norm, slopes: Layout | None, tensors: Sequence[Layout], elements: int, per_image: bool
+    norm: Norm,
+    slopes: TensorMeta | None,
+    tensors: Sequence[TensorMeta],
+    elements: int,
+    per_image: bool,
 ) -> Tiling:
     """The first tensor sets the order. A tile stays within one image if `per_image`."""
     shape, image_dims = tensors[0].shape, [0] * per_image
@@ -89,7 +93,7 @@ def tiling(
 
 
 def add_launch(
-    pipeline: Pipeline,
+    plan: LaunchPlan,
     kernel: Any,
     programs: int,
     buffers: Sequence[Any],
@@ -99,10 +103,10 @@ def add_launch(
 ) -> None:
     layouts = tuple(buffer and buffer.layout for buffer in buffers)
     launch = TritonLaunch(kernel, programs, layouts, arguments, warps, outputs=outputs)
-    pipeline.add(launch, *buffers)
+    plan.add(launch, *buffers)
 
 
-def access(tensor: Layout, axes: list[list[Axis]]) -> tuple[bool, int]:
+def access(tensor: TensorMeta, axes: list[list[Axis]]) -> tuple[bool, int]:
     """Whether accesses run along the channels, and their width."""
     pixels, channels, images = axes
     if any(axis.size > 1 and axis.stride == 1 for axis in channels):
@@ -114,7 +118,7 @@ def _tile_shape(
     op: str, pixels: int, channels: int, elements: int, along_channels: bool, per_image: bool
 ) -> tuple[int, int]:
     if not along_channels:
-        widest = 128 if op == "rms_norm" else tile_side(pixels, 1024, least=128)
+        widest = 128 if op == "rms_norm" else tile_side(pixels, 1024, minimum=128)
         across = min(elements // widest, next_power_of_two(channels))
     elif op == "rms_norm":
         across = min(next_power_of_two(channels), elements)

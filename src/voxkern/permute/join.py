@@ -9,19 +9,19 @@ from torch import Tensor
 
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import current_backend
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprints
+from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.library import is_compiling
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
 
-_LEAST_ELEMENTS = 2**22  # PyTorch copies at half speed, but starts sooner
+_MIN_ELEMENTS = 2**22  # PyTorch copies at half speed, but starts sooner
 
 
 def join_channels(*parts: Tensor) -> Tensor:
     """Of batches that match, and have one type."""
     first = parts[0]
-    if is_compiling() or first.numel() < _LEAST_ELEMENTS or first.stride(1) > 1:
+    if is_compiling() or first.numel() < _MIN_ELEMENTS or first.stride(1) > 1:
         return torch.cat(parts, 1)
-    if routing.obstacle_on(first.device, current_backend()):
+    if routing.unsupported_on(first.device, current_backend()):
         return torch.cat(parts, 1)
     return _Join.apply(*parts)  # type: ignore[no-any-return]
 
@@ -30,9 +30,9 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *parts: Tensor) -> Tensor:
         context.channels = [part.shape[1] for part in parts]
-        pipeline = _cached_plan(fingerprints(parts))
-        trace.note("cat", pipeline, *parts)
-        return pipeline(*parts)[0]
+        plan = _cached_plan(cache_keys(parts))
+        trace.note("cat", plan, *parts)
+        return plan(*parts)[0]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
@@ -40,17 +40,17 @@ class _Join(torch.autograd.Function):
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(parts: Sequence[Fingerprint]) -> Pipeline:
+def _cached_plan(parts: Sequence[CacheKey]) -> LaunchPlan:
     from voxkern.permute.plan import copy_launch  # imports Triton, which may be missing
 
-    pipeline = Pipeline("triton", *(Layout(*part) for part in parts))
+    plan = LaunchPlan("triton", *(TensorMeta(*part) for part in parts))
     (images, _, *size), _, dtype, _ = parts[0]
     channels = sum(shape[1] for shape, *_ in parts)
-    joined = pipeline.output(Layout.dense((images, channels, *size), dtype, channels_last=True))
+    joined = plan.output(TensorMeta.dense((images, channels, *size), dtype, channels_last=True))
     first = 0
-    for source in pipeline.inputs:
+    for source in plan.inputs:
         target = joined.part(joined.layout._replace(shape=source.layout.shape), first)
-        pipeline.add(copy_launch(target.layout, source.layout), target, source)
+        plan.add(copy_launch(target.layout, source.layout), target, source)
         first += source.layout.shape[1]
-    pipeline.kernel = "copy_tiles"
-    return pipeline
+    plan.kernel = "copy_tiles"
+    return plan

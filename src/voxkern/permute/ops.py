@@ -9,9 +9,9 @@ from torch import Tensor
 
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import check_tensor, distinct_dims
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
@@ -38,19 +38,19 @@ def _fake(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
     return input.new_empty([input.shape[dim] for dim in dims])
 
 
-@opaque("permute(Tensor input, int[] dims, bool needs_gradient) -> Tensor", _fake)
+@flat_op("permute(Tensor input, int[] dims, bool needs_gradient) -> Tensor", _fake)
 def _permute(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
-    pipeline = _cached_plan(fingerprint(input), dims)
-    trace.note("permute", pipeline, input, backward="triton" * needs_gradient)
-    return pipeline(input)[0]
+    plan = _cached_plan(cache_key(input), dims)
+    trace.note("permute", plan, input, backward="triton" * needs_gradient)
+    return plan(input)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(input: Fingerprint, dims: Sequence[int]) -> Pipeline:
+def _cached_plan(input: CacheKey, dims: Sequence[int]) -> LaunchPlan:
     from voxkern.permute.plan import plan  # imports Triton, which may be missing
 
     shape, strides = (tuple(values[dim] for dim in dims) for values in input[:2])
-    return plan(Layout(shape, strides, *input[2:]))
+    return plan(TensorMeta(shape, strides, *input[2:]))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -72,8 +72,8 @@ _differentiable = applier(_Differentiable)
 def contiguous(tensor: Tensor) -> Tensor:
     """The same values with a new tensor's strides, unit axes included. Autograd does not see it."""
     if tensor.is_contiguous():
-        dense = Layout.dense(tensor.shape, tensor.dtype, channels_last=False)
+        dense = TensorMeta.dense(tensor.shape, tensor.dtype, channels_last=False)
         return tensor.as_strided(dense.shape, dense.strides)
     if routing.cannot_run_triton(tensor):
         return tensor.contiguous()
-    return _cached_plan(fingerprint(tensor), range(tensor.dim()))(tensor)[0]
+    return _cached_plan(cache_key(tensor), range(tensor.dim()))(tensor)[0]

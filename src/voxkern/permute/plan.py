@@ -11,8 +11,8 @@ import triton.language as tl
 
 from voxkern.permute.portable import copy_tiles
 from voxkern.runtime.axes import Axis, axes_of, memory_order, merged, tile_side, vector_width, walk
-from voxkern.runtime.layout import VECTOR_BYTES, Layout, ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,22 +33,22 @@ class Tile:
     offset: tl.dtype
 
 
-def plan(source: Layout, result: Layout | None = None) -> Pipeline:
+def plan(source: TensorMeta, result: TensorMeta | None = None) -> LaunchPlan:
     """A copy of a non-empty tensor, which by default is contiguous."""
-    pipeline = Pipeline("triton", source)
-    target = pipeline.output(
-        result or Layout.dense(source.shape, source.dtype, channels_last=False)
+    plan = LaunchPlan("triton", source)
+    target = plan.output(
+        result or TensorMeta.dense(source.shape, source.dtype, channels_last=False)
     )
     launch = copy_launch(target.layout, source)
-    pipeline.add(launch, target, *pipeline.inputs)
+    plan.add(launch, target, *plan.inputs)
     tile = launch.arguments["TILE"].value
-    pipeline.kernel = f"copy_tiles {tile.rows}x{tile.columns}" + " turned" * tile.turned
-    return pipeline
+    plan.kernel = f"copy_tiles {tile.rows}x{tile.columns}" + " turned" * tile.turned
+    return plan
 
 
 def copy_launch(
-    target: Layout,
-    source: Layout,
+    target: TensorMeta,
+    source: TensorMeta,
     *,
     border: Sequence[tuple[int, int]] = (),
     flipped: Container[int] = (),
@@ -98,7 +98,7 @@ def copy_launch(
     return TritonLaunch(copy_tiles, programs, tensors, arguments, warps)
 
 
-def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], list[int]]:
+def _group_axes(target: TensorMeta, source: TensorMeta) -> tuple[list[int], list[int], list[int]]:
     """Columns, rows and batch, each innermost first. Both sides should get long runs."""
     dims = range(len(target.shape))
     inner_first = memory_order(target, dims)
@@ -140,13 +140,13 @@ def _group_axes(target: Layout, source: Layout) -> tuple[list[int], list[int], l
         free.remove(dim)
 
 
-def _is_shuffle(source: Layout, columns: list[int]) -> bool:
+def _is_shuffle(source: TensorMeta, columns: list[int]) -> bool:
     """Like a pixel shuffle: single elements, each of which would take a division for every axis."""
     axes = merged(axes_of(source, columns))
     return len(axes) > 4 and axes[0].stride != 1
 
 
-def _split_columns(target: Layout, dims: list[int]) -> tuple[list[int], list[int]]:
+def _split_columns(target: TensorMeta, dims: list[int]) -> tuple[list[int], list[int]]:
     """The outer axes become rows, whose offsets all columns share."""
     sizes = itertools.accumulate((target.shape[dim] for dim in dims), operator.mul)
     count = 1 + sum(size < 2 * _SHUFFLE_COLUMNS for size in sizes)

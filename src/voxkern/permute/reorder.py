@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from voxkern.runtime import routing, trace
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
+from voxkern.runtime import torch_internals as internals
+from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.library import applier, is_compiling
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 def reordered(tensor: Tensor, inner_first: Sequence[int], copies: bool = False) -> Tensor:
     """Dense, in this order. Unless it `copies`, a tensor that lies so is returned as it is."""
     if is_compiling():  # the compiler fuses the copy into a neighbour, or finds that it needs none
-        layout = Layout.ordered(tensor.shape, tensor.dtype, inner_first)
+        layout = TensorMeta.ordered(tensor.shape, tensor.dtype, inner_first)
         return layout.empty(tensor.device).copy_(tensor)
     if not copies and tensor.stride() == _strides(tensor.shape, inner_first):
         return tensor
@@ -40,7 +41,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if not torch._C._has_storage(gradient) or routing.obstacle(gradient, any_dtype=True):
+        if not internals.has_storage(gradient) or routing.unsupported(gradient, any_dtype=True):
             order = context.inner_first[::-1]  # as for a batch of gradients, in PyTorch's own ops
             back = [order.index(axis) for axis in range(len(order))]
             return gradient.permute(order).contiguous().permute(back), None
@@ -52,26 +53,26 @@ _differentiable = applier(_Differentiable)
 
 def _copied(tensor: Tensor, inner_first: Sequence[int]) -> Tensor:
     if tensor.dim() < 2 or tensor.numel() == 0 or routing.cannot_run_triton(tensor):
-        layout = Layout.ordered(tensor.shape, tensor.dtype, inner_first)
+        layout = TensorMeta.ordered(tensor.shape, tensor.dtype, inner_first)
         return layout.empty(tensor.device).copy_(tensor)
-    pipeline = _cached_plan(fingerprint(tensor), inner_first)
-    trace.note("copy", pipeline, tensor, fused="layout")
-    return pipeline(tensor)[0]
+    plan = _cached_plan(cache_key(tensor), inner_first)
+    trace.note("copy", plan, tensor, fused="layout")
+    return plan(tensor)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _strides(shape: Sequence[int], inner_first: Sequence[int]) -> tuple[int, ...]:
-    return Layout.ordered(shape, torch.float32, inner_first).strides
+    return TensorMeta.ordered(shape, torch.float32, inner_first).strides
 
 
 @functools.lru_cache(maxsize=4096)
 def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    return Layout(shape, strides, torch.float32).inner_first()
+    return TensorMeta(shape, strides, torch.float32).inner_first()
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(source: Fingerprint, inner_first: Sequence[int]) -> Pipeline:
+def _cached_plan(source: CacheKey, inner_first: Sequence[int]) -> LaunchPlan:
     from voxkern.permute.plan import plan  # imports Triton, which may be missing
 
-    layout = Layout(*source)
-    return plan(layout, Layout.ordered(layout.shape, layout.dtype, inner_first))
+    layout = TensorMeta(*source)
+    return plan(layout, TensorMeta.ordered(layout.shape, layout.dtype, inner_first))

@@ -7,18 +7,18 @@ from voxkern.norm.tiling import Tile, access, add_launch
 from voxkern.pointwise.problem import Operand, Problem
 from voxkern.pointwise.source import kernel
 from voxkern.runtime.axes import Axis, memory_order, tile_side, walk
-from voxkern.runtime.layout import ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.strided import Strided
+from voxkern.runtime.tensor_meta import ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, constants, index_type
 
 _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
-_LEAST_IMAGE_PIXELS = 32  # for tiles that stay within one image
+_MIN_IMAGE_PIXELS = 32  # for tiles that stay within one image
 
 Groups = tuple[list[int], list[int], list[int]]  # pixel, channel and image axes, innermost first
 
 
-def plan(problem: Problem) -> Pipeline:
+def plan(problem: Problem) -> LaunchPlan:
     """Its inputs are the operands."""
     output = problem.output
     tensors = Operand(Strided.of(*output[:2]), output.dtype, output.aligned), *problem.operands
@@ -46,15 +46,13 @@ def plan(problem: Problem) -> Pipeline:
         "axes": tuple(tuple(map(walk, axes)) for axes in walks),
     } | constants(TILE=tile)
 
-    pipeline = Pipeline("triton", *(operand.memory for operand in problem.operands))
+    plan = LaunchPlan("triton", *(operand.memory for operand in problem.operands))
     code = kernel(problem.instructions, (f"store{kinds[0]}", *(f"load{k}" for k in kinds[1:])))
     programs = images * ceil_div(pixels, sides[0]) * ceil_div(channels, sides[1])
     warps = 4 if math.prod(sides) <= _TILE_ELEMENTS else 8
-    add_launch(
-        pipeline, code, programs, [pipeline.output(output), *pipeline.inputs], arguments, warps
-    )
-    pipeline.kernel = f"pointwise {sides[0]}x{sides[1]}"
-    return pipeline
+    add_launch(plan, code, programs, [plan.output(output), *plan.inputs], arguments, warps)
+    plan.kernel = f"pointwise {sides[0]}x{sides[1]}"
+    return plan
 
 
 def _group_axes(problem: Problem, tensors: Sequence[Operand]) -> Groups:
@@ -72,7 +70,7 @@ def _group_axes(problem: Problem, tensors: Sequence[Operand]) -> Groups:
     # An operand for each image and channel, such as a norm's statistics, is then loaded as a row.
     per_image = (
         channel > 0
-        and math.prod(shape[dim] for dim in others) >= _LEAST_IMAGE_PIXELS
+        and math.prod(shape[dim] for dim in others) >= _MIN_IMAGE_PIXELS
         and any(
             tensor.strided.axes[0] and not any(tensor.strided.axes[dim] for dim in others)
             for tensor in tensors[1:]
@@ -104,6 +102,6 @@ def _tile_shape(
         wider = _TILE_ELEMENTS // max(next_power_of_two(pixels), 16)  # few pixels fill no tall tile
         across = max(tile_side(channels, 128), min(wider, next_power_of_two(channels)))
     else:
-        widest = 64 if True in along_channels else tile_side(pixels, 1024, least=128)
+        widest = 64 if True in along_channels else tile_side(pixels, 1024, minimum=128)
         across = min(_TILE_ELEMENTS // widest, next_power_of_two(channels))
     return max(_TILE_ELEMENTS // across, 1), across

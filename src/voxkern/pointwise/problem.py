@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from voxkern.runtime.layout import Layout
 from voxkern.runtime.strided import Strided
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 class Operand(NamedTuple):
@@ -16,8 +16,8 @@ class Operand(NamedTuple):
     aligned: bool
 
     @property
-    def memory(self) -> Layout:
-        return Layout((self.strided.span,), (1,), self.dtype, self.aligned)
+    def memory(self) -> TensorMeta:
+        return TensorMeta((self.strided.span,), (1,), self.dtype, self.aligned)
 
 
 class Instruction(NamedTuple):
@@ -29,12 +29,12 @@ class Problem(NamedTuple):
     """The result is that of the last instruction. All arithmetic is in fp32."""
 
     shape: tuple[int, ...]
-    output: Layout  # of that shape, or else with the summed axis as a unit axis
+    output: TensorMeta  # of that shape, or else with the summed axis as a unit axis
     operands: tuple[Operand, ...]
     scalars: tuple[float, ...]
     instructions: tuple[Instruction, ...]
     summed_axis: int | None
 
 
-MOST_SUMMED = 8192  # a tile holds the whole axis
-MOST_OPERANDS = 24
+MAX_SUMMED = 8192  # a tile holds the whole axis
+MAX_OPERANDS = 24

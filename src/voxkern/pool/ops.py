@@ -8,14 +8,14 @@ from torch import Tensor
 
 from voxkern.permute.ops import contiguous
 from voxkern.pool import reference
-from voxkern.pool.problem import MOST_TAPS, Problem, Window, output_shape, parse_window
+from voxkern.pool.problem import MAX_TAPS, Problem, Window, output_shape, parse_window
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
-from voxkern.runtime.backend import LeftToTorch, current_backend, decline
+from voxkern.runtime.backend import Fallback, current_backend, fall_back
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
 
@@ -49,13 +49,13 @@ def _batched(volume: Tensor) -> Tensor:
 
 def _pool(input: Tensor, window: Window, indices: bool) -> Any:
     left = routing.route(input)
-    if not left and window.taps > MOST_TAPS:
-        left = decline(current_backend(), f"the window has over {MOST_TAPS:,} taps")
+    if not left and window.taps > MAX_TAPS:
+        left = fall_back(current_backend(), f"the window has over {MAX_TAPS:,} taps")
     return pool(input, window, indices, left)
 
 
 def pool(
-    input: Tensor, window: Window, indices: bool, left: LeftToTorch | None, passes: bool = False
+    input: Tensor, window: Window, indices: bool, left: Fallback | None, passes: bool = False
 ) -> Any:
     """For arguments that are known to be right. The result, and then any indices.
 
@@ -89,7 +89,7 @@ class _Differentiable(torch.autograd.Function):
             output, found = reference.max_pool(input, window, indices=True)
             taps, rest = reference.taps_of(found, input.shape[2:], window), [found] * indices
         context.save_for_backward(taps)
-        context.call = window, input.shape, Layout.of_fake(input).looks_channels_last(), ours
+        context.call = window, input.shape, TensorMeta.of_fake(input).looks_channels_last(), ours
         context.passes = passes
         context.set_materialize_grads(False)
         return output, *rest, *[input] * passes
@@ -110,25 +110,27 @@ _differentiable = applier(_Differentiable)
 
 
 def _fake(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
-    problem = Problem(Layout.of_fake(input), Window(*window))
+    problem = Problem(TensorMeta.of_fake(input), Window(*window))
     dtypes = [input.dtype] + [problem.window.tap_dtype] * taps + [torch.int64] * indices
     return [problem.output()._replace(dtype=dtype).empty(input.device) for dtype in dtypes]
 
 
-@opaque(f"max_pool(Tensor input, bool taps, bool indices, {_WINDOW}) -> Tensor[]", _fake)
+@flat_op(f"max_pool(Tensor input, bool taps, bool indices, {_WINDOW}) -> Tensor[]", _fake)
 def _forward(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
-    pipeline = _cached_plan(fingerprint(input), window, taps, indices, input.device)
-    trace.note("max_pool3d", pipeline, input, backward="triton" * taps)
-    return pipeline(input)
+    plan = _cached_plan(cache_key(input), window, taps, indices, input.device)
+    trace.note("max_pool3d", plan, input, backward="triton" * taps)
+    return plan(input)
 
 
 def _fake_gradient(
     gradient: Tensor, taps: Tensor, added: Any, shape: tuple[int, ...], channels_last: bool, *_: Any
 ) -> Tensor:
-    return Layout.dense(shape, gradient.dtype, channels_last=channels_last).empty(gradient.device)
+    return TensorMeta.dense(shape, gradient.dtype, channels_last=channels_last).empty(
+        gradient.device
+    )
 
 
-@opaque(
+@flat_op(
     "max_pool_gradient(Tensor gradient, Tensor taps, Tensor? added, SymInt[] shape, "
     f"bool channels_last, {_WINDOW}) -> Tensor",
     _fake_gradient,
@@ -142,34 +144,34 @@ def _backward(
     *window: Any,
 ) -> Tensor:
     adds = added is not None
-    pipeline = _cached_gradient_plan(shape, gradient.dtype, channels_last, window, adds)
-    trace.note("max_pool3d gradient", pipeline, gradient, fused="add" * adds)
+    plan = _cached_gradient_plan(shape, gradient.dtype, channels_last, window, adds)
+    trace.note("max_pool3d gradient", plan, gradient, fused="add" * adds)
     added = None if added is None else _dense(added, channels_last)
-    return pipeline(_dense(gradient, channels_last), _dense(taps, channels_last), added)[0]
+    return plan(_dense(gradient, channels_last), _dense(taps, channels_last), added)[0]
 
 
 def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """Its memory, dense and aligned."""
     dense = contiguous(tensor.movedim(1, -1) if channels_last else tensor)
-    return dense if Layout.of(dense).aligned else dense.clone()
+    return dense if TensorMeta.of(dense).aligned else dense.clone()
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    input: Fingerprint, window: tuple[Any, ...], taps: bool, indices: bool, device: torch.device
-) -> Pipeline:
+    input: CacheKey, window: tuple[Any, ...], taps: bool, indices: bool, device: torch.device
+) -> LaunchPlan:
     from voxkern.pool.plan import plan  # imports Triton, which may be missing
 
     return plan(
-        Problem(Layout(*input), Window(*window)), describe(device), taps=taps, indices=indices
+        Problem(TensorMeta(*input), Window(*window)), describe(device), taps=taps, indices=indices
     )
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
     shape: tuple[int, ...], dtype: torch.dtype, last: bool, window: tuple[Any, ...], adds: bool
-) -> Pipeline:
+) -> LaunchPlan:
     from voxkern.pool.plan import plan_gradient
 
-    input = Layout.dense(shape, dtype, channels_last=last)
+    input = TensorMeta.dense(shape, dtype, channels_last=last)
     return plan_gradient(Problem(input, Window(*window)), adds)

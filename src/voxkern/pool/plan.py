@@ -10,15 +10,15 @@ import triton.language as tl
 from voxkern.pool.portable import max_pool, max_pool_gradient
 from voxkern.pool.problem import Problem, Window
 from voxkern.runtime.axes import axes_of, divisor, tile_side, vector_width, walk
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _WARPS = 4
 _THREADS = 32 * _WARPS
-_MOST_UNROLLED_LOADS = 56  # past this, compiling takes too long
-_MOST_SHARED_PLANES = 4  # each takes a tile of registers
+_MAX_UNROLLED_LOADS = 56  # past this, compiling takes too long
+_MAX_SHARED_PLANES = 4  # each takes a tile of registers
 _BAND = 4  # rows
 _BAND_REGISTERS = 96  # left to itself, ptxas saves registers by waiting for each load
 _SM120_REGISTERS = 128  # left to itself, Triton 3.6's ptxas spills a few there
@@ -68,70 +68,70 @@ class Tile:
         return self.pixels, self.channels * self.band
 
 
-def plan(problem: Problem, device: Device, *, taps: bool, indices: bool) -> Pipeline:
+def plan(problem: Problem, gpu: GpuSpec, *, taps: bool, indices: bool) -> LaunchPlan:
     """Its outputs are the maxima, then the taps and the indices if they are asked for."""
     input, output, window = problem.input, problem.output(), problem.window
-    pipeline = Pipeline("triton", input)
+    plan = LaunchPlan("triton", input)
     dtypes = input.dtype, taps and window.tap_dtype, indices and torch.int64
-    buffers = [pipeline.output(output._replace(dtype=dtype)) if dtype else None for dtype in dtypes]
+    buffers = [plan.output(output._replace(dtype=dtype)) if dtype else None for dtype in dtypes]
 
     sweep = _Sweep(input, output, window, input.looks_channels_last())
     # A GPU issues single-element loads too slowly to repeat them for each row that needs them.
     slides = window.stride[1] == window.dilation[1] == 1 and window.size[1] > 1
     band = _BAND if slides and not sweep.channels_last else 1
     shared = window.size[0] - window.stride[0]
-    shared = shared if window.dilation[0] == 1 and 0 < shared <= _MOST_SHARED_PLANES else 0
+    shared = shared if window.dilation[0] == 1 and 0 < shared <= _MAX_SHARED_PLANES else 0
     fresh = window.size[0] - shared
     loads = (band - 1 + window.size[1]) * window.size[2]
     tile = replace(
         sweep.tile(plain_pixels=_THREADS),
-        unrolled=loads * (1 + shared) <= _MOST_UNROLLED_LOADS,
+        unrolled=loads * (1 + shared) <= _MAX_UNROLLED_LOADS,
         band=band,
         shared_planes=shared,
-        unrolled_planes=fresh if window.size[0] * loads <= _MOST_UNROLLED_LOADS else 1,
+        unrolled_planes=fresh if window.size[0] * loads <= _MAX_UNROLLED_LOADS else 1,
     )
     # A longer march shares more planes, but leaves fewer programs to fill the GPU.
-    segments = ceil_div(32 * device.processors, sweep.tiles(tile))
+    segments = ceil_div(32 * gpu.sms, sweep.tiles(tile))
     planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
 
     registers = _BAND_REGISTERS if band > 1 and not (taps or indices) else None
-    if sweep.channels_last and device.architecture == "sm_120":
+    if sweep.channels_last and gpu.architecture == "sm_120":
         registers = _SM120_REGISTERS
     programs, arguments = sweep.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
     launch = TritonLaunch(
         max_pool, programs, tensors, arguments, _WARPS, outputs=3, registers=registers
     )
-    pipeline.add(launch, *buffers, *pipeline.inputs)
-    pipeline.kernel = "max_pool {}x{}x{}".format(*tile.shape, planes)
-    return pipeline
+    plan.add(launch, *buffers, *plan.inputs)
+    plan.kernel = "max_pool {}x{}x{}".format(*tile.shape, planes)
+    return plan
 
 
-def plan_gradient(problem: Problem, adds: bool = False) -> Pipeline:
+def plan_gradient(problem: Problem, adds: bool = False) -> LaunchPlan:
     """Its inputs are the output's gradient and the taps, both laid out as the output is, and a
     gradient that it `adds`, laid out as its result is.
     """
     pooled, window, last = problem.output(), problem.window, problem.input.looks_channels_last()
     taps = pooled._replace(dtype=window.tap_dtype)
-    result = Layout.dense(problem.input.shape, pooled.dtype, channels_last=last)
+    result = TensorMeta.dense(problem.input.shape, pooled.dtype, channels_last=last)
     added = result if adds else None
-    pipeline = Pipeline("triton", pooled, taps, added)
-    pipeline.kernel, output = "max_pool_gradient", pipeline.output(result)
+    plan = LaunchPlan("triton", pooled, taps, added)
+    plan.kernel, output = "max_pool_gradient", plan.output(result)
 
     sweep = _Sweep(pooled, output.layout, window, last)
     tile = replace(
         sweep.tile(plain_pixels=2 * _THREADS),
-        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MOST_UNROLLED_LOADS // 4,
+        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MAX_UNROLLED_LOADS // 4,
         planes=4 if last or window.stride[0] == 1 else 8,
     )
     programs, arguments = sweep.arguments("pooled", tile, tile.planes)
     tensors = result, pooled, taps, added
-    pipeline.add(
+    plan.add(
         TritonLaunch(max_pool_gradient, programs, tensors, arguments, _WARPS),
         output,
-        *pipeline.inputs,
+        *plan.inputs,
     )
-    return pipeline
+    return plan
 
 
 def _geometry(window: Window, band: int = 1) -> Geometry:
@@ -143,8 +143,8 @@ def _geometry(window: Window, band: int = 1) -> Geometry:
 class _Sweep:
     """A kernel's walk over the dense tensor that it writes, and the one that it reads meanwhile."""
 
-    source: Layout
-    target: Layout
+    source: TensorMeta
+    target: TensorMeta
     window: Window
     channels_last: bool
 
@@ -169,7 +169,7 @@ class _Sweep:
                 vector_width(layout, axes_of(layout, [1]), axes_of(layout, [0, 2, 3, 4]))
                 for layout in (self.source, self.target)
             )
-            channels = tile_side(self.channels, 64, least=8)
+            channels = tile_side(self.channels, 64, minimum=8)
             pixels = _THREADS * min(read, write) // channels
         reach = max(self.window.size) * max(self.window.dilation) + 4 * max(self.window.stride)
         index = index_type(

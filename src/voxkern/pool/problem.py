@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from voxkern.runtime.arguments import Sizes, integers
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
-MOST_TAPS = 2**30  # the kernels add two taps in 32 bits
+MAX_TAPS = 2**30  # the kernels add two taps in 32 bits
 
 
 class Window(NamedTuple):
@@ -29,16 +29,16 @@ class Window(NamedTuple):
         """A tap is a position in the window, counted flat. The backward pass needs no more."""
         if self.taps <= 2**15:
             return torch.int8 if self.taps <= 2**7 else torch.int16
-        return torch.int32 if self.taps <= MOST_TAPS else torch.int64
+        return torch.int32 if self.taps <= MAX_TAPS else torch.int64
 
 
 def parse_window(
     kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Window:
-    size = integers("kernel_size", kernel_size, 3, least=1)
+    size = integers("kernel_size", kernel_size, 3, minimum=1)
     unset = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
-    strides = size if unset else integers("stride", stride, 3, least=1)
-    paddings = integers("padding", padding, 3, least=0)
+    strides = size if unset else integers("stride", stride, 3, minimum=1)
+    paddings = integers("padding", padding, 3, minimum=0)
     for axis in range(3):
         if paddings[axis] > size[axis] // 2:
             raise RuntimeError(
@@ -46,7 +46,7 @@ def parse_window(
             )
     if not isinstance(ceil_mode, bool):
         raise TypeError(f"ceil_mode must be a bool, but got {ceil_mode!r}")
-    return Window(size, strides, paddings, integers("dilation", dilation, 3, least=1), ceil_mode)
+    return Window(size, strides, paddings, integers("dilation", dilation, 3, minimum=1), ceil_mode)
 
 
 def output_shape(input: Sequence[int], window: Window) -> tuple[int, ...]:
@@ -73,9 +73,9 @@ def output_shape(input: Sequence[int], window: Window) -> tuple[int, ...]:
 
 
 class Problem(NamedTuple):
-    input: Layout  # 5D
+    input: TensorMeta  # 5D
     window: Window
 
-    def output(self) -> Layout:
+    def output(self) -> TensorMeta:
         shape, last = output_shape(self.input.shape, self.window), self.input.looks_channels_last()
-        return Layout.dense(shape, self.input.dtype, channels_last=last)
+        return TensorMeta.dense(shape, self.input.dtype, channels_last=last)

@@ -13,9 +13,9 @@ from voxkern.reduce.problem import Problem
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims, real
 from voxkern.runtime.device import describe
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 Dims = tuple[int, ...]
 
@@ -223,11 +223,11 @@ _differentiable = applier(_Differentiable)
 def _fake(
     input: Tensor, op: str, dims: Dims, keepdim: bool, dtype: torch.dtype, *_: Any
 ) -> list[Tensor]:
-    output = Problem(op, Layout.of_fake(input), dims, keepdim, dtype).output()
+    output = Problem(op, TensorMeta.of_fake(input), dims, keepdim, dtype).output()
     return [output.empty(input.device) for _ in range(1 + (op == "var_mean"))]
 
 
-@opaque(
+@flat_op(
     "reduce(Tensor input, str op, int[] dims, bool keepdim, ScalarType dtype, float correction, "
     "bool needs_gradient) -> Tensor[]",
     _fake,
@@ -241,27 +241,31 @@ def _forward(
     correction: float,
     needs_gradient: bool,
 ) -> list[Tensor]:
-    pipeline = _cached_plan(input.device, op, fingerprint(input), dims, keepdim, dtype, correction)
+    plan = _cached_plan(input.device, op, cache_key(input), dims, keepdim, dtype, correction)
     backward = "torch" if op in ("sum", "mean") else "triton"
-    trace.note(op, pipeline, input, backward=backward * needs_gradient)
-    return pipeline(input)
+    trace.note(op, plan, input, backward=backward * needs_gradient)
+    return plan(input)
 
 
 def _fake_gradient(input: Tensor) -> Tensor:
-    return Problem("", Layout.of_fake(input), (), False, input.dtype).gradient().empty(input.device)
+    return (
+        Problem("", TensorMeta.of_fake(input), (), False, input.dtype)
+        .gradient()
+        .empty(input.device)
+    )
 
 
-@opaque(
+@flat_op(
     "peak_gradient(Tensor gradient, Tensor input, Tensor peaks, int[] dims) -> Tensor",
     lambda gradient, input, *_: _fake_gradient(input),
 )
 def _peak_gradient(gradient: Tensor, input: Tensor, peaks: Tensor, dims: Dims) -> Tensor:
     peaks = peaks.contiguous()
-    count = _cached_plan(input.device, "ties", fingerprint(input), dims, False, torch.float32)
+    count = _cached_plan(input.device, "ties", cache_key(input), dims, False, torch.float32)
     return _spread(input, dims, 0, peaks, count(input, peaks)[0], gradient, None)
 
 
-@opaque(
+@flat_op(
     "moments_gradient(Tensor? of_variance, Tensor? of_mean, Tensor input, int[] dims, "
     "float correction) -> Tensor",
     lambda of_variance, of_mean, input, *_: _fake_gradient(input),
@@ -271,7 +275,7 @@ def _moments_gradient(
 ) -> Tensor:
     means = None
     if of_variance is not None:  # anew: the forward pass's were rounded to the input's type
-        average = _cached_plan(input.device, "mean", fingerprint(input), dims, False, torch.float32)
+        average = _cached_plan(input.device, "mean", cache_key(input), dims, False, torch.float32)
         (means,) = average(input)
     return _spread(input, dims, correction, means, None, of_variance, of_mean)
 
@@ -279,22 +283,22 @@ def _moments_gradient(
 def _spread(input: Tensor, dims: Dims, correction: float, *per_result: Tensor | None) -> Tensor:
     tensors = [None if tensor is None else tensor.contiguous() for tensor in per_result]
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
-    pipeline = _cached_gradient_plan(fingerprint(input), dims, correction, dtypes)
-    return pipeline(input, *tensors)[0]
+    plan = _cached_gradient_plan(cache_key(input), dims, correction, dtypes)
+    return plan(input, *tensors)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(device: torch.device, op: str, input: Fingerprint, *rest: Any) -> Pipeline:
+def _cached_plan(device: torch.device, op: str, input: CacheKey, *rest: Any) -> LaunchPlan:
     from voxkern.reduce.plan import plan  # imports Triton, which may be missing
 
-    return plan(Problem(op, Layout(*input), *rest), describe(device))
+    return plan(Problem(op, TensorMeta(*input), *rest), describe(device))
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
-    input: Fingerprint, dims: Dims, correction: float, dtypes: tuple[torch.dtype | None, ...]
-) -> Pipeline:
+    input: CacheKey, dims: Dims, correction: float, dtypes: tuple[torch.dtype | None, ...]
+) -> LaunchPlan:
     from voxkern.reduce.plan import plan_gradient
 
-    problem = Problem("gradient", Layout(*input), dims, False, input[2], correction)
+    problem = Problem("gradient", TensorMeta(*input), dims, False, input[2], correction)
     return plan_gradient(problem, dtypes)

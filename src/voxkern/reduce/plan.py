@@ -10,12 +10,12 @@ from voxkern.reduce import portable
 from voxkern.reduce.problem import Problem
 from voxkern.reduce.tiling import Source, Tiling, for_variance, single_step, sparing_passes
 from voxkern.runtime.axes import Axis, axes_of, extent, memory_order, vector_width, walk
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
-_PIECE_DTYPES = {  # of what a pass leaves for the next; by default, one fp32 value
+_SPLIT_DTYPES = {  # of what a pass leaves for the next; by default, one fp32 value
     "argmax": (torch.float32, torch.int64),
     "argmin": (torch.float32, torch.int64),
     "var_mean": (torch.float32,) * 3,
@@ -28,83 +28,81 @@ class _Pass(NamedTuple):
     inputs: list[Any]
     outputs: list[Any]
     out_axes: list[Axis]  # for the kept index
-    piece_stride: int
+    split_stride: int
     weight: int  # the input's elements behind each one that this pass reads
 
 
-def plan(problem: Problem, device: Device) -> Pipeline:
+def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
     """Its inputs are the tensor, and for "ties" the peaks. `var_mean` has two outputs."""
     peaks = problem.output()._replace(dtype=problem.input.dtype, aligned=False)
-    pipeline = Pipeline("triton", problem.input, *[peaks] * (problem.op == "ties"))
-    results = [pipeline.output(problem.output()) for _ in range(1 + (problem.op == "var_mean"))]
-    pipeline.kernel = add_reduction(pipeline, problem, device, pipeline.inputs, results)
-    return pipeline
+    plan = LaunchPlan("triton", problem.input, *[peaks] * (problem.op == "ties"))
+    results = [plan.output(problem.output()) for _ in range(1 + (problem.op == "var_mean"))]
+    plan.kernel = add_reduction(plan, problem, gpu, plan.inputs, results)
+    return plan
 
 
 def add_reduction(
-    pipeline: Pipeline,
+    plan: LaunchPlan,
     problem: Problem,
-    device: Device,
+    gpu: GpuSpec,
     inputs: list[Any],
     results: list[Any],
     widest: int | None = None,
 ) -> str:
     """Add its passes to any pipeline, and return the name of their kernel and tile.
 
-    `widest` limits the kept side of a variance's tile, and so the first pass's pieces.
+    `widest` limits the kept side of a variance's tile, and so the first pass's splits.
     """
     source, weight = _input_source(problem), 1
     if problem.op == "var_mean":
-        tiling = for_variance(source, device, _most_steps(problem), widest)
+        tiling = for_variance(source, gpu, _max_steps(problem), widest)
     else:
-        tiling = sparing_passes(source, device, _most_steps(problem))
+        tiling = sparing_passes(source, gpu, _max_steps(problem))
     name = (
         f"{tiling.tile.kept}x{tiling.tile.reduced}"
-        + f" in {tiling.pieces} pieces" * tiling.tile.split
+        + f" in {tiling.splits} splits" * tiling.tile.is_split
     )
 
-    while tiling.tile.split:
+    while tiling.tile.is_split:
         # The longer axis goes innermost, which suits both these stores and the next pass.
-        shape = kept, pieces = extent(source.kept), tiling.pieces
-        strides = (1, kept) if kept > pieces else (pieces, 1)
-        dtypes = _PIECE_DTYPES.get(problem.op, (torch.float32,))
-        outputs = [pipeline.scratch(Layout(shape, strides, dtype)) for dtype in dtypes]
+        shape = kept, splits = extent(source.kept), tiling.splits
+        strides = (1, kept) if kept > splits else (splits, 1)
+        dtypes = _SPLIT_DTYPES.get(problem.op, (torch.float32,))
+        outputs = [plan.scratch(TensorMeta(shape, strides, dtype)) for dtype in dtypes]
         layout = outputs[0].layout
         left = Source(layout, axes_of(layout, [0]), axes_of(layout, [1]))
-        _add(
-            pipeline, problem, _Pass(source, tiling, inputs, outputs, left.kept, strides[1], weight)
-        )
-        source, inputs, weight = left, outputs, weight * tiling.piece_length
+        _add(plan, problem, _Pass(source, tiling, inputs, outputs, left.kept, strides[1], weight))
+        source, inputs, weight = left, outputs, weight * tiling.split_length
         tiling = single_step(source)
 
     out_axes = _result_axes(problem)
     write = min(vector_width(problem.output(), out_axes), tiling.tile.kept)
     tiling = tiling._replace(tile=replace(tiling.tile, write=write))
-    kernel = _add(pipeline, problem, _Pass(source, tiling, inputs, results, out_axes, 0, weight))
+    kernel = _add(plan, problem, _Pass(source, tiling, inputs, results, out_axes, 0, weight))
     return f"{kernel.__name__} {name}"
 
 
-def _most_steps(problem: Problem) -> int:
+def _max_steps(problem: Problem) -> int:
     """A lane adds one element after another, so its error grows with their number."""
     if problem.input.dtype.itemsize == 2:
         return 256
     return 16 if problem.op == "var_mean" else 64
 
 
-def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
+def _add(plan: LaunchPlan, problem: Problem, step: _Pass) -> Any:
     """Add one pass, and return its kernel."""
     op, inputs, outputs, tile = problem.op, step.inputs, step.outputs, step.tiling.tile
-    arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "piece_stride": step.piece_stride}
+    arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "split_stride": step.split_stride}
     if op == "var_mean":
         kernel, outputs, inputs = portable.moments, [*outputs, None][:3], [*inputs, None, None][:3]
-        # A lane's squares about an outlier are up to twice its steps times the whole piece's.
-        steps = step.tiling.piece_length // tile.reduced
-        behind = min(step.weight * step.tiling.piece_length, problem.elements)
+        # A lane's squares about an outlier are up to twice its steps times the whole split's.
+        steps = step.tiling.split_length // tile.reduced
+        behind = min(step.weight * step.tiling.split_length, problem.elements)
         root = next_power_of_two(math.isqrt(max(behind, 4 * steps) - 1) + 1)
         arguments |= {
             "weights": (step.weight, problem.elements),
             "scales": (1 / root, float(root)),
-            "freedom": None if tile.split else problem.freedom,
+            "freedom": None if tile.is_split else problem.freedom,
         }
     elif op in ("argmax", "argmin"):
         kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
@@ -114,19 +112,19 @@ def _add(pipeline: Pipeline, problem: Problem, step: _Pass) -> Any:
         folding = "ties" if inputs[1] else {"amax": "max", "amin": "min"}.get(op, "sum")
         arguments |= constants(OP=folding) | {
             "peak_axes": inputs[1] and walk(_result_axes(problem)),
-            "divisor": float(problem.elements if op == "mean" and not tile.split else 1),
+            "divisor": float(problem.elements if op == "mean" and not tile.is_split else 1),
         }
     vectors = max(tile.write, 1 if tile.axis else tile.read), tile.read if tile.axis else 1
-    _launch(pipeline, kernel, step.source, step.tiling, vectors, outputs, inputs, arguments)
+    _launch(plan, kernel, step.source, step.tiling, vectors, outputs, inputs, arguments)
     return kernel
 
 
-def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) -> Pipeline:
+def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) -> LaunchPlan:
     """Its inputs are the tensor, then those of `portable.spread` that have a value per result."""
     result = problem.output()._replace(aligned=False)
     layouts = [result._replace(dtype=dtype) if dtype else None for dtype in per_result]
-    pipeline = Pipeline("triton", problem.input, *layouts)
-    gradient = pipeline.output(problem.gradient())
+    plan = LaunchPlan("triton", problem.input, *layouts)
+    gradient = plan.output(problem.gradient())
     groups = (memory_order(problem.input, dims) for dims in (problem.kept_dims, problem.dims))
     written = [axes_of(gradient.layout, dims) for dims in groups]
 
@@ -145,14 +143,12 @@ def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) 
         "divisors": (problem.freedom, float(problem.elements)),
     }
     vectors = (1, vector) if tile.axis else (vector, 1)
-    _launch(
-        pipeline, portable.spread, source, tiling, vectors, [gradient], pipeline.inputs, arguments
-    )
-    return pipeline
+    _launch(plan, portable.spread, source, tiling, vectors, [gradient], plan.inputs, arguments)
+    return plan
 
 
 def _launch(
-    pipeline: Pipeline,
+    plan: LaunchPlan,
     kernel: Any,
     source: Source,
     tiling: Tiling,
@@ -162,7 +158,7 @@ def _launch(
     arguments: dict[str, Any],
 ) -> None:
     tile, kept, reduced = tiling.tile, extent(source.kept), extent(source.reduced)
-    piece_length = Multiple(tiling.piece_length, min(tile.reduced, 16))
+    split_length = Multiple(tiling.split_length, min(tile.reduced, 16))
     arguments = (
         arguments
         | constants(TILE=tile)
@@ -170,16 +166,16 @@ def _launch(
             "space": (
                 Multiple(kept, vectors[0]),
                 Multiple(reduced, vectors[1]),
-                tiling.pieces,
-                piece_length,
+                tiling.splits,
+                split_length,
             ),
             "axes": (walk(source.kept), walk(source.reduced)),
         }
     )
-    programs = ceil_div(kept, tile.kept) * tiling.pieces
+    programs = ceil_div(kept, tile.kept) * tiling.splits
     layouts = tuple(buffer and buffer.layout for buffer in (*outputs, *inputs))
     launch = TritonLaunch(kernel, programs, layouts, arguments, tiling.warps, outputs=len(outputs))
-    pipeline.add(launch, *outputs, *inputs)
+    plan.add(launch, *outputs, *inputs)
 
 
 def _input_source(problem: Problem) -> Source:

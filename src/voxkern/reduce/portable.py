@@ -1,12 +1,12 @@
 """Reductions, in Triton. Bound by memory: the input is read once.
 
 The kept axes form one flat index and the reduced axes another, and a tile spans both. A program
-steps its tile along one piece of the reduced index, with each lane summing apart, and combines the
-lanes once at the end. Where there are several pieces, the same kernel then reduces their results,
+steps its tile along one split of the reduced index, with each lane summing apart, and combines the
+lanes once at the end. Where there are several splits, the same kernel then reduces their results,
 so the order of every sum is fixed.
 
-`space` is (kept count, reduced count, pieces, piece length), and `axes` is (kept, reduced).
-A result goes to its kept offset in `out_axes`, plus its piece times `piece_stride`.
+`space` is (kept count, reduced count, splits, split length), and `axes` is (kept, reduced).
+A result goes to its kept offset in `out_axes`, plus its split times `split_stride`.
 """
 
 import triton
@@ -23,14 +23,14 @@ def fold(
     space,
     axes,
     out_axes,
-    piece_stride,
+    split_stride,
     peak_axes,
     divisor,
     OP: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """OP is "sum", "max", "min", or "ties", which counts the elements that equal their peak."""
-    kept, piece, first, end = _place(space, TILE)
+    kept, split, first, end = _place(space, TILE)
     wanted = kept < space[0]
     if OP == "max" or OP == "min":
         lanes = _full(float("-inf"), tl.float32, TILE)
@@ -46,7 +46,7 @@ def fold(
             values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
             lanes += (inside & (values == peak)).to(tl.float32) if OP == "ties" else values
         result = tl.sum(lanes, TILE.axis) / divisor
-    tl.store(output + _result_offsets(kept, piece, out_axes, piece_stride, TILE), result, wanted)
+    tl.store(output + _result_offsets(kept, split, out_axes, split_stride, TILE), result, wanted)
 
 
 @triton.jit
@@ -58,12 +58,12 @@ def find(
     space,
     axes,
     out_axes,
-    piece_stride,
+    split_stride,
     OP: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """The first "max" or "min", where NaN beats any number. `indices` are an earlier pass's."""
-    kept, piece, first, end = _place(space, TILE)
+    kept, split, first, end = _place(space, TILE)
     best, best_step = _full(float("-inf"), tl.float32, TILE), _full(0, tl.int32, TILE)
     for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
         values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
@@ -78,7 +78,7 @@ def find(
     if indices is not None:
         at = offsets(kept, axes[0], TILE.offset) + offsets(found, axes[1], TILE.offset)
         found = tl.load(indices + at, wanted)
-    out = _result_offsets(kept, piece, out_axes, piece_stride, TILE)
+    out = _result_offsets(kept, split, out_axes, split_stride, TILE)
     tl.store(out_indices + out, found, wanted)
     if out_values is not None:
         tl.store(out_values + out, _ranked(peak, OP), wanted)
@@ -95,7 +95,7 @@ def moments(
     space,
     axes,
     out_axes,
-    piece_stride,
+    split_stride,
     weights,  # the elements behind one earlier result, and behind all
     scales,  # a power of two, near 1 / the root of the elements behind a result, and its inverse
     freedom,  # the variance's divisor. Only the last pass has it.
@@ -103,11 +103,11 @@ def moments(
 ):
     """A lane holds a pivot, and its elements' drift (summed differences from it) and squares.
 
-    The pivot is its first element, or an earlier piece's mean. Only differences between near
+    The pivot is its first element, or an earlier split's mean. Only differences between near
     numbers are squared, so a large mean costs the variance no digits. Elements are scaled, so that
     their summed squares are about the size of the variance, and overflow no sooner.
     """
-    kept, piece, first, end = _place(space, TILE)
+    kept, split, first, end = _place(space, TILE)
     lane, scale, unit = _lane(first, 0, TILE), scales[0], scales[0] * scales[0]
     if means is None:
         pivot = _load(input, kept, lane, space, axes, 0, TILE)[0] * scale
@@ -155,7 +155,7 @@ def moments(
     about_mean = tl.maximum(squares - count * remainder * remainder, 0)
     squares = tl.where(tl.abs(squares) < float("inf"), about_mean, overflow)
 
-    out, wanted = _result_offsets(kept, piece, out_axes, piece_stride, TILE), kept < space[0]
+    out, wanted = _result_offsets(kept, split, out_axes, split_stride, TILE), kept < space[0]
     if out_remainders is not None:
         tl.store(out_remainders + out, ((centre - mean) + remainder) * scales[1], wanted)
     divisor = (count if freedom is None else freedom) * unit
@@ -195,17 +195,17 @@ def spread(
 
 @triton.jit
 def _place(space, TILE: tl.constexpr):
-    """This program's kept indices, and its piece. Neighbours in memory run together."""
+    """This program's kept indices, and its split. Neighbours in memory run together."""
     program, kept_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[0], TILE.kept)
-    if not TILE.split:
-        kept_tile, piece = program, tl.cast(0, TILE.index)
+    if not TILE.is_split:
+        kept_tile, split = program, tl.cast(0, TILE.index)
     elif TILE.axis == 1:
-        kept_tile, piece = program // space[2], program % space[2]
+        kept_tile, split = program // space[2], program % space[2]
     else:
-        kept_tile, piece = program % kept_tiles, program // kept_tiles
-    first = piece * space[3]
+        kept_tile, split = program % kept_tiles, program // kept_tiles
+    first = split * space[3]
     end = tl.minimum(first + space[3], space[1])
-    return kept_tile * TILE.kept + tl.arange(0, TILE.kept), piece, first, end
+    return kept_tile * TILE.kept + tl.arange(0, TILE.kept), split, first, end
 
 
 @triton.jit
@@ -221,9 +221,9 @@ def _lane(first, step, TILE: tl.constexpr):
 
 
 @triton.jit
-def _result_offsets(kept, piece, out_axes, piece_stride, TILE: tl.constexpr):
+def _result_offsets(kept, split, out_axes, split_stride, TILE: tl.constexpr):
     at = offsets(kept, out_axes, TILE.offset, TILE.write, INNER=True)
-    return at + piece.to(TILE.offset) * piece_stride if TILE.split else at
+    return at + split.to(TILE.offset) * split_stride if TILE.is_split else at
 
 
 @triton.jit

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 class Problem(NamedTuple):
     op: str  # a public op's name, or "ties", which counts the elements that equal their peak
-    input: Layout
+    input: TensorMeta
     dims: tuple[int, ...]  # ascending
     keepdim: bool
     dtype: torch.dtype  # of the results
@@ -30,18 +30,18 @@ class Problem(NamedTuple):
         """The variance's divisor."""
         return float(max(self.elements - self.correction, 0))
 
-    def output(self) -> Layout:
+    def output(self) -> TensorMeta:
         """As in PyTorch, results are contiguous whatever the input is."""
         sizes = enumerate(self.input.shape)
         shape = [
             1 if dim in self.dims else n for dim, n in sizes if self.keepdim or dim not in self.dims
         ]
-        return Layout.dense(shape, self.dtype, channels_last=False)
+        return TensorMeta.dense(shape, self.dtype, channels_last=False)
 
-    def gradient(self) -> Layout:
+    def gradient(self) -> TensorMeta:
         """Dense, with its axes in the input's order, so that one tile suits both."""
         shape, strides = self.input.shape, self.input.strides
         inner_first = sorted(
             range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim)
         )
-        return Layout.ordered(shape, self.input.dtype, inner_first)
+        return TensorMeta.ordered(shape, self.input.dtype, inner_first)

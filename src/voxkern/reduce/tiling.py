@@ -1,4 +1,4 @@
-"""How one pass of a reduction is cut into tiles, steps and pieces."""
+"""How one pass of a reduction is cut into tiles, steps and splits."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,23 +6,23 @@ from typing import NamedTuple
 import triton.language as tl
 
 from voxkern.runtime.axes import Axis, extent, merged, tile_side, vector_width
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import index_type
 
 _WARP_ELEMENTS = 256  # one 16-bit vector a thread, so that combining lanes costs little
 _ROUND_STEPS = 4
-_WARPS_PER_PROCESSOR = 32  # with a round each in flight, these hide DRAM's latency
+_WARPS_PER_SM = 32  # with a round each in flight, these hide DRAM's latency
 _SMALL = 2**25  # elements. Up to here, a second pass is a large part of the time.
 _PASS_ROUNDS = 6  # wait for DRAM as long as one more pass takes
-_FEW_PIECES = 32
+_FEW_SPLITS = 32
 _LINE_BYTES = 128
 
 
 class Source(NamedTuple):
-    """What a pass reads: the input, or the pieces that the pass before it left."""
+    """What a pass reads: the input, or the splits that the pass before it left."""
 
-    layout: Layout
+    layout: TensorMeta
     kept: list[Axis]
     reduced: list[Axis]
 
@@ -34,7 +34,7 @@ class Tile:
     axis: int  # the reduced one. A warp spreads along the last, where memory is contiguous.
     unroll: int  # steps in one round
     loops: bool  # over several rounds
-    split: bool  # into several pieces
+    is_split: bool  # into several splits
     read: int  # elements in one access
     write: int
     index: tl.dtype
@@ -52,34 +52,34 @@ class Tile:
 class Tiling(NamedTuple):
     tile: Tile
     warps: int
-    piece_length: int
-    pieces: int
+    split_length: int
+    splits: int
 
 
-def sparing_passes(source: Source, device: Device, most_steps: int) -> Tiling:
-    """For the first pass. A small input is cut into few pieces, or none."""
+def sparing_passes(source: Source, gpu: GpuSpec, max_steps: int) -> Tiling:
+    """For the first pass. A small input is cut into few splits, or none."""
     small = extent(source.kept) * extent(source.reduced) <= _SMALL
-    tiling = stepping(source, device, most_steps, small=small)
-    if small and tiling.pieces > _FEW_PIECES and not tiling.tile.axis:  # narrow tiles need fewer
+    tiling = stepping(source, gpu, max_steps, small=small)
+    if small and tiling.splits > _FEW_SPLITS and not tiling.tile.axis:  # narrow tiles need fewer
         line = _LINE_BYTES // source.layout.dtype.itemsize
-        return stepping(source, device, most_steps, line, small=True)
+        return stepping(source, gpu, max_steps, line, small=True)
     return tiling
 
 
-def for_variance(source: Source, device: Device, most_steps: int, widest: int | None) -> Tiling:
-    """For the first pass. Short pieces keep more digits where a lane's pivot is an outlier."""
-    tiling = stepping(source, device, most_steps, widest)
+def for_variance(source: Source, gpu: GpuSpec, max_steps: int, widest: int | None) -> Tiling:
+    """For the first pass. Short splits keep more digits where a lane's pivot is an outlier."""
+    tiling = stepping(source, gpu, max_steps, widest)
     if tiling.warps == 8 and source.layout.dtype.itemsize == 2:
         # Combining lanes outweighs loading 16-bit rows, so use few lanes where rows fill the GPU.
-        narrow = stepping(source, device, most_steps, long_row_warps=2)
-        return tiling if narrow.tile.split else narrow
+        narrow = stepping(source, gpu, max_steps, long_row_warps=2)
+        return tiling if narrow.tile.is_split else narrow
     return tiling
 
 
 def stepping(
     source: Source,
-    device: Device,
-    most_steps: int,
+    gpu: GpuSpec,
+    max_steps: int,
     widest: int | None = None,
     small: bool = False,
     long_row_warps: int = 8,
@@ -101,21 +101,19 @@ def stepping(
     if axis and steps == 1:  # short rows: one vector a thread would be too little in flight
         elements *= 2
     unroll = min(steps, _ROUND_STEPS)
-    to_fill = (
-        _WARPS_PER_PROCESSOR * device.processors // warps // ceil_div(kept, elements // length)
-    )
+    to_fill = _WARPS_PER_SM * gpu.sms // warps // ceil_div(kept, elements // length)
     if small and steps <= _PASS_ROUNDS * unroll:
         to_fill = 1
-    pieces = max(to_fill, ceil_div(steps, most_steps))
-    rounds = ceil_div(steps, unroll * pieces)
+    splits = max(to_fill, ceil_div(steps, max_steps))
+    rounds = ceil_div(steps, unroll * splits)
     return _tiling(source, elements // length, length, warps, unroll, rounds)
 
 
 def single_step(source: Source) -> Tiling:
     """For later passes, which have little to read, and for the gradient."""
     elements, (axis, _) = 2048, _orient(source)
-    least_kept = 1 if axis else min(next_power_of_two(extent(source.kept)), 8)
-    length = min(next_power_of_two(extent(source.reduced)), elements // least_kept)
+    min_kept = 1 if axis else min(next_power_of_two(extent(source.kept)), 8)
+    length = min(next_power_of_two(extent(source.reduced)), elements // min_kept)
     return _tiling(source, elements // length, length, warps=4)
 
 
@@ -138,18 +136,18 @@ def _tiling(
 ) -> Tiling:
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
-    piece_length = rounds * unroll * length
-    pieces = ceil_div(reduced, piece_length)
+    split_length = rounds * unroll * length
+    splits = ceil_div(reduced, split_length)
     tile = Tile(
         width,
         length,
         axis,
         unroll,
         loops=rounds > 1,
-        split=pieces > 1,
+        is_split=splits > 1,
         read=min(read, length if axis else width),
         write=1,
-        index=index_type(kept + width, reduced + piece_length),
+        index=index_type(kept + width, reduced + split_length),
         offset=index_type(source.layout.span, kept * reduced),
     )
-    return Tiling(tile, warps, piece_length, pieces)
+    return Tiling(tile, warps, split_length, splits)

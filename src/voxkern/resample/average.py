@@ -11,11 +11,11 @@ from voxkern.permute.reorder import reordered
 from voxkern.pool.problem import Window, output_shape
 from voxkern.resample.problem import Average
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 _METHOD = "int[] size, int[] stride, int[] padding, bool counts_padding"
 _CHANNELS_LAST = 1, 4, 3, 2, 0
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
 
 def average_pool(
-    input: Tensor, request: Request, left: LeftToTorch | None, passes: bool
+    input: Tensor, request: Request, left: Fallback | None, passes: bool
 ) -> tuple[Tensor, Tensor]:
     """The result, and the input for its later readers. With `passes`, their gradient comes back
     through this layer, whose kernel adds it to its own.
@@ -49,7 +49,7 @@ def average_pool(
     return results[0], results[1] if passes else input
 
 
-def _forward(input: Tensor, request: Request, left: LeftToTorch | None) -> Tensor:
+def _forward(input: Tensor, request: Request, left: Fallback | None) -> Tensor:
     if left:
         trace.note("average_pool", left, input)
         return request.in_torch("", input).detach()  # not as a view
@@ -62,7 +62,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, input: Tensor, request: Request, left: LeftToTorch | None, passes: bool
+        context: Any, input: Tensor, request: Request, left: Fallback | None, passes: bool
     ) -> tuple[Tensor, ...]:
         context.call = request, left, input.shape
         context.set_materialize_grads(False)
@@ -84,17 +84,17 @@ _differentiable = applier(_Differentiable)
 
 
 def _fake(source: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
-    return Layout.dense(shape, source.dtype, channels_last=True).empty(source.device)
+    return TensorMeta.dense(shape, source.dtype, channels_last=True).empty(source.device)
 
 
-@opaque(f"average_pool(Tensor input, SymInt[] shape, {_METHOD}) -> Tensor", _fake)
+@flat_op(f"average_pool(Tensor input, SymInt[] shape, {_METHOD}) -> Tensor", _fake)
 def _pool(input: Tensor, shape: tuple[int, ...], *method: Any) -> Tensor:
-    pipeline = _cached_plan(fingerprint(input), shape, method)
-    trace.note("average_pool", pipeline, input)
-    return pipeline(input)[0]
+    plan = _cached_plan(cache_key(input), shape, method)
+    trace.note("average_pool", plan, input)
+    return plan(input)[0]
 
 
-@opaque(
+@flat_op(
     f"average_pool_gradient(Tensor gradient, SymInt[] shape, Tensor? added, {_METHOD}) -> Tensor",
     _fake,
 )
@@ -102,27 +102,27 @@ def _backward(
     gradient: Tensor, shape: tuple[int, ...], added: Tensor | None, *method: Any
 ) -> Tensor:
     if added is not None:
-        added = reordered(added.detach(), _CHANNELS_LAST, copies=not Layout.of(added).aligned)
+        added = reordered(added.detach(), _CHANNELS_LAST, copies=not TensorMeta.of(added).aligned)
     adds = added is not None
-    pipeline = _cached_gradient_plan(fingerprint(gradient), shape, method, adds)
-    trace.note("average_pool gradient", pipeline, gradient, fused="add" * adds)
-    return pipeline(gradient, added)[0]
+    plan = _cached_gradient_plan(cache_key(gradient), shape, method, adds)
+    trace.note("average_pool gradient", plan, gradient, fused="add" * adds)
+    return plan(gradient, added)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(input: Fingerprint, shape: tuple[int, ...], method: tuple[Any, ...]) -> Pipeline:
+def _cached_plan(input: CacheKey, shape: tuple[int, ...], method: tuple[Any, ...]) -> LaunchPlan:
     from voxkern.resample.plan import plan  # imports Triton, which may be missing
 
-    source = Layout(*input)
-    return plan(source, Layout.dense(shape, source.dtype, channels_last=True), Average(*method))
+    source = TensorMeta(*input)
+    return plan(source, TensorMeta.dense(shape, source.dtype, channels_last=True), Average(*method))
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
-    gradient: Fingerprint, shape: tuple[int, ...], method: tuple[Any, ...], adds: bool
-) -> Pipeline:
+    gradient: CacheKey, shape: tuple[int, ...], method: tuple[Any, ...], adds: bool
+) -> LaunchPlan:
     from voxkern.resample.plan import plan_average_gradient
 
-    source = Layout(*gradient)
-    result = Layout.dense(shape, source.dtype, channels_last=True)
+    source = TensorMeta(*gradient)
+    result = TensorMeta.dense(shape, source.dtype, channels_last=True)
     return plan_average_gradient(source, result, Average(*method), adds)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from voxkern.resample.problem import Linear
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten
-from voxkern.runtime.layout import Fingerprint, Layout, fingerprint
-from voxkern.runtime.library import applier, opaque
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 class Request(NamedTuple):
@@ -22,7 +22,7 @@ class Request(NamedTuple):
     align_corners: bool
 
 
-def interpolate(input: Tensor, request: Request, left: LeftToTorch | None) -> Tensor:
+def interpolate(input: Tensor, request: Request, left: Fallback | None) -> Tensor:
     """It saves no tensor, and nor does PyTorch's op, so a checkpoint may recompute with either."""
     if left:
         trace.note("interpolate", left, input)
@@ -52,30 +52,30 @@ class _Differentiable(torch.autograd.Function):
 _differentiable = applier(_Differentiable)
 
 
-def _result(input: Layout, request: Request) -> Layout:
-    return Layout.dense((*input.shape[:2], *request.size), request.dtype, channels_last=True)
+def _result(input: TensorMeta, request: Request) -> TensorMeta:
+    return TensorMeta.dense((*input.shape[:2], *request.size), request.dtype, channels_last=True)
 
 
 def _fake(input: Tensor, back: bool, *request: Any) -> Tensor:
-    return _result(Layout.of_fake(input), Request(*request)).empty(input.device)
+    return _result(TensorMeta.of_fake(input), Request(*request)).empty(input.device)
 
 
-@opaque(
+@flat_op(
     "interpolate(Tensor input, bool back, SymInt[] size, ScalarType dtype, float[]? factors, "
     "bool align_corners) -> Tensor",
     _fake,
 )
 def _resample(input: Tensor, back: bool, *request: Any) -> Tensor:
-    pipeline = _cached_plan(fingerprint(input), back, Request(*request))
-    trace.note("interpolate gradient" if back else "interpolate", pipeline, input)
-    return pipeline(input)[0]
+    plan = _cached_plan(cache_key(input), back, Request(*request))
+    trace.note("interpolate gradient" if back else "interpolate", plan, input)
+    return plan(input)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(input: Fingerprint, back: bool, request: Request) -> Pipeline:
+def _cached_plan(input: CacheKey, back: bool, request: Request) -> LaunchPlan:
     from voxkern.resample import plan  # imports Triton, which may be missing
 
-    source = Layout(*input)
+    source = TensorMeta(*input)
     old, new = (source.shape[2:], request.size)[:: -1 if back else 1]
     method = Linear.of(old, new, request.factors, request.align_corners)
     planner = plan.plan_linear_gradient if back else plan.plan

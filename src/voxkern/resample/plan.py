@@ -8,51 +8,51 @@ import triton.language as tl
 from voxkern.resample import portable
 from voxkern.resample.problem import Average, Linear
 from voxkern.runtime.axes import divisor, tile_side
-from voxkern.runtime.layout import Layout, ceil_div
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
 _TILE_ELEMENTS = 1024  # one 16-bit vector for each thread and tap
 
 
-def plan(input: Layout, output: Layout, method: Linear | Average) -> Pipeline:
+def plan(input: TensorMeta, output: TensorMeta, method: Linear | Average) -> LaunchPlan:
     """Both are 5D. The output is dense and channels-last."""
     if isinstance(method, Linear):
         arguments = method._asdict() | constants(TAPS=method.taps)
-        return _pipeline(portable.interpolate, input, output, arguments)
+        return _plan(portable.interpolate, input, output, arguments)
     arguments = {"stride": method.stride, "padding": method.padding}
     arguments |= constants(TAPS=method.size, COUNTS_PADDING=int(method.counts_padding))
-    return _pipeline(portable.average_pool, input, output, arguments)
+    return _plan(portable.average_pool, input, output, arguments)
 
 
-def plan_linear_gradient(gradient: Layout, result: Layout, method: Linear) -> Pipeline:
+def plan_linear_gradient(gradient: TensorMeta, result: TensorMeta, method: Linear) -> LaunchPlan:
     """One axis at a time, which takes the sum of their taps and not their product. The volume
     shrinks with each pass, so all of them read less than twice the gradient.
     """
     axes = [axis for axis, taps in enumerate(method.taps) if taps > 1] or [0]
-    pipeline = Pipeline("triton", gradient)
-    source = pipeline.inputs[0]
+    plan = LaunchPlan("triton", gradient)
+    source = plan.inputs[0]
     for axis in axes:
         if axis == axes[-1]:
-            target = pipeline.output(result)
+            target = plan.output(result)
         else:
             shape = list(source.layout.shape)
             shape[2 + axis] = result.shape[2 + axis]
-            target = pipeline.scratch(Layout.dense(shape, gradient.dtype, channels_last=True))
+            target = plan.scratch(TensorMeta.dense(shape, gradient.dtype, channels_last=True))
         step, start = method.steps[axis], method.starts[axis]
         count = source.layout.shape[2 + axis]
         arguments = {"step": step, "start": start, "rate": 1 / step if step else 0.0}
         arguments |= {"reach": min(math.ceil(2 / step) + 2, count) if step else count}
         arguments |= {"size": target.layout.shape[2 + axis]} | constants(AXIS=axis)
-        part = _pipeline(portable.interpolate_back, source.layout, target.layout, arguments)
-        pipeline.add(part.steps[0][0], target, source)
-        pipeline.kernel, source = part.kernel, target
-    return pipeline
+        part = _plan(portable.interpolate_back, source.layout, target.layout, arguments)
+        plan.add(part.steps[0][0], target, source)
+        plan.kernel, source = part.kernel, target
+    return plan
 
 
 def plan_average_gradient(
-    gradient: Layout, result: Layout, method: Average, adds: bool
-) -> Pipeline:
+    gradient: TensorMeta, result: TensorMeta, method: Average, adds: bool
+) -> LaunchPlan:
     """Its second input lies as the result does, and is None unless it `adds` that."""
     arguments = {"size": result.shape[2:], "padding": method.padding} | constants(
         TAPS=method.size,
@@ -61,12 +61,16 @@ def plan_average_gradient(
         COUNTS_PADDING=int(method.counts_padding),
     )
     added = result if adds else None
-    return _pipeline(portable.average_pool_back, gradient, result, arguments, added)
+    return _plan(portable.average_pool_back, gradient, result, arguments, added)
 
 
-def _pipeline(
-    kernel: Any, input: Layout, output: Layout, own: dict[str, Any], *others: Layout | None
-) -> Pipeline:
+def _plan(
+    kernel: Any,
+    input: TensorMeta,
+    output: TensorMeta,
+    own: dict[str, Any],
+    *others: TensorMeta | None,
+) -> LaunchPlan:
     images, channels, *out_size = output.shape
     pixels, across = images * math.prod(out_size), tile_side(channels, 128)
     tile = _TILE_ELEMENTS // across, across
@@ -82,9 +86,9 @@ def _pipeline(
         "strides": strides,
     } | constants(TILE=tile, INDEX=index_type(2 * input.span, output.span + _TILE_ELEMENTS))
 
-    pipeline = Pipeline("triton", input, *others)
+    plan = LaunchPlan("triton", input, *others)
     programs = ceil_div(pixels, tile[0]) * ceil_div(channels, tile[1])
     launch = TritonLaunch(kernel, programs, (output, input, *others), arguments | own, warps=4)
-    pipeline.add(launch, pipeline.output(output), *pipeline.inputs)
-    pipeline.kernel = f"{kernel.__name__} {tile[0]}x{tile[1]}"
-    return pipeline
+    plan.add(launch, plan.output(output), *plan.inputs)
+    plan.kernel = f"{kernel.__name__} {tile[0]}x{tile[1]}"
+    return plan

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-MOST_TAPS = 128  # of an average: the kernel's loops are unrolled
+MAX_TAPS = 128  # of an average: the kernel's loops are unrolled
 
 
 class Linear(NamedTuple):

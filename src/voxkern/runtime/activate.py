@@ -1,4 +1,4 @@
-"""Activation functions, in Triton. The host's side is in nonlinearity.py."""
+"""Activation functions, in Triton. The host's side is in activation.py."""
 
 import triton
 import triton.language as tl

@@ -14,14 +14,14 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a Tensor, but got {type(value).__name__}")
 
 
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
     number: int = value
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be made of integers, but got {value!r}")
         number = operator.index(value)
-    if least is not None and number < least:
-        raise RuntimeError(f"{name} must be at least {least}, but got {number}")
+    if minimum is not None and number < minimum:
+        raise RuntimeError(f"{name} must be at least {minimum}, but got {number}")
     return number
 
 
@@ -31,21 +31,21 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
-def integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+def integers(name: str, value: Any, rank: int, minimum: int) -> tuple[int, ...]:
     """One for each of `rank` axes, from one for all or from a sequence."""
-    if is_plain(value, rank, least):
+    if is_plain(value, rank, minimum):
         return tuple(value)
     if not isinstance(value, (tuple, list)):
-        return (integer(name, value, least),) * rank
-    return tuple([integer(name, item, least) for item in per_axis(name, value, rank)])
+        return (integer(name, value, minimum),) * rank
+    return tuple([integer(name, item, minimum) for item in per_axis(name, value, rank)])
 
 
-def is_plain(value: Any, rank: int, least: int) -> bool:
+def is_plain(value: Any, rank: int, minimum: int) -> bool:
     """What a module passes. It needs no parsing, which would take microseconds."""
     if type(value) is not tuple or len(value) != rank:
         return False
     for item in value:  # noqa: SIM110  (a generator is three times slower)
-        if type(item) is not int or item < least:
+        if type(item) is not int or item < minimum:
             return False
     return True
 

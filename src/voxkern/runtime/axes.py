@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from voxkern.runtime.divisor import Divisor
-from voxkern.runtime.layout import Layout, ceil_div, next_power_of_two
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 
 
 class Axis(NamedTuple):
@@ -18,11 +18,11 @@ class Axis(NamedTuple):
     flipped: bool = False  # walked from its end. It then has no border.
 
 
-def axes_of(layout: Layout, dims: Iterable[int]) -> list[Axis]:
+def axes_of(layout: TensorMeta, dims: Iterable[int]) -> list[Axis]:
     return [Axis(layout.shape[dim], layout.strides[dim]) for dim in dims]
 
 
-def memory_order(layout: Layout, dims: Iterable[int]) -> list[int]:
+def memory_order(layout: TensorMeta, dims: Iterable[int]) -> list[int]:
     """Innermost first, without unit axes. Expanded axes come last."""
     longer = [dim for dim in dims if layout.shape[dim] > 1]
     return sorted(longer, key=lambda dim: (layout.strides[dim] or math.inf, -dim))
@@ -47,7 +47,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
     return result or [Axis(1, 0)]
 
 
-def vector_width(layout: Layout, along: Iterable[Axis], *others: Iterable[Axis]) -> int:
+def vector_width(layout: TensorMeta, along: Iterable[Axis], *others: Iterable[Axis]) -> int:
     """How many elements one aligned access can move, along the first group of axes."""
     inner, *outer = merged(along)
     if not layout.aligned or inner.stride != 1 or any(inner.border) or inner.flipped:
@@ -79,9 +79,9 @@ def walk(axes: Sequence[Axis]) -> tuple[tuple[Any, ...], ...]:
     return tuple(map(argument, merged(axes)))
 
 
-def tile_side(size: int, most: int, least: int = 16) -> int:
+def tile_side(size: int, most: int, minimum: int = 16) -> int:
     """The largest power of two, up to `most`, whose tiles cover `size` with little left over."""
     side = min(next_power_of_two(size), most)
-    while side > least and ceil_div(size, side) * side > 1.25 * size:
+    while side > minimum and ceil_div(size, side) * side > 1.25 * size:
         side //= 2
     return side

@@ -41,7 +41,7 @@ def beside_hopper() -> str:
 
 
 @dataclass(frozen=True)
-class LeftToTorch:
+class Fallback:
     """The plan that runs PyTorch's own op."""
 
     reason: str
@@ -51,8 +51,8 @@ class Refusal(RuntimeError):
     """A forced backend cannot run a valid call."""
 
 
-def decline(backend_name: str, reason: str) -> LeftToTorch:
+def fall_back(backend_name: str, reason: str) -> Fallback:
     """Leave a call to PyTorch, unless one of our backends is forced."""
     if backend_name in ("hopper", "triton"):
         raise Refusal(f"the {backend_name} backend cannot run this call: {reason}")
-    return LeftToTorch(reason)
+    return Fallback(reason)

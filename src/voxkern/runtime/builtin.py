@@ -8,5 +8,7 @@ from typing import Any
 
 import torch
 
-ops: Any = torch._C._VariableFunctions  # those of `torch`, which cannot be set here
+from voxkern.runtime import torch_internals as internals
+
+ops: Any = internals.functions
 aten: Any = torch.ops.aten  # the rest, which take a little longer to call

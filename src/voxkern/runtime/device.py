@@ -1,74 +1,48 @@
-"""Facts about a device. Plans take them as a value, so any GPU can be planned for anywhere."""
+"""The spec of the device at hand, and whether Triton and NVRTC work on it."""
 
 import functools
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
-from typing import NamedTuple
 
 import torch
 
+from voxkern.runtime import torch_internals as internals
+from voxkern.runtime.specs import GpuSpec, spec_for
+
 _NOTHING_TO_DO = nullcontext()
-_LEAST_SHARED_BYTES = 64 * 1024  # of any GPU that Triton drives
-
-
-class Device(NamedTuple):
-    kind: str  # "cuda", "hip", "xpu", "cpu", ...
-    architecture: str  # "sm_90", "gfx942", ...
-    processors: int
-    shared_bytes: int  # the most that one block may use
-    no_triton: str | None = None  # why Triton kernels cannot run here
-    no_hopper: str | None = "it needs an H100 or H200"
-
-    @property
-    def has_tf32(self) -> bool:
-        """In PyTorch's own convolutions, whose precision ours must match."""
-        return self.kind == "cuda" and not self._predates_ampere
-
-    @property
-    def no_auto(self) -> str | None:
-        """Why `auto` runs none of our kernels here, though a forced backend may."""
-        if self.kind == "cpu":
-            return "the tensors are on the CPU"
-        if self._predates_ampere:
-            return f"Triton supports sm_80 and later, and this is {self.architecture}"
-        return None
-
-    @property
-    def _predates_ampere(self) -> bool:
-        return self.kind == "cuda" and int(self.architecture.removeprefix("sm_")) < 80
 
 
 @functools.cache
-def describe(device: torch.device) -> Device:
-    no_triton = _triton_obstacle(device)
+def describe(device: torch.device) -> GpuSpec:
+    no_triton = _why_no_triton(device)
+    spec = replace(_hardware(device), no_triton=no_triton)
+    if spec.no_hopper:
+        return spec
+    return replace(spec, no_hopper=no_triton or _why_no_nvrtc())  # Triton copies their operands
+
+
+def _hardware(device: torch.device) -> GpuSpec:
     if device.type == "xpu":
-        cores = torch.xpu.get_device_properties(device).gpu_subslice_count
-        return Device("xpu", "xpu", cores, _LEAST_SHARED_BYTES, no_triton)
+        return spec_for("xpu", "xpu", torch.xpu.get_device_properties(device).gpu_subslice_count)
     if device.type != "cuda":
-        return Device(device.type, device.type, 1, _LEAST_SHARED_BYTES, no_triton)
+        return spec_for(device.type, device.type, 1)
     facts = torch.cuda.get_device_properties(device)
-    processors = facts.multi_processor_count
     if torch.version.hip:
-        architecture = facts.gcnArchName.partition(":")[0]
-        return Device("hip", architecture, processors, _LEAST_SHARED_BYTES, no_triton)
-    shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    described = Device(
-        "cuda", f"sm_{facts.major}{facts.minor}", processors, shared_bytes, no_triton
-    )
-    if described.architecture == "sm_90":  # Hopper's layout changes are Triton kernels
-        return described._replace(no_hopper=no_triton or _nvrtc_obstacle())
-    return described
+        return spec_for("hip", facts.gcnArchName.partition(":")[0], facts.multi_processor_count)
+    spec = spec_for("cuda", f"sm_{facts.major}{facts.minor}", facts.multi_processor_count)
+    return replace(spec, shared_bytes=facts.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     """Kernels launch on the current device. Switching is slow, so it is skipped where it can be."""
-    if device.index is None or device.index == torch._C._accelerator_getDeviceIndex():
+    if device.index is None or device.index == internals.current_device():
         return _NOTHING_TO_DO
     return torch.accelerator.device_index(device.index)
 
 
-def _triton_obstacle(device: torch.device) -> str | None:
+def _why_no_triton(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     if device.type not in ("cpu", "cuda", "xpu"):
@@ -79,11 +53,11 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return None if knobs.runtime.interpret else "CPU tensors need TRITON_INTERPRET=1"
     if knobs.runtime.interpret:
         return "TRITON_INTERPRET=1 is only for CPU tensors"
-    return _driver_obstacle()
+    return _why_no_driver()
 
 
 @functools.cache
-def _driver_obstacle() -> str | None:
+def _why_no_driver() -> str | None:
     """Triton builds its driver with a C compiler, which slim containers lack."""
     from triton.runtime import driver
 
@@ -98,9 +72,9 @@ def _driver_obstacle() -> str | None:
 
 
 @functools.cache
-def _nvrtc_obstacle() -> str | None:
+def _why_no_nvrtc() -> str | None:
     try:
-        from voxkern.runtime.hopper import nvrtc
+        from voxkern.runtime.cuda import nvrtc
 
         nvrtc.version()
     except (ImportError, RuntimeError) as error:

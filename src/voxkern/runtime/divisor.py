@@ -1,4 +1,4 @@
-"""The host's side of `Divisor` in include/numbers.cuh."""
+"""The host's side of `Divisor` in cuda/numbers.cuh."""
 
 import ctypes
 from typing import Self

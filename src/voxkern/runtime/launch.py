@@ -4,16 +4,24 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-MOST_BLOCKS = 2**31 - 1  # along a grid's x axis, the only one that we use
+MAX_BLOCKS = 2**31 - 1  # along a grid's x axis, the only one that we use
+# What a CUDA kernel counts in an `int`, and TMA in a coordinate. The rest is room for a last tile.
+MAX_COUNT = 2**31 - 2**16
 
 
 def check_grid(blocks: int) -> None:
     """While planning, so before any launch."""
-    if blocks > MOST_BLOCKS:
+    if blocks > MAX_BLOCKS:
         raise RuntimeError(
             f"this call needs {blocks:,} thread blocks, but a GPU launches at most "
-            f"{MOST_BLOCKS:,}: split the batch"
+            f"{MAX_BLOCKS:,}: split the batch"
         )
+
+
+def require(condition: bool, limit: str, subject: object) -> None:
+    """Check what a planner has promised: an error is better than a wrong result."""
+    if not condition:
+        raise RuntimeError(f"voxkern planned a launch past {limit}, which is a bug: {subject}")
 
 
 class KernelCall(NamedTuple):
@@ -28,6 +36,10 @@ class KernelCall(NamedTuple):
 
 class Launch(Protocol):
     """It is given an address or None for each buffer. The device is current."""
+
+    @property
+    def name(self) -> str:
+        """The kernel's."""
 
     def begin_compiling(self) -> Future[Any] | None:
         """It does not wait. None if there is nothing to compile."""

@@ -1,48 +1,124 @@
-"""The private ops through which `torch.compile` sees our kernels. Autograd sits above them."""
+"""The custom ops through which `torch.compile` sees our kernels. Autograd sits above them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import torch
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from voxkern.runtime import torch_internals as internals
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _library = torch.library.Library("voxkern", "DEF")
 OPS: list[Any] = []
-_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
 
 def is_compiling() -> bool:
-    """Also while AOTAutograd traces a call that Dynamo has kept whole."""
-    return torch.compiler.is_compiling() or _dispatch_mode(_FAKE) is not None
+    """Whether Dynamo is tracing, or AOTAutograd is, in a call that Dynamo has kept whole."""
+    return torch.compiler.is_compiling() or internals.dispatch_mode(internals.FAKE_MODE) is not None
 
 
-def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Register a function as an op. Eager calls skip the dispatcher, which is slow.
+def custom_op(
+    schema: str, fake: Callable[Parameters, Result], **fields: str
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Register a function of typed values as an op. Eager calls skip the dispatcher, which is slow.
 
-    Both functions get tuples for the schema's lists. The fake must return the true strides.
+    Each argument of `schema` stands for the function's parameter of that name, or for that field of
+    a named tuple among them, at any depth. `fields` gives the field's name where it differs. A
+    field that the schema leaves out has its default. `fake` must return the true strides.
+
     Exported programs hold the forward ops, so those only gain arguments at the end, with defaults.
     """
 
-    def register(function: Function) -> Function:
+    def register(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         OPS.append(op := getattr(torch.ops.voxkern, name).default)
-        _library.impl(name, _as_called(function, op), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"voxkern::{name}", _as_called(fake, op), lib=_library)
+        arguments = internals.schema_of(op).arguments
+        defaults = {fields.get(each.name, each.name): each.default_value for each in arguments}
+        types = get_type_hints(function)
+        del types["return"]
+        places = dict(_places(types, defaults))
+        paths = [places[field] for field in defaults]
 
-        def call(*arguments: Any) -> Any:
-            return op(*arguments) if is_compiling() else function(*arguments)
+        def from_flat(typed: Callable[..., Result]) -> Callable[..., Result]:
+            def call(*values: Any) -> Result:  # the dispatcher leaves out trailing defaults
+                return typed(**_nested(types, defaults | dict(zip(defaults, values, strict=False))))
 
-        return cast(Function, call)
+            return call
+
+        _library.impl(name, from_flat(function), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"voxkern::{name}", from_flat(fake), lib=_library)
+
+        def call(*values: Parameters.args, **_: Parameters.kwargs) -> Result:
+            if not is_compiling():
+                return function(*values, **_)
+            return op(*[_at(values, path) for path in paths])  # type: ignore[no-any-return]
+
+        return call
 
     return register
 
 
+def flat_op(schema: str, fake: Callable[..., Any]) -> Callable[[Result], Result]:
+    """As `custom_op`, for a function that takes the schema's own arguments."""
+
+    def register(function: Any) -> Any:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        OPS.append(op := getattr(torch.ops.voxkern, name).default)
+        defaults = tuple(each.default_value for each in internals.schema_of(op).arguments)
+
+        def as_called(flat: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *values: flat(
+                *(tuple(v) if isinstance(v, list) else v for v in values + defaults[len(values) :])
+            )
+
+        _library.impl(name, as_called(function), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"voxkern::{name}", as_called(fake), lib=_library)
+        return lambda *values: op(*values) if is_compiling() else function(*values)
+
+    return register
+
+
+def _named_tuple(hint: Any) -> Any:
+    """The named tuple that a type is, or may be."""
+    return next((kind for kind in (hint, *get_args(hint)) if hasattr(kind, "_fields")), None)
+
+
+def _places(
+    types: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The indices that lead to each wanted field."""
+    for index, (name, hint) in enumerate(types.items()):
+        if kind := _named_tuple(hint):
+            inner = _places(get_type_hints(kind), wanted)
+            yield from ((field, (index, *path)) for field, path in inner)
+        elif name in wanted:
+            yield name, (index,)
+
+
+def _at(value: Any, path: Sequence[int]) -> Any:
+    for index in path:
+        value = value[index]
+    return value
+
+
+def _nested(types: Mapping[str, Any], flat: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, hint in types.items():
+        if kind := _named_tuple(hint):
+            if inner := _nested(kind.__annotations__, flat):
+                values[name] = kind(**inner)
+        elif name in flat:
+            values[name] = tuple(flat[name]) if isinstance(flat[name], list) else flat[name]
+    return values
+
+
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`. Eager calls skip the part for functorch, which `routing` has ruled out."""
+    """The function's `apply`, without the part for functorch, which `routing` has ruled out."""
     bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def apply(*arguments: Any) -> Any:
+    def apply(*arguments: object) -> Any:
         if is_compiling():
             return function.apply(*_without_repeats(arguments))
         return bare(*arguments)
@@ -58,14 +134,3 @@ def _without_repeats(arguments: Sequence[Any]) -> list[Any]:
         repeats = isinstance(value, torch.Tensor) and any(value is other for other in tensors)
         distinct.append(value.view_as(value) if repeats else value)
     return distinct
-
-
-def _as_called(function: Callable[..., Any], op: Any) -> Callable[..., Any]:
-    """The dispatcher leaves out the last arguments where they have their defaults."""
-    defaults = tuple(argument.default_value for argument in op._schema.arguments)
-
-    def call(*values: Any) -> Any:
-        values += defaults[len(values) :]
-        return function(*(tuple(value) if isinstance(value, list) else value for value in values))
-
-    return call

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from voxkern.runtime.backend import LeftToTorch
+from voxkern.runtime.backend import Fallback
+from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.library import is_compiling
-from voxkern.runtime.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def is_listening() -> bool:
 
 def note(
     op: str,
-    plan: Pipeline | LeftToTorch,
+    plan: LaunchPlan | Fallback,
     *tensors: torch.Tensor,
     dtype: torch.dtype | None = None,
     backward: str = "",
@@ -75,7 +75,7 @@ def note(
     if not is_listening():
         return
     operands = described(dtype or tensors[0].dtype, *(tensor.shape for tensor in tensors))
-    if isinstance(plan, Pipeline):
+    if isinstance(plan, LaunchPlan):
         call = Call(op, operands, plan.backend, plan.kernel, "", backward)
     else:
         needed = torch.is_grad_enabled() and tensors[0].requires_grad

@@ -1,4 +1,8 @@
-"""Triton's disk cache, with the guarantees of our own. As shipped, it trusts every file."""
+"""Triton's disk cache, with checksums and a way past an unwritable folder.
+
+Triton's own cache trusts every file, and has no setting for either. This one goes in through its
+public hook for cache managers.
+"""
 
 import contextlib
 import functools
@@ -25,14 +29,14 @@ class _CheckedFiles(FileCacheManager):  # type: ignore[misc]
             self._move_to_private_folder()
 
     def has_file(self, filename: str) -> bool:
-        return _is_intact(self._make_path(filename))
+        return _is_intact(self._path(filename))
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         """The group's own file names each member by a path, which a moved cache makes stale."""
         if not self.has_file(listing := f"{filename}.members"):
             return None
-        names = Path(self._make_path(listing)).read_text("utf-8").splitlines()
-        group = {name: self._make_path(name) for name in names}
+        names = Path(self._path(listing)).read_text("utf-8").splitlines()
+        group = {name: self._path(name) for name in names}
         return group if all(map(_is_intact, group.values())) else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
@@ -45,6 +49,9 @@ class _CheckedFiles(FileCacheManager):  # type: ignore[misc]
         except OSError:
             self._move_to_private_folder()
             return self._put_checked(content, filename)
+
+    def _path(self, filename: str) -> str:
+        return os.path.join(self.cache_dir, filename)
 
     def _put_checked(self, content: bytes, filename: str) -> str:
         super().put(hashlib.sha256(content).digest(), f"{filename}.sha256")

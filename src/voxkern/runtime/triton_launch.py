@@ -20,7 +20,7 @@ from triton.runtime import driver
 
 from voxkern.runtime.background import in_background
 from voxkern.runtime.launch import KernelCall, check_grid
-from voxkern.runtime.layout import VECTOR_BYTES, Layout
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
 from voxkern.runtime.triton_release import triton_distribution
@@ -61,7 +61,7 @@ class TritonLaunch:
 
     kernel: Any
     programs: int
-    tensors: tuple[Layout | None, ...]
+    tensors: tuple[TensorMeta | None, ...]
     arguments: Mapping[str, Any]
     warps: int
     stages: int = 1
@@ -71,6 +71,10 @@ class TritonLaunch:
 
     def __post_init__(self) -> None:
         check_grid(self.programs)
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         """Launch on the current device and stream, with an address for each of `tensors`."""
@@ -123,7 +127,7 @@ class TritonLaunch:
         divisors: dict[tuple[int, ...], int] = {}
 
         def type_of(value: Any, path: tuple[int, ...]) -> Any:
-            if isinstance(value, Layout):
+            if isinstance(value, TensorMeta):
                 if value.aligned:
                     divisors[path] = VECTOR_BYTES
                 return _POINTER_TYPES[value.dtype]

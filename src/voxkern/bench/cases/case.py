@@ -13,7 +13,7 @@ from torch import Tensor
 import voxkern
 from voxkern.bench.cases.contenders import COMPILED, PYTORCH, Contender
 from voxkern.bench.cases.data import Data, emphasize_edges
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 Sizes = tuple[int, ...]
 Function = Callable[..., Any]
@@ -21,8 +21,8 @@ Call = Callable[[], Sequence[Tensor]]
 Dtype = Literal["bfloat16", "float16", "float32"]
 MemoryFormat = Literal["contiguous", "channels_last"]
 
-_MOST_AXES = 16
-_MOST_BYTES = 2**44
+_MAX_AXES = 16
+_MAX_BYTES = 2**44
 
 
 class Operand(NamedTuple):
@@ -78,13 +78,13 @@ class Case(ABC):
 
     def validate(self) -> None:
         """Raise a ValueError or a RuntimeError, unless PyTorch would take the call."""
-        if len(self.input) > _MOST_AXES or min(self.input, default=1) < 1:
-            raise ValueError(f"input must have up to {_MOST_AXES} sizes of 1 or more")
+        if len(self.input) > _MAX_AXES or min(self.input, default=1) < 1:
+            raise ValueError(f"input must have up to {_MAX_AXES} sizes of 1 or more")
         if self.count < 1:
             raise ValueError(f"count must be 1 or more, not {self.count}")
         self._validate_own()
-        if self.bytes > _MOST_BYTES:
-            raise ValueError(f"its tensors would take over {_MOST_BYTES // 2**40} TiB")
+        if self.bytes > _MAX_BYTES:
+            raise ValueError(f"its tensors would take over {_MAX_BYTES // 2**40} TiB")
 
     @abstractmethod
     def _validate_own(self) -> None: ...
@@ -118,7 +118,7 @@ class Case(ABC):
         for operand in self.operands:
             last = self.layout == "channels_last" and len(operand.shape) > 1
             dtype = getattr(torch, operand.dtype or self.dtype)
-            tensor = Layout.dense(operand.shape, dtype, channels_last=last).empty(device)
+            tensor = TensorMeta.dense(operand.shape, dtype, channels_last=last).empty(device)
             tensors.append(tensor.requires_grad_(operand.needs_gradient))
         self.draw(tensors, data)
         return tensors

@@ -21,6 +21,7 @@ from voxkern.bench.cases.contenders import (
     Contender,
 )
 from voxkern.conv import arguments as conv_arguments
+from voxkern.conv.params import ConvParams, output_shape
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Convolution(Case):
 
     @functools.cached_property
     def output(self) -> Sizes:
-        return conv_arguments.output_shape(self.input, self.weight, None, self._window)
+        return output_shape(self.input, self.weight, None, self._params)
 
     def _validate_own(self) -> None:
         rank = 3 if self.op.endswith("3d") else 2
@@ -118,7 +119,7 @@ class Convolution(Case):
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         bias = tensors[2] if self.bias else None
-        return [exact.convolve(tensors[0], tensors[1], bias, self._window)]
+        return [exact.convolve(tensors[0], tensors[1], bias, self._params)]
 
     @property
     def _transposed(self) -> bool:
@@ -132,12 +133,12 @@ class Convolution(Case):
         return self.stride, self.padding, self.dilation, self.groups
 
     @property
-    def _window(self) -> conv_arguments.Window:
+    def _params(self) -> ConvParams:
         names = "stride", "padding", "dilation", "groups", *["output_padding"] * self._transposed
         geometry = {name: getattr(self, name) for name in names}
         if self._transposed:
-            return conv_arguments.parse_transposed_window(self.weight[2:], **geometry)
-        return conv_arguments.parse_window(self.weight[2:], **geometry, padding_mode="zeros")
+            return conv_arguments.parse_transposed_params(self.weight[2:], **geometry)
+        return conv_arguments.parse_params(self.weight[2:], **geometry, padding_mode="zeros")
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class ConvolutionGradients(Convolution):
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         input, weight, gradient = (tensor.detach() for tensor in tensors)
-        return exact.gradients(gradient, input, weight, self._window)
+        return exact.gradients(gradient, input, weight, self._params)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MOST_EMPHASIS = 512  # of one element, so that fp16 cannot overflow
+_MAX_EMPHASIS = 512  # of one element, so that fp16 cannot overflow
 
 
 class Data(NamedTuple):
@@ -33,10 +33,8 @@ def emphasize_edges(tensor: Tensor, axes: Sequence[int]) -> None:
     for axis in axes:
         if (size := tensor.size(axis)) > 4:
             factors = torch.full((size,), math.sqrt(0.5), device=tensor.device)
-            factors[:: size - 1].fill_(min(math.sqrt(size / 4), _MOST_EMPHASIS))
-            tensor.mul_(_along(factors, axis, tensor)).clamp_(
-                -8 * _MOST_EMPHASIS, 8 * _MOST_EMPHASIS
-            )
+            factors[:: size - 1].fill_(min(math.sqrt(size / 4), _MAX_EMPHASIS))
+            tensor.mul_(_along(factors, axis, tensor)).clamp_(-8 * _MAX_EMPHASIS, 8 * _MAX_EMPHASIS)
 
 
 def _along(values: Tensor, axis: int, tensor: Tensor) -> Tensor:

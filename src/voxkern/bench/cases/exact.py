@@ -11,64 +11,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxkern.conv.arguments import Window, output_shape
+from voxkern.conv.params import ConvParams, output_shape
 from voxkern.conv.reference import pad, upsampled
 
 
-def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    shape = output_shape(input.shape, weight.shape, None, window)
-    if window.transposed:
-        adjoint = window.adjoint(weight.shape[2:], input.shape[2:], shape[2:])
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, params: ConvParams) -> Tensor:
+    shape = output_shape(input.shape, weight.shape, None, params)
+    if params.transposed:
+        adjoint = params.for_dgrad(weight.shape[2:], input.shape[2:], shape[2:])
         result = _input_gradient(input, weight, shape, adjoint)
     else:
-        padded = _grouped(pad(upsampled(input, window), window), window)
-        filters = weight.double().unflatten(0, (window.groups, -1))
-        sums = filters.new_zeros(window.groups, shape[0], *shape[2:], filters.shape[1])
-        for tap, reached in _taps(weight, shape, window):
+        padded = _grouped(pad(upsampled(input, params), params), params)
+        filters = weight.double().unflatten(0, (params.groups, -1))
+        sums = filters.new_zeros(params.groups, shape[0], *shape[2:], filters.shape[1])
+        for tap, reached in _taps(weight, shape, params):
             _rows(sums).add_(_product(_rows(padded[reached]), filters[tap].mT))
         result = _ungrouped(sums)
     return result if bias is None else result.movedim(1, -1).add_(bias).movedim(-1, 1)
 
 
-def gradients(gradient: Tensor, input: Tensor, weight: Tensor, window: Window) -> list[Tensor]:
+def gradients(gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParams) -> list[Tensor]:
     """Of the input and the weight, for padding with zeros."""
-    if window.transposed:
-        window = window.adjoint(weight.shape[2:], input.shape[2:], gradient.shape[2:])
-        of_input, (gradient, input) = convolve(gradient, weight, None, window), (input, gradient)
+    if params.transposed:
+        params = params.for_dgrad(weight.shape[2:], input.shape[2:], gradient.shape[2:])
+        of_input, (gradient, input) = convolve(gradient, weight, None, params), (input, gradient)
     else:
-        of_input = _input_gradient(gradient, weight, input.shape, window)
-    padded, slopes = _grouped(pad(input, window), window), _rows(_grouped(gradient, window))
-    of_weight = slopes.new_empty(weight.shape).unflatten(0, (window.groups, -1))
-    for tap, reached in _taps(weight, gradient.shape, window):
+        of_input = _input_gradient(gradient, weight, input.shape, params)
+    padded, slopes = _grouped(pad(input, params), params), _rows(_grouped(gradient, params))
+    of_weight = slopes.new_empty(weight.shape).unflatten(0, (params.groups, -1))
+    for tap, reached in _taps(weight, gradient.shape, params):
         of_weight[tap] = _product(slopes.mT, _rows(padded[reached]))
     return [of_input, of_weight.flatten(0, 1)]
 
 
 def _input_gradient(
-    gradient: Tensor, weight: Tensor, shape: Sequence[int], window: Window
+    gradient: Tensor, weight: Tensor, shape: Sequence[int], params: ConvParams
 ) -> Tensor:
     slopes, filters = (
-        _rows(_grouped(gradient, window)),
-        weight.double().unflatten(0, (window.groups, -1)),
+        _rows(_grouped(gradient, params)),
+        weight.double().unflatten(0, (params.groups, -1)),
     )
-    size = [n + sum(sides) for n, sides in zip(shape[2:], window.padding, strict=True)]
-    sums = slopes.new_zeros(window.groups, shape[0], *size, weight.shape[1])
-    for tap, reached in _taps(weight, gradient.shape, window):
+    size = [n + sum(sides) for n, sides in zip(shape[2:], params.padding, strict=True)]
+    sums = slopes.new_zeros(params.groups, shape[0], *size, weight.shape[1])
+    for tap, reached in _taps(weight, gradient.shape, params):
         sums[reached] += _product(slopes, filters[tap]).view_as(sums[reached])
-    cropped = [-side for sides in window.padding[::-1] for side in sides]
+    cropped = [-side for sides in params.padding[::-1] for side in sides]
     return F.pad(_ungrouped(sums), cropped)
 
 
-def _taps(weight: Tensor, out_shape: Sequence[int], window: Window) -> Iterator[tuple[Any, Any]]:
+def _taps(
+    weight: Tensor, out_shape: Sequence[int], params: ConvParams
+) -> Iterator[tuple[Any, Any]]:
     """Each tap's index in the weight, and that of the padded input's pixels that it meets."""
     for tap in itertools.product(*map(range, weight.shape[2:])):
-        axes = zip(tap, window.dilation, out_shape[2:], window.stride, strict=True)
+        axes = zip(tap, params.dilation, out_shape[2:], params.stride, strict=True)
         pixels = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes]
         yield (..., *tap), (..., *pixels, slice(None))
 
 
-def _grouped(tensor: Tensor, window: Window) -> Tensor:
-    return torch.unflatten(tensor, 1, (window.groups, -1)).movedim((1, 2), (0, -1)).contiguous()
+def _grouped(tensor: Tensor, params: ConvParams) -> Tensor:
+    return torch.unflatten(tensor, 1, (params.groups, -1)).movedim((1, 2), (0, -1)).contiguous()
 
 
 def _ungrouped(tensor: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from voxkern.bench.cases.rows import Row
 from voxkern.runtime.arguments import integers
 from voxkern.runtime.backend import backend
-from voxkern.runtime.layout import Layout
 from voxkern.runtime.routing import DTYPES
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def record_layers(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
@@ -53,7 +53,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _operands(input: Tensor, *others: Tensor) -> Row:
-    last = any(Layout.of(tensor).looks_channels_last() for tensor in (input, *others))
+    last = any(TensorMeta.of(tensor).looks_channels_last() for tensor in (input, *others))
     return {"input": list(input.shape), "layout": "channels_last" if last else "contiguous"}
 
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from voxkern.bench.decoding import BadInput
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 
 
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"it cannot be read: {error.strerror}") from None
-    if len(content) > MOST_BYTES:
-        raise BadInput(f"it is too large: the limit is {MOST_BYTES // 2**20} MiB")
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"it is too large: the limit is {MAX_BYTES // 2**20} MiB")
     text = content.decode(json.detect_encoding(content), "replace")  # which reads a byte-order mark
     if not text.strip():
         raise BadInput("it is empty")

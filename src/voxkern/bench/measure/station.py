@@ -25,12 +25,12 @@ from voxkern.bench.measure.worker import Failure, describe_error, off_the_clock
 from voxkern.bench.results import SAMPLES_PER_TURN, Limits, Result
 from voxkern.runtime import trace
 from voxkern.runtime.backend import Refusal
-from voxkern.runtime.pipeline import forget_replays
+from voxkern.runtime.launch_plan import forget_graphs
 
 _FIRST, _CHECKED, _AUDITED = Data(0), Data(1), Data(2, edges=True)
-_LEAST_CHECK_SPINS = 4
+_MIN_CHECK_SPINS = 4
 _WARMING_CALLS = 2  # the first in another process, or on new addresses, are slow
-_MOST_SHIFT_BYTES = (
+_MAX_SHIFT_BYTES = (
     2**20,
     2**26,
 )  # PyTorch's allocator has a pool for small tensors, and one for large
@@ -169,7 +169,7 @@ class Station:
     def put_down(self) -> None:
         """So that no case depends on those before it."""
         if any(contender.backend for contender in self._functions):
-            forget_replays(self._device)
+            forget_graphs(self._device)
         self._functions = {}
         self.make_room()
 
@@ -177,7 +177,7 @@ class Station:
         """Where buffers lie can move a time by a few percent, so each turn has them elsewhere."""
         shift = [
             torch.empty(random.randrange(most), dtype=torch.uint8, device=self._device)
-            for most in _MOST_SHIFT_BYTES
+            for most in _MAX_SHIFT_BYTES
         ]
         with _as(contender):
             samples = _samples(self._bout(contender), first_seed, waits)
@@ -237,7 +237,7 @@ def _watch(bout: _Bout, data: Data, device: torch.device) -> tuple[list[Tensor],
     if device.type != "cuda":
         prepare()()
         return copies, results
-    for spins in (spins for spins in timer.SPINS if spins >= _LEAST_CHECK_SPINS):
+    for spins in (spins for spins in timer.SPINS if spins >= _MIN_CHECK_SPINS):
         if results:  # of an attempt whose spin was too short. It must not help this one.
             judge.poison([*copies, *results])
             del copies[:], results[:]

@@ -9,7 +9,7 @@ from voxkern.bench.reports import words
 from voxkern.bench.results import Run
 
 PLOT_WIDTH, PLOT_HEIGHT = 560, 300
-_MOST_TICKS = 8
+_MAX_TICKS = 8
 
 
 class LogScale(NamedTuple):
@@ -33,7 +33,7 @@ class LogScale(NamedTuple):
         if self.base == 10 and self.high - self.low <= 2:
             within = [n * 10.0**power for power in range(self.low, self.high) for n in (1, 2, 5)]
             return [*within, 10.0**self.high]
-        step = math.ceil((self.high - self.low) / _MOST_TICKS)
+        step = math.ceil((self.high - self.low) / _MAX_TICKS)
         return [float(self.base) ** n for n in range(self.low, self.high + 1) if n % step == 0]
 
 

@@ -12,7 +12,7 @@ from voxkern.bench.reports.words import Table, printable
 from voxkern.bench.results import FAULTS
 
 _PIPE_WIDTH = 400  # a file or a pipe has no width, and the default would fold every row
-_LEAST_TEXT_WIDTH = 16
+_MIN_TEXT_WIDTH = 16
 
 
 def show(lines: Iterable[str], tables: Iterable[Table], warnings: Iterable[str]) -> None:
@@ -40,11 +40,11 @@ def show(lines: Iterable[str], tables: Iterable[Table], warnings: Iterable[str])
 def _parts(table: Table, width: int) -> Iterable[rich.table.Table]:
     """No figure is cut: columns that do not fit go to a further table, with the names again."""
     names = list(range(table.figures.start))
-    room = width - (_LEAST_TEXT_WIDTH + 2) * len(names)
+    room = width - (_MIN_TEXT_WIDTH + 2) * len(names)
     columns, used = list(names), 0
     for column in range(len(names), len(table.headings)):
         longest = max(len(row[column]) for row in table.rows)
-        longest = longest if column in table.figures else min(longest, 2 * _LEAST_TEXT_WIDTH)
+        longest = longest if column in table.figures else min(longest, 2 * _MIN_TEXT_WIDTH)
         needed = max(longest, *map(len, table.headings[column].split())) + 2
         if used and used + needed > room:
             yield _rich(table, columns)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from voxkern.bench.cases.case import Case, by
 from voxkern.bench.cases.rows import AnyCase, count_of, is_backward
 from voxkern.bench.results import Limits, Measurement, Result, Run
-from voxkern.bench.totals import LEAST_JUDGED_MS, Totals, pairs_of
+from voxkern.bench.totals import MIN_JUDGED_MS, Totals, pairs_of
 from voxkern.bench.uncertainty import Ratio
 
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -115,5 +115,5 @@ def _workload_lines(totals: Totals, limits: Limits | None) -> list[str]:
         lines.append(f"{share:.0%} of its time is wholly or partly PyTorch's")
     if any(count_of(pair.case) > 1 for pair in totals.pairs) and (worst := totals.worst):
         layer = f"{worst.case.name}, at {worst.ratio.value:.2f}x"
-        lines.append(f"the worst layer over {LEAST_JUDGED_MS * 1e3:.0f} µs is {layer}")
+        lines.append(f"the worst layer over {MIN_JUDGED_MS * 1e3:.0f} µs is {layer}")
     return lines

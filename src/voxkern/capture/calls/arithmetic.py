@@ -23,7 +23,7 @@ from voxkern.capture.meta import dense_strides, pointwise_strides
 from voxkern.fusion.graph import Node, cast, pointwise, reshaped, summed
 from voxkern.fusion.passes import statistics_of
 from voxkern.norm.problem import Norm
-from voxkern.pointwise.problem import MOST_SUMMED
+from voxkern.pointwise.problem import MAX_SUMMED
 
 
 def _scaled(value: Any, alpha: float) -> Any:
@@ -167,7 +167,7 @@ def _sum(call: Call, input: Operand, dim: Any, keepdim: bool = False) -> Compute
     dtype = call.sample(input, [2] * rank).dtype
     count = math.prod(input.shape[axis] for axis in axes)
     kept = tuple([1 if axis in axes else size for axis, size in enumerate(input.shape)])
-    if len(axes) == 1 and count <= MOST_SUMMED:
+    if len(axes) == 1 and count <= MAX_SUMMED:
         share = 1 / count if call.name == "mean" else 1
         node = pointwise("mul", summed(input.node, axes[0]), share, dtype=dtype)
     else:
@@ -193,7 +193,7 @@ def _length(
     )
     require(p in (2, "fro") and keepdim and out is dtype is None, "it is no plain 2-norm")
     count = math.prod(input.shape[axis] for axis in axes)
-    if len(axes) == 1 and count <= MOST_SUMMED:
+    if len(axes) == 1 and count <= MAX_SUMMED:
         squares = summed(pointwise("mul", input.node, input.node), axes[0])
     else:
         require(axes == list(range(2, rank)), "it is not over one short axis, or over space")

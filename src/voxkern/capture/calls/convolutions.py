@@ -7,7 +7,8 @@ from torch import Tensor
 
 from voxkern.capture.calls.translation import Call, Computed, Operand, Unknown, require, translates
 from voxkern.capture.meta import dense_strides
-from voxkern.conv.arguments import Window, output_shape, parse_transposed_window, parse_window
+from voxkern.conv.arguments import parse_params, parse_transposed_params
+from voxkern.conv.params import ConvParams, output_shape
 from voxkern.conv.precision import CudnnSettings
 from voxkern.fusion.convolution import Conv
 from voxkern.fusion.graph import Node, reshaped
@@ -31,9 +32,9 @@ def _conv(
         isinstance(padding, (int, str)) or set(map(type, padding)) == {int},
         "its padding is unusual",
     )
-    window = _parsed(parse_window, weight.shape[2:], stride, padding, dilation, groups, "zeros")
+    params = _parsed(parse_params, weight.shape[2:], stride, padding, dilation, groups, "zeros")
     return _convolution(
-        call, input, weight, bias, Conv(window, CudnnSettings.now()), int(call.name[-2])
+        call, input, weight, bias, Conv(params, CudnnSettings.now()), int(call.name[-2])
     )
 
 
@@ -50,9 +51,9 @@ def _conv_transpose(
     dilation: Any = 1,
 ) -> Computed:
     geometry = stride, padding, output_padding, groups, dilation
-    window = _parsed(parse_transposed_window, weight.shape[2:], *geometry)
+    params = _parsed(parse_transposed_params, weight.shape[2:], *geometry)
     return _convolution(
-        call, input, weight, bias, Conv(window, CudnnSettings.now()), int(call.name[-2])
+        call, input, weight, bias, Conv(params, CudnnSettings.now()), int(call.name[-2])
     )
 
 
@@ -72,9 +73,9 @@ def _cudnn_convolution(
     require(
         call.device.type == "cuda" and len(input.shape) == len(weight.shape), "cuDNN refuses it"
     )
-    window = _parsed(parse_window, weight.shape[2:], stride, padding, dilation, groups, "zeros")
+    params = _parsed(parse_params, weight.shape[2:], stride, padding, dilation, groups, "zeros")
     cudnn = CudnnSettings(True, deterministic, "tf32" if allow_tf32 else "ieee")
-    return _convolution(call, input, weight, None, Conv(window, cudnn), len(weight.shape) - 2)
+    return _convolution(call, input, weight, None, Conv(params, cudnn), len(weight.shape) - 2)
 
 
 def _convolution(
@@ -92,9 +93,9 @@ def _convolution(
             all(each.meta.dtype == dtype for each in (weight, bias) if each), "its types differ"
         )
     batch = reshaped(input.node, (1,) * unbatched + input.shape)
-    shape = _parsed(output_shape, batch.shape, weight.shape, bias and bias.shape, conv.window)
+    shape = _parsed(output_shape, batch.shape, weight.shape, bias and bias.shape, conv.params)
     node = Node("conv", (batch, weight.node, bias and bias.node, *[None] * 4), shape, dtype, conv)
-    strides = dense_strides(shape, _is_channels_last(call, input, weight, conv.window, dtype))
+    strides = dense_strides(shape, _is_channels_last(call, input, weight, conv.params, dtype))
     return Computed(reshaped(node, shape[unbatched:]), strides[unbatched:])
 
 
@@ -114,7 +115,7 @@ class _WithoutData(Tensor):
 
 
 def _is_channels_last(
-    call: Call, input: Operand, weight: Operand, window: Window, dtype: torch.dtype
+    call: Call, input: Operand, weight: Operand, params: ConvParams, dtype: torch.dtype
 ) -> bool:
     """The stock result. Some of PyTorch's kernels follow their operands, and some do not."""
     shape, strides = input.shape, input.meta.strides
@@ -129,13 +130,13 @@ def _is_channels_last(
         Tensor._make_wrapper_subclass(_WithoutData, *layout[:2], dtype=dtype, device=call.device)
         for layout in (batch, weight.meta.layout)
     ]
-    padding, added = window.before, (0,) * len(window.stride)
-    if window.transposed:
-        axes = zip(window.dilation, weight.shape[2:], window.before, strict=True)
+    padding, added = params.before, (0,) * len(params.stride)
+    if params.transposed:
+        axes = zip(params.dilation, weight.shape[2:], params.before, strict=True)
         padding = tuple([gap * (taps - 1) - before for gap, taps, before in axes])
-        added = tuple([after - before for before, after in window.padding])
-    stride = window.spread if window.transposed else window.stride
-    geometry = stride, padding, window.dilation, window.transposed, added, window.groups
+        added = tuple([after - before for before, after in params.padding])
+    stride = params.in_dilation if params.transposed else params.stride
+    geometry = stride, padding, params.dilation, params.transposed, added, params.groups
     kernel = _parsed(torch._C._select_conv_backend, *tensors, None, *geometry)
     memory_format = _parsed(torch._C._conv_determine_backend_memory_format, *tensors, kernel)
     return bool(memory_format != torch.contiguous_format)

@@ -20,7 +20,7 @@ from voxkern.capture.calls.translation import (
 from voxkern.conv.problem import RmsNorm
 from voxkern.fusion.graph import AxisNorm, Node, Normalize, pointwise, reshaped, summed
 from voxkern.norm.problem import Norm
-from voxkern.pointwise.problem import MOST_SUMMED
+from voxkern.pointwise.problem import MAX_SUMMED
 
 
 @translates("group_norm", F, starts=True)
@@ -130,7 +130,7 @@ def _normalize(
     size = input.shape[axis]
     # The kernels compare squares, which must be normal numbers.
     usual = p == 2 and out is None and (eps == 0 or 1e-16 < eps < 1e16)
-    require(usual and size <= MOST_SUMMED, "it is no 2-norm over one short axis")
+    require(usual and size <= MAX_SUMMED, "it is no 2-norm over one short axis")
     node = _rms_norm_node(input.node, axis, RmsNorm(0.0, floor=eps**2 / size))
     return like_sample(
         pointwise("mul", node, size**-0.5), call.sample(input, [2] * len(input.shape))
@@ -168,9 +168,7 @@ def _layer_norm(
 
 def _sample_for_last_axis(call: Call, input: Operand, normalized_shape: Any) -> torch.Tensor:
     one_axis = isinstance(normalized_shape, (list, tuple)) and len(normalized_shape) == 1
-    require(
-        one_axis and math.prod(normalized_shape) <= MOST_SUMMED, "it is not over one short axis"
-    )
+    require(one_axis and math.prod(normalized_shape) <= MAX_SUMMED, "it is not over one short axis")
     return call.sample(input, [*[2] * (len(input.shape) - 1), None])
 
 

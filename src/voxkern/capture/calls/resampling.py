@@ -18,7 +18,7 @@ from voxkern.capture.calls.translation import (
 )
 from voxkern.fusion.graph import Node, repeated, reshaped, view
 from voxkern.pool.problem import parse_window
-from voxkern.resample.problem import MOST_TAPS, Average, Linear
+from voxkern.resample.problem import MAX_TAPS, Average, Linear
 from voxkern.runtime.strided import Strided, contiguous_strides
 
 
@@ -79,7 +79,7 @@ def _average_pool(
         _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)
     )
     require(divisor_override is None, "it has a divisor of its own")
-    require(math.prod(size) <= MOST_TAPS, f"its window has over {MOST_TAPS} taps")
+    require(math.prod(size) <= MAX_TAPS, f"its window has over {MAX_TAPS} taps")
     method = Average(
         _lifted(size, 1), _lifted(steps, 1), _lifted(sides, 0), bool(count_include_pad)
     )

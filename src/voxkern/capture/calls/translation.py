@@ -16,7 +16,7 @@ from torch import Tensor
 from voxkern.capture.meta import Meta
 from voxkern.capture.patches import Snapshot, callees_of, is_foreign
 from voxkern.fusion.graph import Node
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -104,7 +104,7 @@ class Call:
         if 0 in input.meta.strides:
             raise Unknown("its input is expanded")
         shape = [min(size, limit or size) for size, limit in zip(input.shape, most, strict=True)]
-        small = Layout.ordered(shape, input.meta.dtype, input.meta.layout.inner_first())
+        small = TensorMeta.ordered(shape, input.meta.dtype, input.meta.layout.inner_first())
         if not input.meta.is_dense:  # some kernels keep the format only of a tensor with no gaps
             small = small._replace(strides=tuple([2 * stride for stride in small.strides]))
         if len(shape) in (4, 5) and small.looks_channels_last() != input.meta.looks_channels_last:
@@ -131,13 +131,13 @@ class Call:
 
 def like_sample(node: Node, sample: Tensor) -> Computed:
     """The node, with the sample's type, and with its axes in the sample's order."""
-    order = Layout.of_fake(sample).inner_first()
+    order = TensorMeta.of_fake(sample).inner_first()
     typed = Node(node.op, node.inputs, node.shape, sample.dtype, node.settings)
     if node.op in ("view", "pad", "operand", "max_pool"):  # these keep their input's
         typed = (
             node if node.dtype == sample.dtype else Node("cast", (node,), node.shape, sample.dtype)
         )
-    return Computed(typed, Layout.ordered(node.shape, sample.dtype, order).strides)
+    return Computed(typed, TensorMeta.ordered(node.shape, sample.dtype, order).strides)
 
 
 def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

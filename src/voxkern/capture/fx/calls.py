@@ -20,8 +20,8 @@ from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
 from voxkern.fusion.differentiable import only_moves_unit_axes, only_upsamples
 from voxkern.fusion.graph import Node, ancestors
-from voxkern.runtime.layout import Layout
-from voxkern.runtime.nonlinearity import NAMES
+from voxkern.runtime.activation import NAMES
+from voxkern.runtime.tensor_meta import TensorMeta
 
 _METHODS = {
     operator.add: "add",
@@ -43,9 +43,9 @@ _REFLECTED = {"add": "add", "mul": "mul", "sub": "__rsub__", "div": "__rtruediv_
 # Those that a rule may fuse. As PyTorch's ops, each is then as fast as the call was.
 _ARITHMETIC = {"add", "sub", "mul", "div", "sqrt", "rsqrt", "sum", *NAMES}
 _OTHERS = {"operand", "constant", "cast", "view", "cat", "pad", "conv", "norm", "rms_norm"}
-_MOST_ARITHMETIC = 2  # nodes for one call
+_MAX_ARITHMETIC = 2  # nodes for one call
 # From this size on, padding and upsampling cannot be taken for each other.
-_LEAST_FREE_SIZE = 4
+_MIN_FREE_SIZE = 4
 
 # Beside the functions that we know, and pointwise ops. Some of PyTorch's refuse unusual strides.
 _TAKE_ANY_STRIDES = (
@@ -121,10 +121,10 @@ def is_free(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
-def stock_layout(node: fx.Node) -> Layout:
+def stock_layout(node: fx.Node) -> TensorMeta:
     tensor = example(node)
     shape, strides = (tuple(map(present, each)) for each in (tensor.shape, tensor.stride()))
-    return Layout(shape, strides, tensor.dtype)
+    return TensorMeta(shape, strides, tensor.dtype)
 
 
 def meta_for(node: fx.Node) -> Meta:
@@ -180,7 +180,7 @@ def _as_builtin(value: Any) -> Any:
 
 def _check_nodes(nodes: Sequence[Node], first_shape: Sequence[Any]) -> None:
     count = sum(node.op in _ARITHMETIC for node in nodes)
-    require(count <= _MOST_ARITHMETIC, "PyTorch has one kernel for it")
+    require(count <= _MAX_ARITHMETIC, "PyTorch has one kernel for it")
     for node in nodes:
         require(node.op in _ARITHMETIC | _OTHERS, "no rule fuses it with gradients")
         if node.op == "view":
@@ -199,7 +199,7 @@ def _check_sizes(call: Call, signature: Signature, operands: Sequence[fx.Node]) 
         require(not any(map(is_free, shapes[1])), "its weight's size may change")
     if signature.name in ("pad", "interpolate"):
         free = [size for size in shapes[0][2:] if is_free(size)]
-        require(all(size >= _LEAST_FREE_SIZE for size in free), "its input is tiny")
+        require(all(size >= _MIN_FREE_SIZE for size in free), "its input is tiny")
         by_size = signature.name == "interpolate" and call.kwargs["size"] is not None
         require(not (free and by_size), "its factors may change")
 

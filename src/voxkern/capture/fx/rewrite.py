@@ -17,7 +17,7 @@ from voxkern.capture.fx.builder import Builder, layer_of
 from voxkern.capture.fx.calls import AVERAGE_POOLS, MAX_POOLS, Call, example, is_tensor, meta_for
 from voxkern.capture.fx.segment import Segment
 from voxkern.capture.fx.survey import Survey
-from voxkern.pool.problem import MOST_TAPS, Window, parse_window
+from voxkern.pool.problem import MAX_TAPS, Window, parse_window
 from voxkern.resample import problem as resample
 from voxkern.resample.average import Request
 from voxkern.runtime import routing
@@ -95,7 +95,7 @@ class _Rewriting:
         try:
             meta = meta_for(input)
             require(meta.dtype in routing.DTYPES and meta.numel, "it has no values that we take")
-            require(not routing.obstacle_on(meta.device, "triton"), "our kernels cannot run")
+            require(not routing.unsupported_on(meta.device, "triton"), "our kernels cannot run")
             step, *others = planner(call, len(meta.shape) - 2, example(node))
         except Unknown:
             return None
@@ -111,14 +111,14 @@ class _Rewriting:
 
 def _max_pooling(call: Call, rank: int, result: Any) -> list[Any]:
     window = _window(_named(call, "dilation", "ceil_mode"), rank)
-    require(window.taps <= MOST_TAPS, "its window is too large")
+    require(window.taps <= MAX_TAPS, "its window is too large")
     return [steps.max_pooling(window, indices=isinstance(result, tuple))]
 
 
 def _average_pooling(call: Call, rank: int, result: Any) -> list[Any]:
     named = _named(call, "ceil_mode", "count_include_pad", "divisor_override")
     window = _window(named, rank)
-    require(window.taps <= resample.MOST_TAPS, "its window is too large")
+    require(window.taps <= resample.MAX_TAPS, "its window is too large")
     require(named.get("divisor_override") is None, "it has a divisor of its own")
     method = resample.Average(*window[:3], _flag(named.get("count_include_pad", True)))
     return [steps.average_pooling(Request(method, window.ceil_mode, rank == 2), result.dtype)]

@@ -14,12 +14,12 @@ from voxkern.capture.fx.calls import needs_gradient, stock_layout
 from voxkern.capture.fx.survey import Survey
 from voxkern.conv.forward import Request
 from voxkern.fusion import differentiable
-from voxkern.fusion.convolution import measure_for
+from voxkern.fusion.convolution import grouping_for
 from voxkern.fusion.graph import Graph, Node, Origin, ancestors
 from voxkern.norm.problem import what_is_kept
 from voxkern.permute.join import join_channels
+from voxkern.runtime.activation import NAMES
 from voxkern.runtime.device import describe
-from voxkern.runtime.nonlinearity import NAMES
 
 _OPERATORS = {
     "add": operator.add,
@@ -121,17 +121,17 @@ class Segment:
         # What only the model reads is written as the model expects it.
         call = self._exposed.get(node)
         last = call is None or not stock_layout(call).is_dense(channels_last=False)
-        request = Request(conv.window, conv.activation, node.dtype, "", channels_last=last)
+        request = Request(conv.params, conv.activation, node.dtype, "", channels_last=last)
         request = request._replace(joins_channels=conv.joins_channels)
         if norm := self._norms.get(node):
             kind, momentum, _ = norm.settings
             if momentum is not None and kind.op != "rms_norm":
-                request = request._replace(measure=measure_for(kind, node.shape[1]))
+                request = request._replace(grouping=grouping_for(kind, node.shape[1]))
             request = request._replace(
                 bias_cancels=differentiable.bias_cancels(self._graph, node, norm)
             )
         step = self._step(node, steps.convolution(request), input, weight, bias, earlier, residual)
-        if norm and request.measure:
+        if norm and request.grouping:
             self._statistics[norm] = builder.call(operator.getitem, step, 1)
         builder.offer_passing(step, (0, 3), 2)
         return builder.call(operator.getitem, step, 0)

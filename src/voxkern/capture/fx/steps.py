@@ -17,7 +17,7 @@ from voxkern.pool.ops import pool
 from voxkern.pool.problem import Window
 from voxkern.resample import average, linear
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import LeftToTorch, beside_hopper, current_backend, decline
+from voxkern.runtime.backend import Fallback, beside_hopper, current_backend, fall_back
 
 Step = Callable[..., Any]
 
@@ -37,13 +37,13 @@ def labelled(step: Step, layer: str, fused: Sequence[str] = ()) -> Step:
 
 def convolution(request: conv_forward.Request) -> Step:
     requests: dict[tuple[str, bool], conv_forward.Request] = {}
-    chosen_backend = beside_hopper if request.window.transposed else current_backend
+    chosen_backend = beside_hopper if request.params.transposed else current_backend
 
     def convolve(*operands: Any, passes: tuple[bool, bool] = (False, False)) -> Any:
         key = backend, needs_gradient = chosen_backend(), routing.needs_gradient(*operands)
         if key not in requests:
             requests[key] = request._replace(backend=backend, needs_gradient=needs_gradient)
-        return conv_forward.convolve(operands, requests[key], passes)
+        return conv_forward.convolve(conv_forward.Operands(*operands), requests[key], passes)
 
     return convolve
 
@@ -57,8 +57,8 @@ def normalization(settings: Normalize, dtype: torch.dtype) -> Step:
             slopes = slopes.expand(input.shape[1])
         operands = Operands(input, weight, bias, slopes, residual)
         running = Running(mean, variance, momentum)
-        if left := _left_to_torch(input):
-            return norm_forward.leave_to_torch(norm, operands, running, left).to(dtype), input
+        if left := _fallback_for(input):
+            return norm_forward.run_fallback(norm, operands, running, left).to(dtype), input
         return norm_forward.normalize(norm, operands, running, dtype, statistics, passes[0])
 
     return normalize
@@ -67,7 +67,7 @@ def normalization(settings: Normalize, dtype: torch.dtype) -> Step:
 def max_pooling(window: Window, indices: bool) -> Step:
     def max_pool(input: Tensor, passes: tuple[bool] = (False,)) -> Any:
         volume = input if input.dim() == 5 else input.unsqueeze(2)
-        results = pool(volume, window, indices, _left_to_torch(input), passes[0])
+        results = pool(volume, window, indices, _fallback_for(input), passes[0])
         results = [each if input.dim() == 5 else each.squeeze(2) for each in results]
         return tuple(results[:2]) if indices else results[0], results[-1]
 
@@ -78,7 +78,7 @@ def average_pooling(request: average.Request, dtype: torch.dtype) -> Step:
     def average_pool(input: Tensor, passes: tuple[bool] = (False,)) -> Any:
         volume = (input.unsqueeze(2) if request.is_image else input).to(dtype)
         adds = passes[0] and input.dtype == dtype  # the CPU's autocast widens it
-        results = average.average_pool(volume, request, _left_to_torch(input), adds)
+        results = average.average_pool(volume, request, _fallback_for(input), adds)
         output, passed = [each.squeeze(2) if request.is_image else each for each in results]
         return output, passed if adds else input
 
@@ -93,7 +93,7 @@ def interpolation(dtype: torch.dtype, factors: Sequence[float] | None, corners: 
             size = list(map(_scaled, input.shape[2:], factors or ()))
         all_factors = factors and (*[1.0] * missing, *factors)
         request = linear.Request((*[1] * missing, *size), dtype, all_factors, corners)  # type: ignore[arg-type]
-        result = linear.interpolate(volume, request, _left_to_torch(input))
+        result = linear.interpolate(volume, request, _fallback_for(input))
         return result.squeeze(2) if missing else result
 
     return interpolate
@@ -110,7 +110,7 @@ def reported(function: Step, op: str, reason: str) -> Step:
         result = function(*args, **kwargs)
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)][:2]
         backward = "torch" * result.requires_grad
-        trace.note(op, LeftToTorch(reason), *tensors, dtype=result.dtype, backward=backward)
+        trace.note(op, Fallback(reason), *tensors, dtype=result.dtype, backward=backward)
         return result
 
     return stock
@@ -136,7 +136,7 @@ def repeated(tensor: Tensor, factors: Sequence[int]) -> Tensor:
     return tensor
 
 
-def _left_to_torch(input: Tensor) -> LeftToTorch | None:
+def _fallback_for(input: Tensor) -> Fallback | None:
     backend = beside_hopper()
-    reason = routing.obstacle_on(input.device, backend)
-    return decline(backend, reason) if reason else None
+    reason = routing.unsupported_on(input.device, backend)
+    return fall_back(backend, reason) if reason else None

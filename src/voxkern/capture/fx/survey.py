@@ -20,7 +20,7 @@ from voxkern.capture.fx import calls
 from voxkern.capture.fx.calls import Call, Translated, example, is_tensor
 from voxkern.capture.meta import Meta
 from voxkern.capture.purity import QUESTIONS
-from voxkern.runtime.layout import Layout
+from voxkern.runtime.tensor_meta import TensorMeta
 
 _ALWAYS_OURS = *calls.MAX_POOLS, *calls.AVERAGE_POOLS, F.interpolate
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
@@ -83,7 +83,7 @@ class Survey:
         if real.dtype != fake.dtype or any(
             size > 1 and ours != theirs for size, ours, theirs in axes
         ):
-            layout = Layout.ordered(tensor.shape, real.dtype, real.layout.inner_first())
+            layout = TensorMeta.ordered(tensor.shape, real.dtype, real.layout.inner_first())
             with tensor.fake_mode as self._fake_mode:
                 calls.correct_example(node, layout.empty(tensor.device))
             self._corrected.add(node)

@@ -64,11 +64,11 @@ def few_channels(
 
 @triton.jit
 def few_channels_wgrad(
-    pieces,  # piece, out channel, depth, height, width, in channel
+    splits,  # split, out channel, depth, height, width, in channel
     input,
     gradient,
     pixels,
-    count,  # of the pieces
+    count,  # of the splits
     out_size,  # as divisors
     in_size,
     before,
@@ -80,14 +80,14 @@ def few_channels_wgrad(
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A program sums one line of the filter. Those of a piece run together, and share it in L2."""
+    """A program sums one line of the filter. Those of a split run together, and share it in L2."""
     LINES: tl.constexpr = FILTER[0] * FILTER[1]
     LINE_TERMS: tl.constexpr = FILTER[2] * INPUTS
-    piece, line = tl.program_id(0).to(INDEX) // LINES, tl.program_id(0) % LINES
+    split, line = tl.program_id(0).to(INDEX) // LINES, tl.program_id(0) % LINES
     sums = ()
     for _ in tl.static_range(LINE_TERMS * OUTPUTS):
         sums += (tl.zeros((TILE,), tl.float32),)
-    for step in range(piece, tiles_over(pixels, TILE), count):
+    for step in range(split, tiles_over(pixels, TILE), count):
         pixel = step * TILE + tl.arange(0, TILE)
         image, position = _locate(tl.minimum(pixel, pixels - 1), out_size)
         outputs, at = (), _offset(image, position, gradient_strides)
@@ -106,11 +106,11 @@ def few_channels_wgrad(
                 added += (sums[term * OUTPUTS + out] + values * outputs[out],)
         sums = added
 
-    pieces += (piece * OUTPUTS * LINES + line) * LINE_TERMS
+    splits += (split * OUTPUTS * LINES + line) * LINE_TERMS
     for term in tl.static_range(LINE_TERMS):
         for out in tl.static_range(OUTPUTS):
             total = tl.sum(sums[term * OUTPUTS + out])
-            tl.store(pieces + out * LINES * LINE_TERMS + term, total)
+            tl.store(splits + out * LINES * LINE_TERMS + term, total)
 
 
 @triton.jit

@@ -1,40 +1,48 @@
-"""Which layers the kernels of few_channels.py take, and their launches."""
+"""few_channels.py as a candidate: what it supports, what it costs, and its launch."""
 
-import math
 from typing import Any
 
-import torch
-
-from voxkern.conv.arguments import Window
-from voxkern.conv.operands import Operands
-from voxkern.conv.pieces import add_piece_sums
-from voxkern.conv.portable.few_channels import few_channels, few_channels_wgrad
-from voxkern.conv.problem import Problem, WeightProblem
+from voxkern.conv.cost import Cost
+from voxkern.conv.operands import KernelOperands
+from voxkern.conv.params import ConvParams
+from voxkern.conv.portable.few_channels import few_channels
+from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.axes import divisor
-from voxkern.runtime.device import Device
-from voxkern.runtime.layout import Layout, ceil_div
-from voxkern.runtime.pipeline import Pipeline
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type
 
-_MOST_CHANNELS, _MOST_SIDE = 4, 5
-_LEAST_PIXELS = 2**16  # with fewer, any kernel is over in a moment, and others are already compiled
-_TILE, _SUMMED_TILE = 256, 128
-_MOST_STEPS = 512  # a lane adds one product after another, so its error grows with their number
+_MAX_CHANNELS, _MAX_SIDE = 4, 5
+_TILE = 256
 
 
-def takes(weight: Layout, output: Layout, window: Window) -> bool:
-    plain = max(*window.stride, *window.spread, *window.dilation, window.groups, window.phases) == 1
-    small = max(weight.shape[:2]) <= _MOST_CHANNELS and max(weight.shape[2:]) <= _MOST_SIDE
-    many = output.numel // output.shape[1] >= _LEAST_PIXELS
-    return plain and small and many and not any(window.replicate)
+def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> str | None:
+    params, weight = problem.params, problem.weight
+    if max(weight.shape[:2]) > _MAX_CHANNELS or max(weight.shape[2:]) > _MAX_SIDE:
+        return f"takes up to {_MAX_CHANNELS} channels, and filters of up to {_MAX_SIDE}"
+    if max(*params.stride, *params.in_dilation, *params.dilation, params.groups) > 1:
+        return "takes only one group, with stride 1 and dilation 1"
+    if isinstance(problem, Problem):
+        return "fuses no gain" if problem.gain else problem.unsupported_without_halos
+    return None
 
 
-def plan(problem: Problem) -> Pipeline:
-    """Of an ordinary problem."""
-    operands = Operands("triton", problem._replace(tf32=False))
+def cost(problem: Problem, gpu: GpuSpec) -> Cost:
+    return Cost("few_channels", scalar_cycles(problem, gpu))
+
+
+def scalar_cycles(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:
+    """Each input value takes a load of its own, and then an FMA for each output channel."""
+    loads = problem.flops / 2 / problem.weight.shape[0] / gpu.loops["gemm"].instructions
+    return (loads + problem.flops / gpu.fma_flops) / gpu.sms
+
+
+def launches(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
+    operands = KernelOperands("triton", problem._replace(tf32=False))
     operands.copy_inputs_unless(lambda _: True)
     volume, output = operands.problem, problem.output().as_volume()
-    arguments = _arguments(volume.input, output, volume.weight, volume.window, _TILE)
+    arguments = kernel_arguments(volume.input, output, volume.weight, volume.params, _TILE)
     arguments |= {"output_strides": output.strides, "slope": problem.activation.slope}
     arguments |= constants(ACTIVATION=problem.activation.name)
     bias = problem.bias and problem.bias._replace(aligned=False)
@@ -45,40 +53,24 @@ def plan(problem: Problem) -> Pipeline:
     )
 
 
-def plan_weight(problem: WeightProblem, device: Device) -> Pipeline:
-    input, gradient, result, window, _ = problem.as_volume()
-    arguments = _arguments(input, gradient, result, window, _SUMMED_TILE)
-    lines, tiles = math.prod(result.shape[2:4]), ceil_div(arguments["pixels"], _SUMMED_TILE)
-    count = min(max(12 * device.processors // lines, ceil_div(tiles, _MOST_STEPS)), tiles)
-    arguments |= {"count": count, "gradient_strides": gradient.strides}
-    pieces = Layout((count * result.numel,), (1,), torch.float32)
-    launch = TritonLaunch(
-        few_channels_wgrad, count * lines, (pieces, input, gradient), arguments, 4
-    )
-    pipeline = Pipeline("triton", input, gradient)
-    add_piece_sums(pipeline, pipeline.output(problem.result), count, launch, *pipeline.inputs)
-    pipeline.kernel = f"few_channels_wgrad in {count} pieces"
-    return pipeline
-
-
-def _arguments(
-    input: Layout, output: Layout, weight: Layout, window: Window, tile: int
+def kernel_arguments(
+    input: TensorMeta, output: TensorMeta, weight: TensorMeta, params: ConvParams, tile: int
 ) -> dict[str, Any]:
     pixels = output.numel // output.shape[1]
     padded = [
-        n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], window.padding, strict=True)
+        n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], params.padding, strict=True)
     ]
     reach = input._replace(shape=(*input.shape[:2], *padded)).span  # of masked loads
     return {
         "pixels": pixels,
         "out_size": tuple(map(divisor, output.shape[2:])),
         "in_size": input.shape[2:],
-        "before": window.before,
+        "before": params.before,
         "input_strides": input.strides,
     } | constants(
         FILTER=tuple(weight.shape[2:]),
         INPUTS=weight.shape[1],
         OUTPUTS=weight.shape[0],
         TILE=tile,
-        INDEX=index_type(reach, *padded, output.span, _MOST_CHANNELS * (pixels + tile)),
+        INDEX=index_type(reach, *padded, output.span, _MAX_CHANNELS * (pixels + tile)),
     )

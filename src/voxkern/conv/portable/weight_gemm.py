@@ -6,7 +6,7 @@
               v       | origin + tap     |      +------------+
                       +------------------+
 
-The result is small and the summed axis long, so that axis is cut into pieces (see pieces.py).
+The result is small and the summed axis long, so that axis is cut into splits (see split_k.py).
 A bias's gradient is the sum of one operand over the pixels: a further product, with ones.
 """
 
@@ -19,12 +19,12 @@ from voxkern.runtime.indexing import offsets, split, tiles_over
 
 @triton.jit
 def weight_gemm(
-    pieces,  # dense: piece, out channel, depth, height, width, in channel
-    totals,  # or None. Dense: piece, and then the channels, or if TOTALS_INPUT the terms
+    splits,  # dense: split, out channel, depth, height, width, in channel
+    totals,  # or None. Dense: split, and then the channels, or if TOTALS_INPUT the terms
     input,
     gradient,
     pixels,  # of the gradient, over the whole batch
-    count,  # of pieces
+    count,  # of splits
     groups,
     out_depth,  # this and the next two: divisors
     out_height,
@@ -52,12 +52,12 @@ def weight_gemm(
     TERM_TILES: tl.constexpr = (TERMS + TILE_TERMS - 1) // TILE_TERMS
     CHANNEL_TILES: tl.constexpr = (GROUP_CHANNELS[1] + TILE_CHANNELS - 1) // TILE_CHANNELS
 
-    # Pieces vary slowest, and interleave, so programs that run together share pixels in L2.
+    # Splits vary slowest, and interleave, so programs that run together share pixels in L2.
     program = tl.program_id(0).to(INDEX)
     term = program % TERM_TILES * TILE_TERMS + tl.arange(0, TILE_TERMS)
     channel = program // TERM_TILES % CHANNEL_TILES * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
     group = program // (TERM_TILES * CHANNEL_TILES) % groups
-    piece = program // (TERM_TILES * CHANNEL_TILES) // groups
+    split = program // (TERM_TILES * CHANNEL_TILES) // groups
 
     input_term = _by_channel(term, VECTORS[0])
     tap = input_term // GROUP_CHANNELS[0]
@@ -76,7 +76,7 @@ def weight_gemm(
     ones = tl.full((TILE_PIXELS, 16) if TOTALS_INPUT else (ROWS, TILE_PIXELS), 1, tl.float32)
     ones = ones.to(input.dtype.element_ty)
     total = tl.zeros((TILE_TERMS, 16) if TOTALS_INPUT else (ROWS, TILE_CHANNELS), tl.float32)
-    for step in range(piece, tiles_over(pixels, TILE_PIXELS), count):
+    for step in range(split, tiles_over(pixels, TILE_PIXELS), count):
         pixel = step * TILE_PIXELS + tl.arange(0, TILE_PIXELS).to(INDEX)
 
         input_pixel = _by_pixel(pixel, VECTORS[0])
@@ -98,16 +98,16 @@ def weight_gemm(
         if totals is not None:
             total = tl.dot(left, ones, total) if TOTALS_INPUT else tl.dot(ones, right, total)
 
-    row = (piece * groups + group) * GROUP_CHANNELS[1] + channel
+    row = (split * groups + group) * GROUP_CHANNELS[1] + channel
     wanted = (term < TERMS)[:, None] & (channel < GROUP_CHANNELS[1])[None, :]
-    tl.store(pieces + row[None, :] * TERMS + term[:, None], sums, wanted)
+    tl.store(splits + row[None, :] * TERMS + term[:, None], sums, wanted)
     if totals is not None:
         WIDTH: tl.constexpr = TERMS if TOTALS_INPUT else GROUP_CHANNELS[1]
         own, other = (term, channel) if TOTALS_INPUT else (channel, term)
         total = total if TOTALS_INPUT else total.T
         column = tl.arange(0, total.shape[1])[None, :]
         is_first = (own < WIDTH)[:, None] & (column == 0) & (tl.min(other) == 0)
-        tl.store(totals + piece * WIDTH + own[:, None] + column, total, is_first)
+        tl.store(totals + split * WIDTH + own[:, None] + column, total, is_first)
 
 
 @triton.jit

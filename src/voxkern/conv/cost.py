@@ -1,0 +1,107 @@
+"""What a candidate costs, in cycles, by a model whose constants are in the GPU's spec.
+
+A kernel takes its launch time, and then the longer of its arithmetic and its DRAM traffic. Each
+further pass over memory, such as a change of layout, adds its own launch and traffic.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.runtime.backend import Fallback
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import Fit, GpuSpec
+from voxkern.runtime.tensor_meta import ceil_div
+
+_LIBRARY_TILES = (256, 128), (128, 256), (128, 128), (256, 64), (128, 64), (64, 128), (64, 64)
+
+Pass = tuple[str, float]  # a launch beside the main kernel: its name, and the bytes that it moves
+
+
+class Cost(NamedTuple):
+    kernel: str
+    compute: float  # cycles, by the kernel's own model
+    regime: str = ""  # a kind of problem on which it runs other code, and so has its own constants
+    passes: tuple[Pass, ...] = ()
+    traffic: float = 0  # the bytes that the kernel itself moves
+
+    @property
+    def key(self) -> str:
+        """In `GpuSpec.fits`."""
+        return f"{self.kernel} {self.regime}".strip()
+
+    def cycles(self, gpu: GpuSpec) -> float:
+        """On the GPU. Where arithmetic and traffic take alike, they overlap only in part."""
+        fit = gpu.fits.get(self.key, Fit())
+        bounds = fit.compute * self.compute, fit.memory * gpu.dram_cycles(self.traffic)
+        passes = sum(pass_cycles(gpu, size, name) for name, size in self.passes)
+        kernel: float = (bounds[0] ** 3 + bounds[1] ** 3) ** (1 / 3)
+        return fit.launch + kernel + passes
+
+    def host_cycles(self, gpu: GpuSpec) -> float:
+        """Our launches start as one CUDA graph, but PyTorch dispatches each of its own apart."""
+        ops = sum(name.startswith("torch") for name, _ in self.passes)
+        return gpu.dispatch_cycles * (ops + (self.kernel in ("cudnn", "cublas")))
+
+
+def pass_cycles(gpu: GpuSpec, size: float, kernel: str = "copy_tiles") -> float:
+    fit = gpu.fits.get(kernel) or gpu.fits["copy_tiles"]
+    return fit.launch + fit.memory * gpu.dram_cycles(size)
+
+
+def with_launches(cost: Cost, problem: Problem | WgradProblem, plan: LaunchPlan | Fallback) -> Cost:
+    """Add the problem's traffic, the plan's other launches, and a pass for sums that it omits."""
+    steps, outputs = (plan.steps, len(plan.outputs)) if isinstance(plan, LaunchPlan) else ([], 1)
+    passes = [
+        (launch.name, sum(buffer.layout.nbytes for buffer in buffers if buffer))
+        for launch, buffers in steps
+        if launch.name != cost.kernel
+    ]
+    if (summed := problem.summed) and outputs == 1:
+        passes.append(("moments", summed.nbytes))
+    return cost._replace(passes=(*cost.passes, *passes), traffic=problem.traffic)
+
+
+def flops_rate(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:
+    """Of one SM in a cycle."""
+    if problem.dtype != torch.float32:
+        return gpu.tensor_flops
+    return gpu.tensor_flops / 2 if problem.tf32 else gpu.fma_flops
+
+
+def gemm_regime(problem: Problem | WgradProblem, has_vectors: bool) -> str:
+    if problem.params.groups > 1 and problem.weight.shape[1] < 16:
+        return "grouped"
+    if problem.dtype == torch.float32:
+        return "tf32" if problem.tf32 and has_vectors else "fp32"
+    return "" if has_vectors else "unaligned"
+
+
+class Gemm(NamedTuple):
+    """A batch of matrix products, each of m x k by k x n."""
+
+    m: int
+    n: int
+    k: float
+    batch: int = 1
+
+    def cycles(
+        self, problem: Problem | WgradProblem, gpu: GpuSpec, tile: tuple[int, int], splits: int = 1
+    ) -> float:
+        """Of a kernel whose blocks each take one tile of m x n, and load both operands from L2."""
+        loop = gpu.loops["gemm"]
+        multiplying = 2 * math.prod(tile) / flops_rate(problem, gpu)
+        step = max(multiplying, sum(tile) * problem.dtype.itemsize / loop.l2_bytes)
+        tiles = self.batch * ceil_div(self.m, tile[0]) * ceil_div(self.n, tile[1])
+        waves = ceil_div(tiles * splits, gpu.sms)
+        adding = loop.split_launch + splits * self.batch * self.m * self.n / loop.split_sums
+        return waves * (self.k / splits * step + loop.store * math.prod(tile)) + adding * (
+            splits > 1
+        )
+
+    def library_cycles(self, problem: Problem | WgradProblem, gpu: GpuSpec, splits: int) -> float:
+        """With the best of the tiles that cuDNN and cuBLAS have, and of up to so many splits."""
+        counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= splits]
+        return min(self.cycles(problem, gpu, tile, n) for tile in _LIBRARY_TILES for n in counts)

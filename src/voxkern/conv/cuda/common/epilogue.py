@@ -1,0 +1,51 @@
+"""The host's side of epilogue.cuh: its struct, and the settings that select its fusions."""
+
+import ctypes
+from ctypes import c_float, c_int, c_int64, c_void_p
+
+from voxkern.conv.cuda.common.statistics import stats_scale
+from voxkern.conv.problem import Problem
+from voxkern.runtime.cuda.launch import fields
+from voxkern.runtime.cuda.nvrtc import Setting
+from voxkern.runtime.divisor import Divisor
+
+
+class Shuffle(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "channels columns rows"),
+        ("planes", c_int),
+        ("row_stride", c_int64),
+    )
+
+
+class Epilogue(ctypes.Structure):
+    _fields_ = (
+        *fields(c_void_p, "output residual bias scales gain shift partials"),
+        *fields(c_int, "channels depth height width"),
+        *fields(c_float, "slope eps floor"),
+        ("prefetches", c_int),
+        ("shuffle", Shuffle),
+    )
+
+
+def epilogue_settings(problem: Problem) -> dict[str, Setting]:
+    per_channel = {"Bias": problem.bias, "Gain": problem.gain, "Shift": problem.shift}
+    return {
+        **{name: (operand or problem).dtype for name, operand in per_channel.items()},
+        "Element": problem.dtype,
+        "ACTIVATION": problem.activation,
+        "HAS_BIAS": bool(problem.bias),
+        "HAS_GAIN": bool(problem.gain) and problem.rms_norm is None,
+        "HAS_SHIFT": bool(problem.shift),
+        "HAS_STATS": bool(problem.grouping),
+        "STATS_SCALE": stats_scale(problem.dtype),
+        "NORMALIZED": problem.rms_norm is not None,
+        "SCALED": problem.params.phases > 1,
+        "SHUFFLED": bool(problem.shuffle),
+        "RAGGED": is_ragged(problem),
+    }
+
+
+def is_ragged(problem: Problem) -> bool:
+    """Whether the output channels are no multiple of 8, so that they are stored one by one."""
+    return problem.weight.shape[0] % 8 > 0

@@ -1,0 +1,176 @@
+"""The host's side of geometry.cuh, for the stem, head and depthwise kernels."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from voxkern.conv.cuda.common.epilogue import epilogue_settings
+from voxkern.conv.cuda.common.limits import unsupported_size
+from voxkern.conv.params import ConvParams
+from voxkern.conv.problem import Problem
+from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.cuda.launch import fields
+from voxkern.runtime.cuda.nvrtc import Setting
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.launch import MAX_COUNT
+from voxkern.runtime.tensor_meta import TensorMeta
+
+WARP = 32
+
+
+class TileAxis(NamedTuple):
+    taps: int
+    stride: int
+    in_dilation: int
+    dilation: int
+    lag: int
+    outputs: int
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def inputs(self) -> int:
+        return ((self.outputs - 1) * self.stride + self.reach - self.lag) // self.in_dilation + 1
+
+    @property
+    def advance(self) -> int:
+        return self.outputs * self.stride // self.in_dilation
+
+    @property
+    def products(self) -> int:
+        return self.outputs * self.taps // self.in_dilation
+
+
+def axes_of(
+    params: ConvParams, taps: Sequence[int], outputs: Sequence[int]
+) -> tuple[TileAxis, ...]:
+    """Depth, height and width."""
+    lags = [
+        before % in_dilation
+        for before, in_dilation in zip(params.before, params.in_dilation, strict=True)
+    ]
+    return tuple(
+        map(TileAxis, taps, params.stride, params.in_dilation, params.dilation, lags, outputs)
+    )
+
+
+def unsupported(problem: Problem) -> str | None:
+    """What no direct forward kernel takes."""
+    reason = problem.unsupported_without_halos or unsupported_size(problem)
+    return reason or unsupported_strides((problem.input, problem.output()))
+
+
+def axis_settings(axes: Sequence[TileAxis]) -> dict[str, Setting]:
+    return dict(zip(("DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS"), axes, strict=True))
+
+
+def forward_settings(axes: Sequence[TileAxis], problem: Problem) -> dict[str, Setting]:
+    plain = problem._replace(grouping=None)
+    return axis_settings(axes) | epilogue_settings(plain) | {"Weight": problem.weight.dtype}
+
+
+def wgrad_settings(axes: Sequence[TileAxis], dtype: torch.dtype) -> dict[str, Setting]:
+    """geometry.cuh also names the types of operands that a wgrad does not have."""
+    types = dict.fromkeys(("Element", "Weight", "Bias", "Gain", "Shift"), dtype)
+    unfused = {"ACTIVATION": IDENTITY, "HAS_GAIN": False, "HAS_SHIFT": False}
+    return {**axis_settings(axes), **types, **unfused}  # type: ignore[dict-item]
+
+
+class _Tiles(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "across down deep"),
+        *fields(c_int, "count splits before_column before_row before_plane before_image"),
+    )
+
+
+def tiles_argument(counts: Sequence[int], splits: int, params: ConvParams) -> _Tiles:
+    """`counts` are of images, planes, rows and columns."""
+    before = [
+        pad // in_dilation
+        for pad, in_dilation in zip(params.before, params.in_dilation, strict=True)
+    ]
+    return _Tiles(*map(Divisor.of, counts[:0:-1]), math.prod(counts), splits, *before[::-1], 0)
+
+
+class _Volume(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("image_elements", c_int64),
+        *fields(c_int, "channel_step plane_step row_step column_step"),
+        *fields(c_int, "images channels depth height width"),
+    )
+
+
+def volume_argument(layout: TensorMeta, address: int) -> _Volume:
+    steps = [step * layout.dtype.itemsize for step in layout.strides[1:]]
+    return _Volume(address, layout.strides[0], *steps, *layout.shape)
+
+
+def unsupported_strides(volumes: Sequence[TensorMeta]) -> str | None:
+    """Offsets are 64-bit, but the steps that make them are not."""
+    dense = [TensorMeta.dense(volume.shape, volume.dtype, channels_last=True) for volume in volumes]
+    steps = (max(v.as_volume().strides[1:]) * v.dtype.itemsize for v in (*volumes, *dense))
+    if max(steps) > MAX_COUNT:
+        return "takes only planes and channels less than 2 GiB apart"
+    return None
+
+
+class _Filter(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *fields(c_int, "group_step out_step in_step plane_step row_step column_step"),
+    )
+
+
+class _Finish(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "bias residual gain shift"), ("slope", c_float))
+
+
+@dataclass(frozen=True)
+class DirectArguments:
+    output: TensorMeta
+    input: Callable[[int], Any]  # from its address to the argument
+    first_tap: int  # its offset in the weight, in bytes
+    filter_steps: tuple[int, ...]
+    slope: float
+    rest: tuple[Any, ...]
+
+    @classmethod
+    def of(
+        cls, volume: Problem, output: TensorMeta, input: Callable[[int], Any], *rest: object
+    ) -> "DirectArguments":
+        weight, params, first_tap = volume.weight, volume.params, 0
+        first, second, *spatial = weight.strides
+        group = first * (weight.shape[0] // params.groups)
+        steps = (group, first, second, *spatial)
+        if params.transposed:
+            steps = (group, second, first, *(-step for step in spatial))
+            first_tap = sum((n - 1) * s for n, s in zip(weight.shape[2:], spatial, strict=True))
+        offset = first_tap * weight.dtype.itemsize
+        return cls(output.as_volume(), input, offset, steps, volume.activation.slope, rest)
+
+    def __call__(
+        self,
+        output: int,
+        input: int,
+        weight: int,
+        bias: int | None,
+        earlier: None,
+        residual: int | None,
+        gain: int | None,
+        shift: int | None,
+    ) -> tuple[Any, ...]:
+        return (
+            volume_argument(self.output, output),
+            self.input(input),
+            _Filter(weight + self.first_tap, *self.filter_steps),
+            _Finish(bias, residual, gain, shift, self.slope),
+            *self.rest,
+        )

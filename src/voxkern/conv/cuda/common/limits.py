@@ -1,0 +1,41 @@
+"""The limits that our CUDA kernels share. Those of one kernel are in its own module."""
+
+import math
+
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.runtime.launch import MAX_COUNT
+from voxkern.runtime.tensor_meta import ceil_div
+
+_MAX_SPAN_BYTES = 2**40 - 16  # the longest stride that TMA takes
+
+
+def unsupported_size(problem: Problem | WgradProblem) -> str | None:
+    """Addresses have 64 bits, but TMA's coordinates and the kernels' counters are `int`s."""
+    volume = problem.as_volume()
+    if isinstance(volume, WgradProblem):
+        weight, tensors = volume.weight, [volume.input, volume.gradient]
+    else:
+        weight = volume.weight
+        tensors = [volume.input._replace(shape=volume.joined_shape), volume.output()]
+        tensors += [volume.shuffled_output()] if volume.shuffle else []
+        tensors += [volume.earlier] if volume.earlier else []
+    params = volume.params
+    padding = max(abs(before) + abs(after) for before, after in params.padding)
+    counts = [weight.span, weight.numel * params.phases, *params.stride, *params.in_dilation]
+    counts += params.dilation
+    for tensor in tensors:
+        images, channels, *size = tensor.shape
+        pixels = images * math.prod(size)
+        counts += pixels, channels, max(size) + padding
+        copied = pixels * ceil_div(channels, tensor.vector) * tensor.vector
+        if max(tensor.span, copied) * tensor.dtype.itemsize > _MAX_SPAN_BYTES:
+            return "takes only tensors that span less than 1 TiB"
+    if max(counts) > MAX_COUNT:
+        return f"counts pixels, weights and strides in 32 bits, and {max(counts):,} is too many"
+    return None
+
+
+def unsupported_type(problem: Problem) -> str | None:
+    """For a kernel on tensor cores."""
+    exact = problem.dtype.itemsize == 4 and not problem.tf32
+    return "takes float32 only where PyTorch allows TF32" if exact else None

@@ -1,0 +1,57 @@
+"""The size of a thin tensor's halo. See thin_halo.cuh."""
+
+import math
+from collections.abc import Sequence
+
+from voxkern.conv.cuda.common.geometry import WARP, TileAxis, axes_of
+from voxkern.conv.params import ConvParams
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import ceil_div
+
+THIN = 4  # the most channels
+WARPS = 8
+THREADS = WARPS * WARP
+LINE = 16  # pixels
+MAX_REGISTERS = 64
+
+
+def line_axes(
+    params: ConvParams, taps: Sequence[int], planes: int, rows: int
+) -> tuple[TileAxis, ...]:
+    return axes_of(params, taps, (planes, rows, LINE))
+
+
+def tile_counts(wide_shape: Sequence[int], axes: Sequence[TileAxis]) -> tuple[int, ...]:
+    return wide_shape[0], *map(ceil_div, wide_shape[2:], (axis.outputs for axis in axes))
+
+
+def tile_name(axes: Sequence[TileAxis], channel_blocks: int) -> str:
+    return "x".join(map(str, (*(axis.outputs for axis in axes), 32 * channel_blocks)))
+
+
+def terms(axes: Sequence[TileAxis], channels: int) -> int:
+    return channels * math.prod(axis.taps for axis in axes)
+
+
+def registers(axes: Sequence[TileAxis], channels: int) -> int:
+    depth, height, width = (axis.inputs for axis in axes)
+    return ceil_div(height * width, THREADS) * depth * channels
+
+
+def shared_bytes(axes: Sequence[TileAxis], channels: int) -> int:
+    return ceil_div(channels * math.prod(axis.inputs for axis in axes), 8) * 16
+
+
+def cycles(
+    gpu: GpuSpec, wide_shape: Sequence[int], axes: Sequence[TileAxis], thin: int, blocks: int
+) -> float:
+    """Of gathering each pixel's K values from shared memory, and of `mma.sync` at half rate."""
+    tiles = math.prod(tile_counts(wide_shape, axes)) * ceil_div(wide_shape[1], 32 * blocks)
+    gathered = math.prod(axis.outputs for axis in axes) * ceil_div(terms(axes, thin), 16) * 16
+    return ceil_div(tiles, gpu.sms) * gathered * (1 / WARP + 4 * 32 * blocks / gpu.tensor_flops)
+
+
+def channel_blocks(channels: int) -> list[int]:
+    """Of 32, in one tile: those counts that waste least, largest first."""
+    blocks = ceil_div(channels, 32)
+    return sorted((3, 2, 1), key=lambda count: -blocks % count)

@@ -1,0 +1,144 @@
+// A multiplying warpgroup. It owns every other pillar of an item, and shares the weights.
+#pragma once
+#include "epilogue.cuh"
+#include "halo_rings.cuh"
+#include "wgmma.cuh"
+
+struct Consumer {
+  int rank;
+  const Schedule& schedule;
+  const ConvParams& params;
+  const Epilogue& epilogue;
+  HaloRing halos;
+  WeightRing weights;
+  const volatile bool& has_scales;  // in shared memory, as no register is free
+
+  DEVICE void run() {
+    Accumulators sums;
+    for (int index = blockIdx.x; index < schedule.work_tiles; index += gridDim.x) {
+      const WorkTile work_tile = schedule.work_tile(index);
+      start<0>(sums, work_tile);
+      if constexpr (MARCHING) {
+        march(sums, work_tile);
+      } else {
+        // The choice is made around the whole loop: a branch between wgmmas makes ptxas drain them.
+        if (PATCHES > 1 && work_tile.tile_columns <= CONSUMERS) accumulate<1>(sums, work_tile.first_plane);
+        else accumulate<PATCHES>(sums, work_tile.first_plane);
+        finish<0>(sums, work_tile, work_tile.first_plane);
+      }
+    }
+  }
+
+  // Each input plane adds to three output planes at once, and completes the oldest.
+  // The slots take turns in straight-line code: choosing one by a branch makes ptxas spill.
+  DEVICE void march(Accumulators& sums, const WorkTile& work_tile) {
+    start<1>(sums, work_tile);
+    start<2>(sums, work_tile);
+    int pass = first_pass(work_tile);
+    while (turn<0>(sums, work_tile, pass++) && turn<1>(sums, work_tile, pass++) && turn<2>(sums, work_tile, pass++)) {}
+  }
+
+  // Returns whether the item has more passes.
+  template <int SLOT>
+  DEVICE bool turn(Accumulators& sums, const WorkTile& work_tile, int pass) {
+    accumulate<PATCHES>(sums, pass);
+    if (pass >= work_tile.first_plane) finish<SLOT>(sums, work_tile, pass);
+    start<SLOT>(sums, work_tile);
+    return pass + 1 < work_tile.end_plane;
+  }
+
+  template <int SLOT>
+  DEVICE void start(Accumulators& sums, const WorkTile& work_tile) const {
+    epilogue.start<SLOT>(sums, work_tile.first_channel);
+    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(sums, work_tile.first_channel);
+  }
+
+  template <int SLOT>
+  DEVICE void finish(Accumulators& sums, const WorkTile& work_tile, int plane) const {
+    if (SCALED && has_scales) epilogue.rescale<SLOT>(sums, work_tile.first_channel);
+    if constexpr (HAS_GAIN) epilogue.amplify<SLOT>(sums, work_tile.first_channel);
+    Rounded pairs;
+#pragma unroll
+    for (int p = 0; p < PATCHES; ++p) {
+      const int tile_column = p * CONSUMERS + rank;
+      if (tile_column < work_tile.tile_columns)
+        epilogue.finish<SLOT>(sums[p], epilogue.locate(schedule.patch(work_tile, tile_column), plane, work_tile.first_channel));
+      if constexpr (HAS_STATS) Epilogue::round<SLOT>(sums[p], pairs[p]);
+    }
+    if constexpr (HAS_STATS) write_partials(pairs, work_tile, plane);
+  }
+
+  // For each image that the item reaches into, every warp writes a row. statistics.py finds them.
+  template <typename T = Element>
+  DEVICE void write_partials(const Rounded& pairs, const WorkTile& work_tile, int plane) const {
+    const int last_image = schedule.patch(work_tile, work_tile.tile_columns - 1).image;
+#pragma unroll 1
+    for (int image = schedule.patch(work_tile, 0).image; image <= last_image; ++image) {
+      u32 counted = 0;
+#pragma unroll
+      for (int p = 0; p < PATCHES; ++p) {
+        const int tile_column = p * CONSUMERS + rank;
+        const Patch patch = schedule.patch(work_tile, tile_column);
+        const Pixels pixels = epilogue.locate(patch, plane, work_tile.first_channel);
+        if (tile_column < work_tile.tile_columns && patch.image == image) counted |= (pixels.has(0, 0) + 2 * pixels.has(1, 0)) << 2 * p;
+      }
+      const i64 pass = ((i64(schedule.group(work_tile)) + image) * schedule.out_depth + plane) * PHASES + work_tile.phase;
+      epilogue.write_partials<T>(pairs, counted, pass * CONSUMER_WARPS + threadIdx.x / WARP, work_tile.first_channel);
+    }
+  }
+
+  // One pass: for each input plane and block of channels, a plane's taps over the same halos.
+  // A patch with no pillar multiplies stale bytes, and is never stored.
+  template <int ACTIVE>
+  DEVICE void accumulate(Accumulators& sums, int pass) {
+    int steps = params.steps(pass);
+    if (steps == 0) return;
+
+    // One batch of wgmmas stays in flight, so its stages are released after the next is issued.
+    u32 spent_halos = 0, spent_weights = 0;
+    pin(sums);
+#pragma unroll 1
+    do {
+      halos.wait_full();
+      if constexpr (FIXES_HALOS) halos.wait_fixed();
+      const u64 corner = matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_STRIDE, HALO * PIXEL_BYTES);
+#pragma unroll 1
+      for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS) {
+        weights.wait_full();
+        multiply<ACTIVE>(sums, shifted(corner, tap_offset(tap)),
+                         matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
+        wgmma_wait<1>();
+        release(spent_weights);
+        if (tap == 0) release(spent_halos);
+        spent_weights = weights.empty();
+        weights.advance();
+      }
+      spent_halos = halos.empty();
+      halos.advance();
+    } while (--steps);
+    wgmma_wait<0>();
+    release(spent_weights);
+    release(spent_halos);
+    pin(sums);
+  }
+
+  template <int ACTIVE, int PATCH_STRIDE = CONSUMERS * HALO_STRIDE>
+  static DEVICE void multiply(Accumulators& sums, u64 pixels, u64 taps) {
+    wgmma_fence();
+#pragma unroll
+    for (int tap = 0; tap < STAGE_TAPS; ++tap)
+#pragma unroll
+      for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
+#pragma unroll
+        for (int p = 0; p < ACTIVE; ++p)
+          wgmma(sums[p], shifted(pixels, p * PATCH_STRIDE + tap_offset(tap) + byte),
+                shifted(taps, tap * TAP_BYTES + byte));
+    wgmma_commit();
+  }
+
+  static DEVICE u32 tap_offset(u32 tap) { return (tap / SIDE * HALO + tap % SIDE) * PIXEL_BYTES; }
+
+  static DEVICE void release(u32 barrier) {
+    if (barrier && elect_one()) barrier_arrive(barrier);
+  }
+};

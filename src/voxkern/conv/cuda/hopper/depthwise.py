@@ -1,0 +1,67 @@
+"""depthwise.cu as a candidate: what it supports, what it costs, and its launch."""
+
+from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common import geometry
+from voxkern.conv.cuda.common.geometry import DirectArguments, tiles_argument
+from voxkern.conv.cuda.common.limits import unsupported_size
+from voxkern.conv.cuda.hopper.depthwise_tile import DepthwiseLayer, DepthwiseTile, best_tile, tiles
+from voxkern.conv.cuda.hopper.launch import source
+from voxkern.conv.operands import (
+    MAX_GAP_BYTES_BESIDE_SPLITS,
+    KernelOperands,
+    gap_bytes,
+)
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
+from voxkern.runtime.cuda.launch import CudaLaunch
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
+
+_GROUP_SIZES = 1, 2, 4, 8
+
+
+def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> str | None:
+    layer = DepthwiseLayer.of(problem)
+    if problem.params.groups == 1:
+        return "takes only grouped layers"
+    if isinstance(problem, Problem) and (reason := geometry.unsupported(problem)):
+        return reason
+    if layer.group_in > max(_GROUP_SIZES) or layer.group_out not in _GROUP_SIZES:
+        return f"takes no groups of {layer.group_in} inputs and {layer.group_out} outputs"
+    read = problem[:2] if isinstance(problem, WgradProblem) else [problem.input]
+    gaps = sum(gap_bytes(operand.shape, layer.dtype) for operand in read)
+    if (
+        gaps > MAX_GAP_BYTES_BESIDE_SPLITS
+        or layer.tile_in_channels * layer.dtype.itemsize % VECTOR_BYTES
+    ):
+        return "takes this layer only with channels in whole 16-byte vectors"
+    if not any(tiles(layer)):
+        return "has no tile for so large a filter, stride or dilation"
+    return unsupported_size(problem)
+
+
+def cost(problem: Problem, gpu: GpuSpec) -> Cost:
+    return Cost("depthwise", best_tile(problem, gpu).cycles(gpu))
+
+
+def launches(problem: Problem, gpu: GpuSpec, tile: DepthwiseTile | None = None) -> LaunchPlan:
+    tile = tile or best_tile(problem, gpu)
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    operands = KernelOperands("hopper", problem, vector, repacks_weight=False)
+    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
+    volume, splits = operands.problem, tile.splits(gpu.sms)
+    arguments = DirectArguments.of(
+        volume,
+        operands.channels_last_output,
+        box_map(volume.input, tile.input_box).at,
+        tiles_argument(tile.counts, splits, volume.params),
+    )
+    settings = tile.settings | geometry.forward_settings(tile.axes, problem)
+    code = source("depthwise", "", HAS_RESIDUAL=bool(problem.residual), **settings)
+    launch = CudaLaunch(code, tile.layer.parts * splits, tile.threads, tile.shared_bytes, arguments)
+    return operands.finish(f"depthwise {tile}", launch)
+
+
+def box_map(volume: TensorMeta, box: tuple[int, ...]) -> TensorMap:
+    return volume_map(volume, box, swizzled=False, rounds_to_tf32=False)

@@ -1,0 +1,164 @@
+"""The halo kernel's rings, arguments and tensor maps."""
+
+import ctypes
+from ctypes import c_int
+from dataclasses import dataclass
+from typing import Any
+
+from voxkern.conv.cuda.common.epilogue import Epilogue, Shuffle, is_ragged
+from voxkern.conv.cuda.common.schedule import Schedule, Work
+from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
+from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, THREADS, forward_source
+from voxkern.conv.problem import Problem
+from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
+from voxkern.runtime.cuda.launch import CudaLaunch, fields
+from voxkern.runtime.cuda.nvrtc import Source
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.specs import SM90
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+
+_MAX_HALO_STAGES = 6
+_FLAG_BYTES = 8  # after the rings: whether folded filters were scaled
+
+
+class _Schedule(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "channel_tiles segments patches_across patches_down"),
+        *fields(c_int, "work_tiles tile_columns out_depth segment_planes full_groups"),
+    )
+
+
+class _ConvParams(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int, "in_depth in_height in_width in_channels earlier_size filter_depth"),
+        *fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
+        ("group_outputs", Divisor),
+    )
+
+
+@dataclass(frozen=True)
+class _HaloArguments:
+    input_map: TensorMap
+    earlier_map: TensorMap | None
+    weight_map: TensorMap
+    residual_map: TensorMap | None  # only to prefetch by
+    epilogue: tuple[Any, ...]  # its fields after the addresses
+    schedule: _Schedule
+    params: _ConvParams
+
+    def __call__(
+        self,
+        output: int,
+        input: int,
+        weight: int,
+        bias: int | None,
+        earlier: int,
+        residual: int | None,
+        gain: int | None,
+        shift: int | None,
+        scales: int | None,
+        partials: int | None,
+    ) -> tuple[Any, ...]:
+        input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
+        earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
+        residual_map = (
+            self.residual_map.at(residual) if self.residual_map and residual else input_map
+        )
+        epilogue = Epilogue(output, residual, bias, scales, gain, shift, partials, *self.epilogue)
+        maps = input_map, earlier_map, weight_map, residual_map
+        return *maps, epilogue, self.schedule, self.params
+
+
+def halo_launch(
+    problem: Problem, weight: TensorMeta, work: Work, schedule: Schedule, sms: int
+) -> CudaLaunch:
+    """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
+    tile, params, residual = schedule.tile, problem.params, problem.residual
+    depth, height, width = work.out_size
+    scheduler = _Schedule(
+        channel_tiles=Divisor.of(ceil_div(work.out_channels, tile.out_channels)),
+        segments=Divisor.of(ceil_div(depth, schedule.segment_planes)),
+        patches_across=Divisor.of(ceil_div(width, PATCH)),
+        patches_down=Divisor.of(ceil_div(height, PATCH)),
+        work_tiles=schedule.work_tiles,
+        tile_columns=work.tile_columns,
+        out_depth=depth,
+        segment_planes=schedule.segment_planes,
+        full_groups=schedule.full_groups,
+    )
+    params_struct = _ConvParams(
+        *problem.joined_shape[2:],
+        problem.weight.shape[1],
+        problem.earlier_size,
+        work.filter_depth,
+        *params.before,
+        folded_depth=params.upsample[0] - 1,
+        replicate_depth=params.replicate[0],
+        group_outputs=Divisor.of(work.out_channels // params.groups),
+    )
+    blocks = min(schedule.work_tiles, sms)
+    # A folded or shuffled patch's pixels are no box, and TMA cannot address ragged ones.
+    prefetches = bool(residual) and work.phases == 1 and not (problem.shuffle or is_ragged(problem))
+    planes, rows, columns = problem.shuffle or (1, 1, 1)
+    channels = problem.shuffled_output().shape[1]
+    row_stride = rows * width * columns * channels
+    shuffle = Shuffle(*map(Divisor.of, (channels, columns, rows)), planes, row_stride)
+    scalars = problem.activation.slope, *(problem.rms_norm or (0.0, 0.0)), prefetches
+    arguments = _HaloArguments(
+        _halo_map(problem.input, tile),
+        _halo_map(problem.earlier, tile) if problem.earlier else None,
+        _weight_map(weight, work, tile),
+        _patch_map(residual, tile) if residual and prefetches else None,
+        (*problem.output().shape[1:], *scalars, shuffle),
+        scheduler,
+        params_struct,
+    )
+    shared_bytes = _shared_bytes(tile, *_stages(tile))
+    return CudaLaunch(tile_source(tile, problem), blocks, THREADS, shared_bytes, arguments)
+
+
+def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
+    return forward_source("halo_conv", tile, problem, _stages(tile))
+
+
+def _stages(tile: WgmmaTile) -> tuple[int, int]:
+    """Of halos and of weights. One warp loads both in order, so the shorter lead counts."""
+    halos = weights = 2
+    while halos < _MAX_HALO_STAGES:
+        halos_lead = (halos - 1) * tile.plane_taps > (weights - 1) * tile.stage_taps
+        if not halos_lead and _shared_bytes(tile, halos + 1, weights) <= SM90.shared_bytes:
+            halos += 1
+        elif _shared_bytes(tile, halos, weights + 1) <= SM90.shared_bytes:
+            weights += 1
+        else:
+            break
+    return halos, weights
+
+
+def _shared_bytes(tile: WgmmaTile, halos: int, weights: int) -> int:
+    halo_stage = CONSUMERS * tile.patches * tile.halo_stride + BARRIER_BYTES
+    weight_stage = tile.stage_taps * tile.tap_bytes + BARRIER_BYTES
+    return halos * halo_stage + weights * weight_stage + _FLAG_BYTES
+
+
+def _halo_map(input: TensorMeta, tile: WgmmaTile) -> TensorMap:
+    return volume_map(input, (tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1))
+
+
+def _patch_map(residual: TensorMeta, tile: WgmmaTile) -> TensorMap:
+    return volume_map(residual, (tile.out_channels, PATCH, PATCH, 1), swizzled=False)
+
+
+def _weight_map(weight: TensorMeta, work: Work, tile: WgmmaTile) -> TensorMap:
+    """Channels-last, with whole vectors for each tap, and the folded filters one after another."""
+    rows, in_channels = weight.shape[:2]
+    tap = ceil_div(in_channels, weight.vector) * weight.vector
+    plane = tile.plane_taps * tap
+    terms, filters = work.filter_depth * plane, rows // work.out_channels
+    box_taps = 1 if tile.marching else tile.stage_taps
+    return TensorMap(
+        weight.dtype,
+        sizes=(in_channels, work.out_channels, work.filter_depth, tile.plane_taps, filters),
+        strides=(terms, plane, tap, terms * work.out_channels),
+        box=(tile.pixel_bytes // weight.dtype.itemsize, tile.out_channels, 1, box_taps, 1),
+    )

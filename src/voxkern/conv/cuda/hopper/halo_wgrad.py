@@ -1,0 +1,215 @@
+"""halo_wgrad.cu as a candidate: what it supports, what it costs, and with which tile."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import c_int
+from typing import NamedTuple
+
+import torch
+
+from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common.limits import unsupported_size
+from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, WgradArguments, source, wgmma_cycles
+from voxkern.conv.operands import MAX_GAP_BYTES_BESIDE_SPLITS, gap_bytes, in_channel_vectors
+from voxkern.conv.problem import WgradProblem
+from voxkern.conv.split_k import SplitK, add_split_k, split_counts
+from voxkern.runtime.cuda.hopper.tensor_map import volume_map
+from voxkern.runtime.cuda.hopper.wgmma import wgmma_header
+from voxkern.runtime.cuda.launch import CudaLaunch, fields
+from voxkern.runtime.cuda.nvrtc import Source
+from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.specs import SM90, GpuSpec
+from voxkern.runtime.tensor_meta import ceil_div
+
+_CHUNK_COLUMNS = 8
+
+
+class HaloWgradTile(NamedTuple):
+    """A block's part of the weight, and the chunk of pixels that one stage holds."""
+
+    in_channels: int
+    out_channels: int
+    depths: int  # taps
+    chunk_planes: int
+    chunk_rows: int
+    stride: int = 1
+
+    def __str__(self) -> str:
+        chunk = f"{self.chunk_planes}x{self.chunk_rows}x{_CHUNK_COLUMNS}"
+        name = f"{self.in_channels}x{self.out_channels}x{9 * self.depths} over {chunk}"
+        return name + " strided" * (self.stride > 1)
+
+    @property
+    def consumers(self) -> int:
+        return ceil_div(3 * self.depths, min(64 // self.in_channels, 3))
+
+    @property
+    def wgmma_columns(self) -> list[int]:
+        return [taps * self.out_channels for taps in ((3,) if self.stride == 1 else (2, 1))]
+
+    @property
+    def input_box(self) -> tuple[int, ...]:
+        """At stride 2 it is loaded in two halves, of every other column."""
+        planes = (self.chunk_planes - 1) * self.stride + self.depths
+        rows = (self.chunk_rows - 1) * self.stride + 3
+        return self.in_channels, _CHUNK_COLUMNS * self.stride, rows, planes
+
+    @property
+    def gradient_box(self) -> tuple[int, ...]:
+        return self.out_channels, _CHUNK_COLUMNS + 2, self.chunk_rows, self.chunk_planes
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (math.prod(self.input_box) + math.prod(self.gradient_box))
+
+    @property
+    def stages(self) -> int:
+        return SM90.shared_bytes // (self.stage_bytes + BARRIER_BYTES)
+
+
+TILES = (
+    HaloWgradTile(16, 16, 1, 1, 16),
+    HaloWgradTile(16, 16, 3, 4, 8),
+    HaloWgradTile(16, 32, 1, 1, 16),
+    HaloWgradTile(16, 32, 3, 4, 8),
+    HaloWgradTile(32, 32, 1, 1, 16),
+    HaloWgradTile(32, 32, 3, 4, 8),
+    HaloWgradTile(64, 32, 1, 1, 8),
+    HaloWgradTile(64, 32, 1, 1, 16),
+    HaloWgradTile(16, 32, 1, 1, 16, stride=2),
+    HaloWgradTile(16, 32, 3, 2, 8, stride=2),
+    HaloWgradTile(32, 32, 1, 1, 16, stride=2),
+    HaloWgradTile(32, 32, 3, 2, 4, stride=2),
+)
+
+
+class _Chunks(ctypes.Structure):
+    _fields_ = (
+        *fields(Divisor, "in_tiles out_tiles depth_tiles chunks_across chunks_down chunks_deep"),
+        *fields(c_int, "chunks splits out_depth in_channels out_channels filter_depth"),
+        *fields(c_int, "pad_depth pad_height pad_width"),
+        ("group_outputs", Divisor),
+        *fields(c_int, "depth_stride last_tap_lead"),
+    )
+
+
+def unsupported(problem: WgradProblem, gpu: GpuSpec) -> str | None:
+    (_, in_channels, *size), params = problem.weight.as_volume().shape, problem.params
+    if size not in ([1, 3, 3], [3, 3, 3]) or max(params.dilation) > 1 or problem.dtype.itemsize > 2:
+        return "takes only undilated 3x3 filters, in the 16 bits that wgmma can transpose"
+    gaps = sum(gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
+    if gaps > MAX_GAP_BYTES_BESIDE_SPLITS or (params.groups > 1 and in_channels % 8):
+        return "takes this layer only with channels in multiples of 8"
+    if not tiles(problem) or min(_read_size(problem.as_volume())) <= 0:
+        return "has no tile for these strides, groups or padding"
+    return unsupported_size(problem)
+
+
+def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
+    return Cost("halo_wgrad", schedule(problem, gpu, tiles(problem)).cycles)
+
+
+def schedule(
+    problem: WgradProblem, gpu: GpuSpec, offered: Sequence[HaloWgradTile]
+) -> SplitK[HaloWgradTile]:
+    """The fastest. Split-K divides the chunks."""
+    volume = problem.as_volume()
+    return min(
+        SplitK(_cycles(volume, tile, splits, gpu), tile, splits)
+        for tile in offered
+        for splits in _split_counts(volume, tile, gpu)
+    )
+
+
+def tiles(problem: WgradProblem) -> list[HaloWgradTile]:
+    volume = problem.as_volume()
+    (out_channels, _, depth, *_), groups = volume.weight.shape, volume.params.groups
+    depth_stride, *strides = volume.params.stride
+    return [
+        tile
+        for tile in TILES
+        if tile.depths <= depth
+        and strides == [tile.stride] * 2
+        and (depth_stride == tile.stride or (tile.chunk_planes == 1 and depth_stride == 1))
+        and (groups == 1 or out_channels // groups % tile.out_channels == 0)
+    ]
+
+
+def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = None) -> LaunchPlan:
+    _, tile, splits = schedule(problem, gpu, [tile] if tile else tiles(problem))
+    volume = problem.as_volume()
+    plan = LaunchPlan("hopper", volume.input, volume.gradient)
+    plan.kernel = f"halo_wgrad {tile} split-K {splits}"
+    input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
+    out_channels, in_channels, filter_depth = volume.weight.shape[:3]
+    weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
+    work = _Chunks(
+        *map(Divisor.of, (*weight_tiles, *chunks[:3])),
+        *(math.prod(chunks), splits, volume.gradient.shape[2]),
+        *(in_channels, out_channels, filter_depth, *volume.params.before),
+        Divisor.of(out_channels // volume.params.groups),
+        *(volume.params.stride[0], ceil_div(volume.params.before[2] - 2, tile.stride)),
+    )
+    read = input.layout._replace(shape=(*input.layout.shape[:2], *_read_size(volume)))
+    maps = (
+        volume_map(read, tile.input_box, column_step=tile.stride),
+        volume_map(gradient.layout, tile.gradient_box),
+    )
+    launch = CudaLaunch(
+        tile_source(tile, volume.gradient.dtype),
+        blocks=math.prod(weight_tiles) * splits,
+        threads=128 * tile.consumers + 32,
+        shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
+        arguments=WgradArguments(*maps, work),
+    )
+    add_split_k(plan, plan.output(problem.weight), splits, launch, input, gradient)
+    return plan
+
+
+def tile_source(tile: HaloWgradTile, dtype: torch.dtype) -> Source:
+    wgmma = "".join(wgmma_header(n, dtype, transposed=True) for n in tile.wgmma_columns)
+    settings = {name.upper(): value for name, value in tile._asdict().items()}
+    return source("halo_wgrad", wgmma, STAGES=tile.stages, **settings)
+
+
+def _weight_tiles(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
+    out_channels, in_channels, depth = volume.weight.shape[:3]
+    return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
+
+
+def _read_size(volume: WgradProblem) -> list[int]:
+    """A stride may leave the input's last pixels unread, and a NaN there must meet no zero."""
+    params, sizes = volume.params, (layout.shape[2:] for layout in volume[:3])
+    return [
+        min(size, (outputs - 1) * stride + taps - before)
+        for size, outputs, taps, stride, before in zip(
+            *sizes, params.stride, params.before, strict=True
+        )
+    ]
+
+
+def _chunks(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
+    """Across, down, deep, and in images."""
+    images, _, depth, height, _ = volume.gradient.shape
+    across = ceil_div(_read_size(volume)[2], _CHUNK_COLUMNS * tile.stride)
+    return across, ceil_div(height, tile.chunk_rows), ceil_div(depth, tile.chunk_planes), images
+
+
+def _split_counts(volume: WgradProblem, tile: HaloWgradTile, gpu: GpuSpec) -> set[int]:
+    blocks, chunks = math.prod(_weight_tiles(volume, tile)), math.prod(_chunks(volume, tile))
+    return split_counts(volume.weight, blocks, chunks, gpu)
+
+
+def _cycles(volume: WgradProblem, tile: HaloWgradTile, splits: int, gpu: GpuSpec) -> float:
+    """Each chunk takes as long as its slowest unit."""
+    chunks, loop = _chunks(volume, tile), gpu.loops["halo_wgrad"]
+    wgmmas = tile.consumers * tile.chunk_rows / 2 * volume.gradient.shape[2] / chunks[2]
+    rows = math.prod(tile.input_box[1:]) + math.prod(tile.gradient_box[1:])
+    multiplying = wgmmas * sum(map(wgmma_cycles, tile.wgmma_columns)) + loop.stall_row * rows
+    chunk = max(multiplying, loop.tma_row * rows, tile.stage_bytes / loop.l2_bytes)
+    storing = loop.epilogue + 9 * math.prod(tile[:3]) * loop.store
+    waves = ceil_div(math.prod(_weight_tiles(volume, tile)) * splits, gpu.sms)
+    adding = splits * volume.weight.numel / loop.split_sums
+    return waves * (ceil_div(math.prod(chunks), splits) * chunk + storing) + adding

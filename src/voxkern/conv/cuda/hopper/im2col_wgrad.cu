@@ -1,0 +1,132 @@
+// The weight gradient of any dense filter, stride and dilation, channels-last, for sm_90a.
+//
+//                           output channels: the gradient, half loaded by each block for both
+//                          +-------------------------------------+
+//      tap 0, channels 0+  |                                     |  \
+//      tap 0, channels 64+ |                                     |  / block 0    A slice is 64 channels
+//      tap 1, channels 0+  |    summed over runs of 64 pixels    |  \            of one tap, which
+//      tap 1, channels 64+ |                                     |  / block 1    TMA gathers.
+//                          +-------------------------------------+
+//
+// The halo kernel loads less, but its wgmmas are at most 96 wide and its chunks overhang small
+// images. Here they are up to 256 wide, and a run goes on through rows and images. A block keeps its
+// sums in registers over its whole split of the runs, and another kernel adds the splits in order.
+// im2col_wgrad.py generates config.cuh, and mirrors the byte counts and the struct.
+#include "gather.cuh"
+#include "ring.cuh"
+#include "config.cuh"
+#include "wgmma.cuh"
+
+constexpr int CONSUMERS = 2, CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
+constexpr int SLICE = 64, RUN = 64;  // channels, and pixels
+constexpr int PIXEL_BYTES = 2 * SLICE, SLICE_BYTES = RUN * PIXEL_BYTES;
+constexpr int SLICES = CONSUMERS * OWN_SLICES, INPUT_BYTES = SLICES * SLICE_BYTES;
+constexpr int STAGE_BYTES = INPUT_BYTES + OUT_CHANNELS / SLICE * SLICE_BYTES;
+
+using Runs = Ring<STAGES, STAGE_BYTES>;
+using Sums = float[OWN_SLICES][OUT_CHANNELS / 2];
+
+struct Work {
+  Im2col gather;
+  Divisor slice_tiles, out_tiles;  // of the weight. Blocks that run together share pixels.
+  Divisor tap_slices;
+  int runs, splits;
+  int in_channels, out_channels, taps;
+};
+
+struct Block {
+  int first_slice, out_channel, split;
+
+  DEVICE explicit Block(const Work& work) : split(blockIdx.x) {
+    first_slice = work.slice_tiles.split(split) * SLICES;
+    out_channel = work.out_tiles.split(split) * OUT_CHANNELS;
+  }
+};
+
+// TMA fills what lies outside either tensor with zeros. Slices past the last tap are never stored.
+DEVICE void load(Runs ring, const TensorMap& input, const TensorMap& gradient, const Work& work) {
+  const Block block(work);
+  const int half = blockIdx.x % CLUSTER;
+#pragma unroll 1
+  for (int run = block.split; run < work.runs; run += work.splits, ring.advance()) {
+    const Im2col::Corner corner = work.gather.corner(run * RUN);
+    ring.acquire(STAGE_BYTES);
+    if (elect_one()) {
+#pragma unroll
+      for (int s = 0; s < SLICES; ++s) {
+        int tap = block.first_slice + s;
+        const int channel = work.tap_slices.split(tap) * SLICE;
+        Im2col::load(ring.stage() + s * SLICE_BYTES, input, ring.full(), channel, corner,
+                     work.gather.offset(min(tap, work.taps - 1)));
+      }
+#pragma unroll
+      for (int s = 0; s < OUT_CHANNELS / SLICE; ++s)
+        tma_load_for_pair(ring.stage() + INPUT_BYTES + s * SLICE_BYTES + half * (SLICE_BYTES / CLUSTER), gradient,
+                          ring.full(), block.out_channel + s * SLICE, run * RUN + half * (RUN / CLUSTER), 0);
+    }
+    __syncwarp();
+  }
+  ring.wait_all_empty();
+}
+
+DEVICE void accumulate(Sums& sums, Runs ring, int own_slice, const Work& work) {
+  u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
+  int run = Block(work).split;
+  pin(sums);
+#pragma unroll 1
+  do {
+    const u64 input = matrix_descriptor<PIXEL_BYTES>(ring.stage() + own_slice * SLICE_BYTES, 8 * PIXEL_BYTES, SLICE_BYTES);
+    const u64 gradient = matrix_descriptor<PIXEL_BYTES>(ring.stage() + INPUT_BYTES, 8 * PIXEL_BYTES, SLICE_BYTES);
+    ring.wait_full();
+    wgmma_fence();
+#pragma unroll
+    for (int at = 0; at < SLICE_BYTES; at += 16 * PIXEL_BYTES)
+#pragma unroll
+      for (int s = 0; s < OWN_SLICES; ++s) wgmma(sums[s], shifted(input, s * SLICE_BYTES + at), shifted(gradient, at));
+    wgmma_commit();
+    wgmma_wait<1>();
+    release_in_cluster(spent);
+    spent = ring.empty();
+    ring.advance();
+  } while ((run += work.splits) < work.runs);
+  wgmma_wait<0>();
+  release_in_cluster(spent);
+  pin(sums);
+}
+
+// `splits` is dense: split, out channel, tap, in channel. Both counts of channels are multiples of 8.
+DEVICE void store(float* splits, const float (&sums)[OUT_CHANNELS / 2], int slice, const Work& work) {
+  const Block block(work);
+  int tap = block.first_slice + slice;
+  const int in_channel = work.tap_slices.split(tap) * SLICE + threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4;
+  if (tap >= work.taps) return;
+  const i64 terms = work.taps * work.in_channels;
+  splits += (i64(block.split) * work.out_channels + block.out_channel + lane_index() % 4 * 2) * terms;
+  splits += tap * work.in_channels + in_channel;
+#pragma unroll
+  for (int column = 0; column < OUT_CHANNELS; column += 8, splits += 8 * terms)
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (in_channel + i / 2 * 8 < work.in_channels && block.out_channel + column < work.out_channels)
+        splits[i % 2 * terms + i / 2 * 8] = sums[column / 2 + i];
+}
+
+extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void im2col_wgrad(
+    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
+    float* splits, const __grid_constant__ Work work) {
+  const auto ring = Runs::open(CLUSTER * CONSUMER_WARPS, input, gradient);
+  sync_cluster();
+
+  const int warp = warp_index();
+  if (warp >= CONSUMER_WARPS) {
+    shrink_registers<40>();
+    if (warp == CONSUMER_WARPS) load(ring, input, gradient, work);
+  } else {
+    grow_registers<232>();
+    const int own_slice = warp * WARP / WARPGROUP * OWN_SLICES;
+    Sums sums = {};
+    accumulate(sums, ring, own_slice, work);
+#pragma unroll
+    for (int s = 0; s < OWN_SLICES; ++s) store(splits, sums[s], own_slice + s, work);
+  }
+}

@@ -1,0 +1,83 @@
+"""The sources and the arguments that the wgmma kernels share."""
+
+import ctypes
+from ctypes import c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from voxkern.conv.cuda.common.epilogue import Epilogue, epilogue_settings
+from voxkern.conv.cuda.common.tile import CONSUMERS, WgmmaTile
+from voxkern.conv.problem import Problem
+from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
+from voxkern.runtime.cuda.hopper.wgmma import wgmma_header
+from voxkern.runtime.cuda.nvrtc import Setting, Source
+from voxkern.runtime.specs import SM90
+
+THREADS = (CONSUMERS + 1) * 128
+BARRIER_BYTES = 24  # for each stage of a ring
+
+
+@dataclass(frozen=True)
+class ForwardArguments:
+    """The arguments of a kernel that has two tensor maps and the usual epilogue."""
+
+    input_map: TensorMap
+    weight_map: TensorMap
+    epilogue: tuple[float, ...]  # its fields after the addresses
+    work: ctypes.Structure
+
+    @classmethod
+    def of(
+        cls, volume: Problem, input_map: TensorMap, weight_map: TensorMap, work: ctypes.Structure
+    ) -> Self:
+        epilogue = *volume.output().shape[1:], volume.activation.slope, 0.0, 0.0, False
+        return cls(input_map, weight_map, epilogue, work)
+
+    def __call__(
+        self,
+        output: int,
+        input: int,
+        weight: int,
+        bias: int | None,
+        earlier: None,
+        residual: int | None,
+        gain: int | None,
+        shift: int | None,
+    ) -> tuple[Any, ...]:
+        epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
+        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.work
+
+
+@dataclass(frozen=True)
+class WgradArguments:
+    """The arguments of halo_wgrad.cu and im2col_wgrad.cu."""
+
+    input_map: TensorMap
+    gradient_map: TensorMap
+    work: ctypes.Structure
+
+    def __call__(self, splits: int, input: int, gradient: int) -> tuple[Any, ...]:
+        return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(splits), self.work
+
+
+def source(kernel: str, wgmma: str, /, **settings: Setting) -> Source:
+    return Source.of(Path(__file__).with_name(f"{kernel}.cu"), SM90, wgmma, **settings)
+
+
+def forward_source(
+    kernel: str, tile: WgmmaTile, problem: Problem, stages: tuple[int, int], **settings: Setting
+) -> Source:
+    """`stages` are those of the input's ring and of the weight's."""
+    in_depth, *in_plane = (mode == "reflect" for mode in problem.params.as_volume().modes)
+    settings |= epilogue_settings(problem) | tile.settings
+    settings |= {"HALO_STAGES": stages[0], "WEIGHT_STAGES": stages[1]}
+    settings |= {"REFLECTS_DEPTH": in_depth, "REFLECTS_PLANE": any(in_plane)}
+    settings |= {"FIXES_HALOS": any(problem.params.replicate[-2:])}
+    settings |= {"JOINS_CHANNELS": problem.joins_channels}
+    return source(kernel, wgmma_header(tile.columns, problem.dtype), **settings)
+
+
+def wgmma_cycles(columns: int) -> float:
+    """One wgmma takes as long as the tensor cores do, or as shared memory needs to feed them."""
+    return max(columns / 2, 16 + columns / 4)

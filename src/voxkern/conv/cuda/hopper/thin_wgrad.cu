@@ -1,0 +1,125 @@
+// The weight gradient of a stem or a head: the sum over pixels of a wide tensor's channels, times
+// the terms that a thin one gives for that pixel. See thin_halo.cuh.
+//
+//      16 channels x a line of 16 pixels,  x  16 pixels x 8 terms,        Reading the wide tensor
+//      brought by TMA, read transposed        gathered from the halo      is the bound.
+//
+// Warps share out the terms first, and then the lines. Each keeps its sums over all of its tiles.
+#include "thin_halo.cuh"
+#include "ring.cuh"
+
+constexpr int CHANNELS = 32 * CHANNEL_BLOCKS, LINE_WARPS = WARPS / TERM_WARPS;
+constexpr int OWN_MMAS = ceil_div(TERMS, 8 * TERM_WARPS);  // side by side along the terms
+constexpr int PIXEL_BYTES = 64, LINE_BYTES = 16 * PIXEL_BYTES, BOX_BYTES = LINES * LINE_BYTES;
+
+using Stages = Ring<STAGES, CHANNEL_BLOCKS * BOX_BYTES>;
+using Sums = float[CHANNELS / 16][OWN_MMAS][4];
+constexpr int SUMS = sizeof(Sums) / sizeof(float);
+
+// Dense: split, out channel, tap, in channel. A head's taps run backwards, as its gradient is thin.
+struct Splits {
+  float* data;
+  int wide_channels, is_head;
+
+  DEVICE float& at(int split, int wide, int term) const {
+    const int thin = term / TAPS, tap = term % TAPS;
+    const int index = is_head ? (thin * TAPS + TAPS - 1 - tap) * wide_channels + wide : (wide * TAPS + tap) * THIN_CHANNELS + thin;
+    return data[i64(split) * wide_channels * TERMS + index];
+  }
+};
+
+// One thread calls it, once a barrier has shown the stage to be drained.
+DEVICE void load_wide(const Stages& ring, const TensorMap& wide, int channel, Position tile) {
+  fence_async_proxy();
+  barrier_arrive_expecting(ring.full(), CHANNEL_BLOCKS * BOX_BYTES);
+  for (int block = 0; block < CHANNEL_BLOCKS; ++block)
+    tma_load(ring.stage() + block * BOX_BYTES, wide, ring.full(), channel + block * 32, tile.column * 16,
+             tile.row * Height::OUTPUTS, tile.plane * Depth::OUTPUTS, tile.image);
+}
+
+DEVICE void add_line(Sums& sums, u32 wide, const u16* thin, const int (&offsets)[OWN_MMAS]) {
+  const int lane = lane_index();
+  u32 terms[OWN_MMAS][2];
+#pragma unroll
+  for (int i = 0; i < OWN_MMAS * 2; ++i) {
+    const u16* const source = thin + offsets[i / 2] + i % 2 * 8 * Width::STRIDE;
+    terms[i / 2][i % 2] = pair(source[0], source[Width::STRIDE]);
+  }
+#pragma unroll
+  for (int m = 0; m < CHANNELS / 16; ++m) {
+    const u32 row = (lane / 16 * 8 + lane % 8) * PIXEL_BYTES + m % 2 * 32 + lane / 8 % 2 * 16;
+    u32 channels[4];
+    load_transposed_matrices(channels, wide + m / 2 * BOX_BYTES + swizzled<PIXEL_BYTES>(row));
+#pragma unroll
+    for (int n = 0; n < OWN_MMAS; ++n) Element::mma(sums[m][n], channels, terms[n][0], terms[n][1]);
+  }
+}
+
+// Leaves the totals in the warps that take the first line.
+DEVICE void add_up_warps(Sums& sums, float* staged, int line_warp) {
+  float* const own = &sums[0][0][0];
+#pragma unroll 1
+  for (int giver = LINE_WARPS - 1; giver > 0; --giver) {
+    if (line_warp == giver) {
+#pragma unroll
+      for (int i = 0; i < SUMS; ++i) staged[i * WARP] = own[i];
+    }
+    __syncthreads();
+    if (line_warp == giver - 1) {
+#pragma unroll
+      for (int i = 0; i < SUMS; ++i) own[i] += staged[i * WARP];
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgrad(
+    const __grid_constant__ Splits splits, const __grid_constant__ Volume<const Thin> thin,
+    const __grid_constant__ TensorMap wide, const __grid_constant__ Tiles tiles) {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  const u32 data = __cvta_generic_to_shared(shared);
+  u16* const halo = reinterpret_cast<u16*>(shared + Stages::DATA_BYTES);
+  Stages ring{data, data + Stages::DATA_BYTES + HALO_BYTES};
+
+  const int channel_tiles = ceil_div(splits.wide_channels, CHANNELS), lane = lane_index();
+  const int first_channel = blockIdx.x % channel_tiles * CHANNELS, split = blockIdx.x / channel_tiles;
+  if (threadIdx.x == 0) {
+    ring.init(1);
+    Stages ahead = ring;
+    for (int index = split; index < tiles.count && ahead.phase == 0; index += tiles.splits, ahead.advance())
+      load_wide(ahead, wide, first_channel, tiles.at(index));
+  }
+  Halo next;
+  next.fetch(thin, tiles.at(split), tiles.before);
+
+  const int term_warp = warp_index() % TERM_WARPS, line_warp = warp_index() / TERM_WARPS;
+  const int first_term = term_warp * OWN_MMAS * 8;
+  int offsets[OWN_MMAS];
+#pragma unroll
+  for (int n = 0; n < OWN_MMAS; ++n)
+    offsets[n] = term_offset(min(first_term + n * 8 + lane / 4, TERMS - 1)) + lane % 4 * 2 * Width::STRIDE;
+
+  Sums sums = {};
+#pragma unroll 1
+  for (int index = split; index < tiles.count; index += tiles.splits, ring.advance()) {
+    next.commit(halo);
+    __syncthreads();
+    if (index + tiles.splits < tiles.count) next.fetch(thin, tiles.at(index + tiles.splits), tiles.before);
+    ring.wait_full();
+#pragma unroll 1
+    for (int line = line_warp; line < LINES; line += LINE_WARPS)
+      add_line(sums, ring.stage() + line * LINE_BYTES, halo + line_offset(line), offsets);
+    __syncthreads();
+    if (const int later = index + STAGES * tiles.splits; threadIdx.x == 0 && later < tiles.count)
+      load_wide(ring, wide, first_channel, tiles.at(later));
+  }
+
+  static_assert(LINE_WARPS == 1 || TERM_WARPS * SUMS * WARP * sizeof(float) <= Stages::DATA_BYTES);
+  add_up_warps(sums, reinterpret_cast<float*>(shared) + term_warp * SUMS * WARP + lane, line_warp);
+  if (line_warp > 0) return;
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) {
+    const int m = i / 4 / OWN_MMAS, n = i / 4 % OWN_MMAS;
+    const int channel = first_channel + m * 16 + i / 2 % 2 * 8 + lane / 4, term = first_term + n * 8 + lane % 4 * 2 + i % 2;
+    if (channel < splits.wide_channels && term < TERMS) splits.at(split, channel, term) = sums[m][n][i % 4];
+  }
+}

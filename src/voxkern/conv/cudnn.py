@@ -1,0 +1,113 @@
+"""PyTorch's own convolution as a candidate: cuDNN in its default mode, and the ops around it.
+
+reference.py runs it. On a GPU with no cuDNN, this stands for the vendor's library.
+"""
+
+import math
+from collections.abc import Iterator
+
+from voxkern.conv.cost import Cost, Gemm, Pass, gemm_regime
+from voxkern.conv.params import ConvParams
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.backend import Fallback
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+
+_K_STEP_BYTES = 64  # it pads each tap's channels to this
+
+
+def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> None:
+    return None
+
+
+def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
+    params, phases = problem.params, math.prod(problem.params.in_dilation)
+    if isinstance(problem, WgradProblem):
+        kind, weight, output = "wgrad", problem.weight, problem.gradient
+    else:
+        kind, weight, output = (
+            "dgrad" * (phases > 1),
+            problem.untransposed().weight,
+            problem.output(),
+        )
+    outputs, inputs = weight.shape[0] // params.groups, weight.shape[1]
+    pixels, k = (
+        output.numel // weight.shape[0],
+        math.prod(weight.shape[2:]) * _padded(inputs, problem),
+    )
+    passes = *torch_passes(problem), *_layout_changes(problem, output)
+
+    if params.groups > 1 and inputs < 16:
+        compute = problem.flops / gpu.fma_flops / gpu.sms
+        regime = "tuned" if _has_grouped_kernel(problem) else "slow"
+        return Cost("cudnn", compute, f"{kind} grouped {regime}".strip(), passes)
+    if kind == "wgrad":
+        compute = Gemm(k, outputs, pixels, params.groups).library_cycles(problem, gpu, 128)
+    else:
+        gemm = Gemm(ceil_div(pixels, phases), outputs, k / phases, params.groups * phases)
+        compute = gemm.library_cycles(problem, gpu, 1)
+    regime = gemm_regime(problem, has_vectors=True) or _regime(params, weight)
+    return Cost("cudnn", compute, f"{kind} {regime}".strip(), passes)
+
+
+def _has_grouped_kernel(problem: Problem | WgradProblem) -> bool:
+    """For small groups. On other layers cuDNN is tens of times slower, or launches each group."""
+    params, last = problem.params, problem.input.is_dense(channels_last=True)
+    plain = len(params.stride) == 2 and max(*params.dilation, *params.in_dilation) == 1
+    return plain and last and problem.dtype.itemsize == 2 and problem.weight.shape[1] in (1, 4, 8)
+
+
+def _regime(params: ConvParams, weight: TensorMeta) -> str:
+    """Outside wide layers with square filters, cuDNN's default choice is often a poor one."""
+    out_channels, in_channels, *size = weight.shape
+    is_thin = min(in_channels, out_channels // params.groups) < 64
+    is_oblong = size[-1] < size[0]
+    if is_thin or is_oblong or max(params.dilation) > 1:
+        return "erratic"
+    return "strided" if max(params.stride) > 1 else "1x1" * (max(size) == 1)
+
+
+def launches(problem: Problem | WgradProblem, gpu: GpuSpec) -> Fallback:
+    return Fallback("cuDNN runs it")
+
+
+def torch_passes(problem: Problem | WgradProblem) -> Iterator[Pass]:
+    """The ops that PyTorch runs beside a library's kernel, for what ours fuse."""
+    params, itemsize = problem.params, problem.dtype.itemsize
+    for operand in (problem.input, problem.weight):
+        if operand.dtype != problem.dtype:
+            yield "torch_op", operand.nbytes + operand.numel * itemsize
+    input = problem.input.numel * itemsize
+    if params.needs_padded_copy and not params.transposed:
+        yield "torch_pad", 2 * input * params.phases
+    if isinstance(problem, WgradProblem):
+        return
+    if problem.earlier:
+        yield "torch_op", 2 * math.prod(problem.joined_shape) * itemsize
+    if params.phases > 1:
+        yield "torch_op", input * (1 + params.phases)
+    output, activates = problem.output().nbytes, problem.activation != IDENTITY
+    for fused in (problem.gain, problem.shift, problem.shuffle, problem.rms_norm):
+        if fused:
+            yield "torch_broadcast", 2 * output
+    if problem.residual or activates:
+        yield "torch_op", (3 * bool(problem.residual) + 2 * activates) * output
+
+
+def _layout_changes(problem: Problem | WgradProblem, output: TensorMeta) -> Iterator[Pass]:
+    """Tensor cores take channels-last operands, in whole vectors. cuDNN copies any others."""
+    pointwise = (
+        max(*problem.weight.shape[2:], *problem.params.stride, *problem.params.in_dilation) == 1
+    )
+    for operand in (problem.input, problem.weight, output):
+        is_last = operand.is_dense(channels_last=True)
+        if not (pointwise or is_last) or (is_last and operand.shape[1] % 8 and not pointwise):
+            yield "cudnn_copy", 2 * operand.numel * problem.dtype.itemsize
+    if isinstance(problem, Problem) and problem.bias:
+        yield "torch_broadcast", 2 * output.nbytes
+
+
+def _padded(channels: int, problem: Problem | WgradProblem) -> int:
+    step = 8 if channels <= 8 else _K_STEP_BYTES // problem.dtype.itemsize
+    return ceil_div(channels, step) * step

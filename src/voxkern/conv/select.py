@@ -1,0 +1,127 @@
+"""The one place that chooses a convolution's kernel: the cheapest that supports the problem.
+
+An input gradient (dgrad) is a forward problem too: see `ConvParams.for_dgrad`.
+"""
+
+import importlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, TypeVar
+
+from voxkern.conv.cost import Cost, with_launches
+from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.runtime.backend import Fallback, fall_back
+from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.routing import unsupported_gpu
+from voxkern.runtime.specs import GpuSpec
+
+Plan = LaunchPlan | Fallback
+_Problem = TypeVar("_Problem", contravariant=True)
+
+
+class Kernel(Protocol[_Problem]):
+    """What a kernel's module defines. All three are pure functions."""
+
+    def unsupported(self, problem: _Problem, gpu: GpuSpec) -> str | None:
+        """Why it cannot give this problem's result. Being slow is no reason."""
+
+    def cost(self, problem: _Problem, gpu: GpuSpec) -> Cost:
+        """Of the kernel alone. The copies around it are read from its launches."""
+
+    def launches(self, problem: _Problem, gpu: GpuSpec) -> Plan: ...
+
+
+class Candidate(NamedTuple):
+    backend: str
+    module: str  # in this package, imported on first use: Triton and cuda-bindings may be missing
+    flips_weight: bool = False  # it reads a transposed layer's weight as it is. Others get a copy.
+
+
+FORWARD = (
+    Candidate("hopper", "cuda.hopper.halo_conv"),
+    Candidate("hopper", "cuda.hopper.im2col_conv"),
+    Candidate("hopper", "cuda.hopper.halo_transposed"),
+    Candidate("hopper", "cuda.hopper.im2col_transposed"),
+    Candidate("hopper", "cuda.hopper.depthwise", flips_weight=True),
+    Candidate("hopper", "cuda.common.stem", flips_weight=True),
+    Candidate("hopper", "cuda.common.head", flips_weight=True),
+    Candidate("triton", "portable.implicit_gemm_plan"),
+    Candidate("triton", "portable.transposed_gemm_plan"),
+    Candidate("triton", "portable.few_channels_plan"),
+    Candidate("torch", "cudnn", flips_weight=True),
+    Candidate("torch", "cublas", flips_weight=True),
+)
+WGRAD = (
+    Candidate("hopper", "cuda.hopper.halo_wgrad"),
+    Candidate("hopper", "cuda.hopper.im2col_wgrad"),
+    Candidate("hopper", "cuda.hopper.depthwise_wgrad"),
+    Candidate("hopper", "cuda.hopper.thin_wgrad"),
+    Candidate("triton", "portable.weight_gemm_plan"),
+    Candidate("triton", "portable.few_channels_wgrad_plan"),
+    Candidate("torch", "cudnn"),
+    Candidate("torch", "cublas"),
+)
+
+
+class Offer(NamedTuple):
+    cycles: float
+    cost: Cost
+    plan: Plan
+
+
+def select(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Plan:
+    """Raises `Refusal` if the backend is forced, and none of its kernels supports the problem."""
+    if problem.is_empty:
+        return Fallback("the result is empty, so no kernel runs")
+    if reason := unsupported_gpu(gpu, backend):
+        return fall_back(backend, reason)
+    offers, refusals = rank(problem, gpu, backend)
+    if not offers:
+        return fall_back(backend, "; ".join(refusals))
+    best = offers[0]
+    if best.cost.kernel == "cudnn":
+        ours = next((offer for offer in offers if isinstance(offer.plan, LaunchPlan)), None)
+        return Fallback(_comparison(best, ours, gpu) if ours else "; ".join(refusals))
+    return best.plan
+
+
+def rank(
+    problem: Problem | WgradProblem, gpu: GpuSpec, backend: str
+) -> tuple[list[Offer], list[str]]:
+    """The offers of a backend's candidates, cheapest first, and why each other one made none."""
+    offers, refusals = [], []
+    for candidate in _candidates(problem, gpu, backend):
+        offer = _offer(candidate, problem, gpu)
+        if isinstance(offer, Offer):
+            offers.append(offer)
+        elif candidate.backend != "torch":
+            refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {offer}")
+    return sorted(offers, key=lambda offer: offer.cycles), refusals
+
+
+def _candidates(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Iterator[Candidate]:
+    for candidate in FORWARD if isinstance(problem, Problem) else WGRAD:
+        runs_here = candidate.backend == "torch" or not unsupported_gpu(gpu, candidate.backend)
+        if runs_here and backend in ("auto", candidate.backend):
+            yield candidate
+
+
+def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) -> Offer | str:
+    from voxkern.conv.operands import after_flipping  # it imports Triton
+
+    kernel: Kernel[Problem | WgradProblem] = importlib.import_module(
+        f"{__package__}.{candidate.module}"
+    )
+    flipped = problem if isinstance(problem, Problem) and not candidate.flips_weight else None
+    seen = flipped.untransposed() if flipped else problem
+    if reason := kernel.unsupported(seen, gpu):
+        return reason
+    cost, plan = kernel.cost(seen, gpu), kernel.launches(seen, gpu)
+    if flipped and isinstance(plan, LaunchPlan):
+        plan = after_flipping(flipped, plan)
+    cost = with_launches(cost, problem, plan)
+    return Offer(cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
+
+
+def _comparison(best: Offer, ours: Offer, gpu: GpuSpec) -> str:
+    theirs, own = (offer.cycles / gpu.gigahertz / 1e3 for offer in (best, ours))
+    return f"cuDNN should take {theirs:.0f} us, and {ours.cost.kernel} {own:.0f}"

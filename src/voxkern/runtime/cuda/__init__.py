@@ -1,0 +1,1 @@
+"""What any NVIDIA GPU can use: NVRTC, launches and CUDA graphs."""

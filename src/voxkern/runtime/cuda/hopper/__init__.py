@@ -1,0 +1,1 @@
+"""What only sm_90a has: TMA, wgmma and clusters."""

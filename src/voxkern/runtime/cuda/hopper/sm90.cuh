@@ -1,0 +1,117 @@
+// Thin names for the sm_90a instructions that our kernels use.
+#pragma once
+#include "ptx.cuh"
+
+// True in one lane of a converged warp, always the same one.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// ---- Barriers in shared memory
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_arrive_in_block(u32 barrier, u32 block_of_cluster) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
+               ::"r"(barrier), "r"(block_of_cluster) : "memory");
+}
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+      ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// ---- The TMA unit. Coordinates run innermost first.
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Orders this thread's use of shared memory, fresh barriers too, before that of TMA and wgmma.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+}
+// A run of pixels in the order of the output, each moved by one tap's offset (x, y, z).
+DEVICE void tma_gather(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e, u16 x, u16 y, u16 z) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e), "h"(x), "h"(y), "h"(z) : "memory");
+}
+// To the same place, and the same barrier, in both blocks of a cluster.
+DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "h"(u16(0b11)) : "memory");
+}
+DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               ::"l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e));
+}
+
+// Where TMA puts the 16 bytes that would lie at `address` if its rows were not swizzled.
+template <int ROW_BYTES>
+DEVICE u32 swizzled(u32 address) {
+  return address ^ (address >> 3 & (ROW_BYTES - 16));
+}
+
+// ---- Tensor cores, by the warpgroup
+
+// An operand with one swizzled row per matrix row, and `group_stride` bytes between groups of eight.
+// The swizzle follows the address, for TMA as for wgmma, so an operand may start at any row.
+// A transposed operand is summed over its rows, and a row goes on `row_step` bytes further.
+template <int ROW_BYTES>
+DEVICE u64 matrix_descriptor(u32 address, u32 group_stride, u32 row_step = 16) {
+  static_assert(ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128);
+  constexpr u64 swizzle = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return u64(address >> 4 & 0x3FFF) | u64(row_step >> 4) << 16 | u64(group_stride >> 4) << 32 | swizzle << 62;
+}
+// The same operand, `bytes` further on. The address field never carries into the upper word.
+DEVICE u64 shifted(u64 descriptor, u32 bytes) {
+  return (descriptor & ~0xFFFFFFFFull) | (u32(descriptor) + (bytes >> 4));
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stops the compiler from moving uses of accumulators across a wgmma_fence or wgmma_wait.
+template <int TILES, int COUNT>
+DEVICE void pin(float (&accumulators)[TILES][COUNT]) {
+#pragma unroll
+  for (int i = 0; i < TILES * COUNT; ++i)
+    asm volatile("" : "+f"(accumulators[i / COUNT][i % COUNT])::"memory");
+}

@@ -1,0 +1,103 @@
+"""CUDA C++ to a cubin, with no toolkit and no GPU."""
+
+import functools
+import itertools
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from cuda.bindings import nvrtc
+
+from voxkern.runtime import cache
+from voxkern.runtime.activation import Activation
+from voxkern.runtime.background import in_background
+from voxkern.runtime.specs import GpuSpec
+
+_FLAGS = ("-std=c++17", "--ptxas-options=-v")
+
+Setting = bool | int | float | torch.dtype | Activation | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One variant of a .cu file, which defines a kernel of the same name.
+
+    It may include any header of this package, and any of the `cuda` package that it lies in.
+    """
+
+    path: Path
+    gpu: GpuSpec
+    generated: tuple[tuple[str, str], ...]  # (name, text) of the headers that make this variant
+
+    @classmethod
+    def of(cls, path: Path, gpu: GpuSpec, wgmma: str = "", /, **settings: Setting) -> Self:
+        """`settings` become config.cuh, and `wgmma` is the text of wgmma.cuh."""
+        lines = ["#pragma once", *itertools.starmap(_definition, settings.items()), ""]
+        return cls(path, gpu, (("config.cuh", "\n".join(lines)), ("wgmma.cuh", wgmma)))
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return f"-arch={self.gpu.cuda_target}", *_FLAGS
+
+    def files(self) -> dict[str, str]:
+        folders = self.path.parents[1], Path(__file__).parent
+        paths = [self.path, *(path for each in folders for path in sorted(each.rglob("*.cuh")))]
+        return {path.name: path.read_text("utf-8") for path in paths} | dict(self.generated)
+
+
+def _definition(name: str, value: Setting) -> str:
+    match value:
+        case torch.dtype():  # numbers.cuh names its types as PyTorch does
+            return f"using {name} = {str(value).removeprefix('torch.')};"
+        case Activation():
+            return f"constexpr auto {name} = Activation::{value.name};"
+        case tuple():  # the arguments of a template or a constructor
+            return f"#define {name} {', '.join(map(str, value))}"
+    return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unpack the (status, value...) that every cuda-bindings call returns."""
+    if result[0]:
+        raise RuntimeError(f"CUDA call failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    major, minor = checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def build(source: Source) -> tuple[bytes, str]:
+    """Return the cubin, and the assembler's report of registers, spills and lost overlap."""
+    headers = {name.encode(): text.encode() for name, text in source.files().items()}
+    name = source.path.name.encode()
+    text = headers.pop(name)
+    program = checked(
+        nvrtc.nvrtcCreateProgram(text, name, len(headers), list(headers.values()), list(headers))
+    )
+    try:
+        flags = [flag.encode() for flag in source.flags]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if failed:
+            raise RuntimeError(f"NVRTC could not compile {source.path.name}:\n{log.decode()}")
+        binary = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        return bytes(binary), log.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin(source: Source) -> bytes:
+    key = repr((version(), source.flags, source.files()))
+    return cache.cached(key, lambda: build(source)[0])
+
+
+@functools.cache
+def coming_cubin(source: Source) -> Future[bytes]:
+    return in_background(lambda: cubin(source))

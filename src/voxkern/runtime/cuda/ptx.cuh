@@ -1,0 +1,72 @@
+// Thin names for the instructions that our kernels use on sm_80 and later.
+// Shared memory is addressed by 32-bit offsets throughout, as the instructions take it.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int WARP = 32;
+constexpr int WARPGROUP = 128;
+
+// The shuffle tells the compiler that all lanes agree, which keeps the value in a uniform register.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+
+// A barrier that leaves out the block's other warps.
+template <int COUNT>
+DEVICE void sync_first_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
+}
+
+// One instruction. The compiler would turn a chain of these into four each, under branches.
+template <typename T>
+DEVICE T* moved(T* global, int count, int step_bytes) {
+  asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count), "r"(step_bytes));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// Written out, because the compiler splits some uint4 stores into four, which costs up to 10%.
+DEVICE void store_vector(void* address, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+DEVICE void store_pair(void* address, float low, float high) {
+  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high));
+}
+
+DEVICE uint4 load_shared(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+DEVICE void store_shared(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
+// ---- Tensor cores, by the warp
+
+// d += a b. A lane's pairs lie in row lane / 4 of `a` and `d`, and in that column of `b`.
+#define MMA_16X8X16(type, d, a, b0, b1)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// Four 8x8 matrices. Each lane gives the address of one row, and gets a pair from each column.
+DEVICE void load_transposed_matrices(u32 (&pairs)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(row) : "memory");
+}
+
+// Of 8x8 16-bit numbers, where a lane holds two neighbours in row lane / 4.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}

@@ -1,1 +1,0 @@
-"""What only the `hopper` backend needs: NVRTC, the driver API, and the shared CUDA headers."""

@@ -1,0 +1,67 @@
+"""The selector: how well it chooses, and what it takes to add a kernel."""
+
+import re
+import sys
+from dataclasses import replace
+from statistics import geometric_mean
+from types import SimpleNamespace
+
+import pytest
+from support import F32, H100, PACKAGE, problem_of
+
+from voxkern.conv import select as selector
+from voxkern.conv.cost import Cost
+from voxkern.conv.select import Candidate, rank, select
+from voxkern.runtime.backend import Refusal
+from voxkern.runtime.launch_plan import LaunchPlan
+
+WIDE = problem_of((8, 256, 64, 64), (256, 256, 3, 3), padding=1)
+
+
+def test_its_choices_are_near_the_fastest_in_the_published_times(monkeypatch):
+    monkeypatch.syspath_prepend(PACKAGE.parents[1] / "benchmarks")
+    import costs
+
+    gpu, samples = costs.read(costs.SAMPLES)
+    losses = costs.losses(gpu, samples[::4])
+    assert len(losses) > 0.97 * len(samples[::4])  # the rest chose a kernel that was not timed
+    assert geometric_mean(losses) < 1.04
+    assert sum(loss > 1.5 for loss in losses) < 0.02 * len(losses)
+
+
+def test_the_libraries_are_ranked_among_our_kernels():
+    pointwise = problem_of((8, 256, 64, 64), (256, 256, 1, 1))
+    offers, refusals = rank(pointwise, H100, "auto")
+    kernels = {"halo_conv", "im2col_conv", "implicit_gemm", "cudnn", "cublas"}
+    assert {offer.cost.kernel for offer in offers} == kernels
+    assert [offer.cycles for offer in offers] == sorted(offer.cycles for offer in offers)
+    assert "depthwise takes only grouped layers" in refusals
+
+
+@pytest.mark.parametrize(("cycles", "wins"), [(1, True), (1e9, False)])
+def test_a_new_kernel_is_one_module_and_one_line(cycles, wins, monkeypatch):
+    plan = LaunchPlan("triton")
+    module = SimpleNamespace(
+        unsupported=lambda *_: None, cost=lambda *_: Cost("new", cycles), launches=lambda *_: plan
+    )
+    monkeypatch.setitem(sys.modules, "voxkern.conv.new", module)
+    monkeypatch.setattr(selector, "FORWARD", (*selector.FORWARD, Candidate("triton", "new")))
+    assert (select(WIDE, H100, "auto") is plan) == wins
+
+
+def test_costs_follow_the_spec():
+    slow = replace(H100, tensor_flops=H100.tensor_flops / 8)
+    usual, slower = (rank(WIDE, gpu, "triton")[0][0].cycles for gpu in (H100, slow))
+    assert slower > 4 * usual
+
+
+def test_a_fallback_gives_both_times():
+    exact = problem_of((8, 256, 64, 64), (256, 256, 3, 3), F32, bias=False)
+    reason = select(exact, H100, "auto").reason
+    theirs, ours = re.fullmatch(r"cuDNN should take (\d+) us, and \w+ (\d+)", reason).groups()
+    assert int(theirs) < int(ours)
+
+
+def test_a_forced_backend_gives_each_kernels_reason():
+    with pytest.raises(Refusal, match=r"halo_conv takes float32 only .*; im2col_conv takes"):
+        select(WIDE._replace(dtype=F32), H100, "hopper")
