@@ -1,4 +1,4 @@
-"""The manual's tables, as functions of the stored results. Each yields its headings, then rows."""
+"""The manual's tables and figures, from the stored results. A table yields headings, then rows."""
 
 # ruff: noqa: RUF001  (the manual writes sizes and ranges with their own signs)
 
@@ -13,7 +13,7 @@ from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import identity, is_backward
 from voxkern.bench.cases.vaes import FAMILIES
 from voxkern.bench.files.reading import read_run
-from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.results import Limits, Measurement, Result, Run
 from voxkern.bench.totals import Totals, pairs_of
 
 RESULTS = Path(__file__).with_name("results")
@@ -49,6 +49,17 @@ MODELS = {
     "resnet50": "ResNet-50 step",
     "convnext-t": "ConvNeXt-T step",
 }
+STEPS = [name for name, label in MODELS.items() if label.endswith(" step")]
+INFERENCE = [name for name in MODELS if name not in STEPS]
+# A column of a table of models shows the fastest of its modes.
+MODES = {
+    "Shipped": ("shipped",),
+    "Tuned": ("tuned",),
+    "`torch.compile`": COMPILED,
+    "`accelerate`": (AUTO,),
+    "`torch.compile`, graphs": IN_GRAPHS,
+    "Our backend, graphs": OUR_BACKEND[1:],
+}
 
 Rows = Iterator[list[str]]
 Column = Callable[[Measurement], str]
@@ -56,7 +67,7 @@ Column = Callable[[Measurement], str]
 
 @functools.cache
 def runs() -> list[Run]:
-    """The oldest first."""
+    """Every stored run, oldest first."""
     return sorted(map(read_run, RESULTS.glob("*.json")), key=lambda run: run.started)
 
 
@@ -79,7 +90,7 @@ def model(name: str) -> Measurement:
 
 
 def result(found: Measurement, contender: str | None = None) -> Result:
-    """By default the first, which is ours."""
+    """A contender's result on a case. By default it is the first contender's, which is ours."""
     return next(each for each in found.results if contender in (None, each.contender))
 
 
@@ -101,10 +112,17 @@ def mean_ratio(measurements: Iterable[Measurement], contender: str | None = None
     return geometric_mean(ratio(found, contender) for found in own)
 
 
-def share_of_limit(found: Measurement, contender: str | None = None) -> float:
-    limits = newest(found.suite).limits
-    assert limits and isinstance(found.case, Case)  # noqa: PT018
-    return limits.floor_ms(found.case) / result(found, contender).median_ms
+def rates(suite_name: str) -> Limits:
+    """The rates of a copy and of a cuBLAS GEMM, as measured in the same run as a suite."""
+    measured = newest(suite_name).limits
+    assert measured
+    return measured
+
+
+def share_of_rate(found: Measurement, contender: str | None = None) -> float:
+    """A contender's speed as a share of a copy's or of cuBLAS's, whichever bounds the case."""
+    assert isinstance(found.case, Case)
+    return rates(found.suite).floor_ms(found.case) / result(found, contender).median_ms
 
 
 def sizes(values: Sequence[int]) -> str:
@@ -132,60 +150,86 @@ def best_cell(found: Measurement) -> str:
     return f"{best_ms(found):.3f}"
 
 
+def share_cell(found: Measurement) -> str:
+    return f"{share_of_rate(found):.0%}"
+
+
+def interval_cell(found: Measurement) -> str:
+    judged = found.ratio(result(found))
+    return "{:.2f}–{:.2f}".format(*judged.interval) if judged and judged.interval else ""
+
+
 NAMED: dict[str, Column] = {"Case": name, "Input": lambda found: sizes(found.case.input)}
-VERSUS: dict[str, Column] = {"Best": best_cell, "`auto`": ms(), "Ratio": ratio_cell}
+VERSUS: dict[str, Column] = {"Best": best_cell, "voxkern": ms(), "Ratio": ratio_cell}
+VERSUS_COPY = VERSUS | {"Of copy": share_cell}
 
 
-def listing(measurements: Sequence[Measurement], columns: dict[str, Column], **means: str) -> Rows:
-    """`means` names the contender of each column that ends in a geometric mean."""
+def listing(
+    measurements: Sequence[Measurement], columns: dict[str, Column], **means: float
+) -> Rows:
+    """`means` gives, by heading, the figures of a last row of geometric means."""
     yield list(columns)
     yield from ([cell(found) for cell in columns.values()] for found in measurements)
     if means:
-        cells = {
-            heading: f"**{mean_ratio(measurements, who):.2f}**" for heading, who in means.items()
-        }
-        yield ["**Geometric mean**", *(cells.get(heading, "") for heading in list(columns)[1:])]
+        cells = (f"**{means[each]:.2f}**" if each in means else "" for each in list(columns)[1:])
+        yield ["**Geometric mean**", *cells]
 
 
-def versus(suite_name: str) -> Rows:
-    return listing(suite(suite_name), NAMED | VERSUS, Ratio=AUTO)
+def versus(cases: Sequence[Measurement], columns: dict[str, Column] = NAMED | VERSUS) -> Rows:
+    return listing(cases, columns, Ratio=mean_ratio(cases))
 
 
-def not_among_the_cliffs(suite_name: str) -> list[Measurement]:
+def side_by_side(halves: dict[str, list[Measurement]], columns: dict[str, Column]) -> Rows:
+    """Two lists of matching cases, such as forward and backward, each under its own label."""
+    first, second = halves.values()
+    left, right = versus(first, NAMED | columns), versus(second, NAMED | columns)
+    next(left), next(right)
+    leading, *others = columns
+    yield [*NAMED, *(h for label in halves for h in (f"{label}: {leading.lower()}", *others))]
+    yield from (a + b[len(NAMED) :] for a, b in zip(left, right, strict=True))
+
+
+def gradient_cases() -> list[Measurement]:
+    """Leaves out the stem, which `conv-cliffs` has too, so that no case counts twice."""
     cliffs = {identity(found.case) for found in suite("conv-cliffs")}
-    return [found for found in suite(suite_name) if identity(found.case) not in cliffs]
+    cases = suite("conv-backward", "conv-backward-others")
+    return [found for found in cases if identity(found.case) not in cliffs]
 
 
-def gradients(suite_name: str) -> Rows:
+def gradients() -> Rows:
     columns = NAMED | VERSUS | {"Backends": lambda found: result(found).backend}
-    return listing(not_among_the_cliffs(suite_name), columns, Ratio=AUTO)
+    return versus(gradient_cases(), columns)
 
 
 def dense() -> Rows:
+    cases, triton = suite("conv-dense"), "voxkern triton"
     columns = NAMED | {
-        "cuDNN's best": best_cell,
+        "Best": best_cell,
         "`hopper`": ms(),
-        "TFLOP/s": lambda f: f"{getattr(f.case, 'flops', 0) / result(f).median_ms / 1e9:.0f}",
         "Ratio": ratio_cell,
-        "`triton` ratio": lambda found: f"{ratio(found, 'voxkern triton'):.2f}",
+        "99% interval": interval_cell,
+        "Of cuBLAS's rate": share_cell,
+        "`triton` ratio": lambda found: f"{ratio(found, triton):.2f}",
+        "Contiguous ratio": lambda found: ratio_cell(case("conv-contiguous", found.case.name)),
     }
-    means = {"Ratio": "voxkern hopper", "`triton` ratio": "voxkern triton"}
-    return listing(suite("conv-dense"), columns, **means)
+    if not any(map(interval_cell, cases)):
+        del columns["99% interval"]
+    means = {
+        "Ratio": mean_ratio(cases),
+        "`triton` ratio": mean_ratio(cases, triton),
+        "Contiguous ratio": mean_ratio(suite("conv-contiguous")),
+    }
+    return listing(cases, columns, **means)
 
 
 def both_passes(suite_name: str) -> Rows:
-    passes = [
-        [f for f in suite(suite_name) if is_backward(f.case) == back] for back in (False, True)
-    ]
-    forward = listing(passes[0], NAMED | VERSUS, Ratio=AUTO)
-    backward = listing(passes[1], {"Case": name} | VERSUS, Ratio=AUTO)
-    next(forward), next(backward)
-    yield [*NAMED, "Forward: best", "`auto`", "Ratio", "Backward: best", "`auto`", "Ratio"]
-    yield from (left + right[1:] for left, right in zip(forward, backward, strict=True))
+    forward = [found for found in suite(suite_name) if not is_backward(found.case)]
+    backward = [found for found in suite(suite_name) if is_backward(found.case)]
+    return side_by_side({"Forward": forward, "Backward": backward}, VERSUS)
 
 
 def host_times() -> Rows:
-    def spread(suite_name: str, contender: str) -> str:
+    def summary(suite_name: str, contender: str) -> str:
         times = [result(found, contender).host_us or 0 for found in suite(suite_name)]
         return f"{median(times):.0f} ({min(times):.0f}–{max(times):.0f})"
 
@@ -194,8 +238,9 @@ def host_times() -> Rows:
         ("Channels-last, `hopper`", "conv-dense", "voxkern hopper"),
         ("Channels-last, `triton`", "conv-dense", "voxkern triton"),
         ("Contiguous, with a bias", "conv-contiguous", AUTO),
+        ("Both gradients, through autograd", "conv-backward", AUTO),
     ):
-        yield [operands, spread(suite_name, ours), spread(suite_name, DEFAULT)]
+        yield [operands, summary(suite_name, ours), summary(suite_name, DEFAULT)]
 
 
 def patches() -> Rows:
@@ -206,7 +251,7 @@ def patches() -> Rows:
     columns = {"Case": name, "PyTorch's best convolution": convolving}
     return listing(
         suite("conv-patches"),
-        columns | {"The equal matrix product": ms("torch.matmul", 4), "`auto`": ms(digits=4)},
+        columns | {"The equal GEMM": ms("torch.matmul", 4), "voxkern": ms(digits=4)},
     )
 
 
@@ -219,7 +264,7 @@ def ggml() -> Rows:
         "Size": lambda found: sizes(found.case.input[2:]),
         **VERSUS,
         "Best, MB": lambda found: megabytes(found.best),
-        "`auto`, MB": lambda found: megabytes(result(found)),
+        "voxkern, MB": lambda found: megabytes(result(found)),
     }
     return listing(suite("conv-ggml"), columns)
 
@@ -233,16 +278,8 @@ def workloads() -> dict[str, Totals]:
 
 
 def layers() -> Rows:
-    yield [
-        "Workload",
-        "Cases",
-        "Best, ms",
-        "`auto`, ms",
-        "Ratio",
-        "PyTorch's share, %",
-        "Worst layer",
-        "Its ratio",
-    ]
+    headings = "Best", "voxkern", "Ratio", "Fallback, %", "Worst layer", "Its ratio"
+    yield ["Workload", "Cases", *headings]
     for workload, totals in workloads().items():
         times = f"{totals.baseline_ms:.2f}", f"{totals.candidate_ms:.2f}"
         by_time = f"**{totals.weighted_ratio:.2f}**", f"{100 * totals.pytorchs_share:.0f}"
@@ -253,32 +290,41 @@ def layers() -> Rows:
         yield [workload, str(len(totals.pairs)), *times, *by_time, typeset(layer), its_ratio]
 
 
-def memory_ops(suite_name: str) -> Rows:
-    columns = NAMED | {
-        "Eager": ms(DEFAULT),
-        "`torch.compile`": ms("torch.compile"),
-        "voxkern": ms(),
-    }
-    columns |= {"Of copy": lambda found: f"{share_of_limit(found):.0%}", "Ratio": ratio_cell}
-    return listing(suite(suite_name), columns)
+def ratio_without_stem_backward(workload: str) -> str:
+    """A network's stem needs no input gradient, which its backward case nonetheless times."""
+    pairs = workloads()[workload].pairs
+    rest = [pair for pair in pairs if not (is_backward(pair.case) and pair.case.input[1] <= 4)]
+    return f"{Totals(rest).weighted_ratio:.2f}"
+
+
+def pooling() -> Rows:
+    halves = {"Forward": suite("pool"), "Both passes": suite("pool-backward")}
+    return side_by_side(halves, VERSUS_COPY)
+
+
+def permutes() -> Rows:
+    cases = suite("permute")
+    for order, *cells in side_by_side({"bf16": cases[::2], "fp32": cases[1::2]}, VERSUS_COPY):
+        yield [order.removesuffix(" bf16"), *cells]
 
 
 def memory_summary() -> Rows:
     cases = suite("pool", "reduce", "permute")
     yield ["", "Of copy, geometric mean", "At worst", "Host µs, median"]
     for label, who in (("voxkern", AUTO), ("`torch.compile`", "torch.compile"), ("Eager", DEFAULT)):
-        shares = [share_of_limit(found, who) for found in cases]
+        shares = [share_of_rate(found, who) for found in cases]
         host_us = median(result(found, who).host_us or 0 for found in cases)
         yield [label, f"{geometric_mean(shares):.0%}", f"{min(shares):.0%}", f"{host_us:.0f}"]
 
 
-def other_reductions() -> Rows:
-    cells: dict[str, dict[str, str]] = {}
-    for found in suite("reduce-others"):
+def reductions() -> Rows:
+    rows: dict[str, dict[str, str]] = {}
+    for found in suite("reduce", "reduce-others"):
         op, axes = found.case.name.split(" ", 1)
-        cells.setdefault(axes, {})[f"`{op}`"] = f"{ms()(found)} ({ratio(found):.2f})"
-    yield ["Axes", *cells["rows"]]
-    yield from ([axes, *row.values()] for axes, row in cells.items())
+        row = rows.setdefault(axes, {"Axes": axes, "Input": sizes(found.case.input)})
+        row[f"`{op}`"] = f"{ratio(found):.2f} ({share_cell(found)})"
+    yield list(rows["rows"])
+    yield from (list(row.values()) for row in rows.values())
 
 
 def scaling() -> Rows:
@@ -295,94 +341,103 @@ def scaling() -> Rows:
         ]
 
 
-def modes(*names: str) -> Rows:
-    yield ["Model", "Mode", "ms", "Over voxkern", "Peak memory, GB", "Error, %"]
-    for found in map(model, names):
-        ours = result(found)
-        for each in (ours, *sorted(found.results[1:], key=lambda other: other.median_ms)):
-            over = f"{each.median_ms / ours.median_ms:.2f}"
-            yield [
-                MODELS[found.case.name] if each is ours else "",
-                "voxkern" if each is ours else f"`{each.contender}`",
-                f"{each.median_ms:.1f}",
-                "" if each is ours else f"**{over}**" if each is found.best else over,
-                f"{(each.peak_bytes or 0) / 1e9:.2f}",
-                f"{100 * (each.rms_error or 0):.2f}",
-            ]
+def in_mode(mode: str, show: Callable[[Result], str] = lambda r: f"{r.median_ms:.1f}") -> Column:
+    """A column for a key of `MODES`. It is empty for a model that was not run that way."""
+    return lambda found: show(best) if (best := fastest(found, *MODES[mode])) else ""
 
 
-def steps(figure: Callable[[Result], float], digits: int, ratios: bool = False) -> Rows:
-    """Of each group of modes, the fastest."""
-    groups = {
-        "Shipped": ("shipped",),
-        "Compiled": COMPILED,
-        "Compiled, graphs": IN_GRAPHS,
-        "`accelerate`": (AUTO,),
-        "Our backend, graphs": OUR_BACKEND[1:],
+def speedup(ours: str, rival: str) -> Column:
+    def cell(found: Measurement) -> str:
+        own, theirs = fastest(found, *MODES[ours]), fastest(found, *MODES[rival])
+        return f"**{theirs.median_ms / own.median_ms:.2f}**" if own and theirs else ""
+
+    return cell
+
+
+def model_size(found: Measurement) -> str:
+    """A VAE's size is that of its video, whether it encodes or decodes."""
+    family = FAMILIES.get(getattr(found.case, "model", ""))
+    return sizes(family.video[1:] if family else found.case.input)
+
+
+MODEL: dict[str, Column] = {"Model": lambda found: MODELS[found.case.name]}
+VERSUS_COMPILED = {
+    **{mode: in_mode(mode) for mode in ("Shipped", "`torch.compile`", "`accelerate`")},
+    "Ratio": speedup("`accelerate`", "`torch.compile`"),
+    **{mode: in_mode(mode) for mode in ("`torch.compile`, graphs", "Our backend, graphs")},
+    "Ratio, graphs": speedup("Our backend, graphs", "`torch.compile`, graphs"),
+}
+
+
+def compiled_models() -> list[Measurement]:
+    return [found for found in map(model, MODELS) if fastest(found, *COMPILED)]
+
+
+def inference() -> Rows:
+    columns = MODEL | {
+        "Size": model_size,
+        **{mode: in_mode(mode) for mode in ("Shipped", "Tuned", "`torch.compile`", "`accelerate`")},
+        "Over shipped": speedup("`accelerate`", "Shipped"),
+        "Over compiled": speedup("`accelerate`", "`torch.compile`"),
     }
-    yield ["Model", *groups, *["`accelerate`'s ratio", "The backend's"] * ratios]
-    for found in (model(name) for name, label in MODELS.items() if label.endswith(" step")):
-        chosen = [fastest(found, *group) for group in groups.values()]
-        cells = [f"{figure(each):.{digits}f}" if each else "" for each in chosen]
-        rivals = chosen[1], found.best
-        for rival, ours in zip(rivals, chosen[3:], strict=True) if ratios else ():
-            cells.append(f"**{figure(rival) / figure(ours):.2f}**" if rival and ours else "")
-        yield [MODELS[found.case.name].removesuffix(" step"), *cells]
+    return listing([*map(model, INFERENCE)], columns)
 
 
-def other_vaes() -> Rows:
-    columns: dict[str, Column] = {
-        "Case": lambda found: MODELS[found.case.name],
-        "Video": lambda found: sizes(FAMILIES[getattr(found.case, "model", "")].video[1:]),
-        "Shipped": ms("shipped", 1),
-        "voxkern": ms(digits=1),
-        "Ratio": ratio_cell,
-    }
-    return listing([found for found in suite("vae") if len(found.rivals) == 1], columns)
+def steps() -> Rows:
+    return listing([*map(model, STEPS)], MODEL | {"Input": model_size} | VERSUS_COMPILED)
+
+
+def memory_and_error() -> Rows:
+    def show(measured: Result) -> str:
+        return f"{(measured.peak_bytes or 0) / 1e9:.2f} ({measured.rms_error or 0:.2%})"
+
+    return listing(compiled_models(), MODEL | {mode: in_mode(mode, show) for mode in MODES})
 
 
 def headline_ops() -> Rows:
-    yield ["Op", "PyTorch, ms", "voxkern, ms", "Ratio"]
-    for label, suite_name, case_name in (
-        ("`conv3d`, nnU-Net 32→32", "conv-dense", "nnunet 32>32"),
-        ("`conv3d`, Wan VAE 96→96", "conv-dense", "wan 96>96"),
-        ("`conv3d`, HunyuanVideo VAE 256→256", "conv-dense", "hunyuan 256>256"),
-        ("`conv3d`, depthwise 7×7×7", "conv-varied", "depthwise 7x7x7 32>32"),
-        ("`max_pool3d`, 3×3×3, stride 2, channels-last", "pool", "k3 s2 NDHWC"),
-        ("`var_mean` over tall columns", "reduce", "var_mean tall columns"),
+    yield ["Ops", "Cases", "Ratio, geometric mean", "Worst", "Best"]
+    for label, cases in (
+        ("Large dense convolutions", suite("conv-dense")),
+        ("Convolutions' gradients", gradient_cases()),
+        ("Stems, a head and depthwise layers, forward and backward", suite("conv-cliffs")),
+        ("`max_pool3d`, without and with its backward pass", suite("pool", "pool-backward")),
+        ("Reductions and `permute`", suite("reduce", "reduce-others", "permute")),
     ):
-        found = case(suite_name, case_name)
-        yield [label, *(cell(found) for cell in VERSUS.values())]
-    for label, suite_name in (
-        ("Dense convolutions", "conv-dense"),
-        ("Their gradients", "conv-backward"),
-        ("Stems, a head and depthwise layers, both passes", "conv-cliffs"),
-        ("`max_pool3d` with backward", "pool-backward"),
-    ):
-        cases = suite(suite_name)
-        yield [f"{label}, geometric mean of {len(cases)}", "", "", f"{mean_ratio(cases):.2f}"]
+        figures = mean_ratio(cases), min(map(ratio, cases)), max(map(ratio, cases))
+        yield [label, str(len(cases)), *(f"{figure:.2f}" for figure in figures)]
+
+
+def rounds(cases: Iterable[Measurement]) -> str:
+    counts = [len(found.rounds(result(found))) for found in cases]
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
+    "headline-models": lambda: listing(compiled_models(), MODEL | VERSUS_COMPILED),
     "headline-ops": headline_ops,
+    "inference": inference,
+    "steps": steps,
+    "memory-and-error": memory_and_error,
     "dense": dense,
-    "host-times": host_times,
-    "ends": lambda: listing(not_among_the_cliffs("conv-ends"), NAMED | VERSUS),
+    "conv-small": lambda: versus(suite("conv-small")),
+    "gradients": gradients,
+    **{each: partial(both_passes, each) for each in ("conv-cliffs", "conv-varied")},
     "patches": patches,
     "ggml": ggml,
+    "host-times": host_times,
     "layers": layers,
     "memory": memory_summary,
-    "reduce-others": other_reductions,
+    "pool": pooling,
+    "reduce": reductions,
+    "permute": permutes,
     "scaling": scaling,
-    "vaes-compiled": partial(
-        modes, "wan2.1-decode", "hunyuan-decode", "qwen-image-decode", "ltx2-decode", "nnunet-infer"
-    ),
-    "vaes-shipped": other_vaes,
-    "steps": partial(steps, lambda each: each.median_ms, 1, ratios=True),
-    "step-memory": partial(steps, lambda each: (each.peak_bytes or 0) / 1e9, 2),
-    "step-errors": partial(steps, lambda each: 100 * (each.rms_error or 0), 2),
-    **{each: partial(versus, each) for each in ("conv-contiguous", "conv-small")},
-    **{each: partial(both_passes, each) for each in ("conv-cliffs", "conv-varied")},
-    **{each: partial(gradients, each) for each in ("conv-backward", "conv-backward-others")},
-    **{each: partial(memory_ops, each) for each in ("pool", "pool-backward", "reduce", "permute")},
+}
+FIGURES: dict[str, Callable[..., str]] = {
+    "rounds": lambda *names: rounds(suite(*names)),
+    "inference-rounds": lambda: rounds(map(model, INFERENCE)),
+    "step-rounds": lambda: rounds(map(model, STEPS)),
+    "layer-rounds": lambda: rounds(suite(*(f"layers-{each}" for each in workloads()))),
+    "cublas-rate": lambda name: f"{rates(name).matmul_flops_per_s / 1e12:.0f} TFLOP/s",
+    "copy-rate": lambda name: f"{rates(name).copy_bytes_per_s / 1e12:.2f} TB/s",
+    "without-stem-backward": ratio_without_stem_backward,
 }

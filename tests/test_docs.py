@@ -88,9 +88,17 @@ def test_the_benchmark_examples():
 
 
 @pytest.mark.parametrize("page", PAGES)
+def test_no_figure_starts_a_line(page):
+    """Markdown would take the whole line for HTML."""
+    assert not re.search(r"^[-\s]*<!-- figure", PAGES[page].read_text("utf-8"), re.M)
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_commands_and_links(page):
     text, commands = PAGES[page].read_text("utf-8"), typer.main.get_command(app).commands
-    lines = "".join(blocks(page, "sh")).splitlines() + re.findall(r"^`(voxkern .*)`$", text, re.M)
+    lines = "".join(blocks(page, "sh")).splitlines() + re.findall(
+        r"^`(voxkern [^`]*)`(?:$|, with)", text, re.M
+    )
     for program, *words in (shlex.split(line, comments=True) for line in lines):
         if program == "voxkern":
             commands[words[0]].make_context(words[0], words[1:])
