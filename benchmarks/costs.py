@@ -180,7 +180,8 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     names = sorted({cost.key for cost in costs} | set(_PASSES))
     host = numpy.array([cost.host_cycles(gpu) for cost in costs])
     measured, (first, second, weights) = numpy.log(cycles), numpy.array(pairs).T
-    lost = weights * numpy.clip(measured[second] - measured[first], 0, 0.3)
+    felt = numpy.log(cycles + host)
+    lost = weights * numpy.clip(felt[second] - felt[first], 0, 0.3)
 
     def fits(logs: Any) -> dict[str, Fit]:
         rows = numpy.exp(logs).reshape(len(names), 3, -1) * numpy.c_[list(Fit())]

@@ -129,10 +129,10 @@ def test_a_kernel_compiles_once_while_its_caller_goes_on(monkeypatch):
 
     gone_on, source = threading.Event(), object()
     monkeypatch.setattr(nvrtc, "cubin", lambda _: gone_on.wait(60) and b"built")
-    coming = nvrtc.coming_cubin(source)
+    coming = nvrtc.cubin_future(source)
     assert not coming.done()
     gone_on.set()
-    assert nvrtc.coming_cubin(source) is coming
+    assert nvrtc.cubin_future(source) is coming
     assert coming.result() == b"built"
 
 
@@ -151,7 +151,7 @@ def serve():
     source = halo_launch.tile_source(halo_conv.TILES[0], problem_of((1, 64, 8, 8), (16, 64, 3, 3)))
     input, weight = integers(1, 16, 5, 5, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
     assert_exact(run_on("hopper" if has_hopper() else "triton", input, weight), input, weight)
-    print(nvrtc.coming_cubin(source).result()[1:4].decode())
+    print(nvrtc.cubin_future(source).result()[1:4].decode())
 {when}
 """
     assert python(code) == "ELF\n"
@@ -162,7 +162,7 @@ def test_a_failed_build_raises_in_the_thread_that_waits_for_it(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "cubin", mock.Mock(side_effect=RuntimeError("no such header")))
     with pytest.raises(RuntimeError, match="no such header"):
-        nvrtc.coming_cubin(object()).result(60)
+        nvrtc.cubin_future(object()).result(60)
 
 
 def install_tritons(names, monkeypatch, folder):

@@ -33,7 +33,7 @@ class Cost(NamedTuple):
         return f"{self.kernel} {self.regime}".strip()
 
     def cycles(self, gpu: GpuSpec) -> float:
-        """On the GPU. Where arithmetic and traffic take alike, they overlap only in part."""
+        """The time on the GPU. Where arithmetic and traffic are close, they overlap in part."""
         fit = gpu.fits.get(self.key, Fit())
         bounds = fit.compute * self.compute, fit.memory * gpu.dram_cycles(self.traffic)
         passes = sum(pass_cycles(gpu, size, name) for name, size in self.passes)
@@ -42,8 +42,7 @@ class Cost(NamedTuple):
 
     def host_cycles(self, gpu: GpuSpec) -> float:
         """Our launches start as one CUDA graph, but PyTorch dispatches each of its own apart."""
-        ops = sum(name.startswith("torch") for name, _ in self.passes)
-        return gpu.dispatch_cycles * (ops + (self.kernel in ("cudnn", "cublas")))
+        return gpu.dispatch_cycles * sum(name.startswith("torch") for name, _ in self.passes)
 
 
 def pass_cycles(gpu: GpuSpec, size: float, kernel: str = "copy_tiles") -> float:
@@ -65,7 +64,7 @@ def with_launches(cost: Cost, problem: Problem | WgradProblem, plan: LaunchPlan 
 
 
 def flops_rate(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:
-    """Of one SM in a cycle."""
+    """The FLOPs that one SM does in a cycle, in the problem's precision."""
     if problem.dtype != torch.float32:
         return gpu.tensor_flops
     return gpu.tensor_flops / 2 if problem.tf32 else gpu.fma_flops
@@ -90,7 +89,7 @@ class Gemm(NamedTuple):
     def cycles(
         self, problem: Problem | WgradProblem, gpu: GpuSpec, tile: tuple[int, int], splits: int = 1
     ) -> float:
-        """Of a kernel whose blocks each take one tile of m x n, and load both operands from L2."""
+        """The time of a kernel whose blocks each take a tile of m x n, and load it from L2."""
         loop = gpu.loops["gemm"]
         multiplying = 2 * math.prod(tile) / flops_rate(problem, gpu)
         step = max(multiplying, sum(tile) * problem.dtype.itemsize / loop.l2_bytes)
@@ -102,6 +101,6 @@ class Gemm(NamedTuple):
         )
 
     def library_cycles(self, problem: Problem | WgradProblem, gpu: GpuSpec, splits: int) -> float:
-        """With the best of the tiles that cuDNN and cuBLAS have, and of up to so many splits."""
+        """The time with the best of cuDNN's and cuBLAS's tiles, and split-K of up to `splits`."""
         counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= splits]
         return min(self.cycles(problem, gpu, tile, n) for tile in _LIBRARY_TILES for n in counts)

@@ -124,13 +124,13 @@ def _is_last(tensor: Tensor) -> bool:
 
 
 def _split_shape(shape: Sequence[int], taps: Sequence[int]) -> list[int]:
-    """Each spatial axis as patches, then taps."""
+    """The shape with each spatial axis split in two: patches, then taps."""
     parts = [n for size, count in zip(shape[2:], taps, strict=True) for n in (size // count, count)]
     return [*shape[:2], *parts]
 
 
 def _patch_order(rank: int, last: bool) -> list[int]:
-    """Of the split axes: the image and the patch, then the GEMM's K."""
+    """The order of the split axes: the image and the patch, then the GEMM's K."""
     patch, taps = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
     return [0, *patch, *taps, 1] if last else [0, *patch, 1, *taps]
 

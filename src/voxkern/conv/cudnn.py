@@ -52,7 +52,7 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
 
 
 def _has_grouped_kernel(problem: Problem | WgradProblem) -> bool:
-    """For small groups. On other layers cuDNN is tens of times slower, or launches each group."""
+    """Whether cuDNN has a kernel for these small groups. Otherwise it is tens of times slower."""
     params, last = problem.params, problem.input.is_dense(channels_last=True)
     plain = len(params.stride) == 2 and max(*params.dilation, *params.in_dilation) == 1
     return plain and last and problem.dtype.itemsize == 2 and problem.weight.shape[1] in (1, 4, 8)

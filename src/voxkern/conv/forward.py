@@ -27,7 +27,7 @@ from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
 
 
 class Request(NamedTuple):
-    """All of a call but its tensors."""
+    """A convolution call without its tensors."""
 
     params: ConvParams
     activation: Activation
@@ -111,7 +111,7 @@ def run_fallback(operands: Operands, request: Request, why: Fallback) -> Tensor:
 
 
 def _forward(operands: Operands, request: Request) -> list[Tensor]:
-    """The result, and then any statistics."""
+    """The result, and then the statistics of `request.grouping`, if a kernel has fused them."""
     if not is_compiling():
         return _run(operands, request)
     if request.grouping is None:

@@ -49,7 +49,7 @@ class ConvParams(NamedTuple):
     def for_dgrad(
         self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]
     ) -> "ConvParams":
-        """Of the convolution from the output's gradient to the input's, by the same weight."""
+        """The convolution that computes the input's gradient (dgrad) from the output's."""
         before, after = [], []
         for axis, taps in enumerate(filter_size):
             before.append(self.dilation[axis] * (taps - 1) - self.before[axis])
@@ -69,7 +69,7 @@ class ConvParams(NamedTuple):
         return ConvParams(*moves, *sources, self.transposed, reflect and (False, *reflect))
 
     def folded(self, filter_size: Sequence[int]) -> tuple[int, ...]:
-        """The input pixels that the filter covers, before upsampling."""
+        """The filter's size once upsampling is folded into it: see fold.py."""
         axes = zip(filter_size, self.upsample, strict=True)
         return tuple([(size + factor - 1) // factor for size, factor in axes])
 

@@ -18,7 +18,7 @@ def is_ready(operand: TensorMeta, dtype: torch.dtype) -> bool:
 
 
 class RmsNorm(NamedTuple):
-    """It divides by the root of max(mean of the channels' squares, floor) + eps."""
+    """A norm that divides by the root of max(mean of the channels' squares, floor) + eps."""
 
     eps: float
     floor: float = 0.0
@@ -91,7 +91,7 @@ class Problem(NamedTuple):
 
     @property
     def unsupported_without_halos(self) -> str | None:
-        """For the kernels that have none of the halo kernel's fusions."""
+        """Why a kernel that has none of the halo kernel's fusions cannot take the problem."""
         fused = self.earlier or self.shuffle or self.rms_norm or any(self.params.replicate)
         if fused or self.params.phases > 1:
             return "fuses no cat, replicate or reflect padding, upsampling, shuffle or RMS norm"

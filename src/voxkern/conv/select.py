@@ -25,7 +25,7 @@ class Kernel(Protocol[_Problem]):
         """Why it cannot give this problem's result. Being slow is no reason."""
 
     def cost(self, problem: _Problem, gpu: GpuSpec) -> Cost:
-        """Of the kernel alone. The copies around it are read from its launches."""
+        """The cost of the kernel alone. The copies around it are read from its launches."""
 
     def launches(self, problem: _Problem, gpu: GpuSpec) -> Plan: ...
 

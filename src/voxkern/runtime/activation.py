@@ -22,7 +22,7 @@ class Activation(NamedTuple):
 
     @property
     def keeps_sign(self) -> bool:
-        """Then its result tells its gradient."""
+        """Whether its gradient follows from the sign of its result."""
         return self.name == "relu" or (self.name == "leaky_relu" and self.slope > 0)
 
     def gradient_by_result(self, gradient: Tensor, result: Tensor) -> Any:

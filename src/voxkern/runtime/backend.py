@@ -36,7 +36,7 @@ def backend(name: str) -> Iterator[None]:
 
 
 def beside_hopper() -> str:
-    """In a model, `hopper` leaves all but ordinary convolutions to Triton, and refuses none."""
+    """The backend of a model's other ops: `hopper` takes its convolutions, and Triton the rest."""
     return "triton" if _choice.name == "hopper" else _choice.name
 
 

@@ -16,21 +16,21 @@ _cores = threading.Semaphore(os.cpu_count() or 1)
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """No executor: they refuse work once the main thread has ended, and servers outlive it."""
-    coming: Future[Result] = Future()
+    """Run in a new thread. An executor would refuse work once the main thread has ended."""
+    future: Future[Result] = Future()
 
     def run() -> None:
         try:
             with _cores:
-                coming.set_result(work())
+                future.set_result(work())
         except Exception as error:
-            coming.set_exception(error)
+            future.set_exception(error)
 
     try:
         threading.Thread(target=run, name="voxkern-compile").start()
     except RuntimeError:  # Python 3.12 starts no thread while it shuts down
         run()
-    return coming
+    return future
 
 
 def shared_by_threads(setting: Setting) -> Setting:

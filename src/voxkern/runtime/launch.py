@@ -1,4 +1,4 @@
-"""What a pipeline asks of a kernel, in Triton or in CUDA C++."""
+"""What a launch plan asks of a kernel, in Triton or in CUDA C++."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ MAX_COUNT = 2**31 - 2**16
 
 
 def check_grid(blocks: int) -> None:
-    """While planning, so before any launch."""
+    """Refuse too large a grid while planning, which is before any launch."""
     if blocks > MAX_BLOCKS:
         raise RuntimeError(
             f"this call needs {blocks:,} thread blocks, but a GPU launches at most "
@@ -35,17 +35,17 @@ class KernelCall(NamedTuple):
 
 
 class Launch(Protocol):
-    """It is given an address or None for each buffer. The device is current."""
+    """One kernel launch, which takes an address or None for each buffer, on the current device."""
 
     @property
     def name(self) -> str:
-        """The kernel's."""
+        """The kernel's name."""
 
     def begin_compiling(self) -> Future[Any] | None:
-        """It does not wait. None if there is nothing to compile."""
+        """Start to compile, without waiting. None if there is nothing to compile."""
 
     def __call__(self, device_index: int, *addresses: int | None) -> None:
         """Run on the current stream."""
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
-        """The same launch, for a graph. None if there is more to it than such a call."""
+        """The launch as a node of a CUDA graph, or None if it needs more than a driver call."""

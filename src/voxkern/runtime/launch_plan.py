@@ -1,4 +1,4 @@
-"""A plan that runs our kernels: its buffers, and the launches between them."""
+"""A launch plan: the kernels that one op runs, in order, and the buffers that they use."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _SCRATCH_ALIGNMENT = 512  # as PyTorch aligns a tensor of its own
 
 
 def scratch_size(size: int) -> int:
-    """In bytes, rounded up so that the next part of a scratch allocation is aligned."""
+    """A size in bytes, rounded up so that the next part of a scratch allocation is aligned."""
     return ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
 
@@ -33,7 +33,7 @@ class Buffer(NamedTuple):
     offset: int = 0  # in bytes
 
     def part(self, layout: TensorMeta, first: int) -> "Buffer":
-        """Of the same memory, from its element `first` on."""
+        """A view of the same memory, from its element `first` on."""
         offset = first * layout.dtype.itemsize
         aligned = self.layout.aligned and offset % VECTOR_BYTES == 0
         return self._replace(layout=layout._replace(aligned=aligned), offset=self.offset + offset)
@@ -44,18 +44,18 @@ class LaunchPlan:
 
     def __init__(self, backend: str, *inputs: TensorMeta | None) -> None:
         self.backend = backend
-        self.kernel = ""  # the main one's name and tile, for people
+        self.kernel = ""  # the main kernel's name and tile, for `explain`
         self.inputs: list[Any] = [
             layout and Buffer(layout, "input", position) for position, layout in enumerate(inputs)
         ]
         self.steps: list[tuple[Launch, tuple[Buffer | None, ...]]] = []
         self.scratch_bytes = 0
-        self._held_bytes = 0  # of those, what is not lent to included pipelines
+        self._held_bytes = 0  # the scratch that included plans may not reuse
         self.outputs: list[TensorMeta] = []
 
     @property
     def family(self) -> str:
-        """Its main kernel, without the tile."""
+        """The main kernel's name, without its tile."""
         return self.kernel.partition(" ")[0]
 
     def add_input(self, layout: TensorMeta) -> Buffer:
@@ -67,7 +67,7 @@ class LaunchPlan:
         return Buffer(layout, "output", len(self.outputs) - 1)
 
     def scratch(self, layout: TensorMeta) -> Buffer:
-        """A part of the call's one scratch allocation. Each more would cost half a launch."""
+        """A part of the call's one scratch allocation. A second would cost half a launch."""
         buffer = Buffer(layout, "scratch", 0, self._held_bytes)
         self._held_bytes += scratch_size(layout.span_bytes)
         self.scratch_bytes = max(self.scratch_bytes, self._held_bytes)
@@ -79,7 +79,7 @@ class LaunchPlan:
     def include(
         self, other: "LaunchPlan", *inputs: Buffer | None, outputs: list[Buffer] | None = None
     ) -> None:
-        """Run another pipeline on these buffers. By default its outputs are new ones of this one.
+        """Run another plan on these buffers. By default its outputs are new ones of this one.
 
         Its scratch memory is free again once its steps have run.
         """
@@ -88,14 +88,14 @@ class LaunchPlan:
         self.add_all(other, inputs, outputs, scratch)
 
     def scratch_at(self, offset: int, size: int) -> Buffer:
-        """For a planner that knows which bytes are free."""
+        """Scratch memory at a given offset, for a planner that knows which bytes are free."""
         self.scratch_bytes = max(self.scratch_bytes, offset + size)
         return Buffer(TensorMeta((size,), (1,), torch.uint8), "scratch", 0, offset)
 
     def add_all(
         self, other: "LaunchPlan", inputs: Sequence[Any], outputs: Sequence[Buffer], scratch: Buffer
     ) -> None:
-        """Another pipeline's launches, on these buffers in place of its own."""
+        """Add another plan's launches, on these buffers in place of its own."""
         homes = {"input": inputs, "output": outputs, "scratch": [scratch]}
 
         def moved(buffer: Buffer) -> Buffer:
@@ -106,8 +106,8 @@ class LaunchPlan:
             self.add(launch, *(buffer and moved(buffer) for buffer in buffers))
 
     def begin_compiling(self) -> list[Future[Any]]:
-        """For the current device. It does not wait, so kernels compile side by side."""
-        return [coming for launch, _ in self.steps if (coming := launch.begin_compiling())]
+        """Start to compile every kernel for the current device, side by side, without waiting."""
+        return [future for launch, _ in self.steps if (future := launch.begin_compiling())]
 
     def __call__(self, first: Tensor, *others: Tensor | None) -> list[Tensor]:
         device, index = first.device, first.get_device()
@@ -150,7 +150,9 @@ class LaunchPlan:
 
     @functools.cached_property
     def _program(self) -> tuple[list[tuple[int, int]], list[tuple[Launch, Any]]]:
-        """Which addresses lie within others, and which of them all each launch takes."""
+        """The (address, offset) of each buffer that starts inside another, and for each launch a
+        function that picks its addresses from the list of all.
+        """
         self.begin_compiling()
         first_output = 1 + len(self.inputs)
         starts = {"input": 1, "output": first_output, "scratch": first_output + len(self.outputs)}
@@ -175,7 +177,7 @@ def _picker(slots: list[int]) -> Any:
 
 @functools.cache
 def _graph_cache_on(device: torch.device) -> "GraphCache | None":
-    """Only where they are measured to pay, and cuda-bindings is known to load."""
+    """None but on Hopper, where graphs are measured to pay and cuda-bindings is known to load."""
     if describe(device).no_hopper:
         return None
     from voxkern.runtime.cuda.graph_cache import graph_cache
@@ -190,12 +192,12 @@ def forget_graphs(device: torch.device) -> None:
 
 @functools.cache
 def _is_cuda(device: torch.device) -> bool:
-    """Or ROCm. A device's type is slow to ask."""
+    """True for ROCm too. It is cached, as asking a device for its type is slow."""
     return device.type == "cuda"
 
 
 def allocate(layout: TensorMeta, device: torch.device) -> Tensor:
-    """On CUDA as Inductor does, on the current device: the dispatcher would triple the time."""
+    """Allocate on the current device as Inductor does: the dispatcher would triple the time."""
     if _is_cuda(device):
         return internals.empty_strided_cuda(layout.shape, layout.strides, layout.dtype)  # type: ignore[no-any-return]
     return layout.empty(device)

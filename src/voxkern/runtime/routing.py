@@ -60,7 +60,7 @@ def unsupported_on(device: torch.device, backend: str) -> str | None:
 
 
 def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> Fallback | None:
-    """For an op whose one kernel is Triton's: None if it runs, whatever the input's shape."""
+    """Choose for an op that has only a Triton kernel: None if that runs, or else the fallback."""
     backend = current_backend()
     reason = unsupported(input, *others, any_dtype=any_dtype) or unsupported_on(
         input.device, backend
@@ -79,7 +79,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def may_be_recomputing(input: Tensor, *others: Tensor | None) -> bool:
-    """A checkpoint cannot see the backend of its first pass, yet must save the same tensors."""
+    """Whether this may be a checkpoint's recomputation. That cannot see the backend of its first
+    pass, yet must save the same tensors.
+    """
     if torch.compiler.is_compiling() or unsupported(input, *others) or input.numel() == 0:
         return False
     return may_be_in_a_checkpoint() and not unsupported_on(input.device, "triton")

@@ -23,7 +23,7 @@ class TensorMeta(NamedTuple):
 
     @classmethod
     def of_fake(cls, tensor: torch.Tensor) -> Self:
-        """Of a tensor that may have no address."""
+        """The metadata of a tensor that may have no address. It counts as aligned."""
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
     @classmethod
@@ -82,7 +82,7 @@ class TensorMeta(NamedTuple):
         return True
 
     def inner_first(self) -> tuple[int, ...]:
-        """The order of its axes in memory. Where unit axes leave a choice, a format's own."""
+        """The order of its axes in memory. Unit axes go where PyTorch's formats have them."""
         axes = range(len(self.shape))
         usual = self.dense(self.shape, self.dtype, channels_last=False).strides
         if self.strides == usual or 0 in self.strides:
@@ -115,14 +115,14 @@ class TensorMeta(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def holding(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor if it lies so, or else a copy that does. PyTorch's kernels choose freely."""
+        """The tensor if it has these strides and this type, or else a copy that has."""
         if (tensor.stride(), tensor.dtype) == (self.strides, self.dtype):
             return tensor
         return self.empty(tensor.device).copy_(tensor)
 
 
 def cache_key(tensor: torch.Tensor) -> CacheKey:
-    """A layout's fields as a plain tuple, which is quicker to make when it only serves as a key."""
+    """The fields of `TensorMeta` as a plain tuple, which is quicker to make."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0
 
 

@@ -51,7 +51,7 @@ def record() -> Iterator[list[Call]]:
 
 @contextmanager
 def labelled(layer: str, fused: str) -> Iterator[None]:
-    """For the ops of a captured graph, which runs with no modules around it."""
+    """Name the layer and the fused ops of a captured graph's op, which runs in no module."""
     outer = recording.layer, recording.fused
     recording.layer, recording.fused = recording.path + layer if layer else recording.layer, fused
     try:

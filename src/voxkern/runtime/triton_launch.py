@@ -88,7 +88,7 @@ class TritonLaunch:
     def begin_compiling(self) -> Future[Any] | None:
         if not isinstance(self.kernel, triton.JITFunction):
             return None
-        return _coming(self.variant, torch.accelerator.current_device_index())
+        return _compiling(self.variant, torch.accelerator.current_device_index())
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall | None:
         if not (isinstance(self.kernel, triton.JITFunction) and is_tested_build()):
@@ -208,8 +208,8 @@ class Variant:
 
 
 @functools.cache
-def _coming(variant: Variant, device_index: int) -> Future[Any]:
-    """The device is current. The thread that compiles makes no call to it."""
+def _compiling(variant: Variant, device_index: int) -> Future[Any]:
+    """Compile for the current device, in a thread that makes no call to it."""
     target = driver.active.get_current_target()
 
     def build() -> Any:
@@ -223,9 +223,9 @@ def _coming(variant: Variant, device_index: int) -> Future[Any]:
 
 @functools.cache
 def _loaded(variant: Variant, device_index: int) -> Any:
-    coming = _coming(variant, device_index)
+    future = _compiling(variant, device_index)
     # A build that failed, as for want of memory, gets another try, and raises in this thread.
-    compiled = variant.compile() if coming.exception() else coming.result()
+    compiled = variant.compile() if future.exception() else future.result()
     with _loading_lock, checked_cache():
         _ = compiled[1, 1, 1]  # loads it on the current device
     return compiled

@@ -31,7 +31,7 @@ class SeparatelyCachedSource(ASTSource):  # type: ignore[misc]
 @shared_by_threads
 @contextlib.contextmanager
 def avoiding_miscompiles() -> Iterator[None]:
-    """The hook is global. Other kernels take no harm from it."""
+    """Strip the overflow marks while Triton compiles. The hook is global, and harms no kernel."""
     if not triton.__version__.startswith("3.6."):
         yield
         return

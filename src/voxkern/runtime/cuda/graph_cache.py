@@ -1,4 +1,4 @@
-"""A pipeline's launches as one CUDA graph, once it has been called twice on the same addresses.
+"""A launch plan as one CUDA graph, once it has been called twice on the same addresses.
 
 A graph starts in the time of one launch. In a training loop, PyTorch's allocator hands out the same
 addresses on every step. A graph holds only those, and no data, so it cannot go stale.
@@ -29,7 +29,7 @@ class GraphCache:
         self._lock = threading.Lock()
         self._graphs: dict[Hashable, Any] = {}  # None where one could not be built
         self._hits: dict[Hashable, int] = {}
-        self._threshold = 1  # the calls on some addresses that go by before they get a graph
+        self._threshold = 1  # the hits that a key needs before it gets a graph
 
     def launch(
         self, key: Hashable, device_index: int, calls: Callable[[], Sequence[KernelCall | None]]
@@ -64,7 +64,7 @@ class GraphCache:
         return seen >= self._threshold
 
     def _make_room(self) -> None:
-        """A full table starts over, more slowly, so that wandering addresses build few graphs."""
+        """Empty a full cache, and raise the threshold: changing addresses then build few graphs."""
         if len(self._graphs) >= _MAX_GRAPHS:
             self._threshold *= 4
             self._destroy_graphs()
@@ -77,7 +77,7 @@ class GraphCache:
 
 
 def _build(calls: Sequence[KernelCall | None]) -> Any:
-    """None if a call cannot be a node, or there is no memory for a graph."""
+    """A graph of the calls, or None if one cannot be a node or there is no memory for it."""
     template = checked(driver.cuGraphCreate(0))
     last: list[Any] = []
     try:
@@ -99,7 +99,7 @@ def _build(calls: Sequence[KernelCall | None]) -> Any:
 
 @contextlib.contextmanager
 def _beside_captures() -> Iterator[None]:
-    """For a call that allocates or frees, and that no captured work depends on.
+    """Allow a call that allocates or frees, and that no captured work depends on.
 
     By default CUDA refuses such a call while any thread captures, and also voids that capture.
     """

@@ -11,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.cuda.nvrtc import Source, checked, coming_cubin
+from voxkern.runtime.cuda.nvrtc import Source, checked, cubin_future
 from voxkern.runtime.launch import KernelCall, check_grid, require
 
 _MAX_THREADS = 1024
@@ -39,7 +39,7 @@ def _primary_context(device_index: int) -> Any:
 
 @functools.cache
 def _load(source: Source, shared_bytes: int, device_index: int) -> Any:
-    module = checked(driver.cuModuleLoadData(coming_cubin(source).result()))
+    module = checked(driver.cuModuleLoadData(cubin_future(source).result()))
     function = checked(driver.cuModuleGetFunction(module, source.path.stem.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -82,7 +82,7 @@ class CudaLaunch:
         checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
 
     def begin_compiling(self) -> Future[bytes]:
-        return coming_cubin(self.source)
+        return cubin_future(self.source)
 
     def for_driver(self, device_index: int, *addresses: int | None) -> KernelCall:
         function, arguments = self._function(device_index), self.arguments(*addresses)

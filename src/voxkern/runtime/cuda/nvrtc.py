@@ -99,5 +99,5 @@ def cubin(source: Source) -> bytes:
 
 
 @functools.cache
-def coming_cubin(source: Source) -> Future[bytes]:
+def cubin_future(source: Source) -> Future[bytes]:
     return in_background(lambda: cubin(source))
