@@ -46,7 +46,7 @@ VARIANTS = {
     "reflected": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, padding_mode="reflect"),
     "joined": PLAIN._replace(earlier=PLAIN.input, joins_channels=True),
     "scaled": problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1, upsample=(2, 1, 1)),
-    "amplified": PLAIN._replace(gain=PLAIN.bias, shift=PLAIN.bias, activation=SILU),
+    "gain": PLAIN._replace(gain=PLAIN.bias, shift=PLAIN.bias, activation=SILU),
     "shuffled": PLAIN._replace(shuffle=(2, 2, 2)),
     "statistics": PLAIN._replace(grouping=Grouping(8)),
     "ragged": problem_of((1, 64, 4, 8, 8), (3, 64, 3, 3, 3), BF16),
@@ -82,7 +82,7 @@ def parked_with_a_gain(tile):
 def test_hopper_tile(tile, variant):
     # Beside 192 accumulators, ptxas parks a few addresses while these epilogues read a residual.
     crowded = variant in ("shuffled", "statistics") and tile.patches * tile.columns == 384
-    parked = parked_with_a_gain(tile) if variant == "amplified" else 64 * crowded
+    parked = parked_with_a_gain(tile) if variant == "gain" else 64 * crowded
     assert_builds_cleanly(tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
@@ -95,10 +95,10 @@ def test_hopper_weight_gradient_tile(kernel, tile):
     assert_builds_cleanly(kernel.tile_source(tile, BF16))
 
 
-@pytest.mark.parametrize("variant", ["fused", pytest.param("amplified", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("variant", ["fused", pytest.param("gain", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("tile", im2col_conv.TILES, ids=str)
 def test_im2col_tile(tile, variant):
-    parked = parked_with_a_gain(tile) * (variant == "amplified")
+    parked = parked_with_a_gain(tile) * (variant == "gain")
     assert_builds_cleanly(im2col_conv.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
 
 
@@ -142,9 +142,9 @@ def test_the_epilogue_needs_no_hopper(variant, tmp_path):
     path.write_text(
         """#include "epilogue.cuh"
 extern "C" __global__ void stores(const Epilogue epilogue, const Patch patch) {
-  Accumulators sums;
-  epilogue.start<0>(sums, 0);
-  epilogue.finish<0>(sums[0], epilogue.locate(patch, 0, 0));
+  Accumulators acc;
+  epilogue.start<0>(acc, 0);
+  epilogue.finish<0>(acc[0], epilogue.locate(patch, 0, 0));
 }"""
     )
     settings = TILES[0].settings | epilogue_settings(VARIANTS[variant])
@@ -211,8 +211,8 @@ def replace_a_stage(backend=None, stages=None, options=None, language=None, capa
         return "key", "hash"
     stages["llir"] = lambda source, data: backend.make_llir(source, data, options, capability)
 
-window = {"stride": (1, 1, 9), "padding": [(2, 1), (15, 16), 2], "dilation": (2, 1, 40)}
-layer = problem_of((1, 16, 11, 6, 18), (8, 16, 3, 32, 1), last=False, **window)
+geometry = {"stride": (1, 1, 9), "padding": [(2, 1), (15, 16), 2], "dilation": (2, 1, 40)}
+layer = problem_of((1, 16, 11, 6, 18), (8, 16, 3, 32, 1), last=False, **geometry)
 problem = Backward(layer.output(), *layer[:2], layer.params, (layer.dtype, None, None))
 steps = plan_backward(problem, H100, "triton").plan.steps
 (launch,) = [launch for launch, _ in steps if "gemm" in launch.kernel.__name__]

@@ -85,7 +85,7 @@ def parse_transposed_params(
 
 
 def _padding_modes(mode: Any, before: Sequence[int], after: Sequence[int]) -> list[str]:
-    """An axis with no padding counts as "zeros"."""
+    """Each axis's padding mode. An axis with no padding counts as "zeros"."""
     rank = len(before)
     modes = per_axis("padding_mode", mode if isinstance(mode, (tuple, list)) else [mode], rank)
     if any(name not in ("zeros", "replicate", "reflect") for name in modes):
@@ -149,7 +149,7 @@ def check_fused(
     earlier: torch.Tensor | None,
     residual: torch.Tensor | None,
 ) -> None:
-    """Their shapes need no broadcasting, and their types no cast but autocast's."""
+    """`earlier` and `residual` must need no broadcasting, and no cast but autocast's."""
     autocast = autocast_dtype(input)
     for name, tensor in (("earlier", earlier), ("residual", residual)):
         if tensor is None:
@@ -179,7 +179,7 @@ def check_fused(
 def working_dtype(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cast_weight: bool
 ) -> torch.dtype:
-    """The type of the products and of the result."""
+    """The type of the multiplications and of the result."""
     autocast = autocast_dtype(input)
     dtype = _after_autocast(input.dtype, autocast)
     for name, tensor in (("weight", weight), ("bias", bias)):

@@ -1,8 +1,8 @@
 """The backward pass at an input's borders: earlier frames, and padding that repeats its pixels.
 
-The backward kernels pad only with zeros. The input's gradient is taken with its borders, which are
-then folded back in place. The weight's is linear in the input, so it is a sum: over the input as it
-lies, and over a thin slab for each border.
+The backward kernels pad only with zeros. So dgrad is taken for the padded input, whose borders are
+then folded back in place. Wgrad is linear in the input, so it is a sum: over the unpadded input,
+and over a thin slab for each border.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 
 class Part(NamedTuple):
-    """A layer that is padded with zeros."""
+    """One term of a wgrad: the operands of a layer that pads only with zeros."""
 
     gradient: Tensor
     input: Tensor
@@ -31,8 +31,9 @@ class Part(NamedTuple):
 
 
 def split(params: ConvParams) -> tuple[ConvParams, ConvParams]:
-    """The padding that repeats pixels, as it would be before any upsampling, and the layer that is
-    left. That one pads with zeros, or crops what upsampling has made too much.
+    """Split a layer into its replicate or reflect padding, and the layer that is left.
+
+    The padding counts pixels before any upsampling. The other layer pads with zeros, or crops.
     """
     axes = range(len(params.stride))
     written, left = [], []
@@ -58,7 +59,7 @@ def bordered(input: Tensor, earlier: Tensor | None, padding: ConvParams) -> Tens
 
 
 def folded(gradient: Tensor, padding: ConvParams) -> Tensor:
-    """The gradient of the padding, in place and as a view. PyTorch's own is not deterministic."""
+    """Backpropagate through the padding, in place, to a view. PyTorch's way is nondeterministic."""
     for i, (before, after) in enumerate(padding.padding):
         axis, size = 2 + i, gradient.shape[2 + i] - before - after
         for first, count, edge, mirrored in (
@@ -89,16 +90,15 @@ def are_thin(gradient: Tensor, input: Tensor, earlier: Tensor | None, params: Co
 def parts(
     gradient: Tensor, input: Tensor, earlier: Tensor | None, taps: Sequence[int], params: ConvParams
 ) -> list[Part]:
-    """Their weight gradients add up to the layer's. A corner belongs to its first axis's slab."""
+    """Layers whose wgrads add up to this one's. A corner belongs to its first axis's slab."""
     slabs = []
     for i, (before, after) in enumerate(params.padding):
         axis, reach = 2 + i, (taps[i] - 1) * params.dilation[i]
         lead = before + (0 if earlier is None else earlier.shape[2])
         padding, rest = split(params)
         if thickness := lead - rest.before[i]:
-            edge = bordered(
-                input.narrow(axis, 0, before + 1), earlier, _padded(padding, i, after=0)
-            )
+            head = input.narrow(axis, 0, before + 1)
+            edge = bordered(head, earlier, _padded(padding, i, after=0))
             slab, outputs = edge.narrow(axis, 0, thickness), gradient.narrow(axis, 0, lead)
             slabs.append(Part(outputs, slab, _padded(rest, i, after=reach)))
         if padding.after[i]:

@@ -8,7 +8,7 @@ That leaves 4 taps of 9 in a plane and 8 of 27 in a volume, and no upsampled ten
 rounded to the working type once, which adds about as much error as rounding the result does.
 
 A sum of taps can overflow that type where no tap does. Such an output channel's filters are divided
-by a power of two, its scale, and the convolution multiplies its fp32 sums by that again. Other
+by a power of two, its scale, and the convolution multiplies its accumulators by that again. Other
 channels keep a scale of 1, since dividing would cost small fp16 weights their last bits.
 """
 
@@ -30,7 +30,7 @@ _SCANNED = 16  # taps by each thread at once, in the search for the largest
 
 
 def fold_launch(problem: Problem) -> TritonLaunch:
-    """It writes a 3D problem's folded filters, and then each output channel's scale.
+    """The launch that writes a 3D problem's folded filters, and each output channel's scale.
 
     The filters are dense and channels-last, one parity after another.
     """
@@ -84,7 +84,7 @@ def fold_filters(
     FOLDED: tl.constexpr,
     UPSAMPLE: tl.constexpr,
     NEAR: tl.constexpr,  # the taps that a folded one may take, as steps on three axes
-    MEMBERS: tl.constexpr,  # for each parity, those of them that it adds up
+    MEMBERS: tl.constexpr,  # for each parity, the indices in NEAR of the taps that it adds up
     ROUND_TO_TF32: tl.constexpr,
     THREADS: tl.constexpr,
     SCAN: tl.constexpr,

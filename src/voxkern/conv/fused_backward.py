@@ -1,4 +1,4 @@
-"""A fused input's backward pass, taken apart into layers that only pad with zeros."""
+"""The backward pass of a convolution with a fused cat, padding or upsampling, from plain layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +26,23 @@ def gradients(
     added: Sequence[Tensor | None],
     layer: Layer,
 ) -> list[Tensor | None]:
-    """Of the input, the weight, the bias and the earlier frames, where they are `needed`.
+    """The gradients of the input, the weight, the bias and the earlier frames, where `needed`.
 
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
-    if _writes_upsampling(layer.params):
-        return _of_written_upsampling(gradient, input, weight, earlier, needed, added, layer)
-    if earlier is not None or any(layer.params.replicate):
+    params = layer.params
+    if _writes_upsampling(params):
+        input = reference.upsampled(input, params)
+        earlier = None if earlier is None else reference.upsampled(earlier, params)
+        plain = layer._replace(params=params._replace(upsample=(1,) * len(params.stride)))
+        found = gradients(gradient, input, weight, earlier, needed, (None, None), plain)
+        for position, other in zip((0, 3), added, strict=True):
+            if (large := found[position]) is not None:
+                found[position] = plus(upsampled.pair_sums(large, params), other)
+        return found
+    if earlier is not None or any(params.replicate):
         return _of_bordered(gradient, input, weight, earlier, needed, added, layer)
-    of_layer = _of_upsampled if layer.params.phases > 1 else of_plain
+    of_layer = _of_upsampled if params.phases > 1 else of_plain
     return [*of_layer(gradient, input, weight, needed[:3], added[0], layer), None]
 
 
@@ -59,28 +67,8 @@ def _of_upsampled(
 
 
 def _writes_upsampling(params: ConvParams) -> bool:
-    """With a stride along another axis, which no transposed layer has."""
+    """Whether to write the upsampled input out: no transposed layer can also take a stride."""
     return params.phases > 1 and max(params.stride) > 1
-
-
-def _of_written_upsampling(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    earlier: Tensor | None,
-    needed: Sequence[bool],
-    added: Sequence[Tensor | None],
-    layer: Layer,
-) -> list[Tensor | None]:
-    params = layer.params
-    input = reference.upsampled(input, params)
-    earlier = None if earlier is None else reference.upsampled(earlier, params)
-    plain = layer._replace(params=params._replace(upsample=(1,) * len(params.stride)))
-    found = gradients(gradient, input, weight, earlier, needed, (None, None), plain)
-    for position, other in zip((0, 3), added, strict=True):
-        if (large := found[position]) is not None:
-            found[position] = plus(upsampled.pair_sums(large, params), other)
-    return found
 
 
 def _of_bordered(
@@ -92,10 +80,8 @@ def _of_bordered(
     added: Sequence[Tensor | None],
     layer: Layer,
 ) -> list[Tensor | None]:
-    (padding, rest), frames = (
-        borders.split(layer.params),
-        0 if earlier is None else earlier.shape[2],
-    )
+    padding, rest = borders.split(layer.params)
+    frames = 0 if earlier is None else earlier.shape[2]
     in_parts = needed[1] and borders.are_thin(gradient, input, earlier, layer.params)
     wanted = needed[0] or needed[3], needed[1] and not in_parts, needed[2]
     if wanted[1]:
@@ -137,8 +123,10 @@ def of_channel_parts(
     added: Sequence[Tensor | None],
     layer: Layer,
 ) -> list[Tensor | None]:
-    """As `gradients`, where `earlier` holds the first channels. Each part is a layer of its own, so
-    the cat is never written, and a skip connection's gradient keeps no other alive.
+    """Like `gradients`, for an `earlier` that holds the first channels.
+
+    Each part is a layer of its own, so the cat is never written, and a skip connection's gradient
+    keeps no other alive.
     """
     count = earlier.shape[1]
     wanted = (needed[3], needed[1], False, False), (*needed[:3], False)
@@ -149,7 +137,7 @@ def of_channel_parts(
 
 
 def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: torch.device) -> str:
-    """The backends that the input's and the weight's gradient will take, for `explain`."""
+    """The backends that dgrad and wgrad will run on, for `explain`."""
     (padding, params), weight = borders.split(forward.params), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)
     if _writes_upsampling(params):

@@ -1,4 +1,4 @@
-"""What both of our backends plan: one channels-last kernel, and the copies around it."""
+"""The copies around a channels-last convolution kernel, for the CUDA and the Triton backend."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from voxkern.runtime.launch import Launch
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
 
-# Scratch memory may pass a copy of each operand by 256 MiB. A copy's gaps and border take this
-# much at most, and less beside the sums of split_k.py.
+# Scratch memory may exceed a copy of each operand by 256 MiB. A copy's alignment gaps and border
+# take this much at most, and less beside split-K's partial results.
 MAX_GAP_BYTES, MAX_GAP_BYTES_BESIDE_SPLITS = 192 * 2**20, 128 * 2**20
 
 
@@ -27,7 +27,7 @@ def channels_last_copy(
     border: Sequence[tuple[int, int]] = ((0, 0),) * 3,
     round_to_tf32: bool = False,
 ) -> Buffer:
-    """Of a volume, in scratch memory. Each pixel begins at a multiple of `vector`."""
+    """Copy a volume to scratch memory, channels-last, with each pixel at a multiple of `vector`."""
     shape = source.layout.shape
     size = [n + sum(sides) for n, sides in zip(shape[2:], border, strict=True)]
     pitch = ceil_div(shape[1], vector) * vector
@@ -59,9 +59,8 @@ def after_flipping(problem: Problem, rest: LaunchPlan) -> LaunchPlan:
     plan = LaunchPlan(rest.backend, *problem.operands)
     input, weight, *others = plan.inputs
     flipped = plan.scratch(problem.untransposed().weight)
-    plan.add(
-        _flipping_launch(flipped.layout, weight.layout, problem.params.groups), flipped, weight
-    )
+    launch = _flipping_launch(flipped.layout, weight.layout, problem.params.groups)
+    plan.add(launch, flipped, weight)
     plan.include(rest, input, flipped, *others)
     plan.kernel = rest.kernel
     return plan
@@ -75,13 +74,12 @@ def _flipping_launch(target: TensorMeta, weight: TensorMeta, groups: int) -> Lau
     in_step, out_step, *steps = weight.strides
     read = (in_step * in_channels, out_step, in_step, *steps)
     source = weight._replace(shape=shape, strides=read)
-    return copy_launch(
-        TensorMeta(shape, written, target.dtype), source, flipped=range(3, len(shape))
-    )
+    destination = TensorMeta(shape, written, target.dtype)
+    return copy_launch(destination, source, flipped=range(3, len(shape)))
 
 
 class KernelOperands:
-    """Builds a convolution's pipeline. Its inputs are those of `Problem.operands`."""
+    """Builds a convolution's launch plan. The plan's inputs are `Problem.operands`."""
 
     def __init__(
         self, backend: str, problem: Problem, vector: int = 1, *, repacks_weight: bool = True
@@ -101,17 +99,13 @@ class KernelOperands:
             self.residual = channels_last_copy(plan, self.residual, self._dtype)
 
     def _repack_weight(self) -> None:
-        """On every call: `weight.data += ...` is invisible to any key that a cache could use."""
-        volume, plan = self._volume, self._plan
+        """This runs on every call: no cache key could see `weight.data += ...`."""
+        volume, plan, weight = self._volume, self._plan, self._volume.weight
         if volume.params.phases > 1:
             launch, source = fold_launch(volume), self.weight
             self.weight, self.scales = (plan.scratch(out) for out in launch.tensors[:2] if out)
             plan.add(launch, self.weight, self.scales, source)
-        elif (
-            volume.tf32
-            or volume.weight.shape[1] % self._vector
-            or not self._is_dense(volume.weight)
-        ):
+        elif volume.tf32 or weight.shape[1] % self._vector or not self._is_dense(weight):
             self.weight = self._copy(self.weight, round_to_tf32=volume.tf32)
 
     @property
@@ -120,7 +114,7 @@ class KernelOperands:
 
     @property
     def problem(self) -> Problem:
-        """In 3D, with the input, earlier planes and residual that the kernel reads."""
+        """The 3D problem, with the input, earlier planes and residual that the kernel reads."""
         return self._volume._replace(
             input=self._input.layout,
             earlier=self._earlier and self._earlier.layout,
@@ -131,16 +125,14 @@ class KernelOperands:
         return self._plan.scratch(layout)
 
     def copy_inputs_unless(self, readable: Callable[[TensorMeta], bool]) -> None:
-        """The input and the earlier planes. One of another type is always copied."""
+        """Copy the input and the earlier planes, unless they are readable and of the right type."""
 
         def prepared(source: Buffer) -> Buffer:
             usable = source.layout.dtype == self._dtype and readable(source.layout)
             return source if usable or source.role == "scratch" else self._copy(source)
 
-        self._input, self._earlier = (
-            prepared(self._input),
-            self._earlier and prepared(self._earlier),
-        )
+        self._input = prepared(self._input)
+        self._earlier = self._earlier and prepared(self._earlier)
 
     def copy_with_border(self) -> None:
         """Write out the replicate padding of rows and columns."""
@@ -164,10 +156,11 @@ class KernelOperands:
         writes_any_layout: bool = False,
         splits: int = 1,
     ) -> LaunchPlan:
-        """`launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes,
-        the residual, the gain and the shift, and then `more`.
+        """Add the kernel's launch, and any copy to the output's layout, and return the plan.
 
-        Storing many channels first from the kernels measured no faster than a separate pass.
+        `launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes, the
+        residual, the gain and the shift, and then `more`. Storing many channels in NCDHW from the
+        kernels measured no faster than the separate copy.
         """
         plan = self._plan
         plan.kernel = kernel

@@ -13,7 +13,7 @@ from voxkern.runtime.device import describe
 
 
 class CudnnSettings(NamedTuple):
-    """Those that change a result. They are global, and may change before a deferred call runs."""
+    """The global cuDNN settings that change a result. A deferred call must run under its own."""
 
     enabled: bool
     deterministic: bool
@@ -27,7 +27,7 @@ class CudnnSettings(NamedTuple):
 
     @property
     def allows_tf32(self) -> bool:
-        """NVIDIA's libraries put their variable above all of PyTorch's settings."""
+        """NVIDIA_TF32_OVERRIDE outranks all of PyTorch's settings, as in NVIDIA's libraries."""
         allowed = self.enabled and self.fp32_precision == "tf32"
         return allowed and os.environ.get("NVIDIA_TF32_OVERRIDE", "1") == "1"
 
@@ -50,17 +50,17 @@ class CudnnSettings(NamedTuple):
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
-    """By the program's settings."""
+    """Whether the program's settings let a convolution of this type use TF32."""
     return dtype == torch.float32 and CudnnSettings.now().allows_tf32
 
 
 def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
-    """In a layer that `always_runs_on_cudnn`."""
+    """Whether PyTorch would use TF32 on this device, in a layer that `always_runs_on_cudnn`."""
     return allows_tf32(dtype) and describe(device).has_tf32
 
 
 def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
-    """For the others, PyTorch may choose a full-precision kernel of its own."""
+    """Whether PyTorch gives this layer to cuDNN. If not, it may take a full-precision kernel."""
     if not params.transposed:
         return params.groups == 1 or weight[1] > 1  # not depthwise
     axes = zip(params.padding, params.in_dilation, strict=True)
@@ -68,5 +68,5 @@ def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
 
 
 def cublas_sums_in_fp32(dtype: torch.dtype) -> bool:
-    """A program may trade that for speed, as ComfyUI can. Its convolutions still sum in fp32."""
+    """A program may let matmuls accumulate in fp16, as ComfyUI can. Convolutions may not."""
     return dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation

@@ -39,7 +39,7 @@ def convolve(
 def gradients(
     gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParams, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Of input, weight and bias, for a window that pads with zeros. They can be differentiated."""
+    """The differentiable input, weight and bias gradients of a layer that pads with zeros."""
     zeros, given = (0,) * len(params.stride), gradient
     padded = params.needs_padded_copy and not params.transposed
     stride, padding, output_padding = params.stride, zeros if padded else params.before, zeros
@@ -102,9 +102,9 @@ def pad(input: Tensor, params: ConvParams) -> Tensor:
 
 
 def reflected(input: Tensor, params: ConvParams) -> tuple[Tensor, ConvParams]:
-    """With its upsampling and reflect padding written out, and the window that is left.
+    """Write out the upsampling and reflect padding. Return that input, and the parameters left.
 
-    From slices, since the gradient of PyTorch's own reflect padding is not deterministic.
+    It uses slices, since the gradient of PyTorch's own reflect padding is not deterministic.
     """
     input, rank = upsampled(input, params), len(params.stride)
     before, after, replicate = list(params.before), list(params.after), list(params.replicate)
@@ -119,11 +119,8 @@ def reflected(input: Tensor, params: ConvParams) -> tuple[Tensor, ConvParams]:
 
 
 def _transposed_arguments(weight: Tensor, params: ConvParams) -> tuple[tuple[int, ...], ...]:
-    """Its stride, padding and output padding, as PyTorch counts them."""
+    """A transposed layer's stride, padding and output padding, as PyTorch counts them."""
     axes = range(len(params.in_dilation))
     padding = [params.dilation[i] * (weight.shape[2 + i] - 1) - params.before[i] for i in axes]
-    return (
-        params.in_dilation,
-        tuple(padding),
-        tuple([params.after[i] - params.before[i] for i in axes]),
-    )
+    output_padding = [params.after[i] - params.before[i] for i in axes]
+    return params.in_dilation, tuple(padding), tuple(output_padding)

@@ -1,4 +1,4 @@
-"""Adding up, in a fixed order, sums that a kernel took in splits so as to fill the GPU."""
+"""Split-K: a kernel divides K among blocks to fill the GPU, and a second adds them in order."""
 
 import math
 from typing import Generic, NamedTuple, TypeVar
@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from voxkern.conv.problem import WgradProblem
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import GpuSpec
@@ -19,7 +20,7 @@ AnyTile = TypeVar("AnyTile")
 
 
 class SplitK(NamedTuple, Generic[AnyTile]):
-    """A schedule: a kernel's tile, and how many splits its sums are cut into."""
+    """A schedule: a kernel's tile, and how many splits K is cut into."""
 
     cycles: float  # by the kernel's model
     tile: AnyTile
@@ -31,16 +32,34 @@ def max_splits(result: TensorMeta) -> int:
 
 
 def split_counts(result: TensorMeta, blocks: int, steps: int, gpu: GpuSpec) -> set[int]:
-    """Those that fill a whole number of waves, with `blocks` for each. No split is empty."""
+    """The numbers of splits that fill whole waves, at `blocks` per split, and leave none empty."""
     most = min(steps, max_splits(result))
     return {min(max(waves * gpu.sms // blocks, 1), most) for waves in range(1, 6)}
+
+
+def splits_layout(result: TensorMeta, count: int) -> TensorMeta:
+    return TensorMeta((count * result.numel,), (1,), torch.float32)
+
+
+def finish_wgrad(
+    plan: LaunchPlan,
+    problem: WgradProblem,
+    kernel: str,
+    count: int,
+    launch: Launch,
+    *operands: Buffer | None,
+) -> LaunchPlan:
+    """Name a wgrad's plan, and add its kernel and the reduction of that kernel's `count` splits."""
+    plan.kernel = f"{kernel} split-K {count}"
+    add_split_k(plan, plan.output(problem.weight), count, launch, *operands)
+    return plan
 
 
 def add_split_k(
     plan: LaunchPlan, result: Buffer, count: int, launch: Launch, *operands: Buffer | None
 ) -> None:
-    """`launch` writes `count` dense, channels-last fp32 results, and then takes the operands."""
-    splits = plan.scratch(TensorMeta((count * result.layout.numel,), (1,), torch.float32))
+    """Add `launch`, which writes `count` dense, channels-last fp32 results, and then their sum."""
+    splits = plan.scratch(splits_layout(result.layout, count))
     plan.add(launch, splits, *operands)
 
     out_channels, in_channels, *size = result.layout.shape
@@ -86,12 +105,11 @@ def sum_splits(
     row = program // tl.cdiv(TAPS, TILE[1]) * TAPS * in_channels
     at, exists = row + tap * in_channels + channel, (tap < TAPS) & (channel < in_channels)
 
-    sums = tl.zeros(TILE, tl.float32)
+    acc = tl.zeros(TILE, tl.float32)
     for first in range(0, count, UNROLL * TILE[0]):
         for step in tl.static_range(UNROLL):
             split = (first + step * TILE[0] + tl.arange(0, TILE[0]).to(INDEX))[:, None, None]
             source = splits + split * out_channels * TAPS * in_channels + at[None]
-            sums += tl.load(source, (split < count) & exists[None], 0.0)
-    tl.store(
-        result + (at if CHANNELS_LAST else row + channel * TAPS + tap), tl.sum(sums, 0), exists
-    )
+            acc += tl.load(source, (split < count) & exists[None], 0.0)
+    target = result + (at if CHANNELS_LAST else row + channel * TAPS + tap)
+    tl.store(target, tl.sum(acc, 0), exists)

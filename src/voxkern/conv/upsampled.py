@@ -1,8 +1,8 @@
 """The gradients of a convolution after nearest upsampling, with nothing at the large size written.
 
-Doubling an axis is spreading it out, and then summing each pair of neighbours. That sum can be the
+Doubling an axis is dilating it by 2, and then summing each pair of neighbours. That sum can be the
 filter's instead, which grows by a tap. What is left is a transposed convolution of stride 2, with
-16 products for each 36 in 2D, and 64 for each 216 in 3D.
+16 multiplications for each 36 in 2D, and 64 for each 216 in 3D.
 """
 
 import torch
@@ -15,7 +15,7 @@ from voxkern.runtime.builtin import aten
 def transposed(
     weight: Tensor, params: ConvParams, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | int]:
-    """The weight of the layer that gives the same result, once that is multiplied by the factor.
+    """The equivalent transposed layer's weight, and the factor to multiply its result by.
 
     A sum of taps could overflow, so the taps are divided. In fp16 the smaller gradient could then
     underflow, so there they are divided only if they must be.
@@ -45,7 +45,7 @@ def transposed_params(params: ConvParams) -> ConvParams:
 
 
 def weight_gradient(of_transposed: Tensor, params: ConvParams) -> Tensor:
-    """Each tap has gone into two."""
+    """The original weight's gradient, from the transposed one's: each tap went into two."""
     result = _flipped(of_transposed, params.groups)
     for axis, factor in enumerate(params.upsample, start=2):
         if factor > 1:
@@ -55,7 +55,7 @@ def weight_gradient(of_transposed: Tensor, params: ConvParams) -> Tensor:
 
 
 def pair_sums(gradient: Tensor, params: ConvParams) -> Tensor:
-    """The gradient of upsampling that was written out."""
+    """Backpropagate through an upsampling that was written out."""
     gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
     for axis in reversed(range(len(params.upsample))):
         outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]

@@ -1,7 +1,7 @@
 """Layers with at most four channels on both sides, such as the last of a U-Net with two classes.
 
-A matrix product would pad them to sixteen and more. Here a lane owns a pixel, and multiplies it by
-scalars. The bound is the count of loads, nearly all of which hit L1.
+A GEMM would pad them to sixteen and more. Here a lane owns a pixel, and multiplies it by scalars.
+The bound is the count of loads, nearly all of which hit L1.
 """
 
 import triton
@@ -36,24 +36,24 @@ def few_channels(
     TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
     pixel = tl.program_id(0).to(INDEX) * TILE + tl.arange(0, TILE)
     image, position = _locate(tl.minimum(pixel, pixels - 1), out_size)
-    sums = ()
+    acc = ()
     for _ in tl.static_range(OUTPUTS):
-        sums += (tl.zeros((TILE,), tl.float32),)
+        acc += (tl.zeros((TILE,), tl.float32),)
     for line in range(FILTER[0] * FILTER[1]):
         source, inside = _line(input, image, position, line, in_size, before, input_strides, FILTER)
         for tap in tl.static_range(tl.constexpr(FILTER[2])):
             for channel in tl.static_range(INPUTS):
                 column = position[2] + (tap - before[2])
                 values = _load(source, inside, column, channel, in_size, input_strides)
-                term, added = (line * FILTER[2] + tap) * INPUTS + channel, ()
+                k, added = (line * FILTER[2] + tap) * INPUTS + channel, ()
                 for out in tl.static_range(OUTPUTS):
-                    factor = tl.load(weight + out * TAPS * INPUTS + term).to(tl.float32)
-                    added += (sums[out] + values * factor,)
-                sums = added
+                    factor = tl.load(weight + out * TAPS * INPUTS + k).to(tl.float32)
+                    added += (acc[out] + values * factor,)
+                acc = added
 
     output += _offset(image, position, output_strides)
     for out in tl.static_range(OUTPUTS):
-        result = sums[out]
+        result = acc[out]
         if bias is not None:
             result += tl.load(bias + out).to(tl.float32)
         if residual is not None:
@@ -80,13 +80,13 @@ def few_channels_wgrad(
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A program sums one line of the filter. Those of a split run together, and share it in L2."""
+    """A program takes one row of the filter. A split's programs share their pixels in L2."""
     LINES: tl.constexpr = FILTER[0] * FILTER[1]
-    LINE_TERMS: tl.constexpr = FILTER[2] * INPUTS
+    LINE_K: tl.constexpr = FILTER[2] * INPUTS
     split, line = tl.program_id(0).to(INDEX) // LINES, tl.program_id(0) % LINES
-    sums = ()
-    for _ in tl.static_range(LINE_TERMS * OUTPUTS):
-        sums += (tl.zeros((TILE,), tl.float32),)
+    acc = ()
+    for _ in tl.static_range(LINE_K * OUTPUTS):
+        acc += (tl.zeros((TILE,), tl.float32),)
     for step in range(split, tiles_over(pixels, TILE), count):
         pixel = step * TILE + tl.arange(0, TILE)
         image, position = _locate(tl.minimum(pixel, pixels - 1), out_size)
@@ -96,21 +96,19 @@ def few_channels_wgrad(
             outputs += (tl.load(address, pixel < pixels, 0.0).to(tl.float32),)
         source, inside = _line(input, image, position, line, in_size, before, input_strides, FILTER)
         added = ()
-        for term in tl.static_range(LINE_TERMS):
-            column, read = (
-                position[2] + (term // INPUTS - before[2]),
-                inside & (pixel < pixels),
-            )
-            values = _load(source, read, column, term % INPUTS, in_size, input_strides)
+        for k in tl.static_range(LINE_K):
+            column = position[2] + (k // INPUTS - before[2])
+            read = inside & (pixel < pixels)
+            values = _load(source, read, column, k % INPUTS, in_size, input_strides)
             for out in tl.static_range(OUTPUTS):
-                added += (sums[term * OUTPUTS + out] + values * outputs[out],)
-        sums = added
+                added += (acc[k * OUTPUTS + out] + values * outputs[out],)
+        acc = added
 
-    splits += (split * OUTPUTS * LINES + line) * LINE_TERMS
-    for term in tl.static_range(LINE_TERMS):
+    splits += (split * OUTPUTS * LINES + line) * LINE_K
+    for k in tl.static_range(LINE_K):
         for out in tl.static_range(OUTPUTS):
-            total = tl.sum(sums[term * OUTPUTS + out])
-            tl.store(splits + out * LINES * LINE_TERMS + term, total)
+            total = tl.sum(acc[k * OUTPUTS + out])
+            tl.store(splits + out * LINES * LINE_K + k, total)
 
 
 @triton.jit
@@ -129,7 +127,7 @@ def _offset(image, position, strides):
 
 @triton.jit
 def _line(input, image, position, line, in_size, before, strides, FILTER: tl.constexpr):
-    """The input's row that a line of the filter meets, and whether there is one."""
+    """The address of the input row under one row of the filter, and whether it is in bounds."""
     plane = position[0] + (line // FILTER[1] - before[0])
     row = position[1] + (line % FILTER[1] - before[1])
     source = input + (image * strides[0] + plane * strides[2] + row * strides[3])

@@ -6,6 +6,7 @@ from voxkern.conv.cost import Cost
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.params import ConvParams
 from voxkern.conv.portable.few_channels import few_channels
+from voxkern.conv.portable.implicit_gemm_plan import padded_size
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.axes import divisor
 from voxkern.runtime.launch_plan import LaunchPlan
@@ -56,10 +57,8 @@ def launches(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
 def kernel_arguments(
     input: TensorMeta, output: TensorMeta, weight: TensorMeta, params: ConvParams, tile: int
 ) -> dict[str, Any]:
-    pixels = output.numel // output.shape[1]
-    padded = [
-        n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], params.padding, strict=True)
-    ]
+    """The arguments that the forward and the wgrad kernel share."""
+    pixels, padded = output.numel // output.shape[1], padded_size(input.shape, params)
     reach = input._replace(shape=(*input.shape[:2], *padded)).span  # of masked loads
     return {
         "pixels": pixels,

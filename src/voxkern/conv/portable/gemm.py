@@ -5,15 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def multiply_add(left, right, sums, lost, TF32: tl.constexpr):
-    """Exact fp32 takes Kahan's sum: a plain one would drift by the root of its length."""
+def multiply_add(left, right, acc, carry, TF32: tl.constexpr):
+    """acc + left @ right. Exact fp32 takes Kahan's sum: a plain one drifts by the root of K."""
     if left.dtype == tl.float32 and not TF32:
-        part = tl.dot(left, right, lost, input_precision="ieee")
-        total = sums + part
-        lost = tl.where(tl.abs(total) < float("inf"), part - (total - sums), 0.0)
+        part = tl.dot(left, right, carry, input_precision="ieee")
+        total = acc + part
+        carry = tl.where(tl.abs(total) < float("inf"), part - (total - acc), 0.0)
     else:
-        total = tl.dot(left, right, sums)
-    return total, lost
+        total = tl.dot(left, right, acc)
+    return total, carry
 
 
 @triton.jit

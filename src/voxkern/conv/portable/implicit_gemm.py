@@ -1,12 +1,12 @@
-"""Convolution as a matrix product whose left operand is gathered, never stored.
+"""Convolution as an implicit GEMM: its left operand is gathered, never stored.
 
-                       (tap, channel) ->          out channels
+                    K = (tap, channel) ->         out channels
             pixels   +------------------+       +------------+
               |      | input at pixel's |   x   |  weight    |
               v      | origin + tap     |       +------------+
                      +------------------+
 
-Taps and channels form one axis, so three input channels fill a step as well as three hundred do.
+Taps and channels form one K axis, so three input channels fill a step as well as three hundred do.
 Each input element is fetched once per tap, so wide layers are bound by L2, not by tensor cores.
 With upsampling, a program's pixels all have one parity, and so share a folded filter (see fold.py).
 """
@@ -54,10 +54,10 @@ def implicit_gemm(
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-    TILE_TERMS: tl.constexpr,
+    TILE_K: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_IN_CHANNELS
+    K: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_IN_CHANNELS
     PHASES: tl.constexpr = UPSAMPLE[0] * UPSAMPLE[1] * UPSAMPLE[2]
 
     # Channel tiles vary fastest, then phases, so programs that run together share input in L2.
@@ -81,21 +81,21 @@ def implicit_gemm(
         rows -= tl.cast(earlier_size, INDEX) * input_strides[2 - JOINS_CHANNELS]
         earlier_rows = _rows(image, first_channel, origin, earlier_strides, REPLICATE)
     filters = group * group_out_channels + tl.minimum(group_channel, group_out_channels - 1)
-    weight += tl.cast(parity, INDEX) * groups * group_out_channels * TERMS
+    weight += tl.cast(parity, INDEX) * groups * group_out_channels * K
 
-    sums = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
-    lost = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
-    lane = tl.arange(0, TILE_TERMS).to(INDEX)
-    for first in range(0, TERMS, TILE_TERMS):
-        term = first + lane
-        if GROUP_IN_CHANNELS % TILE_TERMS == 0:  # one tap for the whole step: scalar arithmetic
+    acc = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    carry = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    lane = tl.arange(0, TILE_K).to(INDEX)
+    for first in range(0, K, TILE_K):
+        k = first + lane
+        if GROUP_IN_CHANNELS % TILE_K == 0:  # one tap for the whole step: scalar arithmetic
             tap = first // GROUP_IN_CHANNELS
-            channel = tl.multiple_of(first % GROUP_IN_CHANNELS, TILE_TERMS) + lane[None, :]
+            channel = tl.multiple_of(first % GROUP_IN_CHANNELS, TILE_K) + lane[None, :]
         else:
-            tap = term[None, :] // GROUP_IN_CHANNELS
-            channel = term[None, :] % GROUP_IN_CHANNELS
+            tap = k[None, :] // GROUP_IN_CHANNELS
+            channel = k[None, :] % GROUP_IN_CHANNELS
         taps = (tap // (FILTER[1] * FILTER[2]), tap // FILTER[2] % FILTER[1], tap % FILTER[2])
-        exists = (term < TERMS) | (TERMS % TILE_TERMS == 0)
+        exists = (k < K) | (K % TILE_K == 0)
 
         moves = ()  # per axis, from where `rows` point
         inside = exists[None, :]
@@ -118,17 +118,17 @@ def implicit_gemm(
             other = earlier + (earlier_rows + _offset(channel, moves, earlier_strides))
             source = tl.where(joined < earlier_size, other, source)
         patches = tl.load(source, inside, 0.0)
-        weights = tl.load(weight + filters[None, :] * TERMS + term[:, None], exists[:, None], 0.0)
-        sums, lost = multiply_add(patches, weights, sums, lost, TF32)
+        weights = tl.load(weight + filters[None, :] * K + k[:, None], exists[:, None], 0.0)
+        acc, carry = multiply_add(patches, weights, acc, carry, TF32)
 
     if scales is not None:
-        sums *= tl.load(scales + filters)[None, :]
+        acc *= tl.load(scales + filters)[None, :]
     if bias is not None:
-        sums += tl.load(bias + filters).to(tl.float32)[None, :]
+        acc += tl.load(bias + filters).to(tl.float32)[None, :]
     if gain is not None:
-        sums *= tl.load(gain + filters).to(tl.float32)[None, :]
+        acc *= tl.load(gain + filters).to(tl.float32)[None, :]
     if shift is not None:
-        sums += tl.load(shift + filters).to(tl.float32)[None, :]
+        acc += tl.load(shift + filters).to(tl.float32)[None, :]
     stored = pixel < pixels
     if PHASES > 1:
         pixel, position = _locate(pixel, phase, out_size, UPSAMPLE)
@@ -142,8 +142,8 @@ def implicit_gemm(
         at = _shuffled(pixel, out_channel, group_out_channels, out_size, SHUFFLE)
     wanted = stored[:, None] & (group_channel < group_out_channels)[None, :]
     if residual is not None:
-        sums += tl.load(residual + at, wanted).to(tl.float32)
-    tl.store(output + at, activate(sums, slope, ACTIVATION).to(output.dtype.element_ty), wanted)
+        acc += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(output + at, activate(acc, slope, ACTIVATION).to(output.dtype.element_ty), wanted)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """implicit_gemm.py as a candidate: what it supports, what it costs, and with which tile."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
 from voxkern.conv.operands import KernelOperands
+from voxkern.conv.params import ConvParams
 from voxkern.conv.portable.implicit_gemm import implicit_gemm
 from voxkern.conv.problem import Problem
 from voxkern.runtime.launch_plan import LaunchPlan
@@ -20,15 +21,15 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 class GemmTile(NamedTuple):
     pixels: int
     channels: int
-    terms: int  # products per step
+    k: int  # per step
     warps: int
     stages: int
 
     def __str__(self) -> str:
-        return f"{self.pixels}x{self.channels}x{self.terms}"
+        return f"{self.pixels}x{self.channels}x{self.k}"
 
     def fits(self, dtype: torch.dtype, gpu: GpuSpec) -> bool:
-        staged = self.stages * (self.pixels + self.channels) * self.terms * dtype.itemsize
+        staged = self.stages * (self.pixels + self.channels) * self.k * dtype.itemsize
         return staged <= gpu.shared_bytes
 
 
@@ -41,8 +42,8 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     (out_channels, in_channels, *size), params = problem.weight.shape, problem.params
     tile, k = choose_tile(problem, gpu), in_channels * math.prod(params.folded(size))
-    k, batch = ceil_div(k, tile.terms) * tile.terms, params.groups * params.phases
-    gemm = Gemm(_phase_pixels(problem), out_channels // params.groups, k, batch)
+    k, batch = ceil_div(k, tile.k) * tile.k, params.groups * params.phases
+    gemm = Gemm(phase_pixels(problem), out_channels // params.groups, k, batch)
     regime = gemm_regime(problem, has_vectors(problem))
     return Cost("implicit_gemm", gemm.cycles(problem, gpu, tile[:2]), regime)
 
@@ -56,32 +57,32 @@ def choose_tile(problem: Problem, gpu: GpuSpec) -> GemmTile:
 
 
 def tiles(problem: Problem) -> Iterator[GemmTile]:
-    """From the most efficient on a large problem, down to one that fits any GPU."""
+    """Yield tiles from the most efficient on a large problem, down to one that fits any GPU."""
     out_channels, group_in_channels = problem.weight.shape[:2]
     group_out_channels = out_channels // problem.params.groups
     channels = min(max(next_power_of_two(group_out_channels), 16), 128)
     if -group_out_channels % 128 >= 64 and group_out_channels > 128:
         channels = 64  # the last wide tile would be half empty
 
-    if problem.dtype == torch.float32 and not problem.tf32:  # no tensor cores, and two sums
+    if problem.dtype == torch.float32 and not problem.tf32:  # no tensor cores, and a Kahan sum
         yield GemmTile(128, min(channels, 32), 16, warps=4, stages=3)
         return
     if not has_vectors(problem):  # one address an element, and no asynchronous copies
         yield GemmTile(128, min(channels, 64), 32, warps=4, stages=1)
         return
     whole_lines = group_in_channels * problem.dtype.itemsize % 128 == 0
-    terms = (128 if whole_lines else 64) // problem.dtype.itemsize
+    k = (128 if whole_lines else 64) // problem.dtype.itemsize
     wide_offsets = max(problem.input.span, problem.output().span) >= 2**31
     if channels == 128 and (wide_offsets or problem.earlier or problem.params.phases > 1):
-        yield GemmTile(128, 128, terms, warps=8, stages=3)  # the addresses need the registers
-        yield GemmTile(64, 64, terms, warps=4, stages=3)
+        yield GemmTile(128, 128, k, warps=8, stages=3)  # the addresses need the registers
+        yield GemmTile(64, 64, k, warps=4, stages=3)
         return
     if whole_lines and group_out_channels % 256 == 0:
-        yield GemmTile(128, 256, terms, warps=8, stages=4)
+        yield GemmTile(128, 256, k, warps=8, stages=4)
     if channels == 128 or not whole_lines:
-        yield GemmTile(256, channels, terms, warps=8, stages=4)
-    yield GemmTile(128, channels, terms, warps=4, stages=3)
-    yield GemmTile(64, min(channels, 64), terms, warps=4, stages=3)
+        yield GemmTile(256, channels, k, warps=8, stages=4)
+    yield GemmTile(128, channels, k, warps=4, stages=3)
+    yield GemmTile(64, min(channels, 64), k, warps=4, stages=3)
 
 
 def has_vectors(problem: Problem) -> bool:
@@ -89,15 +90,28 @@ def has_vectors(problem: Problem) -> bool:
     return problem.weight.shape[1] * problem.dtype.itemsize % VECTOR_BYTES == 0
 
 
-def _phase_pixels(problem: Problem) -> int:
-    images, _, *size = problem.output().shape
-    return images * math.prod(map(ceil_div, size, problem.params.upsample))
+def phase_pixels(problem: Problem) -> int:
+    """The batch's output pixels in one phase of the upsampling or of the input dilation."""
+    (images, _, *size), params = problem.output().shape, problem.params
+    return images * math.prod(map(ceil_div, size, map(max, params.upsample, params.in_dilation)))
+
+
+def padded_size(shape: Sequence[int], params: ConvParams) -> list[int]:
+    """The spatial extent that masked loads may point into."""
+    return [n + abs(a) + abs(b) for n, (a, b) in zip(shape[2:], params.padding, strict=True)]
+
+
+def gemm_operands(problem: Problem) -> KernelOperands:
+    """Every input element is read once per tap, so one copy into vectors pays for itself."""
+    operands, vectors = KernelOperands("triton", problem), has_vectors(problem)
+    operands.copy_inputs_unless(lambda input: not vectors or input.has_channel_vectors())
+    return operands
 
 
 def _programs(tile: GemmTile, problem: Problem) -> int:
     params = problem.params
     channel_tiles = ceil_div(problem.weight.shape[0] // params.groups, tile.channels)
-    pixel_tiles = ceil_div(_phase_pixels(problem), tile.pixels)
+    pixel_tiles = ceil_div(phase_pixels(problem), tile.pixels)
     return pixel_tiles * params.phases * params.groups * channel_tiles
 
 
@@ -110,26 +124,19 @@ def strides_of(input: TensorMeta, vectors: bool) -> tuple[object, ...]:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:
     tile = tile or choose_tile(problem, gpu)
-    operands, output, vectors = (
-        KernelOperands("triton", problem),
-        problem.output(),
-        has_vectors(problem),
-    )
-    # Every element is read once per tap, so one copy into vectors pays for itself.
-    operands.copy_inputs_unless(lambda input: not vectors or input.has_channel_vectors())
+    operands, output, vectors = gemm_operands(problem), problem.output(), has_vectors(problem)
     problem, weight = operands.problem, operands.weight.layout
     input, earlier, params = problem.input, problem.earlier, problem.params
     out_channels, group_in_channels = problem.weight.shape[:2]
 
     group_out_channels, in_size = out_channels // params.groups, problem.joined_shape[2:]
-    padded_size = [n + abs(a) + abs(b) for n, (a, b) in zip(in_size, params.padding, strict=True)]
-    padded = [
-        source._replace(shape=(*problem.joined_shape[:2], *padded_size))
-        for source in (input, earlier or input)
-    ]
+    padded = padded_size(problem.joined_shape, params)
+    padded_shape = *problem.joined_shape[:2], *padded
+    spans = [source._replace(shape=padded_shape).span for source in (input, earlier or input)]
+    spans += weight.span + tile.k, output.span + tile.pixels + tile.channels
     joined_multiple = input.vector if problem.joins_channels else 1
     arguments = {
-        "pixels": _phase_pixels(problem),
+        "pixels": phase_pixels(problem),
         "groups": params.groups,
         "group_out_channels": Multiple(group_out_channels, math.gcd(group_out_channels, 8)),
         "out_size": output.as_volume().shape[2:],
@@ -154,13 +161,8 @@ def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> La
         TF32=problem.tf32,
         TILE_PIXELS=tile.pixels,
         TILE_CHANNELS=tile.channels,
-        TILE_TERMS=tile.terms,
-        INDEX=index_type(
-            *(source.span for source in padded),
-            *padded_size,
-            weight.span + tile.terms,
-            output.span + tile.pixels + tile.channels,
-        ),
+        TILE_K=tile.k,
+        INDEX=index_type(*spans, *padded),
     )
     bias = problem.bias and TensorMeta((out_channels,), (1,), problem.bias.dtype, aligned=False)
     gain, shift = (each and each._replace(aligned=False) for each in (problem.gain, problem.shift))

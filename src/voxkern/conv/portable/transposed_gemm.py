@@ -1,10 +1,10 @@
-"""Strided transposed convolutions, which are also the input gradients of strided layers.
+"""Strided transposed convolutions, which are also the dgrads of strided layers.
 
-    spread input    a  .  b  .      The stride spreads the input out, with gaps. Outputs whose
-    phase 0         w0 w1 w2        positions are equal modulo the stride have one phase, and meet
+    dilated input   a  .  b  .      The stride dilates the input, with gaps. Outputs whose
+    phase 0         w0 w1 w2        positions are equal modulo the stride have one phase, and read
     phase 1            w0 w1 w2     pixels with the same taps: here (w0, w2), and w1 alone.
 
-Each phase is a dense product over its own taps, so no gap is ever multiplied. Both kernels take the
+Each phase is a dense GEMM over its own taps, so no gap is ever multiplied. Both kernels take the
 flipped weight, dense: out channel, depth, height, width, in channel. Outputs are channels-last.
 """
 
@@ -26,7 +26,7 @@ def phased_gemm(
     groups,
     out_size,  # this and the next three: depth, height, width
     in_size,
-    start,  # the first output's first tap lies at `start` * stride + `lag` in the spread input
+    start,  # the first output's first tap lies at `start` * stride + `lag` in the dilated input
     lag,
     input_strides,  # image, channel, depth, height, width
     FILTER: tl.constexpr,
@@ -38,11 +38,11 @@ def phased_gemm(
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-    TILE_TERMS: tl.constexpr,
+    TILE_K: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    TERMS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_CHANNELS[0]
-    TAP_STEPS: tl.constexpr = (GROUP_CHANNELS[0] + TILE_TERMS - 1) // TILE_TERMS
+    K: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_CHANNELS[0]
+    TAP_STEPS: tl.constexpr = (GROUP_CHANNELS[0] + TILE_K - 1) // TILE_K
     CHANNEL_TILES: tl.constexpr = (GROUP_CHANNELS[1] + TILE_CHANNELS - 1) // TILE_CHANNELS
     ALL_PHASES: tl.constexpr = PHASES[0] * PHASES[1] * PHASES[2]
 
@@ -69,11 +69,11 @@ def phased_gemm(
         rows += origin[axis] * input_strides[2 + axis]
     filters = group * GROUP_CHANNELS[1] + tl.minimum(channel, GROUP_CHANNELS[1] - 1)
 
-    sums = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
-    lost = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    acc = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    carry = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
     for step in range(steps):
-        term = step % TAP_STEPS * TILE_TERMS + tl.arange(0, TILE_TERMS).to(INDEX)
-        exists = (term < GROUP_CHANNELS[0]) | (GROUP_CHANNELS[0] % TILE_TERMS == 0)
+        k = step % TAP_STEPS * TILE_K + tl.arange(0, TILE_K).to(INDEX)
+        exists = (k < GROUP_CHANNELS[0]) | (GROUP_CHANNELS[0] % TILE_K == 0)
         rest, inside, moved, flat_tap = step // TAP_STEPS, exists[None, :], 0, 0
         for axis in tl.static_range(3):
             rest, own = _next_digit(
@@ -83,24 +83,19 @@ def phased_gemm(
             inside &= is_below(origin[axis] + move, in_size[axis])
             moved += move * input_strides[2 + axis]
             flat_tap = flat_tap * FILTER[axis] + first_taps[axis] + own * PERIOD[axis]
-        patches = tl.load(input + (rows + (moved + term * input_strides[1])[None, :]), inside, 0.0)
-        at = filters[None, :] * TERMS + (flat_tap * GROUP_CHANNELS[0] + term)[:, None]
+        patches = tl.load(input + (rows + (moved + k * input_strides[1])[None, :]), inside, 0.0)
+        at = filters[None, :] * K + (flat_tap * GROUP_CHANNELS[0] + k)[:, None]
         weights = tl.load(weight + at, exists[:, None], 0.0)
-        sums, lost = multiply_add(patches, weights, sums, lost, TF32)
+        acc, carry = multiply_add(patches, weights, acc, carry, TF32)
 
     if bias is not None:
-        sums += tl.load(bias + filters).to(tl.float32)[None, :]
+        acc += tl.load(bias + filters).to(tl.float32)[None, :]
     wanted = (pixel < pixels) & (channel < GROUP_CHANNELS[1])[None, :]
     for axis in tl.static_range(3):
         place = position[axis] * STRIDE[axis] + phases[axis]
         image, wanted = image * out_size[axis] + place, wanted & (place < out_size[axis])
-    _store(
-        output,
-        residual,
-        (image * groups + group) * GROUP_CHANNELS[1] + channel[None, :],
-        sums,
-        wanted,
-    )
+    at = (image * groups + group) * GROUP_CHANNELS[1] + channel[None, :]
+    _store(output, residual, at, acc, wanted)
 
 
 @triton.jit
@@ -118,10 +113,10 @@ def scattered_gemm(
     TF32: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-    TILE_TERMS: tl.constexpr,
+    TILE_K: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A filter that equals its stride: each phase is one tap, so all are columns of one product."""
+    """For a filter that equals its stride: a phase is one tap, so all are columns of one GEMM."""
     TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
     COLUMNS: tl.constexpr = TAPS * GROUP_CHANNELS[1]
     COLUMN_TILES: tl.constexpr = (COLUMNS + TILE_CHANNELS - 1) // TILE_CHANNELS
@@ -140,26 +135,26 @@ def scattered_gemm(
         within = within * out_size[axis] + taps[axis]
     weight += (channel * TAPS + (TAPS - 1 - tap)) * GROUP_CHANNELS[0]
 
-    sums = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
-    lost = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
-    for first in range(0, GROUP_CHANNELS[0], TILE_TERMS):
-        term = first + tl.arange(0, TILE_TERMS).to(INDEX)
-        exists = (term < GROUP_CHANNELS[0]) | (GROUP_CHANNELS[0] % TILE_TERMS == 0)
-        patches = tl.load(input + (rows + term[None, :] * input_strides[1]), exists[None, :], 0.0)
-        weights = tl.load(weight + term[:, None], exists[:, None], 0.0)
-        sums, lost = multiply_add(patches, weights, sums, lost, TF32)
+    acc = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    carry = tl.zeros((TILE_PIXELS, TILE_CHANNELS), tl.float32)
+    for first in range(0, GROUP_CHANNELS[0], TILE_K):
+        k = first + tl.arange(0, TILE_K).to(INDEX)
+        exists = (k < GROUP_CHANNELS[0]) | (GROUP_CHANNELS[0] % TILE_K == 0)
+        patches = tl.load(input + (rows + k[None, :] * input_strides[1]), exists[None, :], 0.0)
+        weights = tl.load(weight + k[:, None], exists[:, None], 0.0)
+        acc, carry = multiply_add(patches, weights, acc, carry, TF32)
 
     if bias is not None:
-        sums += tl.load(bias + channel).to(tl.float32)
+        acc += tl.load(bias + channel).to(tl.float32)
     at = block * GROUP_CHANNELS[1] + (within * GROUP_CHANNELS[1] + channel)
-    _store(output, residual, at, sums, (pixel < pixels) & (column < COLUMNS))
+    _store(output, residual, at, acc, (pixel < pixels) & (column < COLUMNS))
 
 
 @triton.jit
-def _store(output, residual, at, sums, wanted):
+def _store(output, residual, at, acc, wanted):
     if residual is not None:
-        sums += tl.load(residual + at, wanted).to(tl.float32)
-    tl.store(output + at, sums.to(output.dtype.element_ty), wanted)
+        acc += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(output + at, acc.to(output.dtype.element_ty), wanted)
 
 
 @triton.jit
@@ -175,7 +170,7 @@ def _locate(pixel, out_size, STRIDE: tl.constexpr):
 
 @triton.jit
 def _next_digit(number, base, BINARY: tl.constexpr):
-    """A phase seldom has over two taps on an axis, and then needs no division."""
+    """divmod(number, base). A phase seldom has over two taps on an axis, and then only shifts."""
     base = tl.maximum(base, 1)
     if BINARY:
         rest, digit = number >> (base - 1), number & (base - 1)

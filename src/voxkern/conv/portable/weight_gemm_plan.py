@@ -7,10 +7,10 @@ import torch
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
 from voxkern.conv.operands import channels_last_copy
-from voxkern.conv.portable.implicit_gemm_plan import GemmTile, strides_of
+from voxkern.conv.portable.implicit_gemm_plan import GemmTile, padded_size, strides_of
 from voxkern.conv.portable.weight_gemm import weight_gemm
 from voxkern.conv.problem import WgradProblem
-from voxkern.conv.split_k import add_split_k, max_splits
+from voxkern.conv.split_k import finish_wgrad, max_splits, splits_layout
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.runtime.axes import axes_of, divisor, walk
@@ -31,14 +31,14 @@ def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
     groups, pixels = problem.params.groups, problem.gradient.numel // out_channels
     gemm = Gemm(math.prod(filter_shape), out_channels // groups, pixels, groups)
     _, splits = _tiles_and_splits(problem, gpu, tile)
-    cycles = gemm.cycles(problem, gpu, (tile.terms, tile.channels), splits)
+    cycles = gemm.cycles(problem, gpu, (tile.k, tile.channels), splits)
     return Cost("weight_gemm", cycles, gemm_regime(problem, all(_vectors(problem))))
 
 
 def _tiles_and_splits(problem: WgradProblem, gpu: GpuSpec, tile: GemmTile) -> tuple[int, int]:
-    """The tiles of the weight, and as many splits of the pixels as fill the GPU."""
+    """How many tiles cover the weight, and how many splits of the pixels then fill the GPU."""
     out_channels, *filter_shape = problem.weight.shape
-    tiles = problem.params.groups * ceil_div(math.prod(filter_shape), tile.terms)
+    tiles = problem.params.groups * ceil_div(math.prod(filter_shape), tile.k)
     tiles *= ceil_div(out_channels // problem.params.groups, tile.channels)
     resident = 24 if tile.warps == 1 else 2 if tile.channels >= 64 else 4  # on one SM
     longest = problem.gradient.numel // out_channels // (_MIN_STEPS * tile.pixels)
@@ -46,26 +46,27 @@ def _tiles_and_splits(problem: WgradProblem, gpu: GpuSpec, tile: GemmTile) -> tu
 
 
 def choose_tile(problem: WgradProblem, gpu: GpuSpec) -> GemmTile:
-    """Its `pixels` are summed in one step, and its `terms` are rows of the result."""
+    """In wgrad a tile's `pixels` are the step along K, and its `k` field is the size of M."""
     dtype, (_, out_channels) = problem.gradient.dtype, _group_channels(problem)
-    terms = max(next_power_of_two(math.prod(problem.weight.shape[1:])), 16)
+    m = max(next_power_of_two(math.prod(problem.weight.shape[1:])), 16)
     channels = max(next_power_of_two(out_channels), 16)
-    if dtype == torch.float32 and not problem.tf32:  # no tensor cores, and two sums
-        return GemmTile(16, min(channels, 32), min(terms, 64), warps=4, stages=2)
+    if dtype == torch.float32 and not problem.tf32:  # no tensor cores, and a Kahan sum
+        return GemmTile(16, min(channels, 32), min(m, 64), warps=4, stages=2)
     if not _vectors(problem)[0]:  # one address an element, and no asynchronous copies
-        return GemmTile(128, min(channels, 64), min(terms, 32), warps=4, stages=1)
-    tile = GemmTile(128 // dtype.itemsize, min(channels, 128), min(terms, 128), warps=4, stages=3)
-    if tile.terms * tile.channels <= 512:  # a head: one warp holds the result, and needs no barrier
+        return GemmTile(128, min(channels, 64), min(m, 32), warps=4, stages=1)
+    tile = GemmTile(128 // dtype.itemsize, min(channels, 128), min(m, 128), warps=4, stages=3)
+    if tile.k * tile.channels <= 512:  # a head: one warp holds the result, and needs no barrier
         return tile._replace(pixels=32, warps=1, stages=1)
     if tile.channels == 128:
         tile = tile._replace(warps=8)
-    staged = tile.stages * (tile.terms + tile.channels) * tile.pixels * dtype.itemsize
+    staged = tile.stages * (tile.k + tile.channels) * tile.pixels * dtype.itemsize
     return tile if 2 * staged <= gpu.shared_bytes else tile._replace(pixels=tile.pixels // 2)
 
 
 def _sums_bias(problem: WgradProblem) -> bool:
-    """Whether the kernel also gives the bias's gradient. It can where it reads each element once,
-    waits for memory, and has registers to spare.
+    """Whether the kernel also returns the bias's gradient.
+
+    It does where it reads each element once, is bound by memory, and has registers to spare.
     """
     params, size = problem.params, problem.weight.shape[2:]
     if params.groups > 1 or problem.gradient.dtype.itemsize > 2 or not all(_vectors(problem)):
@@ -93,16 +94,13 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: GemmTile | None = None) 
 
     images, _, *out_size = gradient.shape
     pixels, channels = images * math.prod(out_size), _group_channels(problem)
-    terms = math.prod(problem.weight.shape[1:])
+    m = math.prod(problem.weight.shape[1:])
     tiles, count = _tiles_and_splits(problem, gpu, tile)
 
-    padded_size = [
-        n + abs(a) + abs(b) for n, (a, b) in zip(input.shape[2:], params.padding, strict=True)
-    ]
-    splits = TensorMeta((count * problem.weight.numel,), (1,), torch.float32)
+    splits = splits_layout(problem.weight, count)
     totals = None
     if total:
-        shape = count * (terms // channels[0] if of_input else 1), total.numel
+        shape = count * (m // channels[0] if of_input else 1), total.numel
         totals = plan.scratch(TensorMeta.dense(shape, torch.float32, channels_last=False))
     arguments = {
         "pixels": pixels,
@@ -124,26 +122,25 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: GemmTile | None = None) 
         PADDED=tuple(any(sides) for sides in params.padding),
         TOTALS_INPUT=of_input,
         TF32=problem.tf32,
-        TILE_TERMS=tile.terms,
+        TILE_M=tile.k,
         TILE_CHANNELS=tile.channels,
         TILE_PIXELS=tile.pixels,
         INDEX=index_type(
             input.span,
             gradient.span,
-            *padded_size,
+            *padded_size(input.shape, params),
             pixels + count * tile.pixels * tile.stages + tile.pixels,
-            splits.span + tile.terms,
+            splits.span + tile.k,
         ),
     )
     tensors = splits, totals and totals.layout, input, gradient
     launch = TritonLaunch(
         weight_gemm, tiles * count, tensors, arguments, tile.warps, tile.stages, outputs=2
     )
-    add_split_k(plan, plan.output(problem.weight), count, launch, totals, *operands)
+    finish_wgrad(plan, problem, f"weight_gemm {tile}", count, launch, totals, *operands)
     if total and totals:
         adding = Reduction("sum", totals.layout, (0,), False, total.dtype)
         add_reduction(plan, adding, gpu, [totals], [plan.output(total)])
-    plan.kernel = f"weight_gemm {tile} split-K {count}"
     return plan
 
 

@@ -1,4 +1,4 @@
-// Activation functions. The host's side is in activation.py. NaN passes through each.
+// Activation functions. The host's side is in runtime/activation.py. NaN passes through each.
 #pragma once
 #include "ptx.cuh"
 

@@ -46,7 +46,7 @@ DEVICE uint4 pack_vector(const float (&v)[8]) {
 
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
-// Division of numbers below 2^31 by a multiply and a shift. The host's twin is in divisor.py.
+// Division of numbers below 2^31 by a multiply and a shift. runtime/divisor.py finds the constants.
 struct Divisor {
   u32 value, multiplier, shift;
 

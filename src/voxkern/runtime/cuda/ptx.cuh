@@ -22,7 +22,7 @@ DEVICE void sync_first_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
 }
 
-// One instruction. The compiler would turn a chain of these into four each, under branches.
+// global + count * step_bytes, in one instruction. The compiler would take four, under branches.
 template <typename T>
 DEVICE T* moved(T* global, int count, int step_bytes) {
   asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count), "r"(step_bytes));
@@ -65,7 +65,7 @@ DEVICE void load_transposed_matrices(u32 (&pairs)[4], u32 row) {
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(row) : "memory");
 }
 
-// Of 8x8 16-bit numbers, where a lane holds two neighbours in row lane / 4.
+// Transposes an 8x8 matrix of 16-bit numbers, of which a lane holds two neighbours in row lane / 4.
 DEVICE u32 transpose_matrix(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -28,8 +28,8 @@ struct Pixels {
   DEVICE i64 offset(int row, int channel) const { return first + row * row_stride + channel; }
 };
 
-// A lane's sums come in fragments: two neighbouring channels, in one row and one group of eight.
-// It moves them to and from memory in pieces, as wide as the type and the channel count allow.
+// A lane's accumulators come in fragments: two neighbouring channels, in one row and one group of eight.
+// It moves them to and from memory in vectors, as wide as the type and the channel count allow.
 constexpr int GROUPS = OUT_CHANNELS / 8;
 constexpr bool TRANSPOSED = !RAGGED && sizeof(Element) == 2;
 constexpr int VECTOR_SIZE = RAGGED ? 1 : TRANSPOSED ? 8 : 2;
@@ -45,8 +45,8 @@ struct Vector {
     channel = (fragment - row * GROUPS) * 8 + (TRANSPOSED ? 0 : lane * 2 + first % 2);
   }
 
-  // The accumulator that holds a piece's i-th sum.
-  static DEVICE int sum(int index, int i) {
+  // The accumulator that holds element i of vector `index`.
+  static DEVICE int acc_index(int index, int i) {
     const int fragment = (index * VECTOR_SIZE + i) / 2;
     return fragment % GROUPS * 4 + fragment / GROUPS * 2 + (index * VECTOR_SIZE + i) % 2;
   }
@@ -96,10 +96,10 @@ struct Epilogue {
   Element* output;          // dense and channels-last
   const Element* residual;  // laid out like the output, or null: one binary serves both
   const Bias* bias;
-  const float* scales;  // of folded filters: see fold.py
+  const float* scales;  // of folded filters: see conv/fold.py
   const Gain* gain;     // each channel's factor, if HAS_GAIN. That of an RMS norm may be null.
-  const Shift* shift;   // each channel's term after that
-  float2* partials;      // see statistics.py
+  const Shift* shift;   // added to each channel after the gain
+  float2* partials;     // partial statistics for the next norm: see statistics.py
   int channels, depth, height, width;
   float slope, eps, floor;
   int prefetches;  // whether the residual has a tensor map
@@ -107,7 +107,7 @@ struct Epilogue {
 
   // Starting from the bias costs no more than starting from zero.
   template <int SLOT>
-  DEVICE void start(Accumulators& sums, int first_channel) const {
+  DEVICE void start(Accumulators& acc, int first_channel) const {
     const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
@@ -115,39 +115,39 @@ struct Epilogue {
       const bool exists = RAGGED ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
       const float value = HAS_BIAS && exists ? bias[lane_channel + channel].to_float() : 0;
 #pragma unroll
-      for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] = value;
+      for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] = value;
     }
   }
 
   // Stores straight from registers. Staging in shared memory for TMA measured no faster.
   template <int SLOT>
-  DEVICE void finish(float (&sums)[COLUMNS / 2], const Pixels& pixels) const {
-    float* const plane_sums = sums + SLOT * PLANE_REGISTERS;
+  DEVICE void finish(float (&acc)[COLUMNS / 2], const Pixels& pixels) const {
+    float* const plane_acc = acc + SLOT * PLANE_REGISTERS;
     float factors[2] = {};  // of the two pixels
-    if constexpr (NORMALIZED) measure(plane_sums, factors);
-    else if (residual) add_residual(plane_sums, pixels);
+    if constexpr (NORMALIZED) rms_factors(plane_acc, factors);
+    else if (residual) add_residual(plane_acc, pixels);
     if constexpr (NORMALIZED && !MARCHING) {
-      store_from<0>(plane_sums, factors, pixels);
+      store_from<0>(plane_acc, factors, pixels);
     } else {
 #pragma unroll
-      for (int index = 0; index < VECTORS; ++index) store(index, plane_sums, factors, pixels);
+      for (int index = 0; index < VECTORS; ++index) store(index, plane_acc, factors, pixels);
     }
   }
 
-  DEVICE void store(int index, const float* sums, const float (&factors)[2], const Pixels& pixels) const {
+  DEVICE void store(int index, const float* acc, const float (&factors)[2], const Pixels& pixels) const {
     float values[VECTOR_SIZE];
 #pragma unroll
-    for (int i = 0; i < VECTOR_SIZE; ++i) values[i] = result(sums, Vector::sum(index, i), factors);
+    for (int i = 0; i < VECTOR_SIZE; ++i) values[i] = result(acc, Vector::acc_index(index, i), factors);
     const auto [row, channel] = Vector(index);
     Vector::store(output + pixels.offset(row, channel), values, pixels.has(row, channel));
   }
 
-  // With a wide norm, NVRTC 12.6 does not unroll the loop over pieces, whatever the pragma: the sums
+  // With a wide norm, NVRTC 12.6 does not unroll the loop over vectors, whatever the pragma: accumulators
   // then go to local memory, and ptxas serialises the wgmmas. Other tiles were tuned with the loop.
   template <int INDEX>
-  DEVICE void store_from(const float* sums, const float (&factors)[2], const Pixels& pixels) const {
-    store(INDEX, sums, factors, pixels);
-    if constexpr (INDEX + 1 < VECTORS) store_from<INDEX + 1>(sums, factors, pixels);
+  DEVICE void store_from(const float* acc, const float (&factors)[2], const Pixels& pixels) const {
+    store(INDEX, acc, factors, pixels);
+    if constexpr (INDEX + 1 < VECTORS) store_from<INDEX + 1>(acc, factors, pixels);
   }
 
   // Scales are nearly always 1. One warp asks once, since tensor cores would idle through each load.
@@ -158,36 +158,36 @@ struct Epilogue {
     return __any_sync(~0u, found);
   }
 
-  // Multiplies one plane's sums by their channels' scales, or if INVERSE divides them.
+  // Multiplies one plane's accumulators by their channels' scales, or if INVERSE divides them.
   template <int SLOT, bool INVERSE = false>
-  DEVICE void rescale(Accumulators& sums, int first_channel) const {
+  DEVICE void rescale(Accumulators& acc, int first_channel) const {
     const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
       const float scale = scales[min(lane_channel + i / 4 * 8 + i % 2, channels - 1)];
 #pragma unroll
-      for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] *= INVERSE ? __fdividef(1, scale) : scale;
+      for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] *= INVERSE ? __fdividef(1, scale) : scale;
     }
   }
 
   template <int SLOT>
-  DEVICE void amplify(Accumulators& sums, int first_channel) const {
+  DEVICE void apply_gain(Accumulators& acc, int first_channel) const {
     const int lane_channel = first_channel + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
       const int channel = min(lane_channel + i / 4 * 8 + i % 2, channels - 1);
-      const float factor = gain[channel].to_float(), term = HAS_SHIFT ? shift[channel].to_float() : -0.f;
+      const float factor = gain[channel].to_float(), addend = HAS_SHIFT ? shift[channel].to_float() : -0.f;
 #pragma unroll
-      for (int p = 0; p < PATCHES; ++p) sums[p][SLOT * PLANE_REGISTERS + i] = sums[p][SLOT * PLANE_REGISTERS + i] * factor + term;
+      for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] = acc[p][SLOT * PLANE_REGISTERS + i] * factor + addend;
     }
   }
 
-  // Until they are tallied, a patch's results wait in half the registers.
+  // Packs a patch's results into half the registers, where they wait for `write_partials`.
   template <int SLOT, typename T = Element>
-  static DEVICE void round(const float (&sums)[COLUMNS / 2], u32 (&pairs)[PLANE_REGISTERS / 2]) {
+  static DEVICE void round(const float (&acc)[COLUMNS / 2], u32 (&pairs)[PLANE_REGISTERS / 2]) {
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; i += 2) {
-      pairs[i / 2] = T::pack(sums[SLOT * PLANE_REGISTERS + i] * STATS_SCALE, sums[SLOT * PLANE_REGISTERS + i + 1] * STATS_SCALE);
+      pairs[i / 2] = T::pack(acc[SLOT * PLANE_REGISTERS + i] * STATS_SCALE, acc[SLOT * PLANE_REGISTERS + i + 1] * STATS_SCALE);
       asm volatile("" : "+r"(pairs[i / 2]));
     }
   }
@@ -221,22 +221,22 @@ struct Epilogue {
     }
   }
 
-  // A missing piece reads the first element instead: without branches, many loads are in flight.
-  DEVICE void add_residual(float* sums, const Pixels& pixels) const {
+  // A vector outside the output reads element 0 instead: without branches, many loads are in flight.
+  DEVICE void add_residual(float* acc, const Pixels& pixels) const {
 #pragma unroll
     for (int index = 0; index < VECTORS; ++index) {
       float values[VECTOR_SIZE];
       const auto [row, channel] = Vector(index);
       Vector::load(residual + (pixels.has(row, channel) ? pixels.offset(row, channel) : 0), values);
 #pragma unroll
-      for (int i = 0; i < VECTOR_SIZE; ++i) sums[Vector::sum(index, i)] += values[i];
+      for (int i = 0; i < VECTOR_SIZE; ++i) acc[Vector::acc_index(index, i)] += values[i];
     }
   }
 
-  // An RMS norm. The tile holds all of a pixel's channels, in one quad, and zeros past the last.
-  DEVICE void measure(const float* sums, float (&factors)[2]) const {
+  // Each pixel's 1 / RMS. The tile holds all of a pixel's channels, in one quad, and zeros past the last.
+  DEVICE void rms_factors(const float* acc, float (&factors)[2]) const {
 #pragma unroll
-    for (int i = 0; i < PLANE_REGISTERS; ++i) factors[i / 2 % 2] += sums[i] * sums[i];
+    for (int i = 0; i < PLANE_REGISTERS; ++i) factors[i / 2 % 2] += acc[i] * acc[i];
 #pragma unroll
     for (float& factor : factors) {
       factor += __shfl_xor_sync(~0u, factor, 1);
@@ -247,11 +247,11 @@ struct Epilogue {
   }
 
   // The accumulator `i` of a plane, as it is stored.
-  DEVICE float result(const float* sums, int i, const float (&factors)[2]) const {
-    if constexpr (!NORMALIZED) return activate<ACTIVATION>(sums[i], slope);
+  DEVICE float result(const float* acc, int i, const float (&factors)[2]) const {
+    if constexpr (!NORMALIZED) return activate<ACTIVATION>(acc[i], slope);
     const int channel = i / 4 * 8 + i % 2, lane_channel = lane_index() % 4 * 2;
     const float weight = gain && channel < channels - lane_channel ? (gain + lane_channel)[channel].to_float() : 1;
-    return silu_near_one(sums[i] * factors[i / 2 % 2] * weight);
+    return silu_near_one(acc[i] * factors[i / 2 % 2] * weight);
   }
 
   DEVICE Pixels locate(Patch patch, int plane, int first_channel) const {

@@ -1,15 +1,15 @@
-// How a filter meets a tile, and where tiles and operands lie. geometry.py mirrors all of it.
+// The direct kernels' (stem, head, depthwise) tiles, operands and epilogue. geometry.py mirrors them.
 #pragma once
 #include "activate.cuh"
 #include "numbers.cuh"
 #include "config.cuh"
 
-// One axis of a tile. Its input `i` meets its output `o` under the tap `k` where
+// One axis of a tile. Its output `o` reads its input `i` under the tap `k` where
 //
 //      i * IN_DILATION + LAG == o * STRIDE + k * DILATION.
 //
 // Loops over a tile are unrolled, so all of this is settled by the compiler, and a strided, a
-// transposed and a dilated layer each get just their own products.
+// transposed and a dilated layer each get just the multiplications that they need.
 template <int TAPS_, int STRIDE_, int IN_DILATION_, int DILATION_, int LAG_, int OUTPUTS_>
 struct Axis {
   static constexpr int TAPS = TAPS_, STRIDE = STRIDE_, IN_DILATION = IN_DILATION_, DILATION = DILATION_;
@@ -18,13 +18,13 @@ struct Axis {
   static constexpr int ADVANCE = OUTPUTS * STRIDE / IN_DILATION;  // in inputs, to the next tile
   static_assert(OUTPUTS % IN_DILATION == 0, "every tile starts in the same phase");
 
-  // Negative if the two do not meet.
+  // The tap by which `output` reads `input`, or -1 if there is none.
   static DEVICE int tap(int input, int output) {
     const int distance = input * IN_DILATION + LAG - output * STRIDE;
     return distance >= 0 && distance <= REACH && distance % DILATION == 0 ? distance / DILATION : -1;
   }
 
-  // Negative if the tap falls between the inputs.
+  // The input that `output` reads under `tap`, or -1 if the tap falls between two inputs.
   static DEVICE int input(int output, int tap) {
     const int place = output * STRIDE + tap * DILATION - LAG;
     return place % IN_DILATION == 0 ? place / IN_DILATION : -1;
@@ -89,7 +89,7 @@ struct Filter {
   }
 };
 
-struct Finish {
+struct DirectEpilogue {
   const Bias* bias;         // or null
   const Element* residual;  // laid out like the output
   const Gain* gain;
@@ -99,7 +99,7 @@ struct Finish {
   DEVICE float start(int channel, int channels) const {
     return bias && channel < channels ? bias[channel].to_float() : 0;
   }
-  DEVICE float amplified(float sum, int channel, int channels) const {
+  DEVICE float with_gain(float sum, int channel, int channels) const {
     channel = min(channel, channels - 1);
     if (HAS_GAIN) sum *= gain[channel].to_float();
     return HAS_SHIFT ? sum + shift[channel].to_float() : sum;

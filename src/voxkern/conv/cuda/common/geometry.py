@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_int64, c_void_p
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ WARP = 32
 
 
 class TileAxis(NamedTuple):
+    """One axis of a tile: the template arguments of geometry.cuh's `Axis`."""
+
     taps: int
     stride: int
     in_dilation: int
@@ -44,25 +47,21 @@ class TileAxis(NamedTuple):
         return self.outputs * self.stride // self.in_dilation
 
     @property
-    def products(self) -> int:
+    def fmas(self) -> int:
         return self.outputs * self.taps // self.in_dilation
 
 
 def axes_of(
     params: ConvParams, taps: Sequence[int], outputs: Sequence[int]
 ) -> tuple[TileAxis, ...]:
-    """Depth, height and width."""
-    lags = [
-        before % in_dilation
-        for before, in_dilation in zip(params.before, params.in_dilation, strict=True)
-    ]
-    return tuple(
-        map(TileAxis, taps, params.stride, params.in_dilation, params.dilation, lags, outputs)
-    )
+    """The depth, height and width axes of a tile with so many `outputs`."""
+    steps = params.stride, params.in_dilation, params.dilation
+    lags = map(operator.mod, params.before, params.in_dilation)
+    return tuple(map(TileAxis, taps, *steps, lags, outputs))
 
 
 def unsupported(problem: Problem) -> str | None:
-    """What no direct forward kernel takes."""
+    """Why none of the stem, head and depthwise kernels supports a forward problem."""
     reason = problem.unsupported_without_halos or unsupported_size(problem)
     return reason or unsupported_strides((problem.input, problem.output()))
 
@@ -91,11 +90,8 @@ class _Tiles(ctypes.Structure):
 
 
 def tiles_argument(counts: Sequence[int], splits: int, params: ConvParams) -> _Tiles:
-    """`counts` are of images, planes, rows and columns."""
-    before = [
-        pad // in_dilation
-        for pad, in_dilation in zip(params.before, params.in_dilation, strict=True)
-    ]
+    """Build geometry.cuh's `Tiles`, from their counts along images, planes, rows and columns."""
+    before = list(map(operator.floordiv, params.before, params.in_dilation))
     return _Tiles(*map(Divisor.of, counts[:0:-1]), math.prod(counts), splits, *before[::-1], 0)
 
 
@@ -114,7 +110,7 @@ def volume_argument(layout: TensorMeta, address: int) -> _Volume:
 
 
 def unsupported_strides(volumes: Sequence[TensorMeta]) -> str | None:
-    """Offsets are 64-bit, but the steps that make them are not."""
+    """Offsets are 64-bit, but a `Volume`'s strides are 32-bit counts of bytes."""
     dense = [TensorMeta.dense(volume.shape, volume.dtype, channels_last=True) for volume in volumes]
     steps = (max(v.as_volume().strides[1:]) * v.dtype.itemsize for v in (*volumes, *dense))
     if max(steps) > MAX_COUNT:
@@ -129,12 +125,14 @@ class _Filter(ctypes.Structure):
     )
 
 
-class _Finish(ctypes.Structure):
+class _DirectEpilogue(ctypes.Structure):
     _fields_ = (*fields(c_void_p, "bias residual gain shift"), ("slope", c_float))
 
 
 @dataclass(frozen=True)
 class DirectArguments:
+    """Turns tensors' addresses into the arguments of a stem, head or depthwise kernel."""
+
     output: TensorMeta
     input: Callable[[int], Any]  # from its address to the argument
     first_tap: int  # its offset in the weight, in bytes
@@ -171,6 +169,6 @@ class DirectArguments:
             volume_argument(self.output, output),
             self.input(input),
             _Filter(weight + self.first_tap, *self.filter_steps),
-            _Finish(bias, residual, gain, shift, self.slope),
+            _DirectEpilogue(bias, residual, gain, shift, self.slope),
             *self.rest,
         )

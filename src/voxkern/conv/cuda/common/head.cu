@@ -1,7 +1,7 @@
-// From many channels to a few: a head, or the input gradient of a stem, strided ones too.
+// From many channels to a few: a network's head, or the dgrad of its stem, strided ones too.
 //
 // Three outputs would waste an mma, and each tap would read the pixels again. So the taps join the
-// outputs as columns of one product, and the sum over taps comes after it:
+// outputs as columns of one GEMM, and the sum over taps comes after it:
 //
 //      16 x 16 pixels x channels,   x   channels x (tap, out channel)   ->   products, in shared memory
 //      straight from memory                                                     |
@@ -9,7 +9,7 @@
 //                                       each from another pixel
 //
 // A block marches through depth, so an input plane is read once, which is the bound. A thread owns a
-// cell of outputs: one, or one of each phase if the input is spread.
+// cell of outputs: one, or under input dilation one of each phase.
 #include "geometry.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP, SIDE = 16, WARP_LINES = SIDE / WARPS;
@@ -23,9 +23,9 @@ static_assert(Height::OUTPUTS == Height::IN_DILATION && Width::OUTPUTS == Width:
 
 // A lane loads eight neighbouring channels, and the weights follow that order.
 using Pixels = uint4[WARP_LINES][CHANNEL_BLOCKS][2];
-using Sums = float[OPEN_PLANES][THIN_CHANNELS][Height::OUTPUTS][Width::OUTPUTS];
+using Accumulators = float[OPEN_PLANES][THIN_CHANNELS][Height::OUTPUTS][Width::OUTPUTS];
 
-// Segments of the output's planes. Each of the input's completes Depth::IN_DILATION of them.
+// A block's segment of depth. Each input plane completes Depth::IN_DILATION output planes.
 struct March {
   int segment_inputs;
   int first_input, first_output;  // of the first segment: the plane that it reads first, and what that completes
@@ -64,18 +64,18 @@ DEVICE void load_pixels(Pixels& pixels, const Volume<const Element>& input, Posi
     }
 }
 
-// Transposed: as an mma's right operand, the pixels are in the registers that they were loaded to.
+// The GEMM is transposed: as an mma's right operand, the pixels stay in the registers they were loaded to.
 DEVICE void multiply(float* products, int chunk, const Pixels& pixels, const uint4* weights) {
   const int lane = lane_index();
   products += lane / 4 * PRODUCT_PITCH + warp_index() * WARP_LINES * SIDE + lane % 4 * 2;
-  float sums[WARP_LINES * 2][4] = {};
+  float acc[WARP_LINES * 2][4] = {};
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     const uint4 taps = weights[(chunk * STEPS + step) * WARP + lane];
 #pragma unroll
     for (int n = 0; n < WARP_LINES * 2; ++n) {
       const uint4& pixel = pixels[n / 2][step / 2][n % 2];
-      Element::mma(sums[n], {taps.x, taps.y, taps.z, taps.w}, step % 2 ? pixel.z : pixel.x, step % 2 ? pixel.w : pixel.y);
+      Element::mma(acc[n], {taps.x, taps.y, taps.z, taps.w}, step % 2 ? pixel.z : pixel.x, step % 2 ? pixel.w : pixel.y);
     }
   }
 #pragma unroll
@@ -83,33 +83,33 @@ DEVICE void multiply(float* products, int chunk, const Pixels& pixels, const uin
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       if (chunk * CHUNK_COLUMNS + half * 8 < COLUMNS)
-        *reinterpret_cast<float2*>(products + half * 8 * PRODUCT_PITCH + n * 8) = {sums[n][half * 2], sums[n][half * 2 + 1]};
+        *reinterpret_cast<float2*>(products + half * 8 * PRODUCT_PITCH + n * 8) = {acc[n][half * 2], acc[n][half * 2 + 1]};
 }
 
 // The one output of a cell that a tap reaches, and the input that it brings there.
 template <typename A>
-struct Meeting {
+struct TapTarget {
   int output, input;
 
-  DEVICE explicit Meeting(int tap)
+  DEVICE explicit TapTarget(int tap)
       : output((A::LAG + (A::IN_DILATION - 1) * tap * A::DILATION) % A::IN_DILATION),
         input((output + tap * A::DILATION - A::LAG) / A::IN_DILATION) {}
 };
 
-DEVICE void gather(Sums& sums, int chunk, const float* products) {
+DEVICE void gather(Accumulators& acc, int chunk, const float* products) {
 #pragma unroll
   for (int i = 0; i < CHUNK_COLUMNS; ++i) {
     const int column = chunk * CHUNK_COLUMNS + i, tap = column % TAPS;
     if (column >= COLUMNS) break;
-    const Meeting<Height> down(tap / Width::TAPS % Height::TAPS);
-    const Meeting<Width> across(tap % Width::TAPS);
-    sums[Depth::REACH - tap / PLANE_TAPS * Depth::DILATION][column / TAPS][down.output][across.output] +=
+    const TapTarget<Height> down(tap / Width::TAPS % Height::TAPS);
+    const TapTarget<Width> across(tap % Width::TAPS);
+    acc[Depth::REACH - tap / PLANE_TAPS * Depth::DILATION][column / TAPS][down.output][across.output] +=
         products[i * PRODUCT_PITCH + down.input * SIDE + across.input];
   }
 }
 
 // Stores the oldest plane if it is `wanted`, and opens a new one.
-DEVICE void close_plane(Sums& sums, bool wanted, const Volume<Element>& output, Position at, const Finish& finish,
+DEVICE void close_plane(Accumulators& acc, bool wanted, const Volume<Element>& output, Position at, const DirectEpilogue& epilogue,
                         const float (&biases)[THIN_CHANNELS]) {
   Element* const corner = output.pixel(at);
 #pragma unroll
@@ -121,17 +121,17 @@ DEVICE void close_plane(Sums& sums, bool wanted, const Volume<Element>& output, 
 #pragma unroll
       for (int channel = 0; channel < THIN_CHANNELS; ++channel) {
         Element* const target = moved(pixel, channel, output.channel_step);
-        const float sum = finish.amplified(sums[0][channel][y][x] + biases[channel], channel, THIN_CHANNELS);
-        if (exists) *target = Element::from_float(finish.result(sum));
+        const float sum = epilogue.with_gain(acc[0][channel][y][x] + biases[channel], channel, THIN_CHANNELS);
+        if (exists) *target = Element::from_float(epilogue.result(sum));
 #pragma unroll
-        for (int z = 0; z < OPEN_PLANES; ++z) sums[z][channel][y][x] = z + 1 < OPEN_PLANES ? sums[z + 1][channel][y][x] : 0;
+        for (int z = 0; z < OPEN_PLANES; ++z) acc[z][channel][y][x] = z + 1 < OPEN_PLANES ? acc[z + 1][channel][y][x] : 0;
       }
     }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
     const __grid_constant__ Volume<Element> output, const __grid_constant__ Volume<const Element> input,
-    const __grid_constant__ Filter filter, const __grid_constant__ Finish finish,
+    const __grid_constant__ Filter filter, const __grid_constant__ DirectEpilogue epilogue,
     const __grid_constant__ Tiles tiles, const __grid_constant__ March march) {
   extern __shared__ __align__(1024) unsigned char shared[];
   uint4* const weights = reinterpret_cast<uint4*>(shared);
@@ -139,7 +139,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
   load_weights(weights, filter, input.channels);
   float biases[THIN_CHANNELS];
 #pragma unroll
-  for (int channel = 0; channel < THIN_CHANNELS; ++channel) biases[channel] = finish.start(channel, THIN_CHANNELS);
+  for (int channel = 0; channel < THIN_CHANNELS; ++channel) biases[channel] = epilogue.start(channel, THIN_CHANNELS);
 
   const int cell_row = threadIdx.x / SIDE, cell_column = threadIdx.x % SIDE;
   const bool has_cell = cell_row < CELLS_DOWN && cell_column < CELLS_ACROSS;
@@ -153,7 +153,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
                   tile.plane * march.segment_inputs + march.first_input, tile.image};
     Position to{(tile.column * CELLS_ACROSS + cell_column) * Width::OUTPUTS, (tile.row * CELLS_DOWN + cell_row) * Height::OUTPUTS,
                 first + march.first_output, tile.image};
-    Sums sums = {};
+    Accumulators acc = {};
 #pragma unroll 1
     for (; to.plane < end; ++from.plane) {
       if (is_below(from.plane, input.depth)) {
@@ -163,12 +163,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
         for (int chunk = 0; chunk < CHUNKS; ++chunk, buffer ^= CHUNK_PRODUCTS) {
           multiply(products + buffer, chunk, pixels, weights);
           __syncthreads();
-          if (has_cell) gather(sums, chunk, products + buffer + threadIdx.x);
+          if (has_cell) gather(acc, chunk, products + buffer + threadIdx.x);
         }
       }
 #pragma unroll
       for (int phase = 0; phase < Depth::IN_DILATION; ++phase, ++to.plane)
-        close_plane(sums, has_cell && to.plane >= first && to.plane < end, output, to, finish, biases);
+        close_plane(acc, has_cell && to.plane >= first && to.plane < end, output, to, epilogue, biases);
     }
   }
 }

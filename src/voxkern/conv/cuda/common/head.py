@@ -8,14 +8,8 @@ from typing import NamedTuple
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry
-from voxkern.conv.cuda.common.geometry import (
-    DirectArguments,
-    TileAxis,
-    axes_of,
-    tiles_argument,
-    volume_argument,
-)
-from voxkern.conv.cuda.common.thin_halo import THIN, THREADS, terms
+from voxkern.conv.cuda.common.geometry import DirectArguments, TileAxis
+from voxkern.conv.cuda.common.thin_halo import THIN, THREADS, filter_k
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
@@ -24,10 +18,10 @@ from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
-_SIDE = 16  # of a tile of the input
+_SIDE = 16  # pixels along each side of an input tile
 _CHUNK_COLUMNS = 16
-_MAX_REGISTERS = 176  # for a tile's pixels and the open sums
-_MAX_MMAS = 256  # as they are unrolled
+_MAX_REGISTERS = 176  # for a tile's pixels and the open planes' accumulators
+_MAX_MMAS = 256  # they are all unrolled
 
 
 class HeadTile(NamedTuple):
@@ -38,21 +32,21 @@ class HeadTile(NamedTuple):
 
     @property
     def cells(self) -> tuple[int, ...]:
-        """Down and across."""
+        """How many cells of outputs a tile yields, down and across."""
         return tuple(_SIDE - axis.inputs + 1 for axis in self.axes[1:])
 
     @property
     def mmas(self) -> int:
-        """For eight pixels."""
-        columns = terms(self.axes, self.thin_channels)
+        """How many `mma` instructions eight pixels take."""
+        columns = filter_k(self.axes, self.thin_channels)
         return ceil_div(columns, _CHUNK_COLUMNS) * self.channel_blocks * 2
 
     @property
     def registers(self) -> int:
         depth, height, width = self.axes
         open_planes = max(depth.reach + 1, depth.in_dilation)
-        sums = open_planes * self.thin_channels * height.in_dilation * width.in_dilation
-        return 16 * self.channel_blocks + sums
+        accumulators = open_planes * self.thin_channels * height.in_dilation * width.in_dilation
+        return 16 * self.channel_blocks + accumulators
 
     @property
     def shared_bytes(self) -> int:
@@ -86,7 +80,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     tiles = images * planes * math.prod(map(ceil_div, cells, tile.cells))
     multiplying = tile.mmas / 8 * 2 * 16 * 8 * 16 * 2 / gpu.tensor_flops
     storing = thin * math.prod(in_dilation) * (in_dilation[2] - 1) / 4
-    pixel = multiplying + 2 * terms(tile.axes, thin) / geometry.WARP + storing
+    pixel = multiplying + 2 * filter_k(tile.axes, thin) / geometry.WARP + storing
     return Cost("head", ceil_div(tiles, gpu.sms) * _SIDE**2 * pixel)
 
 
@@ -94,7 +88,7 @@ def choose_tile(problem: Problem, gpu: GpuSpec) -> HeadTile:
     """Blocks hide each other's loads, so as many share an SM as fit."""
     volume = problem.as_volume().untransposed()
     thin, in_channels, *taps = volume.weight.shape
-    axes = axes_of(volume.params, taps, volume.params.in_dilation)
+    axes = geometry.axes_of(volume.params, taps, volume.params.in_dilation)
     tile = HeadTile(axes, thin, ceil_div(in_channels, 32))
     for resident, max_registers in ((4, 20), (3, 36), (2, 80)):
         fits = tile.shared_bytes <= gpu.shared_bytes_each(resident)
@@ -114,11 +108,11 @@ def launches(problem: Problem, gpu: GpuSpec, tile: HeadTile | None = None) -> La
     down, across = map(ceil_div, cells, tile.cells)
     blocks = tile.resident * gpu.sms
 
-    def turns(planes: int) -> int:
+    def passes(planes: int) -> int:
         waves = ceil_div(images * down * across * ceil_div(inputs, planes), blocks)
         return waves * (planes + depth.reach // depth.in_dilation)
 
-    planes = min({ceil_div(inputs, n) for n in range(1, min(inputs, blocks) + 1)}, key=turns)
+    planes = min({ceil_div(inputs, n) for n in range(1, min(inputs, blocks) + 1)}, key=passes)
     counts = images, ceil_div(inputs, planes), down, across
     blocks, before = min(blocks, math.prod(counts)), volume.params.before[0]
     first_input = min(-(before // depth.in_dilation), (depth.reach - before) // depth.in_dilation)
@@ -132,8 +126,8 @@ def launches(problem: Problem, gpu: GpuSpec, tile: HeadTile | None = None) -> La
         CHANNEL_BLOCKS=tile.channel_blocks,
         RESIDENT_BLOCKS=tile.resident,
     )
-    scheduler = tiles_argument(counts, blocks, volume.params)
-    input = partial(volume_argument, volume.input)
+    scheduler = geometry.tiles_argument(counts, blocks, volume.params)
+    input = partial(geometry.volume_argument, volume.input)
     arguments = DirectArguments.of(volume, output, input, scheduler, march)
     launch = CudaLaunch(code, blocks, THREADS, tile.shared_bytes, arguments)
     name = f"head {32 * tile.channel_blocks}x{tile.thin_channels}"

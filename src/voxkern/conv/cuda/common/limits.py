@@ -12,14 +12,13 @@ _MAX_SPAN_BYTES = 2**40 - 16  # the longest stride that TMA takes
 def unsupported_size(problem: Problem | WgradProblem) -> str | None:
     """Addresses have 64 bits, but TMA's coordinates and the kernels' counters are `int`s."""
     volume = problem.as_volume()
+    weight, params = volume.weight, volume.params
     if isinstance(volume, WgradProblem):
-        weight, tensors = volume.weight, [volume.input, volume.gradient]
+        tensors = [volume.input, volume.gradient]
     else:
-        weight = volume.weight
         tensors = [volume.input._replace(shape=volume.joined_shape), volume.output()]
         tensors += [volume.shuffled_output()] if volume.shuffle else []
         tensors += [volume.earlier] if volume.earlier else []
-    params = volume.params
     padding = max(abs(before) + abs(after) for before, after in params.padding)
     counts = [weight.span, weight.numel * params.phases, *params.stride, *params.in_dilation]
     counts += params.dilation
@@ -36,6 +35,6 @@ def unsupported_size(problem: Problem | WgradProblem) -> str | None:
 
 
 def unsupported_type(problem: Problem) -> str | None:
-    """For a kernel on tensor cores."""
+    """Tensor cores cannot multiply float32 exactly."""
     exact = problem.dtype.itemsize == 4 and not problem.tf32
     return "takes float32 only where PyTorch allows TF32" if exact else None

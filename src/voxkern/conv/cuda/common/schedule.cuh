@@ -1,8 +1,9 @@
 // Which outputs a block computes. schedule.py chooses the numbers and mirrors the struct.
 //
-// A pillar is one patch position of one image, through all depths. An item of work is a group of
-// neighbouring pillars, a segment of depth and a tile of output channels. Blocks take items in turn.
-// Under a folded filter an item also has a phase: its patches hold every other row and column.
+// A tile column is one 8x8 patch position of one image, through all depths. A work tile is a group of
+// neighbouring tile columns, a segment of depth and a range of output channels. Persistent blocks take
+// work tiles in turn. Under a folded filter (see conv/fold.py) each also has a phase: its patches hold
+// every other row and column.
 #pragma once
 #include "tile.cuh"
 
@@ -21,7 +22,7 @@ struct Schedule {
   Divisor channel_tiles, segments;
   Divisor patches_across, patches_down;
   int work_tiles, tile_columns, out_depth, segment_planes;
-  int full_groups;  // later groups have one pillar for each consumer, to level the last wave
+  int full_groups;  // later groups have one tile column for each consumer, to level the last wave
 
   DEVICE WorkTile work_tile(int index) const {
     constexpr int FULL = CONSUMERS * PATCHES;
@@ -85,13 +86,13 @@ struct ConvParams {
     return {patch.image, (patch.row - pad_height) >> FOLDED, (patch.column - pad_width) >> FOLDED};
   }
 
-  // Which folded filter these outputs take. See fold.py.
+  // Which folded filter these outputs take. See conv/fold.py.
   DEVICE int filter(Patch patch, int out_plane) const {
     const int plane = (out_plane - pad_depth) & folded_depth;
     return (plane * STEP + ((patch.row - pad_height) & FOLDED)) * STEP + ((patch.column - pad_width) & FOLDED);
   }
 
-  // The pass that completes `out_plane`. A marching tile has already met all planes but the last.
+  // The input planes of the pass that completes `out_plane`. A marching tile has read all but the last.
   DEVICE Planes planes(int out_plane) const {
     const int first = origin(out_plane) + STACKED_PLANES - 1, end = origin(out_plane) + filter_depth;
     if (replicate_depth) return {first, end};

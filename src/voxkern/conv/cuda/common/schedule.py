@@ -15,7 +15,7 @@ class Work(NamedTuple):
     pixel_bytes: int  # of the input
     out_channels: int
     out_size: tuple[int, ...]  # the rows and columns are those of one phase
-    filter_depth: int  # this and the next, once folded
+    filter_depth: int  # after upsampling is folded in, as is `filter_side`
     filter_side: int = 3
 
     @classmethod
@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    cycles: float  # by the model
+    cycles: float  # by the kernel's cost model
     tile: WgmmaTile
     segment_planes: int
     full_groups: int
@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
 def tile_schedules(
     work: Work, tile: WgmmaTile, sms: int, pass_cycles: Callable[[int], float]
 ) -> Iterator[Schedule]:
-    """`pass_cycles` gives the time of one output plane, from the patches that a consumer has."""
+    """Yield a tile's schedules. `pass_cycles` times one output plane, by patches per consumer."""
     depth, group_size = work.out_size[0], CONSUMERS * tile.patches
     groups = ceil_div(work.tile_columns, group_size)
     channel_tiles = ceil_div(work.out_channels, tile.out_channels)

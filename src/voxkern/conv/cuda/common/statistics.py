@@ -1,8 +1,8 @@
-"""The next norm's statistics, from partials that the halo kernel writes beside its result.
+"""The next norm's statistics, from the partial statistics that the halo kernel's epilogue writes.
 
-A tally is one channel's sum and sum of squares over the 64 or fewer pixels that a warp has stored.
-Sums of squares usually lose a small spread under a large mean. These do not: the numbers have 8 or
-11 bits, so fp32 adds near ones almost exactly, and the partials are then added in fp64.
+A partial is one channel's sum and sum of squares over the 64 or fewer pixels that a warp stored.
+Sums of squares usually lose a small variance under a large mean. These do not: the numbers have 8
+or 11 bits, so fp32 adds near ones almost exactly, and the partials are then added in fp64.
 
 Rows of partials come in this order: group of tile columns plus image, plane, phase, warp. So each
 image has one run of rows, also where a group reaches into two.
@@ -28,13 +28,14 @@ _MAX_PARTS = 128
 
 
 def stats_scale(dtype: torch.dtype) -> float:
-    """Scaled bf16 numbers have finite squares wherever a spread of one unit has."""
+    """Scaling keeps bf16 squares finite wherever the square of one ulp is finite."""
     return 2.0**-16 if dtype == torch.bfloat16 else 1.0
 
 
 def can_fuse(problem: Problem, schedule: Schedule) -> bool:
-    """Tiny images would have more bytes of partials than a pass over them reads. With a gain too,
-    the widest tiles spill.
+    """Whether the epilogue should write partial statistics.
+
+    For tiny images they are more bytes than a separate pass reads. With a gain, wide tiles spill.
     """
     output = problem.output()
     plain = problem.activation == IDENTITY and not (problem.shuffle or problem.gain)
@@ -56,16 +57,13 @@ def _group_rows(work: Work) -> int:
 def add_statistics(
     plan: LaunchPlan, partials: Buffer, problem: Problem, schedule: Schedule
 ) -> None:
-    """As a further output, in the norms' `statistics_layout`."""
+    """Add launches that reduce the partials to a further output: see `Grouping.statistics`."""
     work, shape, (rows, columns) = Work.of(problem), problem.output().shape, partials.layout.shape
     parts = min(ceil_div(rows, 2 * _ROWS * work.images), _MAX_PARTS)
     sums = TensorMeta.dense((work.images, parts, columns), torch.float64, channels_last=False)
+    full_group = CONSUMERS * schedule.tile.patches
     arguments = {
-        "tile_columns": (
-            work.tile_columns // work.images,
-            CONSUMERS * schedule.tile.patches,
-            CONSUMERS,
-        ),
+        "tile_columns": (work.tile_columns // work.images, full_group, CONSUMERS),
         "full_groups": schedule.full_groups,
         "group_rows": _group_rows(work),
         "parts": parts,
@@ -107,9 +105,8 @@ def sum_partials(
     column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
     part, image = program // column_tiles % parts, program // column_tiles // parts
     first = (_group(image * tile_columns[0], tile_columns, full_groups) + image) * group_rows
-    end = (
-        _group((image + 1) * tile_columns[0] - 1, tile_columns, full_groups) + image + 1
-    ) * group_rows
+    last_column = (image + 1) * tile_columns[0] - 1
+    end = (_group(last_column, tile_columns, full_groups) + image + 1) * group_rows
     total = tl.zeros((ROWS, COLUMNS), tl.float64)
     for start in range(first + part * ROWS, end, parts * ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
@@ -120,7 +117,7 @@ def sum_partials(
 
 @triton.jit
 def _group(tile_column, tile_columns, full_groups):
-    """The inverse of `Schedule::item`."""
+    """The group that holds a tile column, as `Schedule::group` in schedule.cuh finds it."""
     full = tl.minimum(tile_column // tile_columns[1], full_groups)
     return tl.where(
         full < full_groups, full, full + (tile_column - full * tile_columns[1]) // tile_columns[2]

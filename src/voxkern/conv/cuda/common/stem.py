@@ -9,12 +9,7 @@ from typing import NamedTuple
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry, thin_halo
-from voxkern.conv.cuda.common.geometry import (
-    DirectArguments,
-    TileAxis,
-    tiles_argument,
-    volume_argument,
-)
+from voxkern.conv.cuda.common.geometry import DirectArguments, TileAxis
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.launch import CudaLaunch
@@ -24,7 +19,7 @@ from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import ceil_div
 
 _SHAPES = (4, 16), (1, 32), (1, 16), (1, 8)  # planes and rows
-_MAX_SHARING_REGISTERS = 72  # for the sums and the next halo
+_MAX_SHARING_REGISTERS = 72  # for the accumulators and the next halo, with two blocks on an SM
 
 
 class StemTile(NamedTuple):
@@ -39,9 +34,9 @@ class StemTile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        terms = thin_halo.terms(self.axes, self.thin_channels)
+        filter_k = thin_halo.filter_k(self.axes, self.thin_channels)
         channels = 32 * self.channel_blocks
-        tables = ceil_div(terms, 16) * 16 * (2 * channels + 4) + 4 * channels
+        tables = ceil_div(filter_k, 16) * 16 * (2 * channels + 4) + 4 * channels
         return tables + thin_halo.shared_bytes(self.axes, self.thin_channels)
 
 
@@ -62,27 +57,21 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
 
 
 def tiles(problem: Problem, gpu: GpuSpec) -> Iterator[StemTile]:
-    """The best first. A second block on an SM helps, where there are registers for it."""
+    """Yield the legal tiles, best first. A second block on an SM helps, if registers allow it."""
     volume = problem.as_volume().untransposed()
     out_channels, thin, *taps = volume.weight.shape
     _, _, depth, height, _ = volume.output().shape
-    for blocks, (planes, rows) in itertools.product(
-        thin_halo.channel_blocks(out_channels), _SHAPES
-    ):
+    block_counts = thin_halo.channel_blocks(out_channels)
+    for blocks, (planes, rows) in itertools.product(block_counts, _SHAPES):
         if (planes > 1 and (depth < planes or taps[0] == 1)) or rows > max(height, 16):
             continue
         axes = thin_halo.line_axes(volume.params, taps, planes, rows)
-        tile, held = (
-            StemTile(axes, thin, blocks, min(rows // 8, 2), 1),
-            thin_halo.registers(axes, thin),
-        )
-        resident = 2 if held + 16 * blocks * tile.warp_lines <= _MAX_SHARING_REGISTERS else 1
-        room = gpu.shared_bytes_each(resident)
-        if (
-            held <= (thin_halo.MAX_REGISTERS if planes * rows <= 16 else 16)
-            and tile.shared_bytes <= room
-        ):
-            yield tile._replace(resident=resident)
+        held, lines = thin_halo.registers(axes, thin), min(rows // 8, 2)
+        resident = 2 if held + 16 * blocks * lines <= _MAX_SHARING_REGISTERS else 1
+        tile = StemTile(axes, thin, blocks, lines, resident)
+        max_held = thin_halo.MAX_REGISTERS if planes * rows <= 16 else 16
+        if held <= max_held and tile.shared_bytes <= gpu.shared_bytes_each(resident):
+            yield tile
 
 
 def launches(problem: Problem, gpu: GpuSpec, tile: StemTile | None = None) -> LaunchPlan:
@@ -102,9 +91,8 @@ def launches(problem: Problem, gpu: GpuSpec, tile: StemTile | None = None) -> La
         WARP_LINES=tile.warp_lines,
         RESIDENT_BLOCKS=tile.resident,
     )
-    scheduler = tiles_argument(counts, splits, volume.params)
-    arguments = DirectArguments.of(
-        volume, output, partial(volume_argument, volume.input), scheduler
-    )
+    scheduler = geometry.tiles_argument(counts, splits, volume.params)
+    input = partial(geometry.volume_argument, volume.input)
+    arguments = DirectArguments.of(volume, output, input, scheduler)
     launch = CudaLaunch(code, parts * splits, thin_halo.THREADS, tile.shared_bytes, arguments)
     return operands.finish(f"stem {tile}", launch)

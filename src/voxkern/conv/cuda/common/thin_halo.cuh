@@ -1,23 +1,23 @@
-// The pixels of a thin tensor, of one to four channels, that a tile of a wide one meets.
+// The halo of a thin tensor, of one to four channels: its pixels that one tile of a wide tensor needs.
 //
 // Such pixels are no vectors, so TMA cannot fetch them, and wgmma cannot read them in place. Threads
 // copy them to shared memory, from any layout and type. A lane then gathers its part of an mma's
-// operand from there, at its pixel's offset plus its term's. Terms are (channel, tap), packed with no
+// operand from there, at its pixel's offset plus `k_offset`. A filter's K axis is (channel, tap), with no
 // gaps: cuDNN pads three channels to eight, and so multiplies mostly zeros.
 #pragma once
 #include "geometry.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int TERMS = THIN_CHANNELS * TAPS;
+constexpr int FILTER_K = THIN_CHANNELS * TAPS;
 constexpr int HALO_PLANE = Height::INPUTS * Width::INPUTS, HALO_CHANNEL = Depth::INPUTS * HALO_PLANE;
 constexpr int HALO_BYTES = ceil_div(THIN_CHANNELS * HALO_CHANNEL, 8) * 16;
-constexpr int LINES = Depth::OUTPUTS * Height::OUTPUTS;  // of a tile
-constexpr int HALO_ROW = Height::STRIDE * Width::INPUTS;  // from one of them to the next
+constexpr int LINES = Depth::OUTPUTS * Height::OUTPUTS;  // rows of 16 pixels in a tile
+constexpr int HALO_ROW = Height::STRIDE * Width::INPUTS;  // the step in the halo from one line to the next
 static_assert(Width::OUTPUTS == 16 && sizeof(Element) == 2, "a line is one side of an mma");
 
-DEVICE int term_offset(int term) {
-  const int tap = term % TAPS, plane = tap / PLANE_TAPS, row = tap / Width::TAPS % Height::TAPS;
-  return term / TAPS * HALO_CHANNEL + plane * Depth::DILATION * HALO_PLANE + row * Height::DILATION * Width::INPUTS +
+DEVICE int k_offset(int k) {
+  const int tap = k % TAPS, plane = tap / PLANE_TAPS, row = tap / Width::TAPS % Height::TAPS;
+  return k / TAPS * HALO_CHANNEL + plane * Depth::DILATION * HALO_PLANE + row * Height::DILATION * Width::INPUTS +
          tap % Width::TAPS * Width::DILATION;
 }
 

@@ -8,7 +8,7 @@ from voxkern.conv.params import ConvParams
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import ceil_div
 
-THIN = 4  # the most channels
+THIN = 4  # the most channels that a thin tensor has
 WARPS = 8
 THREADS = WARPS * WARP
 LINE = 16  # pixels
@@ -29,7 +29,7 @@ def tile_name(axes: Sequence[TileAxis], channel_blocks: int) -> str:
     return "x".join(map(str, (*(axis.outputs for axis in axes), 32 * channel_blocks)))
 
 
-def terms(axes: Sequence[TileAxis], channels: int) -> int:
+def filter_k(axes: Sequence[TileAxis], channels: int) -> int:
     return channels * math.prod(axis.taps for axis in axes)
 
 
@@ -45,13 +45,13 @@ def shared_bytes(axes: Sequence[TileAxis], channels: int) -> int:
 def cycles(
     gpu: GpuSpec, wide_shape: Sequence[int], axes: Sequence[TileAxis], thin: int, blocks: int
 ) -> float:
-    """Of gathering each pixel's K values from shared memory, and of `mma.sync` at half rate."""
+    """The time to gather each pixel's K values from shared memory, plus `mma.sync` at half rate."""
     tiles = math.prod(tile_counts(wide_shape, axes)) * ceil_div(wide_shape[1], 32 * blocks)
-    gathered = math.prod(axis.outputs for axis in axes) * ceil_div(terms(axes, thin), 16) * 16
+    gathered = math.prod(axis.outputs for axis in axes) * ceil_div(filter_k(axes, thin), 16) * 16
     return ceil_div(tiles, gpu.sms) * gathered * (1 / WARP + 4 * 32 * blocks / gpu.tensor_flops)
 
 
 def channel_blocks(channels: int) -> list[int]:
-    """Of 32, in one tile: those counts that waste least, largest first."""
+    """How many blocks of 32 channels a tile may have: least waste first, then largest first."""
     blocks = ceil_div(channels, 32)
     return sorted((3, 2, 1), key=lambda count: -blocks % count)

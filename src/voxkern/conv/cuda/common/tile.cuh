@@ -1,4 +1,4 @@
-// Sizes that follow from the tile. epilogue.py lists what config.cuh defines, and tile.py mirrors the byte counts.
+// Sizes that follow from the tile. tile.py mirrors them, and with epilogue.py supplies config.cuh.
 #pragma once
 #include "activate.cuh"
 #include "numbers.cuh"

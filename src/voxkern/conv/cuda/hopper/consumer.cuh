@@ -1,4 +1,4 @@
-// A multiplying warpgroup. It owns every other pillar of an item, and shares the weights.
+// A consumer warpgroup. It multiplies every other tile column of a work tile, and shares the weights.
 #pragma once
 #include "epilogue.cuh"
 #include "halo_rings.cuh"
@@ -14,61 +14,61 @@ struct Consumer {
   const volatile bool& has_scales;  // in shared memory, as no register is free
 
   DEVICE void run() {
-    Accumulators sums;
+    Accumulators acc;
     for (int index = blockIdx.x; index < schedule.work_tiles; index += gridDim.x) {
       const WorkTile work_tile = schedule.work_tile(index);
-      start<0>(sums, work_tile);
+      start<0>(acc, work_tile);
       if constexpr (MARCHING) {
-        march(sums, work_tile);
+        march(acc, work_tile);
       } else {
         // The choice is made around the whole loop: a branch between wgmmas makes ptxas drain them.
-        if (PATCHES > 1 && work_tile.tile_columns <= CONSUMERS) accumulate<1>(sums, work_tile.first_plane);
-        else accumulate<PATCHES>(sums, work_tile.first_plane);
-        finish<0>(sums, work_tile, work_tile.first_plane);
+        if (PATCHES > 1 && work_tile.tile_columns <= CONSUMERS) accumulate<1>(acc, work_tile.first_plane);
+        else accumulate<PATCHES>(acc, work_tile.first_plane);
+        finish<0>(acc, work_tile, work_tile.first_plane);
       }
     }
   }
 
   // Each input plane adds to three output planes at once, and completes the oldest.
   // The slots take turns in straight-line code: choosing one by a branch makes ptxas spill.
-  DEVICE void march(Accumulators& sums, const WorkTile& work_tile) {
-    start<1>(sums, work_tile);
-    start<2>(sums, work_tile);
+  DEVICE void march(Accumulators& acc, const WorkTile& work_tile) {
+    start<1>(acc, work_tile);
+    start<2>(acc, work_tile);
     int pass = first_pass(work_tile);
-    while (turn<0>(sums, work_tile, pass++) && turn<1>(sums, work_tile, pass++) && turn<2>(sums, work_tile, pass++)) {}
+    while (turn<0>(acc, work_tile, pass++) && turn<1>(acc, work_tile, pass++) && turn<2>(acc, work_tile, pass++)) {}
   }
 
-  // Returns whether the item has more passes.
+  // Runs one pass, and returns whether the work tile has more.
   template <int SLOT>
-  DEVICE bool turn(Accumulators& sums, const WorkTile& work_tile, int pass) {
-    accumulate<PATCHES>(sums, pass);
-    if (pass >= work_tile.first_plane) finish<SLOT>(sums, work_tile, pass);
-    start<SLOT>(sums, work_tile);
+  DEVICE bool turn(Accumulators& acc, const WorkTile& work_tile, int pass) {
+    accumulate<PATCHES>(acc, pass);
+    if (pass >= work_tile.first_plane) finish<SLOT>(acc, work_tile, pass);
+    start<SLOT>(acc, work_tile);
     return pass + 1 < work_tile.end_plane;
   }
 
   template <int SLOT>
-  DEVICE void start(Accumulators& sums, const WorkTile& work_tile) const {
-    epilogue.start<SLOT>(sums, work_tile.first_channel);
-    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(sums, work_tile.first_channel);
+  DEVICE void start(Accumulators& acc, const WorkTile& work_tile) const {
+    epilogue.start<SLOT>(acc, work_tile.first_channel);
+    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(acc, work_tile.first_channel);
   }
 
   template <int SLOT>
-  DEVICE void finish(Accumulators& sums, const WorkTile& work_tile, int plane) const {
-    if (SCALED && has_scales) epilogue.rescale<SLOT>(sums, work_tile.first_channel);
-    if constexpr (HAS_GAIN) epilogue.amplify<SLOT>(sums, work_tile.first_channel);
+  DEVICE void finish(Accumulators& acc, const WorkTile& work_tile, int plane) const {
+    if (SCALED && has_scales) epilogue.rescale<SLOT>(acc, work_tile.first_channel);
+    if constexpr (HAS_GAIN) epilogue.apply_gain<SLOT>(acc, work_tile.first_channel);
     Rounded pairs;
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p) {
       const int tile_column = p * CONSUMERS + rank;
       if (tile_column < work_tile.tile_columns)
-        epilogue.finish<SLOT>(sums[p], epilogue.locate(schedule.patch(work_tile, tile_column), plane, work_tile.first_channel));
-      if constexpr (HAS_STATS) Epilogue::round<SLOT>(sums[p], pairs[p]);
+        epilogue.finish<SLOT>(acc[p], epilogue.locate(schedule.patch(work_tile, tile_column), plane, work_tile.first_channel));
+      if constexpr (HAS_STATS) Epilogue::round<SLOT>(acc[p], pairs[p]);
     }
     if constexpr (HAS_STATS) write_partials(pairs, work_tile, plane);
   }
 
-  // For each image that the item reaches into, every warp writes a row. statistics.py finds them.
+  // For each image that the work tile reaches into, every warp writes a row. See statistics.py.
   template <typename T = Element>
   DEVICE void write_partials(const Rounded& pairs, const WorkTile& work_tile, int plane) const {
     const int last_image = schedule.patch(work_tile, work_tile.tile_columns - 1).image;
@@ -80,7 +80,8 @@ struct Consumer {
         const int tile_column = p * CONSUMERS + rank;
         const Patch patch = schedule.patch(work_tile, tile_column);
         const Pixels pixels = epilogue.locate(patch, plane, work_tile.first_channel);
-        if (tile_column < work_tile.tile_columns && patch.image == image) counted |= (pixels.has(0, 0) + 2 * pixels.has(1, 0)) << 2 * p;
+        if (tile_column < work_tile.tile_columns && patch.image == image)
+          counted |= (pixels.has(0, 0) + 2 * pixels.has(1, 0)) << 2 * p;
       }
       const i64 pass = ((i64(schedule.group(work_tile)) + image) * schedule.out_depth + plane) * PHASES + work_tile.phase;
       epilogue.write_partials<T>(pairs, counted, pass * CONSUMER_WARPS + threadIdx.x / WARP, work_tile.first_channel);
@@ -88,15 +89,15 @@ struct Consumer {
   }
 
   // One pass: for each input plane and block of channels, a plane's taps over the same halos.
-  // A patch with no pillar multiplies stale bytes, and is never stored.
+  // A patch with no tile column multiplies stale bytes, and is never stored.
   template <int ACTIVE>
-  DEVICE void accumulate(Accumulators& sums, int pass) {
+  DEVICE void accumulate(Accumulators& acc, int pass) {
     int steps = params.steps(pass);
     if (steps == 0) return;
 
     // One batch of wgmmas stays in flight, so its stages are released after the next is issued.
     u32 spent_halos = 0, spent_weights = 0;
-    pin(sums);
+    pin(acc);
 #pragma unroll 1
     do {
       halos.wait_full();
@@ -105,7 +106,7 @@ struct Consumer {
 #pragma unroll 1
       for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS) {
         weights.wait_full();
-        multiply<ACTIVE>(sums, shifted(corner, tap_offset(tap)),
+        multiply<ACTIVE>(acc, shifted(corner, tap_offset(tap)),
                          matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
         wgmma_wait<1>();
         release(spent_weights);
@@ -119,11 +120,11 @@ struct Consumer {
     wgmma_wait<0>();
     release(spent_weights);
     release(spent_halos);
-    pin(sums);
+    pin(acc);
   }
 
   template <int ACTIVE, int PATCH_STRIDE = CONSUMERS * HALO_STRIDE>
-  static DEVICE void multiply(Accumulators& sums, u64 pixels, u64 taps) {
+  static DEVICE void multiply(Accumulators& acc, u64 pixels, u64 taps) {
     wgmma_fence();
 #pragma unroll
     for (int tap = 0; tap < STAGE_TAPS; ++tap)
@@ -131,7 +132,7 @@ struct Consumer {
       for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
 #pragma unroll
         for (int p = 0; p < ACTIVE; ++p)
-          wgmma(sums[p], shifted(pixels, p * PATCH_STRIDE + tap_offset(tap) + byte),
+          wgmma(acc[p], shifted(pixels, p * PATCH_STRIDE + tap_offset(tap) + byte),
                 shifted(taps, tap * TAP_BYTES + byte));
     wgmma_commit();
   }

@@ -76,9 +76,9 @@ struct Patch {
   }
 };
 
-// Calls meet(value, output row, output column, tap) for each product of one plane.
-template <typename Meet>
-DEVICE void for_each_product(const Element* halo, Meet meet) {
+// Calls visit(value, output row, output column, tap) for each multiplication in one plane.
+template <typename Visit>
+DEVICE void for_each_fma(const Element* halo, Visit visit) {
 #pragma unroll
   for (int row = 0; row < Height::INPUTS; ++row) {
     float values[Width::INPUTS];
@@ -93,7 +93,7 @@ DEVICE void for_each_product(const Element* halo, Meet meet) {
       for (int tap = 0; tap < Width::TAPS; ++tap)
 #pragma unroll
         for (int x = 0; x < Width::OUTPUTS; ++x)
-          if (const int column = Width::input(x, tap); column >= 0) meet(values[column], y, x, tap_row * Width::TAPS + tap);
+          if (const int column = Width::input(x, tap); column >= 0) visit(values[column], y, x, tap_row * Width::TAPS + tap);
     }
   }
 }

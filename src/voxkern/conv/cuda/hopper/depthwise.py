@@ -6,11 +6,7 @@ from voxkern.conv.cuda.common.geometry import DirectArguments, tiles_argument
 from voxkern.conv.cuda.common.limits import unsupported_size
 from voxkern.conv.cuda.hopper.depthwise_tile import DepthwiseLayer, DepthwiseTile, best_tile, tiles
 from voxkern.conv.cuda.hopper.launch import source
-from voxkern.conv.operands import (
-    MAX_GAP_BYTES_BESIDE_SPLITS,
-    KernelOperands,
-    gap_bytes,
-)
+from voxkern.conv.operands import MAX_GAP_BYTES_BESIDE_SPLITS, KernelOperands, gap_bytes
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
 from voxkern.runtime.cuda.launch import CudaLaunch
@@ -31,10 +27,8 @@ def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> str | None:
         return f"takes no groups of {layer.group_in} inputs and {layer.group_out} outputs"
     read = problem[:2] if isinstance(problem, WgradProblem) else [problem.input]
     gaps = sum(gap_bytes(operand.shape, layer.dtype) for operand in read)
-    if (
-        gaps > MAX_GAP_BYTES_BESIDE_SPLITS
-        or layer.tile_in_channels * layer.dtype.itemsize % VECTOR_BYTES
-    ):
+    is_ragged = layer.tile_in_channels * layer.dtype.itemsize % VECTOR_BYTES
+    if is_ragged or gaps > MAX_GAP_BYTES_BESIDE_SPLITS:
         return "takes this layer only with channels in whole 16-byte vectors"
     if not any(tiles(layer)):
         return "has no tile for so large a filter, stride or dilation"
@@ -58,7 +52,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: DepthwiseTile | None = None) 
         tiles_argument(tile.counts, splits, volume.params),
     )
     settings = tile.settings | geometry.forward_settings(tile.axes, problem)
-    code = source("depthwise", "", HAS_RESIDUAL=bool(problem.residual), **settings)
+    code = source("depthwise", HAS_RESIDUAL=bool(problem.residual), **settings)
     launch = CudaLaunch(code, tile.layer.parts * splits, tile.threads, tile.shared_bytes, arguments)
     return operands.finish(f"depthwise {tile}", launch)
 

@@ -18,13 +18,13 @@ from voxkern.runtime.tensor_meta import ceil_div
 
 _PATCHES = (2, 4, 8), (2, 4, 4), (1, 8, 8), (1, 7, 7), (1, 4, 8), (1, 4, 4), (1, 2, 4)
 _WARPS = (1, 4, 2), (2, 2, 2), (8, 1, 1), (1, 2, 2)
-_MAX_UNROLLED_PRODUCTS = 2800  # past which the loop outgrows the instruction cache
-_MAX_UNROLLED_PAIRS = 26_000  # of an input and an output. The compiler leaves more in a loop.
+_MAX_UNROLLED_FMAS = 2800  # past which the loop outgrows the instruction cache
+_MAX_UNROLLED_PAIRS = 26_000  # (input, output) pairs. The compiler leaves more in a loop.
 _MAX_STAGES = 8
 
 
 class DepthwiseLayer(NamedTuple):
-    """What a tile depends on, of a 3D problem."""
+    """The parts of a 3D forward or wgrad problem that the choice of a tile depends on."""
 
     params: ConvParams
     filter_size: tuple[int, ...]
@@ -55,13 +55,13 @@ class DepthwiseLayer(NamedTuple):
 
     @property
     def block_filter(self) -> tuple[int, ...]:
-        """A lane has the registers for one plane of a large filter's gradient."""
+        """The taps that one block takes. In wgrad, registers hold one plane of a large filter."""
         split = self.is_wgrad and math.prod(self.filter_size) > 27
         return (1, *self.filter_size[1:]) if split else self.filter_size
 
     @property
     def parts(self) -> int:
-        """The blocks that share a split of the pixels."""
+        """How many blocks share one split of the pixels."""
         depth_tiles = self.filter_size[0] // self.block_filter[0]
         return self.channel_tiles * depth_tiles * (self.group_in if self.is_wgrad else 1)
 
@@ -122,12 +122,12 @@ class DepthwiseTile(NamedTuple):
 
     @property
     def _weight_bytes(self) -> int:
-        terms = self.layer.group_in * math.prod(self.layer.filter_size)
-        return 0 if self.layer.is_wgrad else terms * (WARP + 1) * 4
+        filter_k = self.layer.group_in * math.prod(self.layer.filter_size)
+        return 0 if self.layer.is_wgrad else filter_k * (WARP + 1) * 4
 
     @property
     def _total_bytes(self) -> int:
-        """The warps' parts of a gradient, which pass through the ring at the end."""
+        """The size of the warps' wgrad accumulators, which pass through the ring at the end."""
         taps = math.prod(self.layer.block_filter)
         return self.layer.is_wgrad * math.prod(self.warps) * taps * WARP * 4
 
@@ -145,7 +145,7 @@ class DepthwiseTile(NamedTuple):
         unrolled = (depth, height, width)[depth.outputs == 1 and not self.layer.is_wgrad :]
         held_taps = ceil_div(depth.outputs, depth.in_dilation) * height.taps * width.taps
         return (
-            math.prod(axis.products for axis in unrolled) <= _MAX_UNROLLED_PRODUCTS
+            math.prod(axis.fmas for axis in unrolled) <= _MAX_UNROLLED_FMAS
             and math.prod(axis.inputs * axis.outputs for axis in unrolled) <= _MAX_UNROLLED_PAIRS
             and math.prod(self.patch) + held_taps + width.inputs <= 144  # registers
             and max(self.input_box) <= MAX_BOX_SIDE
@@ -161,9 +161,9 @@ class DepthwiseTile(NamedTuple):
         layer, (depth, height, width) = self.layer, self.axes
         planes = min(depth.inputs, depth.outputs * depth.taps)
         loads = 2 * height.inputs * width.inputs + height.taps * width.taps + 20
-        products = depth.products * height.products * width.products
+        fmas = depth.fmas * height.fmas * width.fmas
         members = 1 if layer.is_wgrad else layer.group_in
-        instructions = members * (products + planes * loads) + 4 * math.prod(self.patch) + 100
+        instructions = members * (fmas + planes * loads) + 4 * math.prod(self.patch) + 100
         loaded = planes * math.prod(self.input_box)
         loaded += layer.is_wgrad * depth.outputs * math.prod(self.gradient_box)
         loop, sms = gpu.loops["depthwise"], gpu.sms
@@ -176,9 +176,8 @@ class DepthwiseTile(NamedTuple):
 
 def tiles(layer: DepthwiseLayer) -> Iterator[DepthwiseTile]:
     for patch, warps in itertools.product(_PATCHES, _WARPS):
-        sharing = (
-            DepthwiseTile(layer, patch, warps, n) for n in range(8 // math.prod(warps), 0, -1)
-        )
+        residents = range(8 // math.prod(warps), 0, -1)
+        sharing = (DepthwiseTile(layer, patch, warps, n) for n in residents)
         if tile := next(filter(DepthwiseTile.is_legal, sharing), None):
             yield tile
 

@@ -1,5 +1,5 @@
-// The weight gradient of depthwise.cu: the same products, with the taps as the sums.
-// A lane holds its patch of the gradient in registers while the input's planes stream past.
+// The wgrad of depthwise.cu: the same multiplications, with an accumulator for each tap.
+// A lane holds its patch of the output's gradient in registers while the input's planes stream past.
 // A block takes one input channel of each group, and Depth::TAPS of the filter's planes.
 #include "depthwise.cuh"
 
@@ -8,7 +8,7 @@ constexpr int GRADIENT_BYTES = IMAGES * GRADIENT_HEIGHT * GRADIENT_WIDTH * WARP 
 constexpr int DEPTH_TILES = FILTER_DEPTH / Depth::TAPS;
 static_assert(GRADIENT_BYTES <= STAGE_BYTES);
 
-using Slopes = float[Depth::OUTPUTS][Height::OUTPUTS][Width::OUTPUTS];
+using Gradients = float[Depth::OUTPUTS][Height::OUTPUTS][Width::OUTPUTS];
 
 // Blocks that run together share their pixels in L2.
 struct Block {
@@ -33,8 +33,8 @@ DEVICE void load(Planes ring, const TensorMap& input, const TensorMap& gradient,
   }
 }
 
-DEVICE void add_tile(float (&sums)[TAPS], Planes& ring, const unsigned char* shared, Patch patch, int member) {
-  Slopes slopes;
+DEVICE void add_tile(float (&acc)[TAPS], Planes& ring, const unsigned char* shared, Patch patch, int member) {
+  Gradients dy;
   const int first_row = patch.image * GRADIENT_HEIGHT + patch.down * Height::OUTPUTS;
   const int corner = (first_row * GRADIENT_WIDTH + patch.across * Width::OUTPUTS) * WARP + lane_index();
 #pragma unroll
@@ -43,22 +43,22 @@ DEVICE void add_tile(float (&sums)[TAPS], Planes& ring, const unsigned char* sha
 #pragma unroll
     for (int y = 0; y < Height::OUTPUTS; ++y)
 #pragma unroll
-      for (int x = 0; x < Width::OUTPUTS; ++x) slopes[z][y][x] = pixels[(y * GRADIENT_WIDTH + x) * WARP].to_float();
+      for (int x = 0; x < Width::OUTPUTS; ++x) dy[z][y][x] = pixels[(y * GRADIENT_WIDTH + x) * WARP].to_float();
     release(ring);
   }
 #pragma unroll
   for (int plane = 0; plane < Depth::INPUTS; ++plane) {
     if (!Depth::is_read(plane)) continue;
-    for_each_product(wait_for(ring, shared) + patch.corner() + member, [&](float value, int y, int x, int tap) {
+    for_each_fma(wait_for(ring, shared) + patch.corner() + member, [&](float value, int y, int x, int tap) {
 #pragma unroll
       for (int z = 0; z < Depth::OUTPUTS; ++z)
-        if (const int depth = Depth::tap(plane, z); depth >= 0) sums[depth * PLANE_TAPS + tap] += value * slopes[z][y][x];
+        if (const int depth = Depth::tap(plane, z); depth >= 0) acc[depth * PLANE_TAPS + tap] += value * dy[z][y][x];
     });
     release(ring);
   }
 }
 
-// `splits` is dense: split, out channel, depth, height, width, in channel.
+// `splits` holds the split-K partial results, dense: split, out channel, depth, height, width, in channel.
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise_wgrad(
     float* splits, const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
     const __grid_constant__ Tiles tiles, int channels) {
@@ -68,18 +68,18 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise
   const int warp = warp_index();
   if (warp == CONSUMER_WARPS) return load(ring, input, gradient, tiles, block);
 
-  // fp32 results would show the drift of one long sum, so there each tile's is added apart.
+  // fp32 results would show the drift of one long sum, so in fp32 each tile is summed on its own first.
   constexpr bool TWO_LEVELS = sizeof(Element) == 4;
   float totals[TAPS] = {};
 #pragma unroll 1
   for (int index = block.split; index < tiles.count; index += tiles.splits) {
-    float sums[TAPS] = {};
-    add_tile(TWO_LEVELS ? sums : totals, ring, shared, Patch(warp), block.member);
+    float acc[TAPS] = {};
+    add_tile(TWO_LEVELS ? acc : totals, ring, shared, Patch(warp), block.member);
 #pragma unroll
-    for (int tap = 0; tap < TAPS * TWO_LEVELS; ++tap) totals[tap] += sums[tap];
+    for (int tap = 0; tap < TAPS * TWO_LEVELS; ++tap) totals[tap] += acc[tap];
   }
 
-  sync_first_warps<CONSUMER_WARPS>();  // the ring is spent, and now holds each warp's totals
+  sync_first_warps<CONSUMER_WARPS>();  // the ring is now free to hold each warp's totals
   float* const staged = reinterpret_cast<float*>(shared) + lane_index();
   static_assert(CONSUMER_WARPS * TAPS * WARP * sizeof(float) <= Planes::DATA_BYTES);
 #pragma unroll

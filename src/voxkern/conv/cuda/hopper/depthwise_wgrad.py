@@ -11,11 +11,9 @@ from voxkern.conv.cuda.hopper.depthwise import box_map
 from voxkern.conv.cuda.hopper.depthwise import unsupported as unsupported
 from voxkern.conv.cuda.hopper.depthwise_tile import DepthwiseTile, best_tile
 from voxkern.conv.cuda.hopper.launch import source
-from voxkern.conv.operands import (
-    in_channel_vectors,
-)
+from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.problem import WgradProblem
-from voxkern.conv.split_k import add_split_k, max_splits
+from voxkern.conv.split_k import finish_wgrad, max_splits
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
 from voxkern.runtime.cuda.launch import CudaLaunch
 from voxkern.runtime.launch_plan import LaunchPlan
@@ -41,7 +39,6 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: DepthwiseTile | None = N
     volume, tile = problem.as_volume(), tile or best_tile(problem, gpu)
     splits = min(tile.splits(gpu.sms), max_splits(problem.weight))
     plan = LaunchPlan("hopper", volume.input, volume.gradient)
-    plan.kernel = f"depthwise_wgrad {tile} split-K {splits}"
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     arguments = _DepthwiseWgradArguments(
         box_map(input.layout, tile.input_box),
@@ -49,7 +46,6 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: DepthwiseTile | None = N
         (tiles_argument(tile.counts, splits, volume.params), c_int(volume.weight.shape[0])),
     )
     settings = tile.settings | geometry.wgrad_settings(tile.axes, problem.dtype)
-    code = source("depthwise_wgrad", "", FILTER_DEPTH=tile.layer.filter_size[0], **settings)
+    code = source("depthwise_wgrad", FILTER_DEPTH=tile.layer.filter_size[0], **settings)
     launch = CudaLaunch(code, tile.layer.parts * splits, tile.threads, tile.shared_bytes, arguments)
-    add_split_k(plan, plan.output(problem.weight), splits, launch, input, gradient)
-    return plan
+    return finish_wgrad(plan, problem, f"depthwise_wgrad {tile}", splits, launch, input, gradient)

@@ -1,4 +1,4 @@
-// TMA's im2col mode: the input pixels that one tap meets, for a run of the output's pixels.
+// TMA's im2col mode: the input pixels under one tap, for a run of the output's pixels.
 // A run goes on through rows and images, so no size is rounded up. gather.py mirrors the struct.
 #pragma once
 #include "numbers.cuh"
@@ -6,7 +6,7 @@
 
 constexpr int CLUSTER = 2;  // blocks that share the operand which is not gathered
 
-// For a stage that the producers of the whole cluster write to. Zero is no barrier.
+// Releases a stage that the producers of the whole cluster write to. Zero means no barrier.
 DEVICE void release_in_cluster(u32 empty) {
   if (empty && lane_index() < CLUSTER) barrier_arrive_in_block(empty, lane_index());
 }

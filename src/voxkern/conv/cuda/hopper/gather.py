@@ -1,4 +1,4 @@
-"""TMA's im2col mode: which layers it can gather, and how gather.cuh is told of one."""
+"""TMA's im2col mode: which layers it supports, and their tensor map and gather.cuh's struct."""
 
 import ctypes
 import math
@@ -24,7 +24,7 @@ class Im2colArgument(ctypes.Structure):
 
 
 class Im2col(NamedTuple):
-    """A 3D convolution, from the shapes of its weight and its output."""
+    """A 3D convolution as im2col sees it. `weight` and `output` are shapes."""
 
     params: ConvParams
     weight: Sequence[int]

@@ -6,7 +6,7 @@
 //        | |   patch: the  | |             and steps ten pixels between its groups of eight rows.
 //        | |  64 rows of a | |             So the input crosses L2 1.6 times per plane, not nine.
 //        | |     wgmma     | |
-//        | +---------------+ |             Patches are loaded apart, so a tile may take them from any
+//        | +---------------+ |             Patches are loaded singly, so a tile may take them from any
 //        +-------------------+             rows or images: only the 8x8 grid rounds a size up.
 //
 // From 96 output channels up, tensor cores are the bound. Below that it is shared memory, which

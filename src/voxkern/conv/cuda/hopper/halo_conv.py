@@ -73,9 +73,7 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
     ):
         return "upsamples rows and columns only together, under a 3x3 filter padded alike"
     if not tiles(problem):
-        return (
-            "has no tile that suits the channels of these groups, or of this cat, shuffle or norm"
-        )
+        return "has no tile for the channels of these groups, or of this cat, shuffle or norm"
     if _max_work_tiles(Work.of(problem)) > MAX_COUNT:
         return "counts this layer's patches in 32 bits, and they are too many"
     return problem.unsupported_join
@@ -87,16 +85,13 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     skipped = sum(max(pad, 0) for pad in pads) / (work.filter_depth * work.out_size[0])
     cycles = schedule(problem, gpu, None).cycles * max(1 - skipped, 1 / 3)
     is_ragged = work.out_channels % 8 or work.pixel_bytes % VECTOR_BYTES
-    return Cost(
-        "halo_conv",
-        cycles,
-        "ragged" if is_ragged else "1x1" * (work.filter_side == work.filter_depth == 1),
-    )
+    regime = "ragged" if is_ragged else "1x1" * (work.filter_side == work.filter_depth == 1)
+    return Cost("halo_conv", cycles, regime)
 
 
 @functools.lru_cache(maxsize=1)  # `cost` and `launches` both ask
 def schedule(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None) -> Schedule:
-    """The fastest with the given tile, or with any."""
+    """The fastest schedule with the given tile, or with any tile if that is None."""
     work, loop = Work.of(problem), gpu.loops["halo_conv"]
     return min(
         min(tile_schedules(work, each, gpu.sms, functools.partial(_pass_cycles, loop, work, each)))
@@ -125,9 +120,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> L
         operands.copy_with_border()
     operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
 
-    launch = halo_launch(
-        operands.problem, operands.weight.layout, Work.of(problem), chosen, gpu.sms
-    )
+    launch = halo_launch(operands.problem, operands.weight.layout, chosen, gpu.sms)
     name = f"halo_conv {chosen.tile}" + " with rms_norm" * (problem.rms_norm is not None)
     if not problem.grouping:
         return operands.finish(name, launch, operands.scales, None)
@@ -154,7 +147,7 @@ def tiles(problem: Problem) -> list[WgmmaTile]:
 
 
 def _max_work_tiles(work: Work) -> int:
-    """Of any tile's schedule."""
+    """An upper bound on the work tiles of any schedule."""
     channel_tiles = ceil_div(work.out_channels, min(tile.out_channels for tile in TILES))
     return work.tile_columns * work.out_size[0] * work.phases * channel_tiles
 
@@ -167,12 +160,13 @@ def _divides_groups(tile: WgmmaTile, problem: Problem) -> bool:
 
 
 def _needs_border(volume: Problem) -> bool:
-    """The kernel replicates rows and columns alike, and only from an edge within a 3x3 halo."""
+    """Whether the padding of rows and columns must be written out in a copy of the input.
+
+    The fix-up warps pad rows and columns alike, and only from an edge within a 3x3 halo.
+    """
     padding, replicate = volume.params.padding[1:], volume.params.replicate[1:]
-    side = volume.weight.shape[3]
-    if "reflect" in (modes := volume.params.modes[1:]) and (
-        side != 3 or "replicate" in modes or max(map(max, padding)) > 1
-    ):
+    side, modes = volume.weight.shape[3], volume.params.modes[1:]
+    if "reflect" in modes and (side != 3 or "replicate" in modes or max(map(max, padding)) > 1):
         return True
     return any(replicate) and any(
         side > 3 or max(sides) >= (side if replicated else 1)
@@ -188,6 +182,6 @@ def _bordered_bytes(volume: Problem) -> int:
 
 
 def _room_for_a_copy(volume: Problem) -> int:
-    """A channels-last result needs no copy of its own."""
+    """The scratch bytes allowed for a padded input. A channels-last output leaves it more."""
     elements = math.prod(volume.joined_shape) + volume.is_channels_last * volume.output().numel
     return elements * volume.dtype.itemsize + MAX_GAP_BYTES

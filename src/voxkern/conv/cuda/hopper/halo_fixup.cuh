@@ -1,5 +1,5 @@
-// Replicate and reflect padding within a plane. TMA pads only with zeros, so the loading warpgroup's
-// spare warps copy each image's pixels outwards in shared memory, between the load and the multiplies.
+// Replicate and reflect padding within a plane. TMA pads only with zeros, so the producer warpgroup's
+// spare warps copy each image's pixels outwards in shared memory, between the load and the wgmmas.
 #pragma once
 #include "halo_rings.cuh"
 

@@ -61,19 +61,18 @@ class _HaloArguments:
     ) -> tuple[Any, ...]:
         input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
         earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
-        residual_map = (
-            self.residual_map.at(residual) if self.residual_map and residual else input_map
-        )
+        residual_map = input_map
+        if self.residual_map and residual:
+            residual_map = self.residual_map.at(residual)
         epilogue = Epilogue(output, residual, bias, scales, gain, shift, partials, *self.epilogue)
         maps = input_map, earlier_map, weight_map, residual_map
         return *maps, epilogue, self.schedule, self.params
 
 
-def halo_launch(
-    problem: Problem, weight: TensorMeta, work: Work, schedule: Schedule, sms: int
-) -> CudaLaunch:
+def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: int) -> CudaLaunch:
     """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
     tile, params, residual = schedule.tile, problem.params, problem.residual
+    work = Work.of(problem)
     depth, height, width = work.out_size
     scheduler = _Schedule(
         channel_tiles=Divisor.of(ceil_div(work.out_channels, tile.out_channels)),
@@ -104,11 +103,12 @@ def halo_launch(
     row_stride = rows * width * columns * channels
     shuffle = Shuffle(*map(Divisor.of, (channels, columns, rows)), planes, row_stride)
     scalars = problem.activation.slope, *(problem.rms_norm or (0.0, 0.0)), prefetches
+    patch_box = tile.out_channels, PATCH, PATCH, 1
     arguments = _HaloArguments(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
         _weight_map(weight, work, tile),
-        _patch_map(residual, tile) if residual and prefetches else None,
+        volume_map(residual, patch_box, swizzled=False) if residual and prefetches else None,
         (*problem.output().shape[1:], *scalars, shuffle),
         scheduler,
         params_struct,
@@ -122,7 +122,7 @@ def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
 
 
 def _stages(tile: WgmmaTile) -> tuple[int, int]:
-    """Of halos and of weights. One warp loads both in order, so the shorter lead counts."""
+    """The stages of the halo and weight rings. One warp fills both, so the shorter lead counts."""
     halos = weights = 2
     while halos < _MAX_HALO_STAGES:
         halos_lead = (halos - 1) * tile.plane_taps > (weights - 1) * tile.stage_taps
@@ -145,20 +145,16 @@ def _halo_map(input: TensorMeta, tile: WgmmaTile) -> TensorMap:
     return volume_map(input, (tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1))
 
 
-def _patch_map(residual: TensorMeta, tile: WgmmaTile) -> TensorMap:
-    return volume_map(residual, (tile.out_channels, PATCH, PATCH, 1), swizzled=False)
-
-
 def _weight_map(weight: TensorMeta, work: Work, tile: WgmmaTile) -> TensorMap:
-    """Channels-last, with whole vectors for each tap, and the folded filters one after another."""
+    """Map a channels-last weight, with whole vectors per tap, and folded filters back to back."""
     rows, in_channels = weight.shape[:2]
     tap = ceil_div(in_channels, weight.vector) * weight.vector
     plane = tile.plane_taps * tap
-    terms, filters = work.filter_depth * plane, rows // work.out_channels
+    filter_k, filters = work.filter_depth * plane, rows // work.out_channels
     box_taps = 1 if tile.marching else tile.stage_taps
     return TensorMap(
         weight.dtype,
         sizes=(in_channels, work.out_channels, work.filter_depth, tile.plane_taps, filters),
-        strides=(terms, plane, tap, terms * work.out_channels),
+        strides=(filter_k, plane, tap, filter_k * work.out_channels),
         box=(tile.pixel_bytes // weight.dtype.itemsize, tile.out_channels, 1, box_taps, 1),
     )

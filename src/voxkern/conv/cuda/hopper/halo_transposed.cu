@@ -1,10 +1,10 @@
-// A transposed convolution of stride 2 from at most 128 bytes of channels, which is also the input
-// gradient (dgrad) of a U-Net's first strided layer. Channels-last, for sm_90a. Bound by memory.
+// A transposed convolution of stride 2 from at most 128 bytes of channels, which is also the dgrad
+// of a U-Net's first strided layer. Channels-last, for sm_90a. Bound by memory.
 //
 //       the input's halo             the output's 8x8 cells
 //      +---------------+-+          +---+---+---             Cells and phases are as in
-//      | 8x8 pixels    | |          |0 1|0 1|                im2col_transposed.cu. Each tap adds
-//      |               | |    ->    |2 3|2 3|  ...           one shift of the halo to the sums of
+//      | 8x8 pixels    | |          |0 1|0 1|                im2col_transposed.cu. Each tap adds one
+//      |               | |    ->    |2 3|2 3|  ...           shift of the halo to the accumulators of
 //      +---------------+ |          +---+---+---             one phase.
 //      +-----------------+
 //
@@ -19,7 +19,7 @@
 struct Axis {
   int stride, taps, lag;  // `lag` is the padding modulo the stride
 
-  // Of the output's pixels that a tap adds to, in their cells, and of the input's, from those cells.
+  // The place in its cell of the output that a tap adds to, and the input's offset from that cell.
   constexpr DEVICE int place(int tap) const { return (lag + tap * (stride - 1)) % stride; }
   constexpr DEVICE int offset(int tap) const { return (tap - lag + place(tap)) / stride; }
 };
@@ -64,13 +64,13 @@ DEVICE void load(const Halo& halo, const TensorMap& input, const Work& work, int
   __syncwarp();
 }
 
-// All the taps that add to the planes at this place in their cells.
-DEVICE void multiply(Accumulators& sums, const Halo& halo, const Weights& weights, int place) {
+// Runs all the taps that add to the output planes at this `place` in their cells.
+DEVICE void multiply(Accumulators& acc, const Halo& halo, const Weights& weights, int place) {
   constexpr Axis deep = DEEP, down = DOWN, across = ACROSS;  // device code cannot refer to the host's
   // The shuffles keep the compiler from working out every descriptor once, and spilling them.
   const u64 pixels = matrix_descriptor<PIXEL_BYTES>(__shfl_sync(~0u, halo.stage(), 0), ROW_BYTES);
   const u64 taps = matrix_descriptor<PIXEL_BYTES>(__shfl_sync(~0u, weights.stage(), 0), 8 * PIXEL_BYTES);
-  pin(sums);
+  pin(acc);
   wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < PIXEL_BYTES; byte += 32)
@@ -79,11 +79,11 @@ DEVICE void multiply(Accumulators& sums, const Halo& halo, const Weights& weight
       const int x = tap % across.taps, y = tap / across.taps % down.taps, z = tap / across.taps / down.taps;
       const int shift = deep.offset(z) * PLANE_BYTES + down.offset(y) * ROW_BYTES + across.offset(x) * PIXEL_BYTES;
       if (deep.place(z) == place)
-        wgmma(sums[down.place(y) * STEP + across.place(x)], shifted(pixels, shift + byte), shifted(taps, tap * TAP_BYTES + byte));
+        wgmma(acc[down.place(y) * STEP + across.place(x)], shifted(pixels, shift + byte), shifted(taps, tap * TAP_BYTES + byte));
     }
   wgmma_commit();
   wgmma_wait<0>();
-  pin(sums);
+  pin(acc);
 }
 
 extern "C" __global__ __launch_bounds__(WARPGROUPS * WARPGROUP, 1) void halo_transposed(
@@ -125,13 +125,13 @@ extern "C" __global__ __launch_bounds__(WARPGROUPS * WARPGROUP, 1) void halo_tra
         if (plane >= epilogue.depth) pixels.rows = 0;
         return pixels;
       };
-      Accumulators sums;
-      epilogue.start<0>(sums, first_channel);
+      Accumulators acc;
+      epilogue.start<0>(acc, first_channel);
       if (epilogue.residual)  // first, so that all of its loads are in flight together, and with the halo's
 #pragma unroll
-        for (int phase = 0; phase < PHASES; ++phase) epilogue.add_residual(sums[phase], locate(phase));
+        for (int phase = 0; phase < PHASES; ++phase) epilogue.add_residual(acc[phase], locate(phase));
       if (place == 0) halo.wait_full();
-      multiply(sums, halo, weights, place);
+      multiply(acc, halo, weights, place);
       if (place == DEEP.stride - 1) {
         if (elect_one()) barrier_arrive(halo.empty());
         halo.advance();
@@ -140,7 +140,7 @@ extern "C" __global__ __launch_bounds__(WARPGROUPS * WARPGROUP, 1) void halo_tra
 #pragma unroll
       for (int phase = 0; phase < PHASES; ++phase)
 #pragma unroll
-        for (int index = 0; index < VECTORS; ++index) epilogue.store(index, sums[phase], {}, locate(phase));
+        for (int index = 0; index < VECTORS; ++index) epilogue.store(index, acc[phase], {}, locate(phase));
     }
   }
 }

@@ -1,17 +1,17 @@
-// The weight gradient of a filter that is 3x3 in each plane, at stride 1 or 2, channels-last, for sm_90a.
+// The wgrad of a filter that is 3x3 in each plane, at stride 1 or 2, channels-last, for sm_90a.
 //
-// Pixels are the summed axis, so both operands are transposed, and a descriptor's step from one
+// Pixels are the GEMM's K, so both operands are transposed, and a descriptor's step from one
 // group of channels to the next is free to be a step in space:
 //
 //                              gradient, at three shifts along a row
 //                              +----------+----------+----------+
-//      input, at up to three   | tap 2    | tap 1    | tap 0    |    One wgmma sums two rows of
+//      input, at up to three   | tap 2    | tap 1    | tap 0    |    One wgmma takes two rows of
 //      shifts in depth and     +----------+----------+----------+    eight pixels, for three to
 //      height: 64 rows in all  | tap 5    | tap 4    | tap 3    |    nine taps at once.
 //                              +----------+----------+----------+
 //
-// So a chunk of each tensor is loaded once for all of a block's taps. A block keeps its sums in
-// registers over its whole split of the pixels, and another kernel adds the splits in order.
+// So a chunk of each tensor is loaded once for all of a block's taps. Split-K divides the chunks: a
+// block accumulates its whole split in registers, and another kernel adds the splits in order.
 //
 // At stride 2, rows and planes are only longer steps, but a wgmma's eight pixels must be neighbours.
 // So TMA loads the even columns apart from the odd ones. One kind meets the outer taps of a row, at
@@ -38,7 +38,7 @@ constexpr int GRADIENT_PLANE = CHUNK_ROWS * GRADIENT_ROW;
 constexpr int STAGE_BYTES = INPUT_BYTES + CHUNK_PLANES * GRADIENT_PLANE;
 
 using Chunks = Ring<STAGES, STAGE_BYTES>;
-using Sums = float[1][SIDE * OUT_CHANNELS / 2];
+using Accumulators = float[1][SIDE * OUT_CHANNELS / 2];
 
 // Chunks tile the gradient's planes and rows, and the input's columns.
 struct Work {
@@ -48,8 +48,8 @@ struct Work {
   int in_channels, out_channels, filter_depth;  // of the weight
   int pad_depth, pad_height, pad_width;
   Divisor group_outputs;
-  int depth_stride;   // it is STRIDE where a chunk has several planes
-  int last_tap_lead;  // from a chunk's first column to the gradient's that a row's last tap pairs it with
+  int depth_stride;   // equal to STRIDE where a chunk has several planes
+  int last_tap_lead;  // from a chunk's first column to the gradient column that a row's last tap pairs with it
 };
 
 struct Block {
@@ -96,24 +96,24 @@ DEVICE void load(const TensorMap& input, const TensorMap& gradient, const Work& 
 
 DEVICE u32 shift_offset(int shift) { return shift / SIDE * INPUT_PLANE + shift % SIDE * INPUT_ROW; }
 
-// Two rows of eight pixels. The sums are of a row's taps 2, 1, 0, or at stride 2 of its taps 2, 0, 1.
+// Multiplies two rows of eight pixels. `acc` holds a row's taps 2, 1, 0, or at stride 2 its taps 2, 0, 1.
 template <int COUNT>
-DEVICE void multiply(float (&sums)[COUNT], u64 input, u64 gradient, const Work& work) {
+DEVICE void multiply(float (&acc)[COUNT], u64 input, u64 gradient, const Work& work) {
   if constexpr (STRIDE == 1) {
-    wgmma(sums, input, gradient);
+    wgmma(acc, input, gradient);
   } else {
-    wgmma(reinterpret_cast<float(&)[COUNT / 3 * 2]>(sums), input, gradient);
-    wgmma(reinterpret_cast<float(&)[COUNT / 3]>(sums[COUNT / 3 * 2]), shifted(input, PARITY_BYTES),
+    wgmma(reinterpret_cast<float(&)[COUNT / 3 * 2]>(acc), input, gradient);
+    wgmma(reinterpret_cast<float(&)[COUNT / 3]>(acc[COUNT / 3 * 2]), shifted(input, PARITY_BYTES),
           shifted(gradient, work.pad_width & 1 ? 0 : GRADIENT_PIXEL));
   }
 }
 
 // Rows of the wgmma past a warpgroup's last shift multiply other bytes, and are never stored.
-DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks ring) {
+DEVICE void accumulate(Accumulators& acc, int first_shift, const Work& work, Chunks ring) {
   const u32 first = shift_offset(first_shift);
   const u32 step = shift_offset(min(first_shift + 1, SHIFTS - 1)) - first;
   u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
-  pin(sums);
+  pin(acc);
 #pragma unroll 1
   for (int index = Block(work).split; index < work.chunks; index += work.splits, ring.advance()) {
     int planes = CHUNK_PLANES > 1 ? min(CHUNK_PLANES, work.out_depth - Chunk(work, index).plane) : 1;
@@ -125,7 +125,7 @@ DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks rin
       wgmma_fence();
 #pragma unroll
       for (int row = 0; row < CHUNK_ROWS; row += 2)
-        multiply(sums[0], shifted(input, row * STRIDE * INPUT_ROW), shifted(gradient, row * GRADIENT_ROW), work);
+        multiply(acc[0], shifted(input, row * STRIDE * INPUT_ROW), shifted(gradient, row * GRADIENT_ROW), work);
       wgmma_commit();
       wgmma_wait<1>();
       if (spent && elect_one()) barrier_arrive(spent);
@@ -135,19 +135,19 @@ DEVICE void accumulate(Sums& sums, int first_shift, const Work& work, Chunks rin
     spent = ring.empty();
   }
   wgmma_wait<0>();
-  pin(sums);
+  pin(acc);
 }
 
 // `splits` is dense: split, out channel, depth, height, width, in channel.
-DEVICE void store(float* splits, const Sums& sums, int first_shift, const Work& work) {
+DEVICE void store(float* splits, const Accumulators& acc, int first_shift, const Work& work) {
   const Block block(work);
   const int row = threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4;
   const int shift = first_shift + row / IN_CHANNELS;
   if (shift >= min(first_shift + OWN_SHIFTS, SHIFTS)) return;
   const int in_channel = block.in_channel + row % IN_CHANNELS;
   const int out_channel = block.out_channel + lane_index() % 4 * 2;
-  const int terms = work.filter_depth * SIDE * SIDE * work.in_channels;
-  splits += (i64(block.split) * work.out_channels + out_channel) * terms;
+  const int filter_k = work.filter_depth * SIDE * SIDE * work.in_channels;
+  splits += (i64(block.split) * work.out_channels + out_channel) * filter_k;
   splits += (block.depth_tap * SIDE + shift) * SIDE * work.in_channels + in_channel;
 #pragma unroll
   for (int i = 0; i < SIDE * OUT_CHANNELS / 2; ++i) {
@@ -155,7 +155,7 @@ DEVICE void store(float* splits, const Sums& sums, int first_shift, const Work& 
     const int tap = STRIDE == 1 ? SIDE - 1 - third : (third + SIDE - 1) % SIDE;
     const int more_in = i / 2 % 2 * 8, more_out = column % OUT_CHANNELS;
     if (in_channel + more_in < work.in_channels && out_channel + more_out < work.out_channels)
-      splits[more_out * terms + tap * work.in_channels + more_in] = sums[0][i];
+      splits[more_out * filter_k + tap * work.in_channels + more_in] = acc[0][i];
   }
 }
 
@@ -170,8 +170,8 @@ extern "C" __global__ __launch_bounds__((CONSUMER_WARPS + 1) * WARP, 1) void hal
     load(input, gradient, work, ring);
   } else {
     const int first_shift = warp * WARP / WARPGROUP * OWN_SHIFTS;
-    Sums sums = {};
-    accumulate(sums, first_shift, work, ring);
-    store(splits, sums, first_shift, work);
+    Accumulators acc = {};
+    accumulate(acc, first_shift, work, ring);
+    store(splits, acc, first_shift, work);
   }
 }

@@ -13,7 +13,7 @@ from voxkern.conv.cuda.common.limits import unsupported_size
 from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, WgradArguments, source, wgmma_cycles
 from voxkern.conv.operands import MAX_GAP_BYTES_BESIDE_SPLITS, gap_bytes, in_channel_vectors
 from voxkern.conv.problem import WgradProblem
-from voxkern.conv.split_k import SplitK, add_split_k, split_counts
+from voxkern.conv.split_k import SplitK, finish_wgrad, split_counts
 from voxkern.runtime.cuda.hopper.tensor_map import volume_map
 from voxkern.runtime.cuda.hopper.wgmma import wgmma_header
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
@@ -51,7 +51,7 @@ class HaloWgradTile(NamedTuple):
 
     @property
     def input_box(self) -> tuple[int, ...]:
-        """At stride 2 it is loaded in two halves, of every other column."""
+        """The input pixels of one chunk. At stride 2, even and odd columns load separately."""
         planes = (self.chunk_planes - 1) * self.stride + self.depths
         rows = (self.chunk_rows - 1) * self.stride + 3
         return self.in_channels, _CHUNK_COLUMNS * self.stride, rows, planes
@@ -114,7 +114,7 @@ def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
 def schedule(
     problem: WgradProblem, gpu: GpuSpec, offered: Sequence[HaloWgradTile]
 ) -> SplitK[HaloWgradTile]:
-    """The fastest. Split-K divides the chunks."""
+    """The fastest tile and number of splits. Split-K divides the chunks."""
     volume = problem.as_volume()
     return min(
         SplitK(_cycles(volume, tile, splits, gpu), tile, splits)
@@ -141,7 +141,6 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = N
     _, tile, splits = schedule(problem, gpu, [tile] if tile else tiles(problem))
     volume = problem.as_volume()
     plan = LaunchPlan("hopper", volume.input, volume.gradient)
-    plan.kernel = f"halo_wgrad {tile} split-K {splits}"
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     out_channels, in_channels, filter_depth = volume.weight.shape[:3]
     weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
@@ -164,8 +163,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = N
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
         arguments=WgradArguments(*maps, work),
     )
-    add_split_k(plan, plan.output(problem.weight), splits, launch, input, gradient)
-    return plan
+    return finish_wgrad(plan, problem, f"halo_wgrad {tile}", splits, launch, input, gradient)
 
 
 def tile_source(tile: HaloWgradTile, dtype: torch.dtype) -> Source:
@@ -180,18 +178,14 @@ def _weight_tiles(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
 
 
 def _read_size(volume: WgradProblem) -> list[int]:
-    """A stride may leave the input's last pixels unread, and a NaN there must meet no zero."""
-    params, sizes = volume.params, (layout.shape[2:] for layout in volume[:3])
-    return [
-        min(size, (outputs - 1) * stride + taps - before)
-        for size, outputs, taps, stride, before in zip(
-            *sizes, params.stride, params.before, strict=True
-        )
-    ]
+    """The input's extent that the layer reads. A NaN beyond it must not be multiplied by zero."""
+    sizes = (layout.shape[2:] for layout in volume[:3])
+    axes = zip(*sizes, volume.params.stride, volume.params.before, strict=True)
+    return [min(size, (out - 1) * stride + taps - pad) for size, out, taps, stride, pad in axes]
 
 
 def _chunks(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
-    """Across, down, deep, and in images."""
+    """How many chunks there are across, down, deep, and along the batch."""
     images, _, depth, height, _ = volume.gradient.shape
     across = ceil_div(_read_size(volume)[2], _CHUNK_COLUMNS * tile.stride)
     return across, ceil_div(height, tile.chunk_rows), ceil_div(depth, tile.chunk_planes), images

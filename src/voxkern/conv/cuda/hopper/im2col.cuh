@@ -1,5 +1,5 @@
-// What the two kernels that multiply gathered runs of pixels by a weight share: their ring of stages,
-// both of its ends, and the roles of the warps. im2col_conv.py mirrors the byte counts.
+// What im2col_conv.cu and im2col_transposed.cu share: their ring of stages, its producer and consumer
+// loops, and the roles of the warps. im2col_conv.py mirrors the byte counts.
 #pragma once
 #include "consumer.cuh"
 #include "gather.cuh"
@@ -29,15 +29,15 @@ DEVICE void load_tap(Stages& ring, const TensorMap& input, const TensorMap& weig
   }
 }
 
-DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
+DEVICE void accumulate(Accumulators& acc, Stages& ring, u32 rank, int steps) {
   u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
-  pin(sums);
+  pin(acc);
 #pragma unroll 1
   do {
     ring.wait_full();
     const u32 pixels = ring.stage() + rank % PIXEL_SHARES * HALO_STRIDE;
     const u32 weights = ring.stage() + RUN_BYTES + rank / PIXEL_SHARES * TAP_BYTES;
-    Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(sums, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
+    Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(acc, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
                                                             matrix_descriptor<PIXEL_BYTES>(weights, 8 * PIXEL_BYTES));
     wgmma_wait<1>();
     release_in_cluster(spent);
@@ -46,7 +46,7 @@ DEVICE void accumulate(Accumulators& sums, Stages& ring, u32 rank, int steps) {
   } while (--steps);
   wgmma_wait<0>();
   release_in_cluster(spent);
-  pin(sums);
+  pin(acc);
 }
 
 // The first of a lane's two pixels in a consumer's patch `p`. The second is eight further on.

@@ -29,27 +29,11 @@ from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import SM90, GpuSpec, MainLoop
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
-TILES = tuple(
-    WgmmaTile(*sizes, side=1)
-    for sizes in (
-        (32, 2, 64),
-        (64, 1, 128),
-        (64, 2, 64),
-        (64, 2, 128),
-        (96, 2, 64),
-        (96, 2, 128),
-        (128, 1, 128),
-        (128, 2, 64),
-        (128, 2, 128),
-        (128, 3, 128),
-        (160, 1, 128),
-        (160, 2, 128),
-        (192, 1, 128),
-        (192, 2, 128),
-        (256, 1, 128),
-    )
-)
-
+# (output channels, patches, bytes of input channels per stage)
+_NARROW = (32, 2, 64), (64, 1, 128), (64, 2, 64), (64, 2, 128), (96, 2, 64), (96, 2, 128)
+_MEDIUM = (128, 1, 128), (128, 2, 64), (128, 2, 128), (128, 3, 128)
+_WIDE = (160, 1, 128), (160, 2, 128), (192, 1, 128), (192, 2, 128), (256, 1, 128)
+TILES = tuple(WgmmaTile(*sizes, side=1) for sizes in _NARROW + _MEDIUM + _WIDE)
 _MAX_SPLITS = 9
 
 
@@ -95,7 +79,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
 
 @functools.lru_cache(maxsize=1)  # `cost` and `launches` both ask
 def schedule(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None) -> SplitK[WgmmaTile]:
-    """The fastest with the given tile, or with any. Split-K divides the taps."""
+    """The fastest tile (unless one is given) and number of splits. Split-K divides the taps."""
     work = Im2colWork.of(problem)
     plain = not (problem.residual or problem.gain) and problem.activation == IDENTITY
     most = min(max_splits(problem.output()), _MAX_SPLITS) if plain else 1
@@ -115,17 +99,9 @@ def launches(
     operands, work = KernelOperands("hopper", problem), Im2colWork.of(problem)
     operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
     gather, work_tiles = _gather(problem), work.tile_pairs(tile) * splits
-    runs = _Runs(
-        gather.argument(),
-        *map(Divisor.of, (work.channel_tiles(tile), splits)),
-        *(
-            work_tiles,
-            work.pixels,
-            work.channel_blocks(tile),
-            work.taps,
-            ceil_div(work.taps, splits),
-        ),
-    )
+    divisors = map(Divisor.of, (work.channel_tiles(tile), splits))
+    k_loop = work.channel_blocks(tile), work.taps, ceil_div(work.taps, splits)
+    runs = _Runs(gather.argument(), *divisors, work_tiles, work.pixels, *k_loop)
     clusters = min(work_tiles, gpu.sms // CLUSTER)
     launch = launch_of(tile_source(tile, problem), tile, operands.problem, gather, runs, clusters)
     name = f"im2col_conv {tile_name(tile)}" + f" split-K {splits}" * (splits > 1)
@@ -140,7 +116,7 @@ def launch_of(
     work: ctypes.Structure,
     clusters: int,
 ) -> CudaLaunch:
-    """For either kernel of im2col.cuh."""
+    """Build the launch of im2col_conv.cu or im2col_transposed.cu."""
     out_channels, in_channels, *size = volume.weight.shape
     block, taps = tile.pixel_bytes // volume.dtype.itemsize, math.prod(size)
     weight_map = TensorMap(
@@ -150,13 +126,9 @@ def launch_of(
         box=(block, tile_channels(tile) // CLUSTER, 1),
     )
     input_map = gather.input_map(volume.input, block, tile_pixels(tile))
-    return CudaLaunch(
-        code,
-        blocks=CLUSTER * clusters,
-        threads=THREADS,
-        shared_bytes=_stages(tile) * _stage_bytes(tile),
-        arguments=ForwardArguments.of(volume, input_map, weight_map, work),
-    )
+    arguments = ForwardArguments.of(volume, input_map, weight_map, work)
+    shared_bytes = _stages(tile) * _stage_bytes(tile)
+    return CudaLaunch(code, CLUSTER * clusters, THREADS, shared_bytes, arguments)
 
 
 def tile_source(tile: WgmmaTile, problem: Problem, kernel: str = "im2col_conv") -> Source:

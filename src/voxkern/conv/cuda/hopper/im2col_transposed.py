@@ -24,19 +24,10 @@ from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
-TILES = tuple(
-    WgmmaTile(*sizes, side=1)
-    for sizes in (
-        (16, 2, 64),
-        (32, 2, 64),
-        (32, 2, 128),
-        (64, 1, 128),
-        (64, 2, 128),
-        (96, 2, 128),
-        (128, 1, 128),
-        (128, 2, 128),
-    )
-)
+# (output channels, patches, bytes of input channels per stage)
+_NARROW = (16, 2, 64), (32, 2, 64), (32, 2, 128), (64, 1, 128), (64, 2, 128)
+_WIDE = (96, 2, 128), (128, 1, 128), (128, 2, 128)
+TILES = tuple(WgmmaTile(*sizes, side=1) for sizes in _NARROW + _WIDE)
 
 
 class PhasedSchedule(NamedTuple):
@@ -81,7 +72,7 @@ def best_schedule(problem: Problem, gpu: GpuSpec, tiles: Sequence[WgmmaTile]) ->
     def schedule(tile: WgmmaTile) -> PhasedSchedule:
         work_tiles, clusters = work.tile_pairs(tile) * phases, gpu.sms // CLUSTER
         while work_tiles > clusters and math.gcd(clusters, phases) > 1:
-            clusters -= 1  # so that each cluster meets every phase, and all take alike
+            clusters -= 1  # so that each cluster gets every phase, and all take equally long
         rounds = ceil_div(work_tiles, clusters)
         taps = max_taps + (rounds - 1) * work.taps / phases
         cycles = taps * im2col_conv.tap_cycles(loop, work, tile, work_tiles / clusters)
@@ -95,19 +86,12 @@ def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> L
     _, tile, clusters = best_schedule(problem, gpu, [tile] if tile else TILES)
     operands, work, gather = KernelOperands("hopper", problem), _work(problem), _gather(problem)
     operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
-    volume, phases = operands.problem, math.prod(problem.params.in_dilation)
-    cells = _Cells(
-        gather.argument(),
-        *(
-            _PhasedAxis(Divisor.of(axis.stride), axis.taps, axis.lag, axis.size)
-            for axis in axes_of(problem)
-        ),
-        Divisor.of(work.channel_tiles(tile)),
-        *(work.tile_pairs(tile) * phases, work.pixels, work.channel_blocks(tile)),
-    )
-    launch = im2col_conv.launch_of(
-        tile_source(tile, problem), tile, volume, gather, cells, clusters
-    )
+    axes = (_PhasedAxis(Divisor.of(a.stride), a.taps, a.lag, a.size) for a in axes_of(problem))
+    work_tiles = work.tile_pairs(tile) * math.prod(problem.params.in_dilation)
+    counts = work_tiles, work.pixels, work.channel_blocks(tile)
+    cells = _Cells(gather.argument(), *axes, Divisor.of(work.channel_tiles(tile)), *counts)
+    code = tile_source(tile, problem)
+    launch = im2col_conv.launch_of(code, tile, operands.problem, gather, cells, clusters)
     return operands.finish(f"im2col_transposed {im2col_conv.tile_name(tile)}", launch)
 
 

@@ -1,16 +1,16 @@
-// The weight gradient of any dense filter, stride and dilation, channels-last, for sm_90a.
+// The wgrad of any dense filter, stride and dilation, channels-last, for sm_90a.
 //
 //                           output channels: the gradient, half loaded by each block for both
 //                          +-------------------------------------+
 //      tap 0, channels 0+  |                                     |  \
 //      tap 0, channels 64+ |                                     |  / block 0    A slice is 64 channels
-//      tap 1, channels 0+  |    summed over runs of 64 pixels    |  \            of one tap, which
+//      tap 1, channels 0+  |      K: runs of 64 pixels each      |  \            of one tap, which
 //      tap 1, channels 64+ |                                     |  / block 1    TMA gathers.
 //                          +-------------------------------------+
 //
-// The halo kernel loads less, but its wgmmas are at most 96 wide and its chunks overhang small
-// images. Here they are up to 256 wide, and a run goes on through rows and images. A block keeps its
-// sums in registers over its whole split of the runs, and another kernel adds the splits in order.
+// halo_wgrad.cu loads less, but its wgmmas are at most 96 wide and its chunks overhang small images.
+// Here they are up to 256 wide, and a run goes on through rows and images. Split-K divides the runs:
+// a block accumulates its whole split in registers, and another kernel adds the splits in order.
 // im2col_wgrad.py generates config.cuh, and mirrors the byte counts and the struct.
 #include "gather.cuh"
 #include "ring.cuh"
@@ -24,7 +24,7 @@ constexpr int SLICES = CONSUMERS * OWN_SLICES, INPUT_BYTES = SLICES * SLICE_BYTE
 constexpr int STAGE_BYTES = INPUT_BYTES + OUT_CHANNELS / SLICE * SLICE_BYTES;
 
 using Runs = Ring<STAGES, STAGE_BYTES>;
-using Sums = float[OWN_SLICES][OUT_CHANNELS / 2];
+using Accumulators = float[OWN_SLICES][OUT_CHANNELS / 2];
 
 struct Work {
   Im2col gather;
@@ -69,10 +69,10 @@ DEVICE void load(Runs ring, const TensorMap& input, const TensorMap& gradient, c
   ring.wait_all_empty();
 }
 
-DEVICE void accumulate(Sums& sums, Runs ring, int own_slice, const Work& work) {
+DEVICE void accumulate(Accumulators& acc, Runs ring, int own_slice, const Work& work) {
   u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
   int run = Block(work).split;
-  pin(sums);
+  pin(acc);
 #pragma unroll 1
   do {
     const u64 input = matrix_descriptor<PIXEL_BYTES>(ring.stage() + own_slice * SLICE_BYTES, 8 * PIXEL_BYTES, SLICE_BYTES);
@@ -82,7 +82,7 @@ DEVICE void accumulate(Sums& sums, Runs ring, int own_slice, const Work& work) {
 #pragma unroll
     for (int at = 0; at < SLICE_BYTES; at += 16 * PIXEL_BYTES)
 #pragma unroll
-      for (int s = 0; s < OWN_SLICES; ++s) wgmma(sums[s], shifted(input, s * SLICE_BYTES + at), shifted(gradient, at));
+      for (int s = 0; s < OWN_SLICES; ++s) wgmma(acc[s], shifted(input, s * SLICE_BYTES + at), shifted(gradient, at));
     wgmma_commit();
     wgmma_wait<1>();
     release_in_cluster(spent);
@@ -91,24 +91,24 @@ DEVICE void accumulate(Sums& sums, Runs ring, int own_slice, const Work& work) {
   } while ((run += work.splits) < work.runs);
   wgmma_wait<0>();
   release_in_cluster(spent);
-  pin(sums);
+  pin(acc);
 }
 
 // `splits` is dense: split, out channel, tap, in channel. Both counts of channels are multiples of 8.
-DEVICE void store(float* splits, const float (&sums)[OUT_CHANNELS / 2], int slice, const Work& work) {
+DEVICE void store(float* splits, const float (&acc)[OUT_CHANNELS / 2], int slice, const Work& work) {
   const Block block(work);
   int tap = block.first_slice + slice;
   const int in_channel = work.tap_slices.split(tap) * SLICE + threadIdx.x % WARPGROUP / WARP * 16 + lane_index() / 4;
   if (tap >= work.taps) return;
-  const i64 terms = work.taps * work.in_channels;
-  splits += (i64(block.split) * work.out_channels + block.out_channel + lane_index() % 4 * 2) * terms;
+  const i64 filter_k = work.taps * work.in_channels;
+  splits += (i64(block.split) * work.out_channels + block.out_channel + lane_index() % 4 * 2) * filter_k;
   splits += tap * work.in_channels + in_channel;
 #pragma unroll
-  for (int column = 0; column < OUT_CHANNELS; column += 8, splits += 8 * terms)
+  for (int column = 0; column < OUT_CHANNELS; column += 8, splits += 8 * filter_k)
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (in_channel + i / 2 * 8 < work.in_channels && block.out_channel + column < work.out_channels)
-        splits[i % 2 * terms + i / 2 * 8] = sums[column / 2 + i];
+        splits[i % 2 * filter_k + i / 2 * 8] = acc[column / 2 + i];
 }
 
 extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void im2col_wgrad(
@@ -124,9 +124,9 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
   } else {
     grow_registers<232>();
     const int own_slice = warp * WARP / WARPGROUP * OWN_SLICES;
-    Sums sums = {};
-    accumulate(sums, ring, own_slice, work);
+    Accumulators acc = {};
+    accumulate(acc, ring, own_slice, work);
 #pragma unroll
-    for (int s = 0; s < OWN_SLICES; ++s) store(splits, sums[s], own_slice + s, work);
+    for (int s = 0; s < OWN_SLICES; ++s) store(splits, acc[s], own_slice + s, work);
   }
 }

@@ -15,7 +15,7 @@ from voxkern.conv.cuda.hopper.gather import CLUSTER, Im2col, Im2colArgument
 from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, THREADS, WgradArguments, source
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
 from voxkern.conv.problem import WgradProblem, is_ready
-from voxkern.conv.split_k import SplitK, add_split_k, split_counts
+from voxkern.conv.split_k import SplitK, finish_wgrad, split_counts
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
 from voxkern.runtime.cuda.hopper.wgmma import wgmma_header
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
@@ -47,9 +47,8 @@ class Im2colWgradTile(NamedTuple):
         return SM90.shared_bytes // self.stage_bytes
 
 
-TILES = tuple(
-    Im2colWgradTile(*sizes) for sizes in ((2, 128), (2, 192), (2, 256), (4, 128), (4, 192))
-)
+_SIZES = (2, 128), (2, 192), (2, 256), (4, 128), (4, 192)
+TILES = tuple(Im2colWgradTile(*sizes) for sizes in _SIZES)
 
 
 class _Slices(ctypes.Structure):
@@ -73,7 +72,7 @@ def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
 def schedule(
     problem: WgradProblem, gpu: GpuSpec, tiles: Sequence[Im2colWgradTile]
 ) -> SplitK[Im2colWgradTile]:
-    """The fastest. Split-K divides the runs of pixels."""
+    """The fastest tile and number of splits. Split-K divides the runs of pixels."""
     return min(
         SplitK(_cycles(problem, tile, splits, gpu), tile, splits)
         for tile in tiles
@@ -88,7 +87,6 @@ def launches(
     tile, splits = best.tile, splits or best.splits
     volume, gather, dtype = problem.as_volume(), _gather(problem), problem.gradient.dtype
     plan = LaunchPlan("hopper", volume.input, volume.gradient)
-    plan.kernel = f"im2col_wgrad {tile} split-K {splits}"
     input, gradient = plan.inputs
     input = in_channel_vectors(plan, input)
     if not (gradient.layout.aligned and is_ready(gradient.layout, dtype)):
@@ -113,8 +111,7 @@ def launches(
         shared_bytes=tile.stages * tile.stage_bytes,
         arguments=WgradArguments(gather.input_map(input.layout, _SLICE, _RUN), gradient_map, work),
     )
-    add_split_k(plan, plan.output(problem.weight), splits, launch, input, gradient)
-    return plan
+    return finish_wgrad(plan, problem, f"im2col_wgrad {tile}", splits, launch, input, gradient)
 
 
 def tile_source(tile: Im2colWgradTile, dtype: torch.dtype) -> Source:
@@ -133,7 +130,7 @@ def _runs(problem: WgradProblem) -> int:
 
 
 def _weight_tiles(problem: WgradProblem, tile: Im2colWgradTile) -> tuple[int, int]:
-    """Of the slices, in whole clusters, and of the output channels."""
+    """How many tiles cover the slices (in whole clusters), and how many the output channels."""
     out_channels, in_channels, *size = problem.weight.shape
     slices = math.prod(size) * ceil_div(in_channels, _SLICE)
     clusters = ceil_div(slices, CLUSTER * tile.slices)
@@ -141,7 +138,7 @@ def _weight_tiles(problem: WgradProblem, tile: Im2colWgradTile) -> tuple[int, in
 
 
 def _blocks(problem: WgradProblem, tile: Im2colWgradTile) -> int:
-    """For each split."""
+    """How many blocks each split has."""
     return math.prod(_weight_tiles(problem, tile))
 
 

@@ -61,21 +61,27 @@ class WgradArguments:
         return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(splits), self.work
 
 
-def source(kernel: str, wgmma: str, /, **settings: Setting) -> Source:
+def source(kernel: str, wgmma: str = "", /, **settings: Setting) -> Source:
+    """A variant of a .cu file in this folder. `wgmma` is its wgmma.cuh, if it includes one."""
     return Source.of(Path(__file__).with_name(f"{kernel}.cu"), SM90, wgmma, **settings)
 
 
 def forward_source(
     kernel: str, tile: WgmmaTile, problem: Problem, stages: tuple[int, int], **settings: Setting
 ) -> Source:
-    """`stages` are those of the input's ring and of the weight's."""
+    """A variant of a forward wgmma kernel. `stages` counts the input's and the weight's ring."""
     in_depth, *in_plane = (mode == "reflect" for mode in problem.params.as_volume().modes)
-    settings |= epilogue_settings(problem) | tile.settings
-    settings |= {"HALO_STAGES": stages[0], "WEIGHT_STAGES": stages[1]}
-    settings |= {"REFLECTS_DEPTH": in_depth, "REFLECTS_PLANE": any(in_plane)}
-    settings |= {"FIXES_HALOS": any(problem.params.replicate[-2:])}
-    settings |= {"JOINS_CHANNELS": problem.joins_channels}
-    return source(kernel, wgmma_header(tile.columns, problem.dtype), **settings)
+    return source(
+        kernel,
+        wgmma_header(tile.columns, problem.dtype),
+        **settings | epilogue_settings(problem) | tile.settings,
+        HALO_STAGES=stages[0],
+        WEIGHT_STAGES=stages[1],
+        REFLECTS_DEPTH=in_depth,
+        REFLECTS_PLANE=any(in_plane),
+        FIXES_HALOS=any(problem.params.replicate[-2:]),
+        JOINS_CHANNELS=problem.joins_channels,
+    )
 
 
 def wgmma_cycles(columns: int) -> float:

@@ -1,4 +1,4 @@
-"""A strided transposed layer's geometry, for both kernels. im2col_transposed.cu has the picture."""
+"""A strided transposed layer's cells and phases. im2col_transposed.cu has the picture."""
 
 from typing import NamedTuple
 
@@ -19,17 +19,13 @@ class PhasedAxis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """From the first input pixel that a cell reads to the last."""
+        """The distance from the first input pixel that a cell reads to the last."""
         return ceil_div(self.taps - 1 - self.lag, self.stride)
 
 
 def axes_of(problem: Problem) -> list[PhasedAxis]:
-    """Depth, height and width, of a problem that is `untransposed`."""
+    """The depth, height and width axes of a problem whose weight is already flipped."""
     volume = problem.as_volume()
-    params, sizes = volume.params, (volume.weight.shape[2:], volume.output().shape[2:])
-    return [
-        PhasedAxis(stride, taps, *divmod(before, stride), size)
-        for stride, before, taps, size in zip(
-            params.in_dilation, params.before, *sizes, strict=True
-        )
-    ]
+    sizes = volume.weight.shape[2:], volume.output().shape[2:]
+    axes = zip(volume.params.in_dilation, volume.params.before, *sizes, strict=True)
+    return [PhasedAxis(step, taps, *divmod(pad, step), size) for step, pad, taps, size in axes]

@@ -1,4 +1,4 @@
-// The loading warp. It walks the same items, passes and steps as the consumers, a few stages ahead.
+// The producer warp. It walks the same work tiles, passes and steps as the consumers, a few stages ahead.
 #pragma once
 #include "halo_rings.cuh"
 
@@ -47,21 +47,21 @@ struct Producer {
     halos.advance();
   }
 
-  // Tensor cores idle while the epilogue reads it. Before the last step, L2 would evict it unread.
+  // Tensor cores idle while the epilogue reads the residual. Any sooner, and L2 would evict it unread.
   DEVICE void prefetch_residual(const WorkTile& work_tile, Patch patch, int plane) const {
     if (lane_index() < work_tile.tile_columns && plane >= work_tile.first_plane)
       tma_prefetch(*residual, work_tile.first_channel, patch.column, patch.row, plane, patch.image);
     __syncwarp();
   }
 
-  // `depth_tap` is the one by which this input plane reaches the plane of the item's first pass.
+  // `depth_tap` is the tap by which this input plane reaches the plane of the work tile's first pass.
   DEVICE void load_weights(int channel, int out_channel, int depth_tap, int tap, int filter) {
     weights.acquire(STAGE_TAPS * TAP_BYTES);
     if constexpr (!MARCHING) {
       if (elect_one())
         tma_load(weights.stage(), weight, weights.full(), channel, out_channel, depth_tap, tap, filter);
     } else if (const int lane = lane_index(); lane < STAGE_TAPS * STACKED_PLANES) {
-      // Slot s sums the planes of passes s, s + 3 and so on. Accumulators cannot move without
+      // Slot s accumulates the planes of passes s, s + 3 and so on. Accumulators cannot move without
       // spilling, so the depth taps rotate past them instead.
       const int slot_tap = (depth_tap - lane % STACKED_PLANES) % STACKED_PLANES;
       tma_load(weights.stage() + lane * (TAP_BYTES / STACKED_PLANES), weight, weights.full(),

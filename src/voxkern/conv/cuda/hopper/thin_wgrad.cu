@@ -1,34 +1,35 @@
-// The weight gradient of a stem or a head: the sum over pixels of a wide tensor's channels, times
-// the terms that a thin one gives for that pixel. See thin_halo.cuh.
+// The wgrad of a stem or a head: the sum over pixels of a wide tensor's channels, times a thin
+// tensor's value under each filter element k = (channel, tap). See thin_halo.cuh.
 //
-//      16 channels x a line of 16 pixels,  x  16 pixels x 8 terms,        Reading the wide tensor
+//      16 channels x a line of 16 pixels,  x  16 pixels x 8 values of k,  Reading the wide tensor
 //      brought by TMA, read transposed        gathered from the halo      is the bound.
 //
-// Warps share out the terms first, and then the lines. Each keeps its sums over all of its tiles.
+// Warps share out k first, and then the lines. Each keeps its accumulators over all of its tiles.
 #include "thin_halo.cuh"
 #include "ring.cuh"
 
-constexpr int CHANNELS = 32 * CHANNEL_BLOCKS, LINE_WARPS = WARPS / TERM_WARPS;
-constexpr int OWN_MMAS = ceil_div(TERMS, 8 * TERM_WARPS);  // side by side along the terms
+constexpr int CHANNELS = 32 * CHANNEL_BLOCKS, LINE_WARPS = WARPS / K_WARPS;
+constexpr int OWN_MMAS = ceil_div(FILTER_K, 8 * K_WARPS);  // a warp's, side by side along k
 constexpr int PIXEL_BYTES = 64, LINE_BYTES = 16 * PIXEL_BYTES, BOX_BYTES = LINES * LINE_BYTES;
 
 using Stages = Ring<STAGES, CHANNEL_BLOCKS * BOX_BYTES>;
-using Sums = float[CHANNELS / 16][OWN_MMAS][4];
-constexpr int SUMS = sizeof(Sums) / sizeof(float);
+using Accumulators = float[CHANNELS / 16][OWN_MMAS][4];
+constexpr int ACC_REGISTERS = sizeof(Accumulators) / sizeof(float);
 
-// Dense: split, out channel, tap, in channel. A head's taps run backwards, as its gradient is thin.
+// Split-K partial results, dense: split, out channel, tap, in channel. A head's taps run backwards, as
+// its thin tensor is the gradient.
 struct Splits {
   float* data;
   int wide_channels, is_head;
 
-  DEVICE float& at(int split, int wide, int term) const {
-    const int thin = term / TAPS, tap = term % TAPS;
+  DEVICE float& at(int split, int wide, int k) const {
+    const int thin = k / TAPS, tap = k % TAPS;
     const int index = is_head ? (thin * TAPS + TAPS - 1 - tap) * wide_channels + wide : (wide * TAPS + tap) * THIN_CHANNELS + thin;
-    return data[i64(split) * wide_channels * TERMS + index];
+    return data[i64(split) * wide_channels * FILTER_K + index];
   }
 };
 
-// One thread calls it, once a barrier has shown the stage to be drained.
+// One thread calls this, once a barrier has shown the stage to be empty.
 DEVICE void load_wide(const Stages& ring, const TensorMap& wide, int channel, Position tile) {
   fence_async_proxy();
   barrier_arrive_expecting(ring.full(), CHANNEL_BLOCKS * BOX_BYTES);
@@ -37,13 +38,13 @@ DEVICE void load_wide(const Stages& ring, const TensorMap& wide, int channel, Po
              tile.row * Height::OUTPUTS, tile.plane * Depth::OUTPUTS, tile.image);
 }
 
-DEVICE void add_line(Sums& sums, u32 wide, const u16* thin, const int (&offsets)[OWN_MMAS]) {
+DEVICE void add_line(Accumulators& acc, u32 wide, const u16* thin, const int (&offsets)[OWN_MMAS]) {
   const int lane = lane_index();
-  u32 terms[OWN_MMAS][2];
+  u32 gathered[OWN_MMAS][2];
 #pragma unroll
   for (int i = 0; i < OWN_MMAS * 2; ++i) {
     const u16* const source = thin + offsets[i / 2] + i % 2 * 8 * Width::STRIDE;
-    terms[i / 2][i % 2] = pair(source[0], source[Width::STRIDE]);
+    gathered[i / 2][i % 2] = pair(source[0], source[Width::STRIDE]);
   }
 #pragma unroll
   for (int m = 0; m < CHANNELS / 16; ++m) {
@@ -51,23 +52,23 @@ DEVICE void add_line(Sums& sums, u32 wide, const u16* thin, const int (&offsets)
     u32 channels[4];
     load_transposed_matrices(channels, wide + m / 2 * BOX_BYTES + swizzled<PIXEL_BYTES>(row));
 #pragma unroll
-    for (int n = 0; n < OWN_MMAS; ++n) Element::mma(sums[m][n], channels, terms[n][0], terms[n][1]);
+    for (int n = 0; n < OWN_MMAS; ++n) Element::mma(acc[m][n], channels, gathered[n][0], gathered[n][1]);
   }
 }
 
-// Leaves the totals in the warps that take the first line.
-DEVICE void add_up_warps(Sums& sums, float* staged, int line_warp) {
-  float* const own = &sums[0][0][0];
+// Adds up the warps' accumulators, and leaves the totals in the warps that take the first line.
+DEVICE void add_up_warps(Accumulators& acc, float* staged, int line_warp) {
+  float* const own = &acc[0][0][0];
 #pragma unroll 1
-  for (int giver = LINE_WARPS - 1; giver > 0; --giver) {
-    if (line_warp == giver) {
+  for (int sender = LINE_WARPS - 1; sender > 0; --sender) {
+    if (line_warp == sender) {
 #pragma unroll
-      for (int i = 0; i < SUMS; ++i) staged[i * WARP] = own[i];
+      for (int i = 0; i < ACC_REGISTERS; ++i) staged[i * WARP] = own[i];
     }
     __syncthreads();
-    if (line_warp == giver - 1) {
+    if (line_warp == sender - 1) {
 #pragma unroll
-      for (int i = 0; i < SUMS; ++i) own[i] += staged[i * WARP];
+      for (int i = 0; i < ACC_REGISTERS; ++i) own[i] += staged[i * WARP];
     }
   }
 }
@@ -91,14 +92,14 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgra
   Halo next;
   next.fetch(thin, tiles.at(split), tiles.before);
 
-  const int term_warp = warp_index() % TERM_WARPS, line_warp = warp_index() / TERM_WARPS;
-  const int first_term = term_warp * OWN_MMAS * 8;
+  const int k_warp = warp_index() % K_WARPS, line_warp = warp_index() / K_WARPS;
+  const int first_k = k_warp * OWN_MMAS * 8;
   int offsets[OWN_MMAS];
 #pragma unroll
   for (int n = 0; n < OWN_MMAS; ++n)
-    offsets[n] = term_offset(min(first_term + n * 8 + lane / 4, TERMS - 1)) + lane % 4 * 2 * Width::STRIDE;
+    offsets[n] = k_offset(min(first_k + n * 8 + lane / 4, FILTER_K - 1)) + lane % 4 * 2 * Width::STRIDE;
 
-  Sums sums = {};
+  Accumulators acc = {};
 #pragma unroll 1
   for (int index = split; index < tiles.count; index += tiles.splits, ring.advance()) {
     next.commit(halo);
@@ -107,19 +108,19 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgra
     ring.wait_full();
 #pragma unroll 1
     for (int line = line_warp; line < LINES; line += LINE_WARPS)
-      add_line(sums, ring.stage() + line * LINE_BYTES, halo + line_offset(line), offsets);
+      add_line(acc, ring.stage() + line * LINE_BYTES, halo + line_offset(line), offsets);
     __syncthreads();
     if (const int later = index + STAGES * tiles.splits; threadIdx.x == 0 && later < tiles.count)
       load_wide(ring, wide, first_channel, tiles.at(later));
   }
 
-  static_assert(LINE_WARPS == 1 || TERM_WARPS * SUMS * WARP * sizeof(float) <= Stages::DATA_BYTES);
-  add_up_warps(sums, reinterpret_cast<float*>(shared) + term_warp * SUMS * WARP + lane, line_warp);
+  static_assert(LINE_WARPS == 1 || K_WARPS * ACC_REGISTERS * WARP * sizeof(float) <= Stages::DATA_BYTES);
+  add_up_warps(acc, reinterpret_cast<float*>(shared) + k_warp * ACC_REGISTERS * WARP + lane, line_warp);
   if (line_warp > 0) return;
 #pragma unroll
-  for (int i = 0; i < SUMS; ++i) {
+  for (int i = 0; i < ACC_REGISTERS; ++i) {
     const int m = i / 4 / OWN_MMAS, n = i / 4 % OWN_MMAS;
-    const int channel = first_channel + m * 16 + i / 2 % 2 * 8 + lane / 4, term = first_term + n * 8 + lane % 4 * 2 + i % 2;
-    if (channel < splits.wide_channels && term < TERMS) splits.at(split, channel, term) = sums[m][n][i % 4];
+    const int channel = first_channel + m * 16 + i / 2 % 2 * 8 + lane / 4, k = first_k + n * 8 + lane % 4 * 2 + i % 2;
+    if (channel < splits.wide_channels && k < FILTER_K) splits.at(split, channel, k) = acc[m][n][i % 4];
   }
 }

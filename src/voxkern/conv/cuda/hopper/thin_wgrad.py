@@ -14,14 +14,14 @@ from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, source
 from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.params import ConvParams
 from voxkern.conv.problem import WgradProblem
-from voxkern.conv.split_k import add_split_k, max_splits
+from voxkern.conv.split_k import finish_wgrad, max_splits
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import SM90, GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
-_SHARES = (1, 2), (2, 2), (2, 1), (4, 1), (8, 1)  # warps along the terms, and resident blocks
+_SHARES = (1, 2), (2, 2), (2, 1), (4, 1), (8, 1)  # warps along the filter's K, and resident blocks
 _MAX_STAGES = 4
 
 
@@ -29,7 +29,7 @@ class ThinWgradTile(NamedTuple):
     axes: tuple[TileAxis, ...]
     thin_channels: int
     channel_blocks: int
-    term_warps: int
+    k_warps: int
     resident: int  # blocks on an SM
 
     def __str__(self) -> str:
@@ -37,16 +37,19 @@ class ThinWgradTile(NamedTuple):
 
     @property
     def own_mmas(self) -> int:
-        terms = thin_halo.terms(self.axes, self.thin_channels)
-        return ceil_div(terms, 8 * self.term_warps)
+        return ceil_div(thin_halo.filter_k(self.axes, self.thin_channels), 8 * self.k_warps)
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         return 8 * self.channel_blocks * self.own_mmas
 
     @property
     def registers(self) -> int:
-        return self.sums + 3 * self.own_mmas + thin_halo.registers(self.axes, self.thin_channels)
+        return (
+            self.accumulators
+            + 3 * self.own_mmas
+            + thin_halo.registers(self.axes, self.thin_channels)
+        )
 
     @property
     def stage_bytes(self) -> int:
@@ -66,7 +69,7 @@ class ThinWgradTile(NamedTuple):
         return thin_halo.shared_bytes(self.axes, self.thin_channels)
 
     def is_legal(self) -> bool:
-        staged = (self.term_warps < thin_halo.WARPS) * self.term_warps * self.sums * 128
+        staged = (self.k_warps < thin_halo.WARPS) * self.k_warps * self.accumulators * 128
         return (
             self.registers <= (88 if self.resident == 2 else 190)
             and thin_halo.registers(self.axes, self.thin_channels) <= thin_halo.MAX_REGISTERS
@@ -76,7 +79,7 @@ class ThinWgradTile(NamedTuple):
 
 
 class _Sides(NamedTuple):
-    """A 3D problem's operands. `params` take the thin tensor to the wide one."""
+    """A 3D wgrad's operands. `params` describe the convolution from `thin` to `wide`."""
 
     thin: TensorMeta
     wide: TensorMeta
@@ -109,7 +112,7 @@ def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
 
 
 def tiles(problem: WgradProblem) -> Iterator[ThinWgradTile]:
-    """The best first. Each warp that shares the terms reads the wide tile again."""
+    """Yield the legal tiles, best first. Each warp along K reads the wide tile again."""
     thin, wide, params, _ = _sides(problem)
     taps = problem.weight.as_volume().shape[2:]
     for blocks in thin_halo.channel_blocks(wide.shape[1]):
@@ -143,22 +146,19 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: ThinWgradTile | None = N
     splits = min(at_once, math.prod(counts), max_splits(problem.weight))
 
     plan = LaunchPlan("hopper", *problem.as_volume()[:2])
-    plan.kernel = f"thin_wgrad {tile} split-K {splits}"
     thin, wide = plan.inputs[::-1] if sides.is_head else plan.inputs
     wide = in_channel_vectors(plan, wide)
     code = source(
         "thin_wgrad",
-        "",
         **geometry.wgrad_settings(tile.axes, wide.layout.dtype),
         Thin=thin.layout.dtype,
         THIN_CHANNELS=tile.thin_channels,
         CHANNEL_BLOCKS=tile.channel_blocks,
-        TERM_WARPS=tile.term_warps,
+        K_WARPS=tile.k_warps,
         STAGES=tile.stages,
         RESIDENT_BLOCKS=tile.resident,
     )
     wide_map = volume_map(wide.layout, (32, *(axis.outputs for axis in tile.axes[::-1])))
     arguments = _ThinWgradArguments(sides, wide_map, tiles_argument(counts, splits, sides.params))
     launch = CudaLaunch(code, parts * splits, thin_halo.THREADS, tile.shared_bytes, arguments)
-    add_split_k(plan, plan.output(problem.weight), splits, launch, thin, wide)
-    return plan
+    return finish_wgrad(plan, problem, f"thin_wgrad {tile}", splits, launch, thin, wide)

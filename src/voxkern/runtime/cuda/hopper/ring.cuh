@@ -1,6 +1,6 @@
-// A ring of shared-memory stages that TMA fills and consumer warps drain.
+// A ring of shared-memory stages between TMA and the consumer warps, with full and empty barriers.
 // Each role keeps its own copy, and all copies step through the same slots in the same order.
-// Other warps may amend a stage in between. Consumers then wait for them too.
+// Fix-up warps may rewrite a full stage. Consumers then also wait on its third barrier, `fixed`.
 #pragma once
 #include "sm90.cuh"
 
@@ -28,7 +28,7 @@ struct Ring {
     }
   }
 
-  // A kernel's only ring, which two tensors fill. All threads call this, and then synchronize.
+  // Sets up a kernel's only ring, which two tensors fill. All threads call this, then synchronize.
   static DEVICE Ring open(int consumer_warps, const TensorMap& first, const TensorMap& second) {
     extern __shared__ __align__(1024) unsigned char shared[];
     const u32 data = __cvta_generic_to_shared(shared);
@@ -43,7 +43,7 @@ struct Ring {
   }
 
   // The whole producer warp calls this before it loads `bytes` into the stage. A fresh barrier
-  // counts the phase before its first as complete, so the first lap never waits.
+  // counts the phase before its first as complete, so the first trip round the ring never waits.
   DEVICE void acquire(u32 bytes) const {
     barrier_wait(empty(), phase ^ 1);
     if (elect_one()) barrier_arrive_expecting(full(), bytes);
@@ -59,7 +59,7 @@ struct Ring {
   DEVICE void wait_full() const { barrier_wait(full(), phase); }
   DEVICE void wait_fixed() const { barrier_wait(fixed(), phase); }
 
-  // Each amending warp calls this, whole, once it has written its part.
+  // Each fix-up warp calls this, with all its lanes, once it has written its part.
   DEVICE void declare_fixed() const {
     fence_async_proxy();
     __syncwarp();

@@ -60,14 +60,14 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, in
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
 }
-// A run of pixels in the order of the output, each moved by one tap's offset (x, y, z).
+// An im2col load: a run of pixels in the order of the output, each moved by one tap's offset (x, y, z).
 DEVICE void tma_gather(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e, u16 x, u16 y, u16 z) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e), "h"(x), "h"(y), "h"(z) : "memory");
 }
-// To the same place, and the same barrier, in both blocks of a cluster.
+// A multicast load, to the same address and the same barrier in both blocks of a cluster.
 DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -89,7 +89,7 @@ DEVICE u32 swizzled(u32 address) {
 
 // An operand with one swizzled row per matrix row, and `group_stride` bytes between groups of eight.
 // The swizzle follows the address, for TMA as for wgmma, so an operand may start at any row.
-// A transposed operand is summed over its rows, and a row goes on `row_step` bytes further.
+// A transposed (MN-major) operand has K along its rows, and a row goes on `row_step` bytes further.
 template <int ROW_BYTES>
 DEVICE u64 matrix_descriptor(u32 address, u32 group_stride, u32 row_step = 16) {
   static_assert(ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128);

@@ -24,10 +24,10 @@ _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 
 
 class Corners(NamedTuple):
-    """Makes a box (channels, pixels): a run of the places that a filter's first tap visits."""
+    """The bounding box of an im2col map. A load takes a run of the first tap's positions in it."""
 
-    lower: tuple[int, ...]  # the first place, from the first pixel
-    upper: tuple[int, ...]  # the last that may be visited, from the last pixel
+    lower: tuple[int, ...]  # the first position, relative to the first pixel
+    upper: tuple[int, ...]  # the last position, relative to the last pixel
     strides: tuple[int, ...]
     reach: tuple[int, ...]  # the offset of the filter's last tap, which each load is given
 
@@ -54,8 +54,8 @@ class TensorMap:
     box: tuple[int, ...]
     swizzled: bool = True
     rounds_to_tf32: bool = True  # float32, as it loads. Tensor cores would truncate.
-    gather: Corners | None = None
-    column_step: int = 1  # of the box's second axis, only every so many are loaded
+    gather: Corners | None = None  # selects im2col mode, whose box is (channels, pixels)
+    column_step: int = 1  # the element stride along the box's second axis
 
     def __post_init__(self) -> None:
         element, sides = self.dtype.itemsize, self.box
@@ -110,7 +110,7 @@ class TensorMap:
 
 
 def volume_map(volume: TensorMeta, box: tuple[int, ...], **options: Any) -> TensorMap:
-    """Of a channels-last volume. A box is channels, columns, rows, planes, and maybe images."""
+    """Map a channels-last volume. A box is channels, columns, rows, planes, and maybe images."""
     inner_first = (1, 4, 3, 2, 0)
     return TensorMap(
         volume.dtype,
