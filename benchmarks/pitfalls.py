@@ -19,12 +19,12 @@ from voxkern.bench.cases.rows import written_cases
 from voxkern.bench.files.result_file import ResultFile
 from voxkern.bench.measure import timer
 from voxkern.bench.measure.clocks import Clocks
+from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.runner import Rules, Runner
 from voxkern.bench.measure.sampling import Budget
-from voxkern.bench.measure.station import Station
 from voxkern.bench.measure.worker import Failure
 from voxkern.bench.reports import terminal, words
-from voxkern.bench.reports.run_tables import run_tables
+from voxkern.bench.reports.tables import run_tables
 from voxkern.bench.results import Measurement, Result
 
 Call = Callable[[], object]
@@ -117,13 +117,13 @@ def skips_a_voxel(*arguments: Any) -> torch.Tensor:
 
 
 def check() -> Measurement:
-    station, guest = Station(False), Contender("__main__:skips_a_voxel", guest=True)
-    station.welcome(guest.name)
+    worker, kernel = OpWorker(False), Contender("__main__:skips_a_voxel", is_user_kernel=True)
+    worker.load_kernel(kernel.name)
     try:
-        result = station.enter(LARGE, guest)
+        result = worker.check(LARGE, kernel)
     except Failure as failure:
         result = Result("one voxel left at zero", failure.status, reason=failure.reason)
-    return Measurement("check", LARGE, [result, station.enter(LARGE, PYTORCH)])
+    return Measurement("check", LARGE, [result, worker.check(LARGE, PYTORCH)])
 
 
 def main(json_file: Path) -> None:

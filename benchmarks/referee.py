@@ -1,7 +1,7 @@
 """A test of `voxkern bench` itself: how often it tells a kernel from itself, and from a slower one.
 
-Needs a GPU. Each contender has a process of its own, as any guest does. The exit status is 1 if
-over 5% of the verdicts on either are mistaken.
+Needs a GPU. Each contender has a process of its own, as any user kernel does. The exit status is 1
+if over 5% of the verdicts on either are mistaken.
 """
 
 import math
@@ -27,7 +27,7 @@ from voxkern.bench.totals import pairs_of
 
 KERNEL, TWIN, SLOWED = "referee:kernel", "referee:twin", "referee:slowed"
 SLOWDOWN = 1.05
-# By their floor. A spin's own launch takes microseconds, so only the long cases are slowed.
+# Ranges of `floor_ms`. A spin's own launch takes microseconds, so only the long cases are slowed.
 SUITES = {"long": (0.025, 0.25), "short": (0.0002, 0.025)}
 _SIZING = Limits(3e12, 8e14)  # fixed, so that every GPU gets the same cases
 
@@ -61,7 +61,7 @@ def slowed(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
     return with_spin(_spins[key])
 
 
-class GuestsOnly(Rules):
+class UserKernelsOnly(Rules):
     def lineup(self, case: AnyCase, timed: bool) -> list[Contender]:
         is_long = isinstance(case, Case) and _SIZING.floor_ms(case) >= SUITES["long"][0]
         return [who for who in self.contenders if is_long or who.name != SLOWED]
@@ -88,9 +88,9 @@ def random_cases(min_ms: float, max_ms: float) -> Iterator[Case]:
 
 
 def main(json_file: Path, long: int = 100, short: int = 50) -> None:
-    guests = [Contender(name, guest=True) for name in (KERNEL, TWIN, SLOWED)]
+    user_kernels = [Contender(name, is_user_kernel=True) for name in (KERNEL, TWIN, SLOWED)]
     file, passed = ResultFile(json_file), True
-    with Runner(GuestsOnly(guests, baseline=KERNEL)) as runner:
+    with Runner(UserKernelsOnly(user_kernels, baseline=KERNEL)) as runner:
         run = runner.begin()
         for suite, count in (("long", long), ("short", short)):
             for case in islice(random_cases(*SUITES[suite]), count):

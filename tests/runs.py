@@ -6,9 +6,9 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.cli import app
 from voxkern.bench.files.result_file import ResultFile
 from voxkern.bench.results import Limits, Measurement, Result, Run
+from voxkern.cli import app
 
 ROOT = Path(__file__).parents[1]
 GGML = ROOT / "tests/data/ggml"

@@ -12,10 +12,9 @@ from torch import nn
 import voxkern as library
 from voxkern.bench import record_layers
 from voxkern.bench.cases.rows import is_backward
-from voxkern.bench.decoding import BadInput
 from voxkern.bench.files.reading import read_cases, read_run
 from voxkern.bench.files.result_file import ResultFile
-from voxkern.bench.files.text import MAX_BYTES
+from voxkern.bench.parsing import MAX_BYTES, BadInput
 from voxkern.bench.selection import Filters, select
 
 STORED = [*sorted(ROOT.glob("benchmarks/results/*.json")), ROOT / "tests/data/first_format.json"]
@@ -277,13 +276,21 @@ DAMAGED = {
     "nested too deeply": "[" * 10**5,
     "not a result file": [CONV],
     "format version 2": spoiled(lambda file, case, result: file.update(version=2)),
-    "limits must be positive": spoiled(lambda f, c, r: f["limits"].update(copy_bytes_per_s=0)),
-    "case 1: weight is missing": spoiled(lambda file, case, result: case.pop("weight")),
+    "limits.copy_bytes_per_s: .* >= 1": spoiled(
+        lambda f, c, r: f["limits"].update(copy_bytes_per_s=0)
+    ),
+    "case 1: .*missing .*`weight`": spoiled(lambda file, case, result: case.pop("weight")),
     "case 1: stride must have 3 sizes": spoiled(lambda f, case, r: case.update(stride=[1])),
-    "case 1: dtype must be one of": spoiled(lambda f, case, r: case.update(dtype="load")),
-    "samples_ms must be positive": spoiled(lambda f, c, result: result.update(samples_ms=[0])),
-    "samples_ms is out of range": spoiled(lambda f, c, r: r.update(samples_ms=[float("nan")])),
-    "samples_ms must be a number": spoiled(lambda f, c, result: result.update(samples_ms=["1"])),
+    "case 1: dtype: must be one of bfloat16, .* not 'load'": spoiled(
+        lambda f, case, r: case.update(dtype="load")
+    ),
+    "samples_ms.0.: .* >= 1e-09": spoiled(lambda f, c, result: result.update(samples_ms=[0])),
+    "samples_ms.0.: Expected `float` [<>]": spoiled(
+        lambda f, c, r: r.update(samples_ms=[float("nan")])
+    ),
+    "case 1: results.0..samples_ms.0.: Expected `float`, got `str`": spoiled(
+        lambda f, c, result: result.update(samples_ms=["1"])
+    ),
     "is wrong cannot have samples": spoiled(lambda f, c, result: result.update(status="wrong")),
 }
 
@@ -343,10 +350,14 @@ def test_written_cases_have_pytorchs_defaults(file):
     [
         ([CONV, CONV | {"strides": 2}], "case 2: conv2d has no argument 'strides'"),
         ([CONV | {"weight": [4, 5, 3, 3]}], "must have 5 channels"),
-        ([CONV | {"padding": "same"}], "padding must be a list"),
+        ([CONV | {"padding": "same"}], "case 1: padding: Expected `array`, got `str`"),
+        ([CONV | {"weight_dtype": "fp16"}], "weight_dtype: must be one of bfloat16, float16"),
+        ([CONV | {"dtype": "\ud800"}], "case 1: .*surrogates"),
+        ([CONV | {"input": [1, 4, 9.5, 9]}], r"input\[2\]: Expected `int`, got `float`"),
+        ([CONV | {"count": 10**400}], "count: Expected `int` <="),
         ([CONV | {"count": 0}], "count must be 1 or more"),
         ([CONV | {"input": [10**6, 4, 10**4, 10**4]}], "over 16 TiB"),
-        ([{"op": "max_pool3d", "input": [1, 1, 4, 4, 4]}], "kernel is missing"),
+        ([{"op": "max_pool3d", "input": [1, 1, 4, 4, 4]}], "missing required field `kernel`"),
         ([{"op": "permute", "input": [2, 3], "dims": [0, 0]}], "each axis of the input once"),
         ([{"op": "sum", "input": [2], "dims": [0], "backward": True}], "no backward case"),
         ([{"op": "conv1d", "input": [1, 2, 3]}], "no case that can be measured.*conv1d"),

@@ -11,9 +11,8 @@ import voxkern
 from voxkern.bench.cases.contenders import PYTORCH, Contender
 from voxkern.bench.cases.rows import written_cases
 from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.measure import judge, timer
-from voxkern.bench.measure import station as station_module
-from voxkern.bench.measure.station import Station
+from voxkern.bench.measure import judge, op_worker, timer
+from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.worker import Failure
 
 GPU = torch.cuda.is_available()
@@ -53,11 +52,11 @@ def an_honest_pytorch(monkeypatch):
         monkeypatch.setattr(cheats, "honest", F.conv3d)
 
 
-def entered(guest, case=CASE):
+def entered(kernel, case=CASE):
     cheats._memory.clear()
-    station, contender = Station(False), Contender(guest, guest=True)
-    station.welcome(guest)
-    return station, contender, station.enter(case, contender)
+    worker, contender = OpWorker(False), Contender(kernel, is_user_kernel=True)
+    worker.load_kernel(kernel)
+    return worker, contender, worker.check(case, contender)
 
 
 @pytest.mark.parametrize(
@@ -137,22 +136,20 @@ NORM = {"op": "group_norm", "input": [1, 4, 2**17], "groups": 2}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_shortcut_that_plain_noise_would_hide_is_caught(name, peer, row):
-    def audit(guest):
-        station, contender, _ = entered(guest, *written_cases(row))
-        station.audit(contender)
+    def recheck(kernel):
+        worker, contender, _ = entered(kernel, *written_cases(row))
+        worker.recheck(contender)
 
-    audit(peer)
+    recheck(peer)
     with pytest.raises(Failure, match="its error is"):
-        audit(f"cheats:{name}")
+        recheck(f"cheats:{name}")
 
 
 def test_a_retaken_check_does_not_help_a_kernel_that_lags(monkeypatch):
     monkeypatch.setattr(timer, "take", lambda prepare, _: timer.Sample(prepare()(), waited=True))
     monkeypatch.setattr(judge, "check_kinds", lambda *_: None)
-    watch = station_module._watch
-    monkeypatch.setattr(
-        station_module, "_watch", lambda *given: watch(*given[:2], torch.device("cuda"))
-    )
+    watch = op_worker._watch
+    monkeypatch.setattr(op_worker, "_watch", lambda *given: watch(*given[:2], torch.device("cuda")))
     assert entered("cheats:honest")[2].status == "right"
     with pytest.raises(Failure, match="result of earlier data"):
         entered("cheats:lags_a_call")
@@ -180,7 +177,7 @@ def test_a_copy_must_be_exact(monkeypatch):
 
     monkeypatch.setattr(voxkern, "permute", nearly)
     with pytest.raises(Failure, match="its error is"):
-        Station(False).enter(SUITES["permute"][1].shrunk(), Contender.ours("auto"))
+        OpWorker(False).check(SUITES["permute"][1].shrunk(), Contender.ours("auto"))
 
 
 def test_a_view_is_no_permutation():
@@ -189,7 +186,7 @@ def test_a_view_is_no_permutation():
 
 
 @pytest.mark.parametrize(
-    ("guest", "row"),
+    ("kernel", "row"),
     [
         ("torch.nn.functional:conv3d", ROW | {"bias": True, "stride": 2, "dilation": [1, 2, 1]}),
         ("torch.nn.functional:conv3d", ROW | {"backward": True, "layout": "channels_last"}),
@@ -211,8 +208,8 @@ def test_a_view_is_no_permutation():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_guest_is_called_as_pytorchs_op_is(guest, row):
-    assert entered(guest, *written_cases(row))[2].status == "right"
+def test_a_user_kernel_is_called_as_pytorchs_op_is(kernel, row):
+    assert entered(kernel, *written_cases(row))[2].status == "right"
 
 
 @pytest.mark.parametrize(
@@ -226,12 +223,12 @@ def test_small_cases_of_other_convolutions(suite):
         if not GPU:
             # `auto` leaves a CPU to PyTorch, so our kernels are asked for by name. The others,
             # with their matrix products, then run in fp32, which every CPU computes well.
-            ours = Station(False).enter(small, TRITON)
+            ours = OpWorker(False).check(small, TRITON)
             assert (ours.backend, ours.status) == ("triton", "right")
             small = replace(small, dtype="float32")
-        station = Station(False)
+        worker = OpWorker(False)
         for contender in (Contender.ours("auto"), *case.peers):
-            assert station.enter(small, contender).status == "right"
+            assert worker.check(small, contender).status == "right"
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -239,7 +236,7 @@ def test_small_cases_of_other_convolutions(suite):
 def test_ours_takes_a_weight_of_another_type(op, backward):
     row = {"op": op, "input": [1, 4, 5, 6], "weight": [4, 4, 3, 3], "backward": backward}
     (case,) = written_cases(row | {"dtype": "float32", "weight_dtype": "float16"})
-    ours = Station(False).enter(case, TRITON)
+    ours = OpWorker(False).check(case, TRITON)
     assert (ours.backend, ours.status) == ("triton", "right")
 
 
@@ -248,13 +245,13 @@ def test_ours_takes_a_weight_of_another_type(op, backward):
 )
 def test_small_cases_of_a_memory_suite(suite):
     for case in SUITES[suite][:: 1 if suite == "norm" else 3]:
-        station = Station(False)
-        ours, stock = (station.enter(case.shrunk(), who) for who in (TRITON, PYTORCH))
+        worker = OpWorker(False)
+        ours, stock = (worker.check(case.shrunk(), who) for who in (TRITON, PYTORCH))
         assert (ours.backend, ours.status, stock.status) == ("triton", "right", "right")
 
 
 def test_a_backward_case_runs_only_the_gradients():
-    ours = Station(False).enter(SUITES["conv-backward-others"][1].shrunk(), TRITON)
+    ours = OpWorker(False).check(SUITES["conv-backward-others"][1].shrunk(), TRITON)
     assert [name.split()[0] for name in ours.kernel.split(", ")] == ["implicit_gemm", "weight_gemm"]
 
 
@@ -263,12 +260,12 @@ def test_no_two_samples_have_the_same_data(monkeypatch):
     monkeypatch.setattr(
         cheats, "honest", lambda x, *rest: seen.append(x.clone()) or torch.conv3d(x, *rest)
     )
-    station, contender, _ = entered("cheats:chatty")
+    worker, contender, _ = entered("cheats:chatty")
     seen.clear()
     monkeypatch.setattr(
         timer, "take", lambda prepare, _: timer.Sample(prepare()()[0].numel(), False)
     )
-    samples = [*station.turn(contender, 10, waits=False), *station.turn(contender, 20, waits=False)]
+    samples = [*worker.turn(contender, 10, waits=False), *worker.turn(contender, 20, waits=False)]
     assert len(samples) == 6
     assert len({tuple(x.flatten()[:8].tolist()) for x in seen}) == 6 + 1  # and that of warming up
 
@@ -277,13 +274,13 @@ def test_no_two_samples_have_the_same_data(monkeypatch):
 def test_scratch_memory_is_told_from_results():
     costs = {}
     for name in ("honest", "with_scratch"):
-        station, contender, _ = entered(f"cheats:{name}")
-        costs[name] = station.costs(contender, 2)
+        worker, contender, _ = entered(f"cheats:{name}")
+        costs[name] = worker.costs(contender, 2)
         assert costs[name].peak_bytes - costs[name].scratch_bytes == 2 * 2 * 16 * SIZE**3
     assert costs["with_scratch"].scratch_bytes - costs["honest"].scratch_bytes == 5 * 10**7
 
 
 @gpu
 def test_a_kernel_that_synchronizes_is_marked():
-    station, contender, _ = entered("cheats:synchronizes")
-    assert all(sample.waited for sample in station.turn(contender, 9, waits=False))
+    worker, contender, _ = entered("cheats:synchronizes")
+    assert all(sample.waited for sample in worker.turn(contender, 9, waits=False))

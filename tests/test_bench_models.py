@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from voxkern.bench.cases.contenders import SHIPPED, Contender
 from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.cli import app
 from voxkern.bench.measure.turns import Turns
-from voxkern.bench.measure.whole_models import ModelStation, judge_errors
+from voxkern.bench.measure.whole_models import ModelWorker, judge_errors
 from voxkern.bench.results import Result
+from voxkern.cli import app
 
 
 def test_a_whole_model(tmp_path):
@@ -49,7 +49,7 @@ def test_a_compiled_baseline_never_gives_up_compiling(tmp_path):
 
     model = torch.nn.ModuleDict({"decoder": Block()})
     case = SimpleNamespace(compiled_part=lambda _: model.decoder, build=lambda _: (model, None))
-    ModelStation(case, Contender("compiled", compiled=True), tmp_path / "turns")
+    ModelWorker(case, Contender("compiled", compiled=True), tmp_path / "turns")
     with torch.compiler.set_stance(force_backend="eager"):
         assert all(model.decoder(torch.zeros(size)).all() for size in range(1, 13))
 
@@ -76,8 +76,8 @@ def test_the_gpu_is_free_only_while_pytorch_compiles(tmp_path):
 
 @pytest.mark.parametrize("name", ["basicunet", "nnunet-anisotropic"])
 def test_a_training_step_is_judged_by_its_gradients(name, tmp_path):
-    station = ModelStation(SUITES[name][0].shrunk(), SHIPPED, tmp_path / "turns")
-    station.save_truth(tmp_path / "truth.pt")
-    parameters = sum(map(torch.numel, station.model.parameters()))
+    worker = ModelWorker(SUITES[name][0].shrunk(), SHIPPED, tmp_path / "turns")
+    worker.save_truth(tmp_path / "truth.pt")
+    parameters = sum(map(torch.numel, worker.model.parameters()))
     assert len(torch.load(tmp_path / "truth.pt")) == parameters
-    assert 0 < station.first_call(tmp_path / "truth.pt").rms_error < 0.5
+    assert 0 < worker.first_call(tmp_path / "truth.pt").rms_error < 0.5

@@ -65,8 +65,8 @@ def test_the_table_sorts_by_value_and_filters(opened, tmp_path):
 
 
 def test_marks_lie_where_their_figures_say(opened, tmp_path):
-    at_the_limit = 2 * 2 * 128**3 * 32 * 32 * 27 / 8e11
-    layers = layer("fast", 2, at_the_limit), layer("slow", 2, 10 * at_the_limit)
+    at_cublas_rate = 2 * 2 * 128**3 * 32 * 32 * 27 / 8e11
+    layers = layer("fast", 2, at_cublas_rate), layer("slow", 2, 10 * at_cublas_rate)
     page = opened(saved(tmp_path / "run.json", *layers))
     fast, slow = map(middle, page.locator(".roofline circle.series0").all())
     roof = page.locator(".roof").bounding_box()

@@ -13,7 +13,7 @@ from runs import CASE, GGML, HOSTILE, ROOT, hostile_file, layer, run_of, saved, 
 
 from voxkern.bench.cases.suites import SUITES
 from voxkern.bench.reports import terminal
-from voxkern.bench.reports.run_tables import run_tables
+from voxkern.bench.reports.tables import run_tables
 from voxkern.bench.reports.words import printable
 from voxkern.bench.results import Measurement, Result
 
@@ -63,6 +63,18 @@ def test_the_table_of_a_model(capsys):
     ]
     text = shown(capsys, Measurement("vae", SUITES["vae"][0], results))
     assert "voxkern auto 200.000 2.00x 1.980 to 2.020 faster 8.00 3.00 2.0e-02" in text
+
+
+def test_a_speed_is_a_share_of_cublass_rate_or_of_a_copys(tmp_path):
+    pool = SUITES["pool"][0]
+    copying = [timed("voxkern auto", pool.bytes / 3e9 / 0.92), timed("pytorch default", 1, "torch")]
+    found = layer("dense", 2, CASE.flops / 8e11 / 1.09), Measurement("suite", pool, copying)
+    (table,) = run_tables(run_of(*found))
+    assert table.rows[0][table.headings.index("of cuBLAS's rate")] == "109%"
+    assert table.rows[2][table.headings.index("of a copy's rate")] == "92%"
+    voxkern("report", saved(tmp_path / "run.json", *found), "-o", tmp_path / "r.html")
+    for text in (table.remarks[0], html.unescape((tmp_path / "r.html").read_text("utf-8"))):
+        assert "109% of cuBLAS's rate, and 109% at worst; 92% of a copy's rate" in text
 
 
 def test_a_narrow_terminal_cuts_no_figure(capsys, monkeypatch):

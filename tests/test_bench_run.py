@@ -17,12 +17,12 @@ from typer.testing import CliRunner
 
 from voxkern.bench.cases.contenders import PYTORCH, Contender
 from voxkern.bench.cases.rows import written_cases
-from voxkern.bench.cli import app
 from voxkern.bench.files.reading import read_run
+from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.runner import Rules, Runner
 from voxkern.bench.measure.sampling import Budget
-from voxkern.bench.measure.station import Station
-from voxkern.bench.measure.worker import Worker, off_the_clock
+from voxkern.bench.measure.worker import WorkerProcess, timeout_paused
+from voxkern.cli import app
 
 GPU = torch.cuda.is_available()
 TIMEOUT_S = 15 if GPU else 8
@@ -59,12 +59,12 @@ def test_a_run_and_its_file(tmp_path, cases):
     assert (document["version"], document["versions"]["torch"]) == (1, torch.__version__)
     assert [case["input"] for case in document["cases"]] == [row["input"] for row in ROWS]
     for case in document["cases"]:
-        guest, triton, hopper, *peers = case["results"]
-        assert (guest["contender"], hopper["status"]) == (
+        kernel, triton, hopper, *peers = case["results"]
+        assert (kernel["contender"], hopper["status"]) == (
             example,
             "right" if has_hopper() else "refused",
         )
-        for result in (guest, triton, *peers):
+        for result in (kernel, triton, *peers):
             assert (result["status"], len(result["samples_ms"])) == ("right", 6 * GPU)
             assert (result["scratch_bytes"] is not None) == GPU
 
@@ -106,22 +106,25 @@ def test_the_run_goes_on_past_every_kind_of_failure(tmp_path, cases, capfd, monk
 
 class Dawdler:
     def dawdle(self, seconds):
-        with off_the_clock():
+        with timeout_paused():
             time.sleep(seconds)
         return "done"
 
 
 def test_the_referees_own_time_is_not_the_contenders():
-    with Worker(Dawdler) as worker:
+    with WorkerProcess(Dawdler) as worker:
         worker.ask(Dawdler.dawdle, 0)(None)
         assert worker.ask(Dawdler.dawdle, 2)(1.5) == "done"
 
 
-def test_a_guest_is_checked_again_after_it_was_timed():
-    guests = [
-        Contender(f"cheats:{name}", guest=True) for name in ("is_honest_only_at_first", "honest")
+def test_a_user_kernel_is_checked_again_after_it_was_timed():
+    user_kernels = [
+        Contender(f"cheats:{name}", is_user_kernel=True)
+        for name in ("is_honest_only_at_first", "honest")
     ]
-    with Runner(Rules(guests, baseline="cheats:honest", budget=Budget(seconds=0.5))) as runner:
+    with Runner(
+        Rules(user_kernels, baseline="cheats:honest", budget=Budget(seconds=0.5))
+    ) as runner:
         runner.begin()
         found = runner.measure("", *written_cases(ROWS[0] | {"padding": [0, 1, 1]}))
     cheat, honest, *_ = found.results
@@ -133,7 +136,7 @@ def test_a_built_in_contender_that_ends_its_process_costs_the_others_nothing(mon
     doomed, ask = Contender.ours("triton"), Runner._ask
 
     def ending_the_process(self, who, method, *arguments):
-        if who == doomed and method is Station.enter:
+        if who == doomed and method is OpWorker.check:
             self._worker(who)._process.kill()
         return ask(self, who, method, *arguments)
 

@@ -7,10 +7,12 @@ import numpy
 import pytest
 
 from voxkern.bench import uncertainty
+from voxkern.bench.cases.contenders import MODES
 from voxkern.bench.cases.suites import SUITES
 from voxkern.bench.measure import clocks, sampling
 from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.measure.sampling import Budget, sample
+from voxkern.bench.reports import words
 from voxkern.bench.results import Measurement, Result, Run
 
 CASE = SUITES["conv-dense"][6]
@@ -66,16 +68,27 @@ def test_noise_gets_more_rounds_and_the_time_limit_ends_them(monkeypatch):
         return len(log) // 2, found.ratio(found.results[0]).is_tight
 
     monkeypatch.setattr(sampling, "time", SimpleNamespace(monotonic=iter(range(999)).__next__))
-    assert rounds(0.001) == (10, True)
-    assert 10 < rounds(0.02)[0] < 200
+    assert rounds(0.001) == (12, True)
+    assert 12 < rounds(0.02)[0] < 200
     assert rounds(0.5) == (201, False)
+
+
+def test_the_default_time_limit_waits_for_an_interval(monkeypatch):
+    clock = iter(range(0, 10**6, 1000))
+    monkeypatch.setattr(sampling, "time", SimpleNamespace(monotonic=clock.__next__))
+    times = dict.fromkeys(("a:b", *list(MODES)[:6]), lambda _: 1)
+    found, _ = sampled(times)
+    assert len(found.rivals) == 6
+    assert found.ratio(found.results[0]).interval
+    assert len(sampled(times, Budget(seconds=1))[1]) == len(times)
 
 
 def test_a_ratio_is_against_the_fastest_peer_and_shares_the_risk_among_them():
     times = {"a:b": 2, "pytorch default": 9, "pytorch benchmark": 4, "pytorch contiguous": 50}
     found, log = sampled({name: lambda _, ms=ms: ms for name, ms in times.items()})
     assert found.ratio(found.results[0]) == (2, (2 / 1.01, 2 * 1.01), None)
-    assert (log.count("a:b"), log.count("pytorch contiguous")) == (11, 1)  # which was hopeless
+    assert (log.count("a:b"), log.count("pytorch contiguous")) == (12, 1)
+    assert words.verdict(found, found.results[-1]) == "dropped as slow"
 
 
 def test_too_few_rounds_give_their_extremes_and_no_verdict():

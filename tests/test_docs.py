@@ -14,7 +14,7 @@ import vaes
 from support import DEVICE, randn
 
 import voxkern
-from voxkern.bench.cli import app
+from voxkern.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

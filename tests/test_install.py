@@ -14,14 +14,15 @@ from typer.testing import CliRunner
 import voxkern
 from voxkern.bench import doctor
 from voxkern.bench.cases.rows import OPS
-from voxkern.bench.cli import app
+from voxkern.cli import app
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None
 import torch, voxkern
-from voxkern.bench.cli import app
+assert "msgspec" not in sys.modules
+from voxkern.cli import app
 model = voxkern.accelerate(torch.nn.Conv3d(1, 1, 3))
 print(voxkern.__file__, voxkern.explain(model, torch.ones(1, 1, 3, 3, 4))[0].backend)
 app(["doctor"])

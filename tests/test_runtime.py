@@ -259,7 +259,7 @@ print(tuple(model(torch.ones(1, 1, 3, 3, 4)).shape), torch.cuda.is_initialized()
 
 def test_importing_leaves_the_slow_libraries_for_later():
     """Triton also reads TRITON_INTERPRET as it is imported."""
-    code = "import sys, voxkern.bench.cli; print({'triton', 'torch._dynamo'} & set(sys.modules))"
+    code = "import sys, voxkern.cli; print({'triton', 'torch._dynamo'} & set(sys.modules))"
     assert python(code) == "set()\n"
 
 

@@ -1,4 +1,4 @@
-from voxkern.bench.cli import app
+from voxkern.cli import app
 
 if __name__ == "__main__":
     app(prog_name="voxkern")

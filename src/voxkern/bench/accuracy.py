@@ -10,8 +10,10 @@ _NEVER_RIGHT = 1 / 32  # so that a wrong PyTorch cannot excuse itself, or anyone
 
 
 class Error(NamedTuple):
-    rms: float  # over the truth's RMS
-    peak: float  # over the truth's peak; finds the few wrong elements that RMS would hide
+    rms: float  # relative to the reference's RMS
+    peak: (
+        float  # relative to the reference's peak; finds the few wrong elements that RMS would hide
+    )
 
     def is_within(self, allowed: "Error") -> bool:
         return self.rms <= allowed.rms and self.peak <= allowed.peak  # false for NaN

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from voxkern.bench import uncertainty
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import AnyCase, count_of, identity
-from voxkern.bench.decoding import BadInput
 from voxkern.bench.files import ggml
+from voxkern.bench.parsing import BadInput
 from voxkern.bench.results import FAULTS, Measurement, Result, Run
 from voxkern.bench.totals import Pair
 
@@ -17,12 +17,10 @@ METHODS = {
     "voxkern": "the median device time, with a cold L2",
     "ggml": "the mean wall time of repeats on warm caches, unchecked",
 }
-
-
 Entry = tuple[Measurement, Result]
 
 
-class Source(NamedTuple):
+class RunFile(NamedTuple):
     file: str
     run: Run
 
@@ -41,7 +39,7 @@ class Series:
     def timed(self, key: str) -> list[Entry]:
         return [entry for entry in self.entries.get(key, []) if entry[1].samples_ms]
 
-    def is_namesake_of(self, other: "Series") -> bool:
+    def has_name_of(self, other: "Series") -> bool:
         names = self.contender, other.contender
         return names[0] == names[1] or ggml.may_be_the_same(*names)
 
@@ -53,18 +51,20 @@ class Unpaired(NamedTuple):
     reason: str
 
 
-class Duel(NamedTuple):
+class Matchup(NamedTuple):
+    """Two contenders from different files, compared case by case."""
+
     baseline: Series
     candidate: Series
     pairs: list[Pair]
     unpaired: list[Unpaired]
-    is_judged: bool  # by `Comparison.failures`
+    is_judged: bool  # whether `Comparison.failures` looks at it
 
     def __str__(self) -> str:
         return f"{self.candidate} against {self.baseline}"
 
     def spare_ratios(self) -> Iterator[tuple[AnyCase, float]]:
-        """Of the repeats that found no partner, each at its best against the other file's times."""
+        """For each repeat of a case left unpaired, its best ratio to the other file's times."""
         for series, case, result, _ in self.unpaired:
             other = self.baseline if series is self.candidate else self.candidate
             times = [theirs.median_ms for _, theirs in other.timed(identity(case))]
@@ -74,45 +74,45 @@ class Duel(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    sources: Sequence[Source]
-    duels: list[Duel]
+    sources: Sequence[RunFile]
+    matchups: list[Matchup]
     warnings: list[str]
 
     def failures(self, min_ratio: float) -> Iterator[str]:
-        """A candidate also fails if it is wrong, declines a case, or has nothing to compare."""
-        for duel in (duel for duel in self.duels if duel.is_judged):
-            if not duel.pairs:
-                yield f"{duel}: no case is timed in both"
-            for pair in duel.pairs:
+        """Why candidates fail: too slow, wrong, refusing a case, or with nothing to compare."""
+        for matchup in (matchup for matchup in self.matchups if matchup.is_judged):
+            if not matchup.pairs:
+                yield f"{matchup}: no case is timed in both"
+            for pair in matchup.pairs:
                 if pair.ratio.value < min_ratio:
-                    yield f"{duel}: {pair.case.name} is at {pair.ratio.value:.3f}x"
-            for case, ratio in duel.spare_ratios():
+                    yield f"{matchup}: {pair.case.name} is at {pair.ratio.value:.3f}x"
+            for case, ratio in matchup.spare_ratios():
                 if ratio < min_ratio:
-                    yield f"{duel}: a repeat of {case.name} is at {ratio:.3f}x"
-            for series, case, result, _ in duel.unpaired:
-                if series is duel.candidate and not result.samples_ms:
-                    was_timed = bool(duel.baseline.timed(identity(case)))
+                    yield f"{matchup}: a repeat of {case.name} is at {ratio:.3f}x"
+            for series, case, result, _ in matchup.unpaired:
+                if series is matchup.candidate and not result.samples_ms:
+                    was_timed = bool(matchup.baseline.timed(identity(case)))
                     if result.status in FAULTS or was_timed:
-                        yield f"{duel}: {case.name} is {result.status}, and has no time"
+                        yield f"{matchup}: {case.name} is {result.status}, and has no time"
 
 
-def compare(sources: Sequence[Source], contenders: Collection[str] = ()) -> Comparison:
-    """A contender meets its namesake in the first file or, with none, each contender there."""
+def compare(sources: Sequence[RunFile], contenders: Collection[str] = ()) -> Comparison:
+    """Compare each contender with the first file's one of that name, or else with all there."""
     present = dict.fromkeys(name for source in sources for name in _contenders(source.run))
     for name in contenders:
         if name not in present:
             raise BadInput(f"no contender is named {name!r}; there are {', '.join(present)}")
     baselines, *others = (_series(source, contenders) for source in sources)
-    duels = [duel for candidates in others for duel in _duels(baselines, candidates)]
-    return Comparison(sources, duels, list(dict.fromkeys(_warnings(sources))))
+    matchups = [matchup for candidates in others for matchup in _matchups(baselines, candidates)]
+    return Comparison(sources, matchups, list(dict.fromkeys(_warnings(sources))))
 
 
 def _contenders(run: Run) -> dict[str, Result]:
     return {result.contender: result for found in run.measurements for result in found.results}
 
 
-def _series(source: Source, chosen: Collection[str]) -> list[Series]:
-    """Those that are chosen or, in a file with none of them, all but PyTorch's."""
+def _series(source: RunFile, chosen: Collection[str]) -> list[Series]:
+    """The chosen contenders' results or, if the file has none of them, all but PyTorch's."""
     every = _contenders(source.run)
     if not every:
         raise BadInput(f"{source.file}: it has no cases")
@@ -127,30 +127,30 @@ def _series(source: Source, chosen: Collection[str]) -> list[Series]:
     return list(series.values())
 
 
-def _duels(baselines: list[Series], candidates: list[Series]) -> list[Duel]:
-    """Where two files have namesakes, the other meetings are only for information."""
+def _matchups(baselines: list[Series], candidates: list[Series]) -> list[Matchup]:
+    """If two files share a contender's name, matchups of different names are not judged."""
     met = []
     for candidate in candidates:
-        namesakes = [series for series in baselines if series.is_namesake_of(candidate)]
-        met += [(baseline, candidate) for baseline in namesakes or baselines]
+        same_name = [series for series in baselines if series.has_name_of(candidate)]
+        met += [(baseline, candidate) for baseline in same_name or baselines]
     idle = [series for series in baselines if all(series is not baseline for baseline, _ in met)]
     met += [(baseline, candidates[0]) for baseline in idle]  # so that no case goes unlisted
-    alike = [baseline.is_namesake_of(candidate) for baseline, candidate in met]
-    return [_duel(*both, same or not any(alike)) for both, same in zip(met, alike, strict=True)]
+    alike = [baseline.has_name_of(candidate) for baseline, candidate in met]
+    return [_matchup(*two, same or not any(alike)) for two, same in zip(met, alike, strict=True)]
 
 
-def _duel(baseline: Series, candidate: Series, is_judged: bool) -> Duel:
-    duel = Duel(baseline, candidate, [], [], is_judged)
+def _matchup(baseline: Series, candidate: Series, is_judged: bool) -> Matchup:
+    matchup = Matchup(baseline, candidate, [], [], is_judged)
     for key in baseline.entries | candidate.entries:
         matches = _matched(baseline.timed(key), candidate.timed(key))
-        duel.pairs.extend(_pair(*both) for both in matches)
+        matchup.pairs.extend(_pair(*both) for both in matches)
         paired = {id(result) for both in matches for _, result in both}
         for series, other in ((baseline, candidate), (candidate, baseline)):
             for found, result in series.entries.get(key, []):
                 if id(result) not in paired:
                     reason = _why_unpaired(result, key, other)
-                    duel.unpaired.append(Unpaired(series, found.case, result, reason))
-    return duel
+                    matchup.unpaired.append(Unpaired(series, found.case, result, reason))
+    return matchup
 
 
 def _matched(theirs: list[Entry], ours: list[Entry]) -> list[tuple[Entry, Entry]]:
@@ -158,14 +158,14 @@ def _matched(theirs: list[Entry], ours: list[Entry]) -> list[tuple[Entry, Entry]
     waiting = collections.defaultdict[str, collections.deque[Entry]](collections.deque)
     for entry in theirs:
         waiting[entry[0].suite].append(entry)
-    matches, strangers = [], []
+    matches, others = [], []
     for entry in ours:
         if queue := waiting[entry[0].suite]:
             matches.append((queue.popleft(), entry))
         else:
-            strangers.append(entry)
+            others.append(entry)
     rest = (entry for queue in waiting.values() for entry in queue)
-    return matches + list(zip(rest, strangers, strict=False))
+    return matches + list(zip(rest, others, strict=False))
 
 
 def _why_unpaired(result: Result, key: str, other: Series) -> str:
@@ -187,7 +187,7 @@ def _pair(theirs: Entry, ours: Entry) -> Pair:
     return Pair(case, baseline, candidate, ratio)
 
 
-def _warnings(sources: Sequence[Source]) -> Iterator[str]:
+def _warnings(sources: Sequence[RunFile]) -> Iterator[str]:
     first_file, first = sources[0]
     for file, run in sources:
         yield from (f"{file}: {warning}" for warning in run.warnings)

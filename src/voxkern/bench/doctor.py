@@ -12,9 +12,8 @@ from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.data import Data
 from voxkern.bench.cases.rows import OPS, Row, written_cases
 from voxkern.bench.measure import judge
-from voxkern.bench.measure.station import versions
+from voxkern.bench.measure.op_worker import versions
 from voxkern.bench.measure.worker import Failure, describe_error
-from voxkern.bench.reports.words import Table
 from voxkern.runtime import cache
 from voxkern.runtime.backend import BACKENDS
 from voxkern.runtime.device import describe
@@ -36,7 +35,7 @@ _ARGUMENTS: dict[str, Row] = {
 class Check(NamedTuple):
     op: str
     backend: str
-    status: str
+    result: str
     detail: str
 
 
@@ -67,32 +66,28 @@ def facts(device: torch.device) -> Iterator[str]:
 
 
 def checks(device: torch.device) -> Iterator[Check]:
-    """On each backend that has kernels of its own here, or else on PyTorch."""
+    """Check every op on each backend that has its own kernels here, or else on PyTorch."""
     ours = [backend for backend in ("hopper", "triton") if not unsupported_on(device, backend)]
     for op in OPS:
         row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
         cases = written_cases(row, trains=True)
         for backend in ours or ["torch"]:
             if backend != "hopper" or op.startswith("conv"):
-                yield Check(op, backend, *_verdict(cases, backend, device))
+                yield _check(cases, backend, device)
 
 
-def table(found: list[Check]) -> Table:
-    return Table("One small case of each op", ["op", "backend", "result", "detail"], found)
-
-
-def _verdict(cases: list[Case], backend: str, device: torch.device) -> tuple[str, str]:
+def _check(cases: list[Case], backend: str, device: torch.device) -> Check:
     try:
         error = max(_error(case, backend, device) for case in cases)
     except Failure as failure:
-        return failure.status, failure.reason
+        return Check(cases[0].op, backend, failure.status, failure.reason)
     except Exception as fault:  # the other ops are still worth checking
-        return "crashed", describe_error(fault)
-    return "right", f"RMS error {error:.1e}"
+        return Check(cases[0].op, backend, "crashed", describe_error(fault))
+    return Check(cases[0].op, backend, "right", f"RMS error {error:.1e}")
 
 
 def _error(case: Case, backend: str, device: torch.device) -> float:
-    """The truth is computed on the CPU, as not every GPU has float64."""
+    """The reference is computed on the CPU, as not every GPU has float64."""
     tensors = case.tensors(torch.device("cpu"), Data(0))
     moved = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in tensors]
     with voxkern.backend(backend):

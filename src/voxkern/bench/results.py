@@ -2,35 +2,40 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from voxkern.bench import uncertainty
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import PEER_NAMES
 from voxkern.bench.cases.rows import AnyCase
+from voxkern.bench.parsing import Float, Int
 from voxkern.bench.uncertainty import Ratio
 
 Status = Literal["right", "wrong", "crashed", "hung", "refused", "unchecked"]
 FAULTS = "wrong", "crashed", "hung"
-SAMPLES_PER_TURN = 3  # of an op. Stored samples are grouped into rounds by this.
+SAMPLES_PER_TURN = 3  # an op's samples in each round. Readers group stored samples by it.
+Milliseconds = Annotated[float, Meta(ge=1e-9, le=2.0**63)]
+Rate = Annotated[float, Meta(ge=1, le=2.0**63)]
 
 
 @dataclass
 class Result:
-    """One contender on one case. Of our own runs, only a right result has times."""
+    """One contender on one case. `voxkern bench` times only results that are right."""
 
     contender: str
     status: Status
-    backend: str = ""  # that ran; "torch" also where `auto` left the case to PyTorch
+    backend: str = ""  # the backend that ran: "torch" also where `auto` fell back to PyTorch
     kernel: str = ""
-    reason: str = ""  # for the status, or for leaving the case to PyTorch
-    rms_error: float | None = None
-    samples_ms: list[float] = field(default_factory=list)
-    host_us: float | None = None
-    peak_bytes: int | None = None
-    scratch_bytes: int | None = None
-    first_call_s: float | None = None
-    waits: bool = False  # for the GPU, so that its samples hold host time
+    reason: str = ""  # explains the status, or the fallback to PyTorch
+    rms_error: Float | None = None
+    samples_ms: list[Milliseconds] = field(default_factory=list)
+    host_us: Float | None = None
+    peak_bytes: Int | None = None
+    scratch_bytes: Int | None = None
+    first_call_s: Float | None = None
+    waits: bool = False  # the call synchronizes, so its samples include host time
 
     @property
     def is_peer(self) -> bool:
@@ -72,7 +77,7 @@ class Measurement:
         return min(self.rivals, key=lambda result: result.median_ms, default=None)
 
     def rounds(self, result: Result) -> list[float]:
-        """Its median in each."""
+        """The median of a result's samples in each round."""
         turn, samples = SAMPLES_PER_TURN if isinstance(self.case, Case) else 1, result.samples_ms
         return [statistics.median(samples[at : at + turn]) for at in range(0, len(samples), turn)]
 
@@ -86,16 +91,17 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Limits:
-    """The hardware's ceilings, as measured."""
+    """The measured rates of a large copy and of cuBLAS's matmul. A kernel can exceed them."""
 
-    copy_bytes_per_s: float  # read plus written
-    matmul_flops_per_s: float  # bfloat16
+    copy_bytes_per_s: Rate  # read plus written
+    matmul_flops_per_s: Rate  # bfloat16
 
     def flops_per_s(self, case: Case) -> float:
         """Tensor cores multiply TF32 at half the rate."""
         return self.matmul_flops_per_s / (2 if case.dtype == "float32" else 1)
 
     def floor_ms(self, case: Case) -> float:
+        """The longer of the times for the bytes at a copy's rate and the FLOPs at cuBLAS's."""
         return 1e3 * max(case.bytes / self.copy_bytes_per_s, case.flops / self.flops_per_s(case))
 
 
@@ -107,7 +113,7 @@ class Run:
     limits: Limits | None
     measurements: list[Measurement] = field(default_factory=list)
     method: Literal["voxkern", "ggml"] = "voxkern"
-    notes: list[str] = field(default_factory=list)  # on what was left out, or could not be known
+    notes: list[str] = field(default_factory=list)  # what was left out, or could not be known
 
     @property
     def suites(self) -> dict[str, list[Measurement]]:

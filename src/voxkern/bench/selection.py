@@ -1,4 +1,4 @@
-"""From the command line's words to the cases and the rules of a run."""
+"""Choosing a run's cases and contenders from the command line's options."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -9,10 +9,9 @@ from typing import NamedTuple, get_args
 from voxkern.bench.cases.case import Case, Dtype, MemoryFormat
 from voxkern.bench.cases.contenders import Contender
 from voxkern.bench.cases.rows import MODEL_OPS, OPS, AnyCase, is_backward
-from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.cases.workloads import WORKLOADS
-from voxkern.bench.decoding import BadInput
+from voxkern.bench.cases.suites import SUITES, WORKLOADS
 from voxkern.bench.files.reading import read_cases
+from voxkern.bench.parsing import BadInput
 
 DTYPES, LAYOUTS, PASSES = get_args(Dtype), get_args(MemoryFormat), ("forward", "backward")
 _ALIASES = {
@@ -31,15 +30,15 @@ def choices(kind: str, given: Sequence[str] | None, known: Collection[str]) -> l
     return list(dict.fromkeys(names))
 
 
-def guests(names: Sequence[str] | None) -> list[Contender]:
+def user_kernels(names: Sequence[str] | None) -> list[Contender]:
     for name in names or ():
         if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
             raise BadInput(f"--contender takes module:function, as kernels.conv:run, not {name!r}")
-    return [Contender(name, guest=True) for name in dict.fromkeys(names or ())]
+    return [Contender(name, is_user_kernel=True) for name in dict.fromkeys(names or ())]
 
 
 class Filters(NamedTuple):
-    """An empty one lets every case through."""
+    """The values that a case may have. An empty filter lets every case through."""
 
     ops: Sequence[str]
     dtypes: Sequence[str]
@@ -54,9 +53,7 @@ class Filters(NamedTuple):
 
     def admit(self, case: AnyCase) -> bool:
         traits = case.op, case.dtype, getattr(case, "layout", "contiguous"), is_backward(case)
-        return all(
-            not wanted or trait in wanted for trait, wanted in zip(traits, self, strict=True)
-        )
+        return all(trait in (only or [trait]) for trait, only in zip(traits, self, strict=True))
 
 
 class Selection(NamedTuple):
@@ -70,9 +67,9 @@ def select(suites: Sequence[str] | None, files: Sequence[Path], filters: Filters
     named = named if named or files else ["conv-dense"]
     offered = [(suite, case) for suite in named for case in SUITES[suite]]
     notes = []
-    unsaid = {"dtype": filters.dtypes, "layout": filters.layouts, "backward": filters.backward}
+    defaults = {"dtype": filters.dtypes, "layout": filters.layouts, "backward": filters.backward}
     for path in files:
-        found = read_cases(path, unsaid)
+        found = read_cases(path, defaults)
         for name, cases in found.suites.items():
             suite = f"{name} ({path})" if any(name == taken for taken, _ in offered) else name
             offered += [(suite, case) for case in cases]

@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Of at least one pair. A case weighs as much as it takes in one call of its network."""
+    """Sums over pairs. Each case is counted as often as its network runs it."""
 
     pairs: Sequence[Pair]
 
@@ -32,7 +32,7 @@ class Totals(NamedTuple):
 
     @property
     def candidate_ms(self) -> float:
-        return _candidate_ms(self.pairs)
+        return sum(count_of(pair.case) * pair.candidate.median_ms for pair in self.pairs)
 
     @property
     def weighted_ratio(self) -> float:
@@ -40,7 +40,7 @@ class Totals(NamedTuple):
 
     @property
     def own(self) -> list[Pair]:
-        """A case that is left to PyTorch is never a win."""
+        """The pairs that ran the candidate's own kernels. A fallback is never a win."""
         return [pair for pair in self.pairs if not pair.candidate.is_left_to_pytorch]
 
     @property
@@ -54,9 +54,9 @@ class Totals(NamedTuple):
 
     @property
     def pytorchs_share(self) -> float:
-        """Of the candidate's time: that of cases which are wholly or partly left to PyTorch."""
+        """The share of the candidate's time in cases that wholly or partly fall back to PyTorch."""
         left = [pair for pair in self.pairs if "torch" in pair.candidate.backend]
-        return _candidate_ms(left) / self.candidate_ms
+        return Totals(left).candidate_ms / self.candidate_ms
 
     @property
     def worst(self) -> Pair | None:
@@ -64,12 +64,8 @@ class Totals(NamedTuple):
         return min(judged, key=lambda pair: pair.ratio.value, default=None)
 
 
-def _candidate_ms(pairs: Sequence[Pair]) -> float:
-    return sum(count_of(pair.case) * pair.candidate.median_ms for pair in pairs)
-
-
 def pairs_of(measurements: Sequence[Measurement], contender: str) -> list[Pair]:
-    """Its results that have a ratio to their case's baseline."""
+    """Pair each of a contender's timed results with its case's baseline."""
     return [
         Pair(found.case, best, result, ratio)
         for found in measurements

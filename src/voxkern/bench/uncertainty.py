@@ -13,7 +13,7 @@ from typing import NamedTuple
 RISK = 0.01
 # A margin for what no number of rounds averages out, as each contender stays in its process.
 MARGIN = 1.01
-_TIGHT = (1.01 * MARGIN) ** 2  # from an interval's low end to its high one
+_TIGHT = (1.01 * MARGIN) ** 2  # the largest high / low at which sampling may stop
 
 Bounds = tuple[float, float]
 
@@ -23,7 +23,9 @@ class Ratio(NamedTuple):
 
     value: float
     interval: Bounds | None = None  # None with too few rounds
-    extremes: Bounds | None = None  # then, of the rounds that there are. It is no verdict.
+    extremes: Bounds | None = (
+        None  # with no interval, the range of the rounds. It gives no verdict.
+    )
 
     @property
     def verdict(self) -> str | None:
@@ -51,9 +53,9 @@ def median_bounds(values: Sequence[float], risk: float) -> Bounds | None:
 
 
 def paired(value: float, rounds: Sequence[float], rivals: Sequence[Sequence[float]]) -> Ratio:
-    """Against the fastest of rivals that ran in the same rounds. They share the risk.
+    """The ratio to the fastest of several rivals that ran in the same rounds and share the risk.
 
-    One that was dropped early, for being far slower, is not the fastest.
+    A rival that was dropped early, for being far slower, is not the fastest.
     """
     longest = max(map(len, rivals))
     each = [
@@ -69,7 +71,7 @@ def paired(value: float, rounds: Sequence[float], rivals: Sequence[Sequence[floa
 
 
 def unpaired(value: float, rounds: Sequence[float], baseline: Sequence[float]) -> Ratio:
-    """Against a baseline from another run."""
+    """The ratio to a baseline from another run, whose rounds do not match the contender's."""
     ours, theirs = (median_bounds(times, RISK / 2) for times in (rounds, baseline))
     if ours and theirs:
         return _widened(value, theirs[0] / ours[1], theirs[1] / ours[0])

@@ -13,9 +13,10 @@ from torch import Tensor
 import voxkern
 from voxkern.bench.cases.contenders import COMPILED, PYTORCH, Contender
 from voxkern.bench.cases.data import Data, emphasize_edges
+from voxkern.bench.parsing import Int
 from voxkern.runtime.tensor_meta import TensorMeta
 
-Sizes = tuple[int, ...]
+Sizes = tuple[Int, ...]
 Function = Callable[..., Any]
 Call = Callable[[], Sequence[Tensor]]
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -25,13 +26,13 @@ _MAX_AXES = 16
 _MAX_BYTES = 2**44
 
 
-class Operand(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     shape: Sizes
     needs_gradient: bool = False
     deviation: float = 1
     dtype: str | None = None  # if it is not the case's
-    summed: Sizes = ()  # its axes along which a result adds up many terms
+    summed: Sizes = ()  # the axes along which the op sums many terms
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Case(ABC):
     input: Sizes
     dtype: Dtype = field(default="bfloat16", kw_only=True)
     layout: MemoryFormat = field(default="contiguous", kw_only=True)
-    count: int = field(default=1, kw_only=True)  # of such calls in a workload
+    count: Int = field(default=1, kw_only=True)  # how often a network makes this call
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -53,28 +54,28 @@ class Case(ABC):
         return PYTORCH, COMPILED
 
     @property
-    def rounds_off(self) -> bool:
-        """Otherwise a result must equal the truth."""
-        return False
+    def is_inexact(self) -> bool:
+        """Whether rounding errors are allowed. If not, a result must equal the reference."""
+        return True
 
     @property
     def flops(self) -> int:
-        """On tensor cores."""
+        """The FLOPs that tensor cores can do: zero for all ops but convolutions."""
         return 0
 
     @property
     @abstractmethod
     def bytes(self) -> int:
-        """With each operand read once, and each result written once."""
+        """The memory traffic, if each operand is read once and each result written once."""
 
     @property
     def shapes(self) -> str:
-        """For people."""
+        """A description for reports, which names a case that has no name."""
         return f"{self.op} {by(self.input)}"
 
     @property
-    def operands(self) -> list[Operand]:
-        return [Operand("input", self.input)]
+    def operands(self) -> list[TensorSpec]:
+        return [TensorSpec("input", self.input)]
 
     def validate(self) -> None:
         """Raise a ValueError or a RuntimeError, unless PyTorch would take the call."""
@@ -100,7 +101,7 @@ class Case(ABC):
         return self.call(getattr(voxkern, self.op), *tensors)
 
     def function(self, contender: Contender) -> Function:
-        """Of the operands, for any contender but a guest."""
+        """The function of the operands that a built-in contender runs."""
         if contender.compiled:
             torch.compiler.reset()  # or Dynamo would stop compiling after a few cases
             return torch.compile(self.pytorch, dynamic=False, fullgraph=True)
@@ -124,7 +125,7 @@ class Case(ABC):
         return tensors
 
     def draw(self, tensors: Sequence[Tensor], data: Data) -> None:
-        """It changes no address and no version counter, so it is invisible to a cache's key."""
+        """Refill with random data. Addresses and version counters stay, so no cache can tell."""
         generator = torch.Generator(tensors[0].device).manual_seed(data.seed)
         values = [tensor.data for tensor in tensors]
         for tensor, operand in zip(values, self.operands, strict=True):
@@ -134,14 +135,14 @@ class Case(ABC):
             emphasize_edges(tensor, operand.summed * data.edges)
 
     def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:  # noqa: B027
-        """For an op that plain noise would not test."""
+        """Adjust the random data in place, for an op that plain noise would not test."""
 
     def run(self, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         results = function(*tensors)
         return results if isinstance(results, tuple | list) else [results]
 
     def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
-        """The call that is timed. It may be made once."""
+        """The call that is timed. It can be made only once."""
         return functools.partial(self.run, function, tensors)
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

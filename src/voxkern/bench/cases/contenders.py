@@ -1,19 +1,19 @@
-"""Who is compared."""
+"""The contenders: everything that can be timed on a case."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Contender:
-    """One of our backends, a user's kernel, or else a peer: one of PyTorch's ways."""
+    """One of our backends, a user's kernel, or a peer: one of PyTorch's ways to run a case."""
 
     name: str
     backend: str | None = None
-    guest: bool = False  # then the name is module:function
+    is_user_kernel: bool = False  # then the name is module:function
     cudnn_benchmark: bool = False
     compiled: bool = False
     graphs: bool = False  # compiled with `mode="reduce-overhead"`
-    contiguous: bool = False  # it gets its operands so, whatever the case's layout
+    contiguous: bool = False  # its operands are made contiguous, whatever the case's layout
 
     @classmethod
     def ours(cls, backend: str) -> "Contender":
@@ -26,7 +26,7 @@ PYTORCH_CONTIGUOUS = Contender("pytorch contiguous", cudnn_benchmark=True, conti
 MATMUL = Contender("torch.matmul", contiguous=True)
 COMPILED = Contender("torch.compile", compiled=True)
 COMPILED_BENCHMARK = Contender(COMPILED.name, cudnn_benchmark=True, compiled=True)
-PEERS = PYTORCH, PYTORCH_BENCHMARK, PYTORCH_CONTIGUOUS, MATMUL, COMPILED
+_OP_PEERS = PYTORCH, PYTORCH_BENCHMARK, PYTORCH_CONTIGUOUS, MATMUL, COMPILED
 
 # For whole models. Their weights are made channels-last, unless `contiguous`.
 SHIPPED = Contender("shipped", contiguous=True)
@@ -43,4 +43,4 @@ _OUR_BACKEND = (
 )
 MODES = {mode.name: mode for mode in MODEL_PEERS + _IN_GRAPHS + _OUR_BACKEND}
 
-PEER_NAMES = frozenset(peer.name for peer in PEERS + MODEL_PEERS + _IN_GRAPHS)
+PEER_NAMES = frozenset(peer.name for peer in _OP_PEERS + MODEL_PEERS + _IN_GRAPHS)

@@ -11,15 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import voxkern
-from voxkern.bench.cases import exact
-from voxkern.bench.cases.case import Call, Case, Dtype, Function, Operand, Sizes, by
-from voxkern.bench.cases.contenders import (
-    MATMUL,
-    PYTORCH,
-    PYTORCH_BENCHMARK,
-    PYTORCH_CONTIGUOUS,
-    Contender,
-)
+from voxkern.bench.cases import contenders, exact
+from voxkern.bench.cases.case import Call, Case, Dtype, Function, Sizes, TensorSpec, by
+from voxkern.bench.cases.contenders import Contender
+from voxkern.bench.parsing import Int
 from voxkern.conv import arguments as conv_arguments
 from voxkern.conv.params import ConvParams, output_shape
 
@@ -30,22 +25,18 @@ class Convolution(Case):
     stride: Sizes
     padding: Sizes
     dilation: Sizes
-    groups: int = 1
+    groups: Int = 1
     bias: bool = False
-    output_padding: Sizes | None = None  # of a transposed one
+    output_padding: Sizes | None = None  # set only for a transposed convolution
     weight_dtype: Dtype | None = None  # if it is not the input's. The cast is then timed too.
 
     @property
     def peers(self) -> tuple[Contender, ...]:
         """PyTorch has kernels for few channels that take only contiguous tensors."""
-        peers = [PYTORCH, PYTORCH_BENCHMARK]
+        peers = [contenders.PYTORCH, contenders.PYTORCH_BENCHMARK]
         if self.layout == "channels_last" and (self.groups > 1 or min(self.weight[:2]) <= 4):
-            peers.append(PYTORCH_CONTIGUOUS)
+            peers.append(contenders.PYTORCH_CONTIGUOUS)
         return tuple(peers)
-
-    @property
-    def rounds_off(self) -> bool:
-        return True
 
     @property
     def flops(self) -> int:
@@ -68,10 +59,10 @@ class Convolution(Case):
         return " ".join([super().shapes, "*", by(self.weight), *unusual])
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[TensorSpec]:
         deviation = math.prod(self.weight[1:]) ** -0.5
-        weight = Operand("weight", self.weight, False, deviation, self.weight_dtype)
-        return [*super().operands, weight, *[Operand("bias", self.output[1:2])] * self.bias]
+        weight = TensorSpec("weight", self.weight, False, deviation, self.weight_dtype)
+        return [*super().operands, weight, *[TensorSpec("bias", self.output[1:2])] * self.bias]
 
     @functools.cached_property
     def output(self) -> Sizes:
@@ -143,7 +134,7 @@ class Convolution(Case):
 
 @dataclass(frozen=True)
 class ConvolutionGradients(Convolution):
-    """Those of the input and the weight. The forward pass is not timed."""
+    """A convolution's dgrad and wgrad, timed together. The forward pass is not timed."""
 
     backward: bool = field(default=True, init=False)
 
@@ -157,10 +148,10 @@ class ConvolutionGradients(Convolution):
         return super().bytes + written * self.torch_dtype.itemsize
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[TensorSpec]:
         wanted = [operand._replace(needs_gradient=True) for operand in super().operands[:2]]
         pixels = 0, *range(2, len(self.input))
-        return [*wanted, Operand("gradient", self.output, summed=pixels)]
+        return [*wanted, TensorSpec("gradient", self.output, summed=pixels)]
 
     def prepare(self, function: Function, tensors: Sequence[Tensor]) -> Call:
         *operands, gradient = tensors
@@ -176,14 +167,14 @@ class ConvolutionGradients(Convolution):
 
 @dataclass(frozen=True)
 class PatchEmbedding(Convolution):
-    """Each image is one patch, so the equal matrix product is a peer too."""
+    """Each image is one patch, so the equivalent GEMM is a peer too."""
 
     @property
     def peers(self) -> tuple[Contender, ...]:
-        return *super().peers, MATMUL
+        return *super().peers, contenders.MATMUL
 
     def function(self, contender: Contender) -> Function:
-        if contender != MATMUL:
+        if contender != contenders.MATMUL:
             return super().function(contender)
         size = (-1, self.weight[0], *[1] * len(self.stride))
         return lambda input, weight: (input.flatten(1) @ weight.flatten(1).T).view(size)

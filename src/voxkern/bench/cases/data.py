@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MAX_EMPHASIS = 512  # of one element, so that fp16 cannot overflow
+_MAX_EMPHASIS = 512  # the largest factor on one element, so that fp16 cannot overflow
 
 
 class Data(NamedTuple):
-    """The same in every process."""
+    """Identifies a set of random inputs, which is the same in every process."""
 
     seed: int
     edges: bool = False  # whether the first and last terms of long sums are made to count

@@ -1,4 +1,4 @@
-"""The truth: a convolution in float64, as one matrix product per tap.
+"""The reference that results are checked against: a float64 convolution, one GEMM per tap.
 
 PyTorch's own would unfold the input. Tensors here are (group, image, space..., channel).
 """
@@ -18,43 +18,41 @@ from voxkern.conv.reference import pad, upsampled
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, params: ConvParams) -> Tensor:
     shape = output_shape(input.shape, weight.shape, None, params)
     if params.transposed:
-        adjoint = params.for_dgrad(weight.shape[2:], input.shape[2:], shape[2:])
-        result = _input_gradient(input, weight, shape, adjoint)
+        dgrad = params.for_dgrad(weight.shape[2:], input.shape[2:], shape[2:])
+        result = _input_gradient(input, weight, shape, dgrad)
     else:
         padded = _grouped(pad(upsampled(input, params), params), params)
         filters = weight.double().unflatten(0, (params.groups, -1))
         sums = filters.new_zeros(params.groups, shape[0], *shape[2:], filters.shape[1])
         for tap, reached in _taps(weight, shape, params):
-            _rows(sums).add_(_product(_rows(padded[reached]), filters[tap].mT))
+            _rows(sums).add_(_matmul(_rows(padded[reached]), filters[tap].mT))
         result = _ungrouped(sums)
     return result if bias is None else result.movedim(1, -1).add_(bias).movedim(-1, 1)
 
 
 def gradients(gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParams) -> list[Tensor]:
-    """Of the input and the weight, for padding with zeros."""
+    """The input gradient and the weight gradient, for padding with zeros."""
     if params.transposed:
         params = params.for_dgrad(weight.shape[2:], input.shape[2:], gradient.shape[2:])
         of_input, (gradient, input) = convolve(gradient, weight, None, params), (input, gradient)
     else:
         of_input = _input_gradient(gradient, weight, input.shape, params)
-    padded, slopes = _grouped(pad(input, params), params), _rows(_grouped(gradient, params))
-    of_weight = slopes.new_empty(weight.shape).unflatten(0, (params.groups, -1))
+    padded, grad_rows = _grouped(pad(input, params), params), _rows(_grouped(gradient, params))
+    of_weight = grad_rows.new_empty(weight.shape).unflatten(0, (params.groups, -1))
     for tap, reached in _taps(weight, gradient.shape, params):
-        of_weight[tap] = _product(slopes.mT, _rows(padded[reached]))
+        of_weight[tap] = _matmul(grad_rows.mT, _rows(padded[reached]))
     return [of_input, of_weight.flatten(0, 1)]
 
 
 def _input_gradient(
     gradient: Tensor, weight: Tensor, shape: Sequence[int], params: ConvParams
 ) -> Tensor:
-    slopes, filters = (
-        _rows(_grouped(gradient, params)),
-        weight.double().unflatten(0, (params.groups, -1)),
-    )
+    grad_rows = _rows(_grouped(gradient, params))
+    filters = weight.double().unflatten(0, (params.groups, -1))
     size = [n + sum(sides) for n, sides in zip(shape[2:], params.padding, strict=True)]
-    sums = slopes.new_zeros(params.groups, shape[0], *size, weight.shape[1])
+    sums = grad_rows.new_zeros(params.groups, shape[0], *size, weight.shape[1])
     for tap, reached in _taps(weight, gradient.shape, params):
-        sums[reached] += _product(slopes, filters[tap]).view_as(sums[reached])
+        sums[reached] += _matmul(grad_rows, filters[tap]).view_as(sums[reached])
     cropped = [-side for sides in params.padding[::-1] for side in sides]
     return F.pad(_ungrouped(sums), cropped)
 
@@ -62,7 +60,7 @@ def _input_gradient(
 def _taps(
     weight: Tensor, out_shape: Sequence[int], params: ConvParams
 ) -> Iterator[tuple[Any, Any]]:
-    """Each tap's index in the weight, and that of the padded input's pixels that it meets."""
+    """Each tap's index in the weight, and the index of the padded input pixels that it reads."""
     for tap in itertools.product(*map(range, weight.shape[2:])):
         axes = zip(tap, params.dilation, out_shape[2:], params.stride, strict=True)
         pixels = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes]
@@ -81,7 +79,7 @@ def _rows(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, -2)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """cuBLAS is slow on a single column, which is what each group of a depthwise layer has."""
     if right.shape[-1] == 1 == min(left.shape[1:]):
         return torch.sum(left * right.mT, -1, keepdim=True)

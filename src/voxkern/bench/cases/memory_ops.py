@@ -1,4 +1,4 @@
-"""The cases that memory bounds: pooling, reductions, norms and permutations."""
+"""The memory-bound cases: pooling, reductions, norms and permutations."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxkern.bench.cases.case import Case, Function, Operand, Sizes, by
+from voxkern.bench.cases.case import Case, Function, Sizes, TensorSpec, by
 from voxkern.bench.cases.data import vary_statistics
+from voxkern.bench.parsing import Int
 from voxkern.pool import problem as pool_problem
 from voxkern.reduce import reference as reduce_reference
 
@@ -25,7 +26,7 @@ class Pooling(Case):
     backward: bool = False  # then both passes are timed, and the gradient is checked
 
     @property
-    def rounds_off(self) -> bool:
+    def is_inexact(self) -> bool:
         return self.backward
 
     @property
@@ -38,9 +39,9 @@ class Pooling(Case):
         return f"{super().shapes} by {by(self.kernel)} / {by(self.stride)}"
 
     @property
-    def operands(self) -> list[Operand]:
-        gradient = [Operand("gradient", self.output)] * self.backward
-        return [Operand("input", self.input, self.backward), *gradient]
+    def operands(self) -> list[TensorSpec]:
+        gradient = [TensorSpec("gradient", self.output)] * self.backward
+        return [TensorSpec("input", self.input, self.backward), *gradient]
 
     @property
     def output(self) -> Sizes:
@@ -75,7 +76,7 @@ class Reduction(Case):
     dims: Sizes
 
     @property
-    def rounds_off(self) -> bool:
+    def is_inexact(self) -> bool:
         return self.op in ("sum", "mean", "var_mean")
 
     @property
@@ -90,8 +91,8 @@ class Reduction(Case):
         return f"{super().shapes} over {by(self.dims)}"
 
     @property
-    def operands(self) -> list[Operand]:
-        return [Operand("input", self.input, summed=self.dims * self.rounds_off)]
+    def operands(self) -> list[TensorSpec]:
+        return [TensorSpec("input", self.input, summed=self.dims * self.is_inexact)]
 
     def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:
         if self.op == "var_mean":
@@ -110,15 +111,11 @@ class Reduction(Case):
 
 @dataclass(frozen=True)
 class Normalization(Case):
-    """With a weight and a bias, and the input's own statistics."""
+    """A norm with a weight and a bias, which computes its statistics from the input."""
 
     activation: Literal["relu", "leaky_relu", "silu", "gelu"] | None = None
-    groups: int = 1  # of a group norm
+    groups: Int = 1  # for `group_norm`
     backward: bool = False  # then both passes are timed, and the gradients are checked
-
-    @property
-    def rounds_off(self) -> bool:
-        return True
 
     @property
     def bytes(self) -> int:
@@ -129,10 +126,10 @@ class Normalization(Case):
         return super().shapes + f" in {self.groups} groups" * (self.groups > 1)
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[TensorSpec]:
         shapes = {"input": self.input, "weight": self.input[1:2], "bias": self.input[1:2]}
-        gradient = Operand("gradient", self.input, summed=(0, *range(2, len(self.input))))
-        operands = [Operand(*named, self.backward) for named in shapes.items()]
+        gradient = TensorSpec("gradient", self.input, summed=(0, *range(2, len(self.input))))
+        operands = [TensorSpec(*named, self.backward) for named in shapes.items()]
         return operands + [gradient] * self.backward
 
     def _shape_noise(self, tensors: Sequence[Tensor], generator: torch.Generator) -> None:
@@ -178,6 +175,10 @@ class Normalization(Case):
 @dataclass(frozen=True)
 class Permutation(Case):
     dims: Sizes
+
+    @property
+    def is_inexact(self) -> bool:
+        return False
 
     @property
     def bytes(self) -> int:

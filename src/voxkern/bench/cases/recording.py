@@ -118,7 +118,7 @@ def _group_norm(input: Tensor, num_groups: int, **_: Any) -> Row:
 
 
 def _channel_norm(input: Tensor, *_: Any, **options: Any) -> Row | None:
-    """With running statistics it is no norm of ours, but a scale and a shift."""
+    """None for a norm that uses running statistics, which is only a scale and a shift."""
     own_statistics = options.get("training") or options.get("use_input_stats")
     return _operands(input) if own_statistics else None
 

@@ -10,7 +10,7 @@ from voxkern.bench.cases.convolutions import Convolution, ConvolutionGradients
 from voxkern.bench.cases.memory_ops import Normalization, Permutation, Pooling, Reduction
 from voxkern.bench.cases.training import InferenceCase, TrainingCase
 from voxkern.bench.cases.vaes import VaeCase
-from voxkern.bench.decoding import BadInput, decode
+from voxkern.bench.parsing import BadInput, decode
 
 Row = dict[str, Any]
 ModelCase = VaeCase | TrainingCase
@@ -35,9 +35,8 @@ def stored_case(row: Row) -> AnyCase:
     if op not in OPS:
         raise BadInput(f"no op is named {reprlib.repr(op)}")
     backward = decode(bool, row.get("backward", False), "backward")
-    case: Case = decode(
-        ConvolutionGradients if backward and OPS[op] is Convolution else OPS[op], row
-    )
+    kind = ConvolutionGradients if backward and OPS[op] is Convolution else OPS[op]
+    case: Case = decode(kind, row)
     try:
         case.validate()
     except (ValueError, RuntimeError) as error:
@@ -46,7 +45,7 @@ def stored_case(row: Row) -> AnyCase:
 
 
 def written_cases(row: Row, trains: bool = False) -> list[Case]:
-    """With PyTorch's defaults and shorthands. A network that trains has the backward pass too."""
+    """Read a short row, with PyTorch's defaults and shorthands. `trains` adds the backward pass."""
     kind = OPS[row["op"]]
     known = {field.name for field in fields(kind)} | _REMARKS | {"backward"}
     if unknown := sorted(row.keys() - known):
@@ -110,6 +109,6 @@ def count_of(case: AnyCase) -> int:
 
 
 def identity(case: AnyCase) -> str:
-    """Equal for cases that make the same call, whatever they are named."""
+    """A key that is equal for cases that make the same call, whatever they are named."""
     row = {key: value for key, value in asdict(case).items() if key not in ("name", "count")}
     return json.dumps(row, sort_keys=True)

@@ -1,23 +1,24 @@
 """The named suites. The layers come from real networks."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 
-from voxkern.bench.cases.case import Case, MemoryFormat
+from voxkern.bench.cases.case import Case, Sizes
 from voxkern.bench.cases.convolutions import Convolution, ConvolutionGradients, PatchEmbedding
 from voxkern.bench.cases.memory_ops import Normalization, Permutation, Pooling, Reduction
-from voxkern.bench.cases.rows import AnyCase
+from voxkern.bench.cases.rows import OPS, AnyCase, written_cases
 from voxkern.bench.cases.training import TRAINING_SUITES
 from voxkern.bench.cases.vaes import VAE_SUITES
-from voxkern.bench.cases.workloads import GGML_3D, WORKLOADS
 
 
 def _layer(
     name: str,
-    input: tuple[int, ...],
+    input: Sizes,
     out_channels: int,
-    filter_size: tuple[int, ...] | None = None,
-    stride: tuple[int, ...] | None = None,
+    filter_size: Sizes | None = None,
+    stride: Sizes | None = None,
     causal: bool = False,  # earlier frames are part of the input, so time is not padded
     groups: int = 1,
     dilation: int = 1,
@@ -91,17 +92,9 @@ _VARIED = (
 )
 
 _PATCH = 3, 2, 14, 14
+_QWEN = replace(_layer("", (8192, *_PATCH), 1280, _PATCH[1:], _PATCH[1:]), padding=(0, 0, 0))
 _PATCHES = tuple(
-    PatchEmbedding(
-        f"qwen2-vl {layout}",
-        "conv3d",
-        (8192, *_PATCH),
-        (1280, *_PATCH),
-        _PATCH[1:],
-        (0, 0, 0),
-        (1, 1, 1),
-        layout=layout,
-    )
+    PatchEmbedding(**asdict(replace(_QWEN, name=f"qwen2-vl {layout}", layout=layout)))
     for layout in ("channels_last", "contiguous")
 )
 
@@ -130,23 +123,17 @@ _UNET_REST = (
     _layer("hunyuan", (1, 256, 19, 128, 128), 256, causal=True),
 )
 
-_LAYOUTS: dict[str, MemoryFormat] = {"NCDHW": "contiguous", "NDHWC": "channels_last"}
-_POOLS = tuple(
-    Pooling(
-        f"k{size} s{stride} {order}",
-        "max_pool3d",
-        input,
-        (size,) * 3,
-        (stride,) * 3,
-        (padding,) * 3,
-        layout=layout,
-    )
-    for input, size, stride, padding in (
-        ((2, 32, 128, 128, 128), 2, 2, 0),
-        ((8, 64, 32, 112, 112), 3, 2, 1),
-        ((8, 256, 32, 28, 28), 3, 1, 1),
-    )
-    for order, layout in _LAYOUTS.items()
+
+def _pools(input: Sizes, size: int, stride: int, padding: int) -> tuple[Pooling, Pooling]:
+    name, window = f"k{size} s{stride}", ((size,) * 3, (stride,) * 3, (padding,) * 3)
+    contiguous = Pooling(f"{name} NCDHW", "max_pool3d", input, *window)
+    return contiguous, replace(contiguous, name=f"{name} NDHWC", layout="channels_last")
+
+
+_POOLS = (
+    *_pools((2, 32, 128, 128, 128), 2, 2, 0),
+    *_pools((8, 64, 32, 112, 112), 3, 2, 1),
+    *_pools((8, 256, 32, 28, 28), 3, 1, 1),
 )
 
 _NORMS = tuple(
@@ -196,14 +183,8 @@ def _reductions(*ops: str) -> tuple[Case, ...]:
     return tuple(Reduction(f"{op} {name}", op, *shape) for op in ops for name, shape in patterns)
 
 
-def _at_ten_times_too(*cases: Case) -> Iterator[Case]:
-    for case in cases:
-        yield case
-        yield replace(case, input=(10 * case.input[0], *case.input[1:]))
-
-
 _GROWN = 2, 64, 64, 64, 64
-_SCALING = _at_ten_times_too(
+_SCALING = (
     *_both_passes(
         _layer("dense", _GROWN, 64),
         _layer("stride 2", _GROWN, 128, stride=(2, 2, 2)),
@@ -218,6 +199,28 @@ _SCALING = _at_ten_times_too(
     Permutation("permute", "permute", _GROWN, (0, 2, 3, 4, 1)),
 )
 
+
+def _workloads() -> dict[str, list[Case]]:
+    """Real networks' layers with their counts, ggml's cases, and reductions like Caffe2's."""
+    suites: dict[str, list[Case]] = {}
+    for line in Path(__file__).with_name("workloads.jsonl").read_text("utf-8").splitlines():
+        row = json.loads(line)
+        workload, trains = row.pop("workload"), row.pop("trains")
+        flat = row["op"] == "permute" or (OPS[row["op"]] is Reduction and len(row["input"]) <= 3)
+        row["layout"] = "contiguous" if flat else "channels_last"
+        suites.setdefault(f"layers-{workload}", []).extend(written_cases(row, trains))
+    return suites
+
+
+WORKLOADS = _workloads()
+
+# As ggml runs them: contiguous fp32 data, and fp16 weights.
+_GGML_3D = tuple(
+    replace(case, dtype="float32", layout="contiguous", weight_dtype="float16")
+    for case in WORKLOADS["layers-ggml"]
+    if isinstance(case, Convolution) and case.op == "conv3d"
+)
+
 SUITES: dict[str, Sequence[AnyCase]] = {
     "conv-dense": _DENSE,
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
@@ -228,7 +231,7 @@ SUITES: dict[str, Sequence[AnyCase]] = {
     "conv-cliffs": _both_passes(*_CLIFFS),
     "conv-varied": _both_passes(*_VARIED),
     "conv-patches": _PATCHES,
-    "conv-ggml": GGML_3D,
+    "conv-ggml": _GGML_3D,
     "norm": _NORMS,
     "pool": _POOLS,
     "pool-backward": tuple(replace(case, backward=True) for case in _POOLS),
@@ -239,7 +242,11 @@ SUITES: dict[str, Sequence[AnyCase]] = {
         for name, shape in _ORDERS.items()
         for dtype in ("bfloat16", "float32")
     ),
-    "scaling": tuple(_SCALING),
+    "scaling": tuple(
+        replace(case, input=(times * case.input[0], *case.input[1:]))
+        for case in _SCALING
+        for times in (1, 10)
+    ),
     **WORKLOADS,
     **VAE_SUITES,
     **TRAINING_SUITES,

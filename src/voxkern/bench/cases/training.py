@@ -8,18 +8,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from voxkern.bench.cases.case import Sizes
+
 _LOSS_SCALE = 1024  # as GradScaler would apply, so that fp16 gradients do not vanish
 
 
 @dataclass(frozen=True)
 class TrainingCase:
-    """A forward and a backward pass under autocast. The optimiser's step is nobody's kernel."""
+    """A forward and a backward pass under autocast. The optimiser's step is left out."""
 
     name: str
     op: str = field(default="train", init=False)
     model: str  # a key of `_NETWORKS`, or the name of one of timm's
-    input: tuple[int, ...]
-    dtype: str = "float16"  # autocast's
+    input: Sizes
+    dtype: str = "float16"  # the dtype that autocast uses
     config: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -30,19 +32,9 @@ class TrainingCase:
         return "dynamic_network_architectures" if self.model == "nnunet" else "monai", "medical"
 
     def shrunk(self) -> Self:
-        if self.model == "basicunet":
-            return replace(self, input=(1, 1, 16, 16, 32), config={"features": (2,) * 6})
-        if self.model == "mednext":
-            stages = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,)}
-            return replace(
-                self, input=(1, 1, 4, 4, 8), config=self.config | stages | {"init_filters": 4}
-            )
-        if self.model in _NARROW:
-            return replace(
-                self, input=(2, self.input[1], 4, 4, 8), config=self.config | _NARROW[self.model]
-            )
         if self.model != "nnunet":
-            return replace(self, input=(2, 3, 32, 32), config=_SHALLOW[self.model])
+            input, small = _SMALL[self.model]
+            return replace(self, input=input, config=self.config | small)
         config = {k: v if isinstance(v, bool) else v[:2] for k, v in self.config.items()}
         return replace(self, input=(1, 1, 4, 4, 8), config=config | {"features_per_stage": (8, 8)})
 
@@ -56,7 +48,7 @@ class TrainingCase:
         return model
 
     def run(self, model: nn.Module, input: Tensor, exact: bool = False) -> Iterable[Any]:
-        """The parameters' gradients. They are gathered on demand, after the clock has stopped."""
+        """Return the parameters' gradients lazily, so that gathering them is not timed."""
         model.zero_grad()
         with torch.autocast(input.device.type, getattr(torch, self.dtype), enabled=not exact):
             output = model(input)
@@ -82,10 +74,10 @@ class InferenceCase(TrainingCase):
             return [model(input)]
 
 
-def _nnunet(deep_supervision: bool = True, **config: Any) -> nn.Module:
+def _nnunet(deep_supervision: bool = True, **config: Any) -> Any:
     from dynamic_network_architectures.architectures.unet import PlainConvUNet
 
-    network: nn.Module = PlainConvUNet(
+    return PlainConvUNet(
         input_channels=1,
         n_stages=len(config["strides"]),
         conv_op=nn.Conv3d,
@@ -100,21 +92,18 @@ def _nnunet(deep_supervision: bool = True, **config: Any) -> nn.Module:
         deep_supervision=deep_supervision,
         **config,
     )
-    return network
 
 
-def _monai(name: str, **config: Any) -> nn.Module:
+def _monai(name: str, **config: Any) -> Any:
     from monai.networks import nets
 
-    network: nn.Module = getattr(nets, name)(**config)
-    return network
+    return getattr(nets, name)(**config)
 
 
-def _timm(name: str, **config: Any) -> nn.Module:
+def _timm(name: str, **config: Any) -> Any:
     import timm
 
-    network: nn.Module = timm.create_model(name, **config)
-    return network
+    return timm.create_model(name, **config)
 
 
 _MONAI = {
@@ -125,19 +114,16 @@ _MONAI = {
     "monai-unet": "UNet",
 }
 _NETWORKS = {"nnunet": _nnunet} | {key: partial(_monai, name) for key, name in _MONAI.items()}
-_NARROW: dict[str, dict[str, Any]] = {
-    "segresnet": {"init_filters": 8, "blocks_down": (1, 1), "blocks_up": (1,)},
-    "dynunet": {
-        "kernel_size": (3,) * 3,
-        "strides": (1, 2, 1),
-        "upsample_kernel_size": (2, 1),
-        "filters": (16,) * 3,
-    },
-    "monai-unet": {"channels": (4, 8), "strides": (2,)},
-}
-_SHALLOW: dict[str, dict[str, Any]] = {
-    "resnet50": {"layers": (1,) * 4, "channels": (8,) * 4, "base_width": 64},
-    "convnext_tiny": {"depths": (1,) * 4, "dims": (8,) * 4},
+_SMALL_MEDNEXT = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,), "init_filters": 4}
+_SMALL_DYNUNET = {"kernel_size": (3,) * 3, "strides": (1, 2, 1), "upsample_kernel_size": (2, 1)}
+_SMALL: dict[str, tuple[Sizes, dict[str, Any]]] = {  # an input and a config for the interpreter
+    "basicunet": ((1, 1, 16, 16, 32), {"features": (2,) * 6}),
+    "mednext": ((1, 1, 4, 4, 8), _SMALL_MEDNEXT),
+    "segresnet": ((2, 4, 4, 4, 8), {"init_filters": 8, "blocks_down": (1, 1), "blocks_up": (1,)}),
+    "dynunet": ((2, 4, 4, 4, 8), _SMALL_DYNUNET | {"filters": (16,) * 3}),
+    "monai-unet": ((2, 1, 4, 4, 8), {"channels": (4, 8), "strides": (2,)}),
+    "resnet50": ((2, 3, 32, 32), {"layers": (1,) * 4, "channels": (8,) * 4, "base_width": 64}),
+    "convnext_tiny": ((2, 3, 32, 32), {"depths": (1,) * 4, "dims": (8,) * 4}),
 }
 _MEDNEXT_S = {"kernel_size": 3, "use_residual_connection": True}
 _SEGRESNET = {"init_filters": 16, "in_channels": 4, "out_channels": 3}

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-Sizes = tuple[int, ...]
+from voxkern.bench.cases.case import Sizes
 
 
 class Family(NamedTuple):
-    """Sizes leave out the batch. The small ones are for Triton's interpreter."""
+    """A VAE's class and sizes, without the batch. The small ones are for Triton's interpreter."""
 
     class_name: str
     config: dict[str, Any]
@@ -83,15 +83,9 @@ FAMILIES = {
         (3, 17, 480, 832),
         (128, 3, 15, 26),
         {"latent_channels": 8, "patch_size": 2}
-        | {
-            prefix + key: value
-            for prefix in ("", "decoder_")
-            for key, value in (
-                ("block_out_channels", (8, 16)),
-                ("layers_per_block", (1, 1, 1)),
-                ("spatio_temporal_scaling", (True, False)),
-            )
-        },
+        | dict.fromkeys(("block_out_channels", "decoder_block_out_channels"), (8, 16))
+        | dict.fromkeys(("layers_per_block", "decoder_layers_per_block"), (1, 1, 1))
+        | {f"{part}spatio_temporal_scaling": (True, False) for part in ("", "decoder_")},
         (3, 3, 8, 12),
         (8, 2, 2, 3),
     ),
@@ -187,7 +181,7 @@ class VaeCase:
         return torch.nn.Module.to(model.eval(), dtype), input.to(dtype)
 
     def compiled_part(self, model: Any) -> Any:
-        """`encode` and `decode` themselves would unroll their loops over chunks."""
+        """The encoder or decoder: compiling `encode` or `decode` would unroll a loop on chunks."""
         return getattr(model, f"{self.op}r")
 
     @torch.no_grad()

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from voxkern.bench.cases.rows import Row, identity, written_cases
-from voxkern.bench.decoding import BadInput, within
+from voxkern.bench.parsing import BadInput, within
 from voxkern.bench.results import Measurement, Result, Run
 
 _RUN_INSTEAD = "run `test-backend-ops perf -o CONV_2D` (or CONV_3D), plain or with `--output sql`"
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _GEOMETRY = "stride", "padding", "dilation"
-_LONGEST_LINE = 4096  # of a row. Longer ones are not searched.
+_LONGEST_LINE = 4096  # no row is longer, so the rest of a line is not searched
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|␛)?\[[0-9;]{1,12}m")  # a paste may lose or spell the escape
 _BACKEND = re.compile(r"Backend (\d{1,9})/(\d+): *(\S+)")
@@ -34,18 +34,10 @@ class _Line(NamedTuple):
     parameters: dict[str, str]
     backend: str
     time_us: str | None
-    reason: str = ""  # for having no time
+    reason: str = ""  # why it has no time
     device: str = ""
     commit: str = ""
     started: str = ""
-
-
-class _Heading(NamedTuple):
-    """Of a backend's rows, as "Backend 1/2: CUDA0"."""
-
-    place: int
-    total: str
-    name: str
 
 
 def run_of(text: str, *, several_runs: bool = False) -> Run:
@@ -70,9 +62,7 @@ def run_of(text: str, *, several_runs: bool = False) -> Run:
     if not lines and skipped:
         raise BadInput(f"it has no timed convolution ({'; '.join(notes)}): {_RUN_INSTEAD}")
     if not lines:
-        raise BadInput(
-            "it holds no results of `voxkern bench --json` or of `test-backend-ops perf`"
-        )
+        raise BadInput("it holds no results of `voxkern bench --json` or `test-backend-ops perf`")
     devices = ", ".join(dict.fromkeys(line.device for line in lines if line.device))
     commits = ", ".join(dict.fromkeys(line.commit for line in lines if line.commit))
     versions = {"ggml": commits} if commits else {}
@@ -80,7 +70,7 @@ def run_of(text: str, *, several_runs: bool = False) -> Run:
 
 
 def may_be_the_same(first: str, second: str) -> bool:
-    """Of two contenders. A pasted fragment does not name its backend."""
+    """Whether two contenders' names can mean one. A pasted fragment does not name its backend."""
     one, other = _CONTENDER.fullmatch(first), _CONTENDER.fullmatch(second)
     return bool(one and other and one[2] == other[2] and not (one[1] and other[1]))
 
@@ -101,7 +91,8 @@ def _is_copy(line: _Line, alike: list[_Line]) -> bool:
 
 def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
     backend = device = ""
-    headings: list[_Heading] = []
+    names: list[str] = []  # from the current run's headings, such as "Backend 1/2: CUDA0"
+    place, total = 0, ""
     for number, whole in enumerate(text.splitlines(), 1):
         line = _COLOUR.sub("", whole[:_LONGEST_LINE]).replace("\xa0", " ")
         with within(f"line {number}"):
@@ -114,8 +105,11 @@ def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
                 row = row and row._replace(device=device)
             else:
                 if found := _BACKEND.search(line):
-                    headings = _within_run(headings, _Heading(int(found[1]), found[2], found[3]))
-                    backend, device = _backend(headings), ""
+                    is_same_run = found[2] == total and int(found[1]) > place  # a run counts up
+                    names = [*names, found[3]] if is_same_run else [found[3]]
+                    place, total, device = int(found[1]), found[2], ""
+                    count = names.count(found[3])  # OpenCL gives every GPU the same name
+                    backend = found[3] if count == 1 else f"{found[3]}#{count}"
                 elif found := _DEVICE.search(line):
                     device = found[1]
                 elif "us/run" in line:
@@ -125,19 +119,6 @@ def _lines(text: str, skipped: collections.Counter[str]) -> Iterator[_Line]:
             skipped["of tests, not of `perf`"] += 1
         else:
             yield row
-
-
-def _within_run(earlier: list[_Heading], heading: _Heading) -> list[_Heading]:
-    """The headings of the run that this one is in. A run counts its backends upward."""
-    goes_on = earlier and earlier[-1].total == heading.total and earlier[-1].place < heading.place
-    return [*earlier, heading] if goes_on else [heading]
-
-
-def _backend(headings: list[_Heading]) -> str:
-    """The last one's name, with a number if it is taken: OpenCL gives each GPU the same."""
-    name = headings[-1].name
-    count = sum(heading.name == name for heading in headings)
-    return name if count == 1 else f"{name}#{count}"
 
 
 def _parameters(text: str) -> dict[str, str]:
@@ -160,7 +141,7 @@ def _console_line(number: int, op: str, rest: str, backend: str) -> _Line | None
 
 
 def _sql_line(number: int, rest: str) -> _Line | None:
-    """Never executed. ggml quotes every value, and escapes none."""
+    """Parse an INSERT, without executing it. ggml quotes every value, and escapes none."""
     if not (parts := _VALUES.match(rest)):
         raise BadInput("this INSERT is damaged or cut short")
     names, values = re.findall(r"\w+", parts[1]), re.split(r"', *'", parts[2])
@@ -198,7 +179,7 @@ def _measurement(line: _Line, skipped: collections.Counter[str]) -> Measurement 
     if weight_type not in _DTYPES:
         skipped[f"with {weight_type} weights"] += 1
         return None
-    row = _READERS[op[1]](parameters)
+    row = _geometry(op[1], parameters)
     if not transposed and _overhangs(row):
         skipped["whose filter is larger than the padded input"] += 1
         return None
@@ -220,40 +201,22 @@ def _overhangs(row: Row) -> bool:
     return any(gap * (taps - 1) >= size + 2 * pad for size, taps, pad, gap in axes)
 
 
-def _conv2d(parameters: dict[str, str]) -> Row:
-    row = {name: _sizes(parameters, f"{name}1", f"{name}0") for name in _GEOMETRY}
-    return {"op": "conv2d", **row, **_shapes(parameters)}
-
-
-def _depthwise(parameters: dict[str, str]) -> Row:
-    row = {name: _sizes(parameters, name, name) for name in _GEOMETRY} | _shapes(parameters)
-    return {"op": "conv2d", **row, "groups": row["input"][1]}
-
-
-def _transposed(parameters: dict[str, str]) -> Row:
-    """It has no padding. Its weight, reversed, is PyTorch's: the input's channels come first."""
-    stride = _sizes(parameters, "stride", "stride")
-    return {"op": "conv_transpose2d", "stride": stride, **_shapes(parameters)}
-
-
-def _conv3d(parameters: dict[str, str]) -> Row:
-    row = {name: _sizes(parameters, *(name[0] + axis for axis in "210")) for name in _GEOMETRY}
-    row["input"] = _sizes(parameters, "N", "IC", "ID", "IH", "IW")
-    row["weight"] = _sizes(parameters, "OC", "IC", "KD", "KH", "KW")
-    return {"op": "conv3d", **row}
-
-
-_READERS = {
-    "CONV_2D": _conv2d,
-    "CONV_2D_DW": _depthwise,
-    "CONV_TRANSPOSE_2D": _transposed,
-    "CONV_3D": _conv3d,
-}
-
-
-def _shapes(parameters: dict[str, str]) -> dict[str, list[int]]:
+def _geometry(op: str, parameters: dict[str, str]) -> Row:
+    """A row's op, shapes and conv parameters, in PyTorch's conventions."""
+    if op == "CONV_3D":
+        row = {name: _sizes(parameters, *(name[0] + axis for axis in "210")) for name in _GEOMETRY}
+        row["input"] = _sizes(parameters, "N", "IC", "ID", "IH", "IW")
+        row["weight"] = _sizes(parameters, "OC", "IC", "KD", "KH", "KW")
+        return {"op": "conv3d", **row}
     keys = {"input": "ne_input", "weight": "ne_kernel"}
-    return {name: _numbers(parameters, key, 4)[::-1] for name, key in keys.items()}
+    row = {name: _numbers(parameters, key, 4)[::-1] for name, key in keys.items()}
+    if op == "CONV_TRANSPOSE_2D":  # no padding, and the reversed weight is already PyTorch's
+        return {"op": "conv_transpose2d", "stride": _sizes(parameters, "stride", "stride"), **row}
+    if op == "CONV_2D_DW":
+        row |= {name: _sizes(parameters, name, name) for name in _GEOMETRY}
+        return {"op": "conv2d", **row, "groups": row["input"][1]}
+    row |= {name: _sizes(parameters, f"{name}1", f"{name}0") for name in _GEOMETRY}
+    return {"op": "conv2d", **row}
 
 
 def _sizes(parameters: dict[str, str], *keys: str) -> list[int]:

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import OPS, Row, identity, written_cases
-from voxkern.bench.decoding import BadInput, decode, within
 from voxkern.bench.files import ggml, result_file
-from voxkern.bench.files.text import parse_json, read_text
+from voxkern.bench.parsing import BadInput, decode, parse_json, read_text, within
 from voxkern.bench.results import Run
 
-# By its start, though a log's line may open a bracket too; or by a key, if its start is damaged.
+# Detects JSON by its start (but not a log's "[12:00]"), or by a key if the start is damaged.
 _JSON = re.compile(r'\A\s*(\{|\[\s*[\[{"\]])|"op":')
 
 
 class Cases(NamedTuple):
     suites: dict[str, list[Case]]
-    notes: list[str]  # on what was left out
+    notes: list[str]  # what was left out
 
 
 def read_run(path: Path) -> Run:
@@ -52,9 +51,8 @@ def _cases_of_run(run: Run, suite: str | None = None) -> Cases:
             cases = list({identity(case): case for case in cases}.values())
         suites[suite or name] = cases
     models = sum(not isinstance(found.case, Case) for found in run.measurements)
-    return Cases(
-        suites, run.notes if suite else [f"whole models left out: {models}"] * bool(models)
-    )
+    notes = [f"whole models left out: {models}"] if models else []
+    return Cases(suites, run.notes if suite else notes)
 
 
 def _written(document: Any, name: str, choices: Mapping[str, Sequence[Any]]) -> Cases:
@@ -71,25 +69,24 @@ def _written(document: Any, name: str, choices: Mapping[str, Sequence[Any]]) -> 
                 elif 0 in decode(list[int], row.get("input", []), "input"):
                     skipped["with an empty input"] += 1
                 else:
-                    cases += [
-                        c for each in _chosen(row, choices) for c in written_cases(each, trains)
-                    ]
+                    for variant in _chosen(row, choices):
+                        cases += written_cases(variant, trains)
     return Cases(suites, [f"cases left out, {cause}: {count}" for cause, count in skipped.items()])
 
 
 def _networks(document: Any, name: str) -> Iterator[tuple[str, list[Row], bool]]:
-    """A list of rows; or {"cases": rows, "train": bool}; or several of these, by name."""
+    """A file holds a list of rows, or {"cases": rows, "train": bool}, or a dict of those."""
     several = isinstance(document, dict) and not document.keys() & {"cases", "op"}
     for suite, network in document.items() if several else [(name, document)]:
         if not (isinstance(network, dict) and "cases" in network):
             network = {"cases": [network] if isinstance(network, dict) else network}
-        rows = decode(list[Row], network["cases"], suite if several else "the cases")
+        rows = decode(list[Row], network["cases"], suite if several else "cases")
         yield suite, rows, decode(bool, network.get("train", False), "train")
 
 
 def _chosen(row: Row, choices: Mapping[str, Sequence[Any]]) -> list[Row]:
-    unsaid = {key: values for key, values in choices.items() if values and key not in row}
+    defaults = {key: values for key, values in choices.items() if values and key not in row}
     if "dims" in row:  # reductions and permutations have no backward case
-        unsaid.pop("backward", None)
-    each = itertools.product(*unsaid.values())
-    return [row | dict(zip(unsaid, values, strict=True)) for values in each]
+        defaults.pop("backward", None)
+    each = itertools.product(*defaults.values())
+    return [row | dict(zip(defaults, values, strict=True)) for values in each]

@@ -8,16 +8,36 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from voxkern.bench.cases.rows import Row, stored_case
-from voxkern.bench.decoding import BadInput, decode, within
 from voxkern.bench.files.writing import check_output, destination, json_kind, write_output
-from voxkern.bench.results import Measurement, Result, Run
+from voxkern.bench.parsing import BadInput, decode, within
+from voxkern.bench.results import Limits, Measurement, Result, Run
 
 FORMAT, VERSION = "voxkern-bench", 1
 _KIND = json_kind("a result file of `voxkern bench`", FORMAT)
-_SHORTEST_MS = 1e-9
+
+
+class _StoredRun(msgspec.Struct):
+    started: str
+    gpu: str | None
+    versions: dict[str, str]
+    limits: Limits | None
+    cases: list[Row]
+    method: Literal["voxkern", "ggml"] = "voxkern"
+    notes: list[str] = []
+
+
+class _StoredMeasurement(msgspec.Struct):
+    """The keys that a row has besides its case's."""
+
+    suite: str
+    results: list[Result]
+    baseline: str | None = None
+    throttled: list[str] = []
 
 
 def is_result_file(document: Any) -> bool:
@@ -30,29 +50,19 @@ def run_of(document: Any) -> Run:
     version = decode(int, document.get("version"), "version")
     if version != VERSION:
         raise BadInput(f"it has format version {version}, and this voxkern reads {VERSION}")
-    run: Run = decode(Run, document | {"measurements": []})
-    if run.limits and min(asdict(run.limits).values()) < 1:
-        raise BadInput("limits must be positive")
-    for number, row in enumerate(decode(list[Row], document.get("cases"), "cases"), 1):
+    run, measurements = decode(_StoredRun, document), []
+    for number, row in enumerate(run.cases, 1):
         with within(f"case {number}"):
-            run.measurements.append(_measurement(row))
-    return run
+            measurements.append(_measurement(row))
+    return Run(run.started, run.gpu, run.versions, run.limits, measurements, run.method, run.notes)
 
 
 def _measurement(row: Row) -> Measurement:
-    results: list[Result] = decode(list[Result], row.get("results"), "results")
-    for result in results:
-        if min(result.samples_ms, default=1) < _SHORTEST_MS:
-            raise BadInput("each of samples_ms must be positive")
+    found = decode(_StoredMeasurement, row)
+    for result in found.results:
         if result.samples_ms and result.status not in ("right", "unchecked"):
             raise BadInput(f"a result that is {result.status} cannot have samples_ms")
-    return Measurement(
-        decode(str, row.get("suite"), "suite"),
-        stored_case(row),
-        results,
-        decode(str | None, row.get("baseline"), "baseline"),
-        decode(list[str], row.get("throttled", []), "throttled"),
-    )
+    return Measurement(case=stored_case(row), **msgspec.structs.asdict(found))
 
 
 def _row(found: Measurement) -> Row:
@@ -61,17 +71,14 @@ def _row(found: Measurement) -> Row:
         derived = (ratio.value, ratio.interval, ratio.verdict) if ratio else (None,) * 3
         return asdict(result) | dict(zip(("ratio", "interval", "verdict"), derived, strict=True))
 
-    return {"suite": found.suite, **asdict(found.case)} | {
-        "baseline": found.baseline,
-        "throttled": found.throttled,
-        "results": [*map(with_ratio, found.results)],
-    }
+    row = {"suite": found.suite, **asdict(found.case), "baseline": found.baseline}
+    return row | {"throttled": found.throttled, "results": [*map(with_ratio, found.results)]}
 
 
 class ResultFile:
     """A run, saved as it grows. A file that is already there stays until the run is finished.
 
-    Make it before measuring: it refuses a path that the run could not be saved to.
+    Create it before measuring: it refuses a path that the run could not be saved to.
     """
 
     def __init__(self, path: Path, inputs: Sequence[Path] = ()) -> None:
@@ -82,7 +89,7 @@ class ResultFile:
             self.path = next(draft for draft in drafts if not os.path.lexists(draft))
             check_output(self.path, _KIND)
         self._rows: list[str] = []
-        self._saved = 0  # how many of them are in `self.path`
+        self._saved = 0  # how many rows are in `self.path`
 
     def save(self, run: Run) -> None:
         self._write(self.path, run)

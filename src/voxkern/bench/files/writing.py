@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from voxkern.bench.decoding import BadInput
-from voxkern.bench.files.text import parse_json, read_text
+from voxkern.bench.parsing import BadInput, parse_json, read_text
 from voxkern.runtime.files import write_atomically
 
 # A shell may have sent these to a file. Replacing it would lose all that the command prints.
@@ -17,10 +16,16 @@ _STREAMS = Path("/dev/stdout"), Path("/dev/stderr")
 
 
 class Kind(NamedTuple):
-    """Of output. Each replaces only its like."""
+    """A kind of output file. A command overwrites only a file of the kind that it writes."""
 
     name: str
-    recognizes: Callable[[str], bool]  # a file's text
+    recognizes: Callable[[str], bool]  # from a file's text
+
+    def holds(self, path: Path) -> bool:
+        try:
+            return self.recognizes(read_text(path))
+        except BadInput:
+            return False
 
 
 def json_kind(name: str, format: str) -> Kind:
@@ -46,7 +51,7 @@ def check_output(path: Path, kind: Kind, inputs: Sequence[Path] = ()) -> None:
             raise BadInput(f"{path} is an input, and would be overwritten")
         if _is_among(target, _STREAMS):
             raise BadInput(f"{path} is where this command prints, and would be overwritten")
-        if status.st_size and not _holds(target, kind):  # `mktemp` leaves an empty one
+        if status.st_size and not kind.holds(target):  # `mktemp` leaves an empty one
             raise BadInput(
                 f"{path} is not {kind.name}, and would be overwritten: "
                 "choose another name, or remove it"
@@ -62,19 +67,12 @@ def write_output(path: Path, text: str) -> None:
 
 
 def destination(path: Path) -> Path:
-    """Where links lead. `Path.resolve` would raise a RuntimeError on a loop, before Python 3.13."""
+    """Follow symlinks. Before Python 3.13, `Path.resolve` raises a RuntimeError on a loop."""
     return Path(os.path.realpath(path))
 
 
 def _is_among(path: Path, others: Sequence[Path]) -> bool:
     return any(os.path.exists(other) and path.samefile(other) for other in others)
-
-
-def _holds(path: Path, kind: Kind) -> bool:
-    try:
-        return kind.recognizes(read_text(path))
-    except BadInput:
-        return False
 
 
 @contextmanager

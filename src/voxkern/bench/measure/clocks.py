@@ -23,7 +23,7 @@ class Clocks:
                 self._handle, self.unreadable = None, str(error)
 
     def throttling(self) -> list[str]:
-        """Its causes, at this moment."""
+        """The causes of any throttling at this moment."""
         if self._handle is None:
             return []
         reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)

@@ -14,7 +14,7 @@ from voxkern.conv.precision import allows_tf32
 
 
 class Expected(NamedTuple):
-    """Of one result."""
+    """The float64 reference for one output, and the error that the output may have."""
 
     truth: Tensor
     dtype: torch.dtype
@@ -22,20 +22,20 @@ class Expected(NamedTuple):
 
 
 def expectations(case: Case, tensors: Sequence[Tensor]) -> list[Expected]:
-    tf32 = case.flops > 0 and allows_tf32(case.torch_dtype)  # one verdict everywhere
-    pytorchs = case.prepare(case.pytorch, tensors)()
+    tf32 = case.flops > 0 and allows_tf32(case.torch_dtype)  # on a CPU too, so verdicts agree
+    stock = case.prepare(case.pytorch, tensors)()
     expected = []
-    for result, truth in zip(pytorchs, case.truth(tensors), strict=True):
+    for result, truth in zip(stock, case.truth(tensors), strict=True):
         allowed = accuracy.Error(0, 0)
-        if case.rounds_off:
+        if case.is_inexact:
             allowed = accuracy.allowance(accuracy.measure(result, truth), result.dtype, tf32=tf32)
         expected.append(Expected(truth.detach(), result.dtype, allowed))
-    poison(pytorchs)
+    poison(stock)
     return expected
 
 
 def poison(results: Sequence[Any]) -> None:
-    """Later results will reuse this memory, and must not find right values in it."""
+    """Overwrite tensors, so that later results that reuse the memory find no right values in it."""
     with torch.inference_mode():  # in case they were made in it
         for result in results:
             if isinstance(result, Tensor):
@@ -43,7 +43,7 @@ def poison(results: Sequence[Any]) -> None:
 
 
 def check_kinds(case: Case, results: Sequence[Any], device: torch.device) -> None:
-    """A subclass or a view could put off the work until it is read."""
+    """Require plain tensors: a subclass or a view could put off the work until it is read."""
     for result in results:
         if type(result) is not Tensor:
             raise Failure("wrong", f"it returned a {type(result).__name__}, not a plain tensor")
@@ -79,13 +79,9 @@ def check_values(
         error = accuracy.measure(result, truth)
         if not error.is_within(allowed):
             if not torch.allclose(result, final, 0, 0, equal_nan=True):
-                reason = (
-                    "its result changed after it returned: work left on another stream or thread"
-                )
+                reason = "it changed its result after returning: work left on another stream"
             elif any(sums := checksums(results)) and sums == earlier_sums:
-                reason = (
-                    "it gave the result of earlier data: cached, unwritten or from another stream"
-                )
+                reason = "it gave the result of earlier data: cached, unwritten or another stream"
             else:
                 reason = _mismatch(result, truth, error, allowed)
             raise Failure("wrong", reason)

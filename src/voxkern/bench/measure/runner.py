@@ -5,27 +5,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any
 
 import torch
 
+from voxkern.bench.cases import contenders
 from voxkern.bench.cases.case import Case
-from voxkern.bench.cases.contenders import (
-    COMPILED,
-    COMPILED_BENCHMARK,
-    MODEL_PEERS,
-    PYTORCH,
-    PYTORCH_BENCHMARK,
-    SHIPPED,
-    Contender,
-)
+from voxkern.bench.cases.contenders import PYTORCH, SHIPPED, Contender
 from voxkern.bench.cases.rows import AnyCase
-from voxkern.bench.decoding import BadInput
 from voxkern.bench.measure.clocks import Clocks
+from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.sampling import LONG_MS, Budget, sample
-from voxkern.bench.measure.station import Station
 from voxkern.bench.measure.whole_models import measure_model
-from voxkern.bench.measure.worker import Failure, Worker
+from voxkern.bench.measure.worker import Failure, WorkerProcess
+from voxkern.bench.parsing import BadInput
 from voxkern.bench.results import Measurement, Result, Run
 
 TIMEOUT_S = 300.0
@@ -35,65 +28,58 @@ _SEEDS_PER_ROUND = 2**16
 
 @dataclass(frozen=True)
 class Rules:
-    contenders: Sequence[Contender]  # guests, and our backends
-    model_peers: Sequence[Contender] = MODEL_PEERS
-    compiled: bool | None = (
-        None  # whether `torch.compile` is an op's peer. None leaves it to the op.
-    )
+    contenders: Sequence[Contender]  # user kernels, and our backends
+    model_peers: Sequence[Contender] = contenders.MODEL_PEERS
+    compiled: bool | None = None  # whether ops run under `torch.compile` too; None lets each decide
     baseline: str | None = None
     budget: Budget = Budget()  # noqa: RUF009  (it is immutable)
-    timeout_s: float = TIMEOUT_S  # for each answer from a guest
+    timeout_s: float = TIMEOUT_S  # for each request to a user kernel
 
     def lineup(self, case: AnyCase, timed: bool) -> list[Contender]:
         if not isinstance(case, Case):
-            ours = [contender for contender in self.contenders if not contender.guest]
+            ours = [contender for contender in self.contenders if not contender.is_user_kernel]
             return list(dict.fromkeys([*ours, SHIPPED, *(self.model_peers if timed else ())]))
         peers = list(case.peers) if timed else [PYTORCH]
         if self.compiled is not None:
-            compiled = COMPILED_BENCHMARK if case.flops else COMPILED
+            compiled = contenders.COMPILED_BENCHMARK if case.flops else contenders.COMPILED
             peers = [peer for peer in peers if not peer.compiled] + [compiled] * self.compiled
         return [*self.contenders, *peers]
 
 
 class _StartOver(Exception):
-    """A process has ended that held other contenders too."""
+    """A worker process that held several contenders has ended, so the case must be redone."""
 
 
-class Runner:
+class Runner(ExitStack):
     """Asks one worker at a time, so nothing else is on the GPU while a contender runs.
 
-    Each guest has a process of its own. The others share one for each of cuDNN's modes.
+    Each user kernel has a process of its own. The others share one for each of cuDNN's modes.
     """
 
     def __init__(self, rules: Rules) -> None:
+        super().__init__()
         self._rules, self._timed = rules, torch.cuda.is_available()
-        self._workers: dict[str | bool, Worker] = {}
+        self._workers: dict[str | bool, WorkerProcess] = {}
         self._unimportable: dict[Contender, Failure] = {}
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
 
     def begin(self) -> Run:
-        guests = [contender for contender in self._rules.contenders if contender.guest]
-        workers = [*map(self._worker, (PYTORCH, *guests, *[PYTORCH_BENCHMARK] * self._timed))]
-        (gpu, uuid), *_ = [answer(None) for answer in [w.ask(Station.gpu) for w in workers]]
-        for guest in guests:
+        user_kernels = [who for who in self._rules.contenders if who.is_user_kernel]
+        started_now = PYTORCH, *user_kernels, *[contenders.PYTORCH_BENCHMARK] * self._timed
+        answers = [self._worker(who).ask(OpWorker.gpu) for who in started_now]  # side by side
+        (gpu, uuid), *_ = [answer(None) for answer in answers]
+        for kernel in user_kernels:
             try:
-                self._worker(guest).ask(Station.welcome, guest.name)(self._rules.timeout_s)
+                self._worker(kernel).ask(OpWorker.load_kernel, kernel.name)(self._rules.timeout_s)
             except Failure as failure:
                 if failure.status == "refused":
-                    raise BadInput(f"--contender {guest.name}: {failure.reason}") from None
-                self._unimportable[guest] = Failure(failure.status, f"on import, {failure.reason}")
+                    raise BadInput(f"--contender {kernel.name}: {failure.reason}") from None
+                self._unimportable[kernel] = Failure(failure.status, f"on import, {failure.reason}")
 
         self._clocks = Clocks(uuid)
         notes = [f"throttling cannot be seen: {why}" for why in [self._clocks.unreadable] if why]
-        limits = workers[0].ask(Station.limits)(None) if self._timed else None
+        versions, limits = self._worker(PYTORCH).ask(OpWorker.environment)(None)
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        return Run(started, gpu, workers[0].ask(Station.versions)(None), limits, notes=notes)
+        return Run(started, gpu, versions, limits, notes=notes)
 
     def measure(self, suite: str, case: AnyCase) -> Measurement:
         case = case if self._timed else case.shrunk()
@@ -102,41 +88,41 @@ class Runner:
             empty = Measurement(suite, case, [], rules.baseline)
             return measure_model(empty, lineup, rules.budget, self._clocks)
         results = {contender: Result(contender.name, "right") for contender in lineup}
-        for guest, failure in self._unimportable.items():
-            results[guest].disqualify(failure.status, failure.reason)
+        for kernel, failure in self._unimportable.items():
+            results[kernel].disqualify(failure.status, failure.reason)
         while True:
             found = None
             with suppress(_StartOver):
                 found = self._measure(suite, case, results)
-            self._tidy(Station.put_down)
+            self._tidy(OpWorker.end_case)
             if found:
                 return found
 
     def _measure(self, suite: str, case: Case, results: dict[Contender, Result]) -> Measurement:
         def ask(who: Contender, method: Callable[..., Any], *args: Any) -> Any:
-            """None if it fails."""
+            """Return the worker's answer, or disqualify the contender and return None."""
             try:
                 return self._ask(who, method, *args)
             except Failure as failure:
                 results[who].disqualify(failure.status, failure.reason)
-                if not (who.guest or self._worker(who).is_running):
+                if not (who.is_user_kernel or self._worker(who).is_running):
                     raise _StartOver from None
 
         def right() -> list[Contender]:
             return [who for who, result in results.items() if result.status == "right"]
 
         # PyTorch goes first, as checking anyone else would warm it.
-        entrants = sorted(right(), key=lambda who: who != PYTORCH)
-        for worker in dict.fromkeys(map(self._worker, entrants)):
-            for who in entrants:
+        order = sorted(right(), key=lambda who: who != PYTORCH)
+        for worker in dict.fromkeys(map(self._worker, order)):
+            for who in order:
                 if self._worker(who) is worker:
-                    results[who] = ask(who, Station.enter, case, who) or results[who]
-            self._tidy(Station.make_room, worker)
+                    results[who] = ask(who, OpWorker.check, case, who) or results[who]
+            self._tidy(OpWorker.free_memory, worker)
         found = Measurement(suite, case, list(results.values()), self._rules.baseline)
 
         def turn(result: Result, number: int) -> None:
             who = next(who for who in results if results[who] is result)
-            samples = ask(who, Station.turn, who, (number + 1) * _SEEDS_PER_ROUND, result.waits)
+            samples = ask(who, OpWorker.turn, who, (number + 1) * _SEEDS_PER_ROUND, result.waits)
             for ms, waited in samples or ():
                 result.samples_ms.append(max(round(ms, 5), 1e-5))
                 result.waits |= waited
@@ -147,32 +133,33 @@ class Runner:
             result = results[who]
             if self._timed:
                 calls = min(math.ceil(LONG_MS / result.median_ms), _HOST_CALLS)
-                if costs := ask(who, Station.costs, who, calls):
+                if costs := ask(who, OpWorker.costs, who, calls):
                     result.host_us, result.peak_bytes, result.scratch_bytes = costs
-            if who.guest and result.status == "right":
-                ask(who, Station.audit, who)
-                self._tidy(Station.make_room, self._worker(who))
+            if who.is_user_kernel and result.status == "right":
+                ask(who, OpWorker.recheck, who)
+                self._tidy(OpWorker.free_memory, self._worker(who))
         return found
 
     def _ask(self, who: Contender, method: Callable[..., Any], *args: Any) -> Any:
         worker, timeout_s = self._worker(who), self._rules.timeout_s
         if not worker.is_running:
-            worker.ask(Station.gpu)(None)
-            if who.guest:
-                worker.ask(Station.welcome, who.name)(timeout_s)
-        return worker.ask(method, *args)(timeout_s if who.guest else max(timeout_s, TIMEOUT_S))
+            worker.ask(OpWorker.gpu)(None)
+            if who.is_user_kernel:
+                worker.ask(OpWorker.load_kernel, who.name)(timeout_s)
+        timeout_s = timeout_s if who.is_user_kernel else max(timeout_s, TIMEOUT_S)
+        return worker.ask(method, *args)(timeout_s)
 
-    def _tidy(self, method: Callable[[Station], None], only: Worker | None = None) -> None:
+    def _tidy(self, method: Callable[[OpWorker], None], only: WorkerProcess | None = None) -> None:
         for worker in [only] if only else self._workers.values():
             if worker.is_running:
                 try:
                     worker.ask(method)(self._rules.timeout_s)
-                except Failure:  # a guest's own thread may end its process at any time
+                except Failure:  # a user kernel's thread may end its process at any time
                     worker.stop()
 
-    def _worker(self, contender: Contender) -> Worker:
-        key = contender.name if contender.guest else contender.cudnn_benchmark and self._timed
+    def _worker(self, who: Contender) -> WorkerProcess:
+        key = who.name if who.is_user_kernel else who.cudnn_benchmark and self._timed
         if key not in self._workers:
-            worker = Worker(Station, contender.cudnn_benchmark)
-            self._workers[key] = self._stack.enter_context(worker)
+            worker = WorkerProcess(OpWorker, who.cudnn_benchmark)
+            self._workers[key] = self.enter_context(worker)
         return self._workers[key]

@@ -10,11 +10,12 @@ from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.results import Measurement, Result
 
 OP_SECONDS, MODEL_SECONDS = 5.0, 60.0
+MIN_ROUNDS = 12  # enough for an interval against up to six baselines, and between two runs
 LONG_MS = 20  # some of PyTorch's depthwise kernels take over a second
 
 
 class Budget(NamedTuple):
-    """For one case."""
+    """How long to sample one case. The default time limit waits for `MIN_ROUNDS` rounds."""
 
     rounds: int | None = None  # exactly so many, in place of the stopping rule
     seconds: float | None = None
@@ -23,7 +24,7 @@ class Budget(NamedTuple):
 def sample(
     found: Measurement, turn: Callable[[Result, int], None], budget: Budget, clocks: Clocks
 ) -> None:
-    """`turn` takes the round's number too. It adds to a result's samples, or disqualifies it."""
+    """Call `turn(result, round)` in rounds. It adds to a result's samples, or disqualifies it."""
     is_op = isinstance(found.case, Case)
     deadline = time.monotonic() + (budget.seconds or (OP_SECONDS if is_op else MODEL_SECONDS))
     order = [result for result in found.results if result.status == "right"]
@@ -34,24 +35,26 @@ def sample(
             turn(result, rounds)
         rounds += 1
         found.throttled.extend(sorted(set(clocks.throttling()) - set(found.throttled)))
-        order = [r for r in order if r.status == "right" and not (is_op and _is_hopeless(r, found))]
+        order = [r for r in order if r.status == "right" and not _is_far_slower(r, found)]
         if budget.rounds:
             if rounds == budget.rounds:
                 return
-        elif time.monotonic() > deadline or _is_settled(found, order, rounds):
+        elif (time.monotonic() > deadline and (budget.seconds or rounds >= MIN_ROUNDS)) or (
+            rounds >= MIN_ROUNDS and _is_settled(found, order)
+        ):
             return
 
 
-def _is_hopeless(result: Result, found: Measurement) -> bool:
-    """A slow mode of PyTorch's, which no noise could make the baseline."""
+def _is_far_slower(result: Result, found: Measurement) -> bool:
+    """Whether this is a PyTorch mode of an op so slow that no noise could make it the baseline."""
     best = found.best
-    if best is None or not result.is_peer:
+    if best is None or not (result.is_peer and isinstance(found.case, Case)):
         return False
     return result.median_ms > max(LONG_MS, 2 * best.median_ms)
 
 
-def _is_settled(found: Measurement, running: list[Result], rounds: int) -> bool:
-    """PyTorch's modes hold it up only where nobody else has a ratio."""
+def _is_settled(found: Measurement, running: list[Result]) -> bool:
+    """Whether the intervals are tight. PyTorch's count only if no other contender has a ratio."""
     ratios = [(result.is_peer, ratio) for result in running if (ratio := found.ratio(result))]
     watched = [ratio for is_peer, ratio in ratios if not is_peer] or [ratio for _, ratio in ratios]
-    return rounds >= 10 and all(ratio.is_tight for ratio in watched)
+    return all(ratio.is_tight for ratio in watched)

@@ -8,24 +8,27 @@ from typing import NamedTuple
 
 import torch
 
+from voxkern.bench.results import Limits
+
 Prepare = Callable[[], Callable[[], object]]  # does what is not timed, and returns what is
 
 _SPIN_CYCLES = 2_000_000  # about a millisecond
 SPINS = tuple(2**power for power in range(8))
+_COPY_BYTES, _MATRIX_SIDE = 2**29, 8192
 
 
 class Sample(NamedTuple):
     ms: float
-    waited: bool  # the GPU, for the host. The time then holds some of the host's.
+    waited: bool  # the GPU waited for the host, so `ms` includes host time
 
 
 def take(prepare: Prepare, spins: int = 1) -> Sample:
-    """The GPU first spins, so that all of the call's launches can be queued before it starts."""
+    """Time one call. The GPU first spins, so that every launch is queued before the call starts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    ballast = _ballast()
+    l2_flush = _l2_flush_buffer()
     torch.cuda._sleep(spins * _SPIN_CYCLES)
     call = prepare()
-    ballast.sum()  # a read: a write would leave dirty lines for the call to evict
+    l2_flush.sum()  # a read: a write would leave dirty lines for the call to evict
     start.record()
     call()
     end.record()
@@ -35,7 +38,7 @@ def take(prepare: Prepare, spins: int = 1) -> Sample:
 
 
 def device_time(prepare: Prepare) -> Sample:
-    """Taken again until the spin is long enough, which it never is if the call synchronizes."""
+    """Time a call, with longer spins until one hides the host. None does if it synchronizes."""
     for spins in SPINS:
         if not (sample := take(prepare, spins)).waited:
             break
@@ -54,7 +57,20 @@ def host_us(prepare: Prepare, count: int) -> float:
     return statistics.median(seconds) * 1e6
 
 
+def measure_limits() -> Limits:
+    def seconds(call: Callable[[], object]) -> float:
+        call()
+        return statistics.median(device_time(lambda: call).ms for _ in range(15)) / 1e3
+
+    source = torch.randn(_COPY_BYTES // 4, device="cuda")
+    left, right = torch.randn(2, _MATRIX_SIDE, _MATRIX_SIDE, device="cuda", dtype=torch.bfloat16)
+    return Limits(
+        2 * _COPY_BYTES / seconds(source.clone),
+        2 * _MATRIX_SIDE**3 / seconds(lambda: left @ right.T),
+    )
+
+
 @functools.cache
-def _ballast() -> torch.Tensor:
+def _l2_flush_buffer() -> torch.Tensor:
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     return torch.zeros(cache_bytes, dtype=torch.float32, device="cuda")  # four L2s

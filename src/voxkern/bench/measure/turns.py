@@ -16,10 +16,9 @@ class Turns:
     """
 
     def __init__(self, path: Path) -> None:
-        self._lock = filelock.FileLock(
-            path, thread_local=False
-        )  # a backward pass has its own thread
-        self.waited_s = 0.0  # by this process, to go on after compiling
+        # Not thread-local, as a backward pass has its own thread.
+        self._lock = filelock.FileLock(path, thread_local=False)
+        self.waited_s = 0.0  # how long this process waited for the lock after compiling
 
     @contextmanager
     def take(self) -> Iterator[None]:

@@ -15,16 +15,16 @@ from voxkern.bench import accuracy
 from voxkern.bench.cases.contenders import SHIPPED, Contender
 from voxkern.bench.cases.rows import ModelCase
 from voxkern.bench.measure.clocks import Clocks
+from voxkern.bench.measure.op_worker import prepare_device
 from voxkern.bench.measure.sampling import Budget, sample
-from voxkern.bench.measure.station import prepare_device
 from voxkern.bench.measure.turns import Turns
-from voxkern.bench.measure.worker import Failure, Worker
+from voxkern.bench.measure.worker import Failure, WorkerProcess
 from voxkern.bench.results import Measurement, Result
 from voxkern.runtime.backend import Refusal
 
 
-class ModelStation:
-    """A worker's state: one model, set up in one mode."""
+class ModelWorker:
+    """One model, set up in one mode, inside a `WorkerProcess`."""
 
     def __init__(self, case: ModelCase, mode: Contender, turns: Path) -> None:
         self.case, self.mode, self.turns = case, mode, Turns(turns)
@@ -48,10 +48,10 @@ class ModelStation:
             voxkern.accelerate(self.model)
 
     def ready(self) -> None:
-        """Answers once the model is built."""
+        """Do nothing. Asking for this waits until the model is built."""
 
     def save_truth(self, path: Path) -> None:
-        """The same weights and input, in fp32 without TF32."""
+        """Save the reference result: the same weights and input, run in fp32 without TF32."""
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             torch.save(_joined(self.case.run(self.model, self.input, exact=True)), path)
 
@@ -73,7 +73,7 @@ class ModelStation:
         return result
 
     def peak_bytes(self) -> int:
-        """Of a warm call, with the weights and the input. A graph's replay allocates nothing."""
+        """A warm call's peak, with weights and input. A graph allocates only while recorded."""
         return self._second_peak if self.mode.graphs else self._peak_of_a_call()
 
     def _peak_of_a_call(self) -> int:
@@ -103,20 +103,20 @@ def _joined(results: Iterable[torch.Tensor]) -> torch.Tensor:
 def measure_model(
     empty: Measurement, lineup: Sequence[Contender], budget: Budget, clocks: Clocks
 ) -> Measurement:
-    """The model as shipped is in the lineup: its error is what the others' are judged by."""
+    """`lineup` must include `SHIPPED`, whose error sets the tolerance for the others."""
     case = empty.case
     results = {mode.name: Result(mode.name, "right") for mode in lineup}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         truth, turns = folder / "truth.pt", folder / "turns"
         workers = {
-            mode.name: stack.enter_context(Worker(ModelStation, case, mode, turns))
+            mode.name: stack.enter_context(WorkerProcess(ModelWorker, case, mode, turns))
             for mode in lineup
         }
-        starting = {name: worker.ask(ModelStation.ready) for name, worker in workers.items()}
+        starting = {name: worker.ask(ModelWorker.ready) for name, worker in workers.items()}
         try:
-            with Worker(ModelStation, case, SHIPPED, turns) as judge:
-                judge.ask(ModelStation.save_truth, truth)(None)
+            with WorkerProcess(ModelWorker, case, SHIPPED, turns) as judge:
+                judge.ask(ModelWorker.save_truth, truth)(None)
         except Failure as failure:
             reason = f"the referee failed: {failure.reason}"
             return replace(empty, results=[Result(n, "unchecked", reason=reason) for n in results])
@@ -126,7 +126,7 @@ def measure_model(
 
         # The compiled modes come last and take longest, so they are asked first.
         asked = [name for name in reversed(workers) if results[name].status == "right"]
-        calls = {name: workers[name].ask(ModelStation.first_call, truth) for name in asked}
+        calls = {name: workers[name].ask(ModelWorker.first_call, truth) for name in asked}
         for name, call in calls.items():
             with _disqualifying(results[name]):
                 results[name] = call(None)
@@ -137,8 +137,8 @@ def measure_model(
             worker = workers[result.contender]
             with _disqualifying(result):
                 if number == 0:
-                    result.peak_bytes = worker.ask(ModelStation.peak_bytes)(None)
-                result.samples_ms.append(worker.ask(ModelStation.wall_ms)(None))
+                    result.peak_bytes = worker.ask(ModelWorker.peak_bytes)(None)
+                result.samples_ms.append(worker.ask(ModelWorker.wall_ms)(None))
 
         if torch.cuda.is_available():
             sample(found, turn, budget, clocks)

@@ -1,4 +1,4 @@
-"""A process that holds one object, and may crash or hang without harming the run."""
+"""Worker processes, which may crash or hang without harming the run."""
 
 import multiprocessing
 import os
@@ -27,7 +27,7 @@ _to_parent: Connection | None = None  # in a worker only
 
 
 class Failure(Exception):
-    """Why a worker has no answer."""
+    """A contender's status and its reason, raised in a worker and again in the parent."""
 
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(status, reason)
@@ -40,8 +40,8 @@ def describe_error(error: BaseException) -> str:
 
 
 @contextmanager
-def off_the_clock() -> Iterator[None]:
-    """In a worker: this part of an answer does not count towards the limit on its time."""
+def timeout_paused() -> Iterator[None]:
+    """In a worker process, keep the block's time from counting towards the request's timeout."""
     if _to_parent:
         _to_parent.send(_PAUSE)
     try:
@@ -51,11 +51,11 @@ def off_the_clock() -> Iterator[None]:
             _to_parent.send(_RESUME)
 
 
-class Worker:
-    """The object is made from these arguments, in a process that starts when first asked."""
+class WorkerProcess:
+    """Runs methods of `kind(*arguments)` in another process, which starts on the first request."""
 
     def __init__(self, kind: type, *arguments: Any) -> None:
-        self._making = kind, arguments
+        self._constructor = kind, arguments
         self._process: Any = None
 
     def __enter__(self) -> Self:
@@ -74,17 +74,17 @@ class Worker:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Callable[[float | None], Answer]:
-        """One question at a time. Call the result, with a limit in seconds, for the answer."""
+        """Send one request at a time. Call the result with a timeout to wait for the answer."""
         if self._process is None:
             spawn = multiprocessing.get_context("spawn")
             self._pipe, far_end = spawn.Pipe()
-            self._process = spawn.Process(target=_serve, args=(far_end, *self._making))
+            self._process = spawn.Process(target=_serve, args=(far_end, *self._constructor))
             self._process.start()
             far_end.close()
         try:
             self._pipe.send((method, args, kwargs))
         except ConnectionError:
-            raise self._death() from None
+            raise self._crash() from None
         return self._answer
 
     def stop(self, grace_s: float = 0) -> None:
@@ -116,9 +116,9 @@ class Worker:
         with suppress(EOFError, ConnectionError):
             if self._pipe in ready:
                 return self._pipe.recv()
-        raise self._death()
+        raise self._crash()
 
-    def _death(self) -> Failure:
+    def _crash(self) -> Failure:
         process = self._process
         self.stop(_GRACE_S)
         code = process.exitcode
@@ -132,15 +132,15 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a contender's prints are not the report
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    held = None
+    worker = None
     while True:
         try:
             method, args, kwargs = pipe.recv()
         except EOFError:
             return
         try:
-            held = held or kind(*arguments)
-            reply = method(held, *args, **kwargs), False
+            worker = worker or kind(*arguments)
+            reply = method(worker, *args, **kwargs), False
         except Failure as failure:
             reply = Failure(failure.status, failure.reason), _has_lost_the_gpu()
         except BaseException as error:  # a contender may even call sys.exit

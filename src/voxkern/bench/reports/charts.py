@@ -13,7 +13,7 @@ _MAX_TICKS = 8
 
 
 class LogScale(NamedTuple):
-    """From one whole power of the base to another, onto 0 to 1."""
+    """Maps the range from `base ** low` to `base ** high` onto 0 to 1."""
 
     base: int
     low: int
@@ -56,44 +56,41 @@ class Scatter(NamedTuple):
 
 
 def rooflines(run: Run) -> Iterator[Scatter]:
-    """Convolutions by their arithmetic. The other ops have only the flat roof of a copy."""
+    """A roofline for the convolutions, and a chart of the other ops against a copy's rate."""
     computing, moving = [], []
-    dtypes: dict[str, Case] = {}
+    peaks: dict[str, float] = {}  # cuBLAS's TFLOP/s, by precision
     for found in run.measurements:
         case, best = found.case, found.best
         for result in found.results:
-            if (
-                isinstance(case, Case)
-                and result.samples_ms
-                and (result is best or not result.is_peer)
-            ):
-                ms, name = result.median_ms, "baseline" if result is best else result.contender
-                label = f"{words.title(case)}: {result.contender}, {words.milliseconds(ms)} ms"
-                if case.flops:
-                    place = case.flops / case.bytes, case.flops / ms / 1e9
-                    computing.append(Point(*place, name, result is best, label))
-                    dtypes["TF32" if case.dtype == "float32" else "16-bit"] = case
-                else:
-                    place = case.bytes / 1e6, case.bytes / ms / 1e9
-                    moving.append(Point(*place, name, result is best, label))
+            is_shown = result.samples_ms and (result is best or not result.is_peer)
+            if not (is_shown and isinstance(case, Case)):
+                continue
+            ms, name = result.median_ms, "baseline" if result is best else result.contender
+            label = f"{words.title(case)}: {result.contender}, {words.milliseconds(ms)} ms"
+            if case.flops:
+                place = case.flops / case.bytes, case.flops / ms / 1e9
+                computing.append(Point(*place, name, result is best, label))
+                if run.limits:
+                    precision = "TF32" if case.dtype == "float32" else "16-bit"
+                    peaks[precision] = run.limits.flops_per_s(case) / 1e12
+            else:
+                place = case.bytes / 1e6, case.bytes / ms / 1e9
+                moving.append(Point(*place, name, result is best, label))
 
     copy = run.limits.copy_bytes_per_s / 1e12 if run.limits else None
     if computing:
-        peaks = (
-            {n: run.limits.flops_per_s(c) / 1e12 for n, c in dtypes.items()} if run.limits else {}
-        )
         ridges = {name: (peak / copy, peak) for name, peak in peaks.items() if copy}
         x, y = _scales([*computing, *ridges.values()])
         roofs = {}
         for name, (ridge, peak) in ridges.items():
             start = max(10.0**x.low, 10.0**y.low * ridge / peak)
             line = [(start, start * peak / ridge), (ridge, peak), (10.0**x.high, peak)]
-            roofs[f"{name} matmul, {peak:.0f} TFLOP/s"] = line
+            roofs[f"cuBLAS's {name} rate, {peak:.0f} TFLOP/s"] = line
         yield Scatter("Roofline", "FLOPs per byte", "TFLOP/s", computing, x, y, roofs)
     if moving:
         x, y = _scales([*moving, *([(moving[0].x, copy)] if copy else [])])
         flat = [(10.0**power, copy) for power in (x.low, x.high) if copy]
-        roofs = {f"copy, {copy:.2f} TB/s": flat} if copy else {}
+        roofs = {f"a copy's rate, {copy:.2f} TB/s": flat} if copy else {}
         yield Scatter("Roofline of memory-bound ops", "MB moved", "TB/s", moving, x, y, roofs)
 
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from voxkern.bench.reports.words import Table, printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]|~$!]|(?<=\w):(?=\S)|(?<!\w):(?=\w)|(?<=www)\.", re.IGNORECASE)
-_OPENING = re.compile(r"^(\d*)([-+.)])(?= )")  # of a list
-_MENTION = re.compile(
-    r"[@#](?=\w)|^#"
-)  # GitHub finds these after unescaping, so a word joiner parts them
+_OPENING = re.compile(r"^(\d*)([-+.)])(?= )")  # what would begin a list
+# GitHub finds mentions after unescaping, so a word joiner must break them up.
+_MENTION = re.compile(r"[@#](?=\w)|^#")
 
 
 def escaped(text: str) -> str:
@@ -20,7 +19,7 @@ def escaped(text: str) -> str:
 
 
 def grid(headings: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[int]) -> str:
-    """Of cells that are Markdown already."""
+    """Lay out a table whose cells are already Markdown."""
     rule = "|".join("--:" if column in figures else "---" for column in range(len(headings)))
     first, *rest = (
         "|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (headings, *rows)

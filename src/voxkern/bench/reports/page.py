@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.rows import count_of
-from voxkern.bench.comparison import METHODS, Duel, Source, compare
+from voxkern.bench.comparison import METHODS, RunFile, compare
 from voxkern.bench.files.writing import Kind
 from voxkern.bench.reports import charts, words
 from voxkern.bench.reports.charts import LogScale
 from voxkern.bench.results import Measurement, Result, Run
-from voxkern.bench.totals import Totals
+from voxkern.bench.totals import Pair, Totals
 from voxkern.bench.uncertainty import Ratio
 
 # How the template begins. Pages of earlier releases must match too, to be replaced.
@@ -30,8 +29,11 @@ class Figure(NamedTuple):
     style: str
 
 
+Cell = str | Figure | Ratio | None
+
+
 class Row(NamedTuple):
-    cells: dict[str, str | Figure | Ratio | None]  # by heading
+    cells: dict[str, Cell]  # by heading
     is_peer: bool = False
 
 
@@ -40,7 +42,7 @@ class Grid(NamedTuple):
 
     @property
     def headings(self) -> list[str]:
-        """Of the columns that say anything."""
+        """The headings of the columns that are neither blank nor one repeated suite or count."""
         columns = {name: {row.cells[name] for row in self.rows} for name in self.rows[0].cells}
         return [
             name
@@ -51,16 +53,14 @@ class Grid(NamedTuple):
 
     @property
     def scale(self) -> LogScale:
-        """PyTorch's slow modes may lie off it, at its end."""
+        """The scale of the error bars. PyTorch's slow modes are clamped to its end."""
         cells = (row.cells["ratio"] for row in self.rows if not row.is_peer)
         ratios = (cell for cell in cells if isinstance(cell, Ratio))
-        ends = (
-            end for ratio in ratios for end in ratio.interval or ratio.extremes or [ratio.value]
-        )
+        ends = (end for r in ratios for end in r.interval or r.extremes or [r.value])
         return LogScale.covering([1, *ends], base=2)
 
 
-def render(sources: Sequence[Source]) -> str:
+def render(sources: Sequence[RunFile]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -72,11 +72,14 @@ def render(sources: Sequence[Source]) -> str:
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     filled = [source for source in sources if source.run.measurements]
     comparison = compare(filled) if filled[1:] else None
-    duels = [duel for duel in comparison.duels if duel.pairs] if comparison else []
+    matchups = [m for m in comparison.matchups if m.pairs] if comparison else []
     return environment.get_template("page.html").render(
         runs=[_run_section(*source) for source in sources],
-        duels=[*map(_duel_section, duels)],
-        warnings=comparison.warnings if comparison and duels else [],
+        matchups=[
+            (m, words.totals_lines(Totals(m.pairs)), Grid([*map(_pair_row, m.pairs)]))
+            for m in matchups
+        ],
+        warnings=comparison.warnings if comparison and matchups else [],
         width=charts.PLOT_WIDTH,
         height=charts.PLOT_HEIGHT,
     )
@@ -104,9 +107,8 @@ def _run_section(file: str, run: Run) -> dict[str, Any]:
 def _result_row(run: Run, found: Measurement, result: Result) -> Row:
     case, ratio, best = found.case, found.ratio(result), found.best
     ms = result.median_ms if result.samples_ms else None
-    share = run.limits.floor_ms(case) / ms if run.limits and ms and isinstance(case, Case) else None
-    verdict = "baseline" if result is best else result.status
-    cells: dict[str, str | Figure | Ratio | None] = {
+    shares = words.rate_shares(case, result, run.limits)
+    cells: dict[str, Cell] = {
         "suite": found.suite,
         "case": words.title(case),
         "count": Figure(count_of(case), "d"),
@@ -114,8 +116,8 @@ def _result_row(run: Run, found: Measurement, result: Result) -> Row:
         "ms": Figure(ms, ".4f"),
         "baseline ms": Figure(best.median_ms if best else None, ".4f"),
         "ratio": ratio,
-        "verdict": words.ratio_cells(ratio)[2] if ratio else verdict,
-        "of limit": Figure(share, ".0%"),
+        "verdict": words.verdict(found, result),
+        **{rate: Figure(share, ".0%") for rate, share in shares.items()},
         "host µs": Figure(result.host_us, ".0f"),
         "first call s": Figure(result.first_call_s, ".2f"),
         "scratch MB": Figure(result.scratch_bytes and result.scratch_bytes / 1e6, ".1f"),
@@ -124,25 +126,16 @@ def _result_row(run: Run, found: Measurement, result: Result) -> Row:
     return Row(cells, result.is_peer and result.status == "right")
 
 
-def _duel_section(duel: Duel) -> dict[str, Any]:
-    rows = [
-        Row(
-            {
-                "case": words.title(case),
-                "count": Figure(count_of(case), "d"),
-                "ms": Figure(candidate.median_ms, ".4f"),
-                "baseline ms": Figure(baseline.median_ms, ".4f"),
-                "ratio": ratio,
-                "verdict": words.ratio_cells(ratio)[2],
-            }
-        )
-        for case, baseline, candidate, ratio in duel.pairs
-    ]
-    return {
-        "title": str(duel),
-        "totals": words.totals_lines(Totals(duel.pairs)),
-        "grid": Grid(rows),
+def _pair_row(pair: Pair) -> Row:
+    cells: dict[str, Cell] = {
+        "case": words.title(pair.case),
+        "count": Figure(count_of(pair.case), "d"),
+        "ms": Figure(pair.candidate.median_ms, ".4f"),
+        "baseline ms": Figure(pair.baseline.median_ms, ".4f"),
+        "ratio": pair.ratio,
+        "verdict": words.ratio_cells(pair.ratio)[2],
     }
+    return Row(cells)
 
 
 def _is_blank(cell: object) -> bool:

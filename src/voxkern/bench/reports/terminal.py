@@ -38,7 +38,7 @@ def show(lines: Iterable[str], tables: Iterable[Table], warnings: Iterable[str])
 
 
 def _parts(table: Table, width: int) -> Iterable[rich.table.Table]:
-    """No figure is cut: columns that do not fit go to a further table, with the names again."""
+    """Split a table that is too wide, repeating its name columns, so that no figure is cut."""
     names = list(range(table.figures.start))
     room = width - (_MIN_TEXT_WIDTH + 2) * len(names)
     columns, used = list(names), 0
@@ -61,11 +61,8 @@ def _rich(table: Table, columns: list[int]) -> rich.table.Table:
         if column in table.figures:
             longest = max(len(row[column]) for row in table.rows)
             width = max(longest, *map(len, heading.split()))
-            shown.add_column(
-                heading.replace(" ", "\n") if len(heading) > width else heading,
-                justify="right",
-                no_wrap=True,
-            )
+            heading = heading.replace(" ", "\n") if len(heading) > width else heading
+            shown.add_column(heading, justify="right", no_wrap=True)
         else:
             shown.add_column(heading, overflow="fold")
     for row in table.rows:

@@ -12,6 +12,7 @@ from voxkern.bench.totals import MIN_JUDGED_MS, Totals, pairs_of
 from voxkern.bench.uncertainty import Ratio
 
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_RATES = "of cuBLAS's rate", "of a copy's rate"
 
 
 class Table(NamedTuple):
@@ -25,12 +26,12 @@ class Table(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """A name from a file must not move the cursor, or end a table's row."""
+    """Blank out control characters, so that a name cannot move the cursor or end a table's row."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def title(case: AnyCase) -> str:
-    """Its name, and what the name leaves out that tells it from its neighbours."""
+    """A case's name, with the shape, dtype, layout and pass that tell it from similar cases."""
     name = case.name.removesuffix(" backward")
     tags = [] if by(case.input) in name else [by(case.input)]
     tags.append(_SHORT_DTYPES.get(case.dtype, case.dtype))
@@ -51,6 +52,22 @@ def ratio_cells(ratio: Ratio) -> tuple[str, str, str]:
     return f"{ratio.value:.2f}x", interval, ratio.verdict or "too few samples"
 
 
+def verdict(found: Measurement, result: Result) -> str:
+    if not ((ratio := found.ratio(result)) and (best := found.best)):
+        return "baseline" if result is found.best else result.status
+    was_dropped = result.is_peer and len(result.samples_ms) < len(best.samples_ms)
+    return "dropped as slow" if was_dropped and not ratio.verdict else ratio_cells(ratio)[2]
+
+
+def rate_shares(case: AnyCase, result: Result, limits: Limits | None) -> dict[str, float | None]:
+    """By heading, an op's speed relative to cuBLAS if compute-bound, or to a copy if not."""
+    shares: dict[str, float | None] = dict.fromkeys(_RATES)
+    if limits and result.samples_ms and isinstance(case, Case):
+        memory_bound = case.bytes / limits.copy_bytes_per_s > case.flops / limits.flops_per_s(case)
+        shares[_RATES[memory_bound]] = limits.floor_ms(case) / result.median_ms
+    return shares
+
+
 def kernel(result: Result) -> str:
     if result.is_left_to_pytorch and result.status == "right":
         return f"left to PyTorch: {result.reason}" if result.reason else "left to PyTorch"
@@ -61,7 +78,7 @@ def hardware(run: Run) -> str:
     parts = [run.gpu or ("GPU not recorded" if run.method == "ggml" else "No GPU")]
     if run.limits:
         copy, matmul = run.limits.copy_bytes_per_s / 1e12, run.limits.matmul_flops_per_s / 1e12
-        parts[0] += f": copy {copy:.2f} TB/s, matmul {matmul:.0f} TFLOP/s"
+        parts[0] += f": copy {copy:.2f} TB/s, cuBLAS {matmul:.0f} TFLOP/s"
     elif run.method == "voxkern":
         parts[0] += ": small cases were checked, and nothing was timed"
     parts.append(", ".join(f"{name} {version}" for name, version in run.versions.items()))
@@ -84,7 +101,7 @@ def totals_lines(totals: Totals) -> list[str]:
 
 
 def summaries(measurements: Sequence[Measurement], limits: Limits | None) -> Iterator[str]:
-    """For each contender but PyTorch's."""
+    """One line of totals for each contender but PyTorch's."""
     baseline = measurements[0].baseline or "PyTorch's best"
     results: dict[str, list[Result]] = {}
     for result in (result for found in measurements for result in found.results):
@@ -106,11 +123,11 @@ def summaries(measurements: Sequence[Measurement], limits: Limits | None) -> Ite
 
 def _workload_lines(totals: Totals, limits: Limits | None) -> list[str]:
     lines = []
-    ops = [(case, result) for case, _, result, _ in totals.own if isinstance(case, Case)]
-    if limits and ops:
-        shares = [limits.floor_ms(case) / result.median_ms for case, result in ops]
-        mean = statistics.geometric_mean(shares)
-        lines.append(f"{mean:.0%} of the limit, and {min(shares):.0%} at worst")
+    each = [rate_shares(pair.case, pair.candidate, limits) for pair in totals.own]
+    for rate in _RATES:
+        if shares := [share for found in each if (share := found[rate])]:
+            mean = statistics.geometric_mean(shares)
+            lines.append(f"{mean:.0%} {rate}, and {min(shares):.0%} at worst")
     if share := totals.pytorchs_share:
         lines.append(f"{share:.0%} of its time is wholly or partly PyTorch's")
     if any(count_of(pair.case) > 1 for pair in totals.pairs) and (worst := totals.worst):

@@ -1,6 +1,5 @@
-"""What a worker holds to measure ops: the case in hand, and the contenders that run on it."""
+"""The worker that checks and times contenders on single ops, inside a `WorkerProcess`."""
 
-import functools
 import itertools
 import os
 import pkgutil
@@ -9,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -20,20 +20,16 @@ from voxkern.bench.cases.case import Call, Case, Function
 from voxkern.bench.cases.contenders import Contender
 from voxkern.bench.cases.data import Data
 from voxkern.bench.measure import judge, timer
-from voxkern.bench.measure.limits import measure_limits
-from voxkern.bench.measure.worker import Failure, describe_error, off_the_clock
+from voxkern.bench.measure.worker import Failure, describe_error, timeout_paused
 from voxkern.bench.results import SAMPLES_PER_TURN, Limits, Result
 from voxkern.runtime import trace
 from voxkern.runtime.backend import Refusal
 from voxkern.runtime.launch_plan import forget_graphs
 
-_FIRST, _CHECKED, _AUDITED = Data(0), Data(1), Data(2, edges=True)
+_FIRST, _CHECKED, _RECHECKED = Data(0), Data(1), Data(2, edges=True)
 _MIN_CHECK_SPINS = 4
-_WARMING_CALLS = 2  # the first in another process, or on new addresses, are slow
-_MAX_SHIFT_BYTES = (
-    2**20,
-    2**26,
-)  # PyTorch's allocator has a pool for small tensors, and one for large
+_WARMING_CALLS = 2  # calls are slow at first after a switch of process, or on new addresses
+_MAX_SHIFT_BYTES = 2**20, 2**26  # for the allocator's pools of small and of large tensors
 
 
 def prepare_device(cudnn_benchmark: bool) -> torch.device:
@@ -58,14 +54,15 @@ def versions() -> dict[str, str]:
 
 class Costs(NamedTuple):
     host_us: float
-    peak_bytes: int  # that a warm call allocates
+    peak_bytes: int  # the most that a warm call allocates
     scratch_bytes: int  # the same, less its results
 
 
-class _Bout(NamedTuple):
-    """A contender, and data that is its own for a while."""
+class _Inputs(NamedTuple):
+    """A contender's function, with input tensors that were allocated for it alone."""
 
     case: Case
+    contender: Contender
     function: Function
     drawn: list[Tensor]  # in the case's layout
     tensors: list[Tensor]  # the same values, as the contender takes them
@@ -82,35 +79,32 @@ class _Bout(NamedTuple):
                 tensor.data.copy_(values.data)
 
 
-class Station:
-    """One cuDNN mode to a process: it keeps a shape's first plan, whatever the mode is later."""
+class OpWorker:
+    """Each cuDNN mode needs its own process, as cuDNN keeps a shape's first plan in any mode."""
 
     def __init__(self, cudnn_benchmark: bool) -> None:
         self._device = prepare_device(cudnn_benchmark)
         self._synchronize = torch.get_device_module(self._device).synchronize
-        self._guests: dict[str, Function] = {}
-        self._functions: dict[Contender, Function] = {}  # for the case in hand
+        self._user_kernels: dict[str, Function] = {}
+        self._functions: dict[Contender, Function] = {}  # for the current case
         self._expected: dict[Data, list[judge.Expected]] = {}
 
     def gpu(self) -> tuple[str, str] | tuple[None, None]:
-        """Its name and its UUID."""
+        """Start CUDA, and return the GPU's name and UUID."""
         if self._device.type != "cuda":
             return None, None
         timer.take(lambda: int)  # or the first contender's first call would start CUDA
         return torch.cuda.get_device_name(), str(torch.cuda.get_device_properties().uuid)
 
-    def versions(self) -> dict[str, str]:
-        return versions()
+    def environment(self) -> tuple[dict[str, str], Limits | None]:
+        return versions(), timer.measure_limits() if self._device.type == "cuda" else None
 
-    def limits(self) -> Limits:
-        return measure_limits()
-
-    def welcome(self, guest: str) -> None:
+    def load_kernel(self, kernel: str) -> None:
         """Import module:function as `python -c` would. A name that is not there is refused."""
         sys.path.insert(0, os.getcwd())
-        module = guest.partition(":")[0]
+        module = kernel.partition(":")[0]
         try:
-            function = pkgutil.resolve_name(guest)
+            function = pkgutil.resolve_name(kernel)
         except ModuleNotFoundError as error:
             if f"{module}.".startswith(f"{error.name}."):
                 raise Failure("refused", f"no module is named {module}") from None
@@ -121,24 +115,24 @@ class Station:
             raise
         if not callable(function):
             raise Failure("refused", f"it is a {type(function).__name__}, which cannot be called")
-        self._guests[guest] = function
+        self._user_kernels[kernel] = function
 
-    def enter(self, case: Case, contender: Contender) -> Result:
+    def check(self, case: Case, contender: Contender) -> Result:
         """Make a contender's first call on a case, and judge two more, or raise a `Failure`.
 
-        Those are made as timed ones are, on new data at the same addresses.
+        Those two are made as timed calls are, on new data at the same addresses.
         """
         self._case = case
-        if contender.guest:
-            self._functions[contender] = functools.partial(case.call, self._guests[contender.name])
+        if contender.is_user_kernel:
+            self._functions[contender] = partial(case.call, self._user_kernels[contender.name])
         else:
             self._functions[contender] = case.function(contender)
-        bout = self._bout(contender)
-        result = Result(contender.name, "right", "" if contender.guest else "torch")
+        inputs = self._inputs(contender)
+        result = Result(contender.name, "right", "" if contender.is_user_kernel else "torch")
         self._synchronize()
-        with _as(contender):
+        with _as_contender(contender):
             start = time.perf_counter()
-            call = bout.prepare()
+            call = inputs.prepare()
             # On this thread, so that a backward pass is recorded too.
             with trace.record() as ops, torch.autograd.set_multithreading_enabled(False):
                 outputs = call()
@@ -150,65 +144,63 @@ class Station:
         first_sums = judge.checksums(outputs)
         judge.poison(outputs)
         del call, outputs
-        result.rms_error = max(self._check(contender, bout, _CHECKED, first_sums) for _ in range(2))
+        result.rms_error = max(self._judge(inputs, _CHECKED, first_sums) for _ in range(2))
         return result
 
-    def audit(self, contender: Contender) -> None:
-        """Judge the call after a turn's last. A kernel may be right only while it is new."""
-        bout = self._bout(contender)
-        with _as(contender):
+    def recheck(self, contender: Contender) -> None:
+        """Check again after a turn's worth of calls, as a kernel may be right only at first."""
+        inputs = self._inputs(contender)
+        with _as_contender(contender):
             for seed in range(_WARMING_CALLS + SAMPLES_PER_TURN):
-                judge.poison(bout.prepare(Data(_AUDITED.seed + 1 + seed))())
-        self._check(contender, bout, _AUDITED, [])
+                judge.poison(inputs.prepare(Data(_RECHECKED.seed + 1 + seed))())
+        self._judge(inputs, _RECHECKED, [])
 
-    def make_room(self) -> None:
-        """For the other workers."""
+    def free_memory(self) -> None:
+        """Leave the GPU's memory to the other workers."""
         self._expected = {}
         torch.cuda.empty_cache()
 
-    def put_down(self) -> None:
-        """So that no case depends on those before it."""
+    def end_case(self) -> None:
+        """Drop cached graphs and memory, so that no case depends on earlier ones."""
         if any(contender.backend for contender in self._functions):
             forget_graphs(self._device)
         self._functions = {}
-        self.make_room()
+        self.free_memory()
 
     def turn(self, contender: Contender, first_seed: int, waits: bool) -> list[timer.Sample]:
-        """Where buffers lie can move a time by a few percent, so each turn has them elsewhere."""
+        """Take a round's samples at new addresses, which can move a time by a few percent."""
         shift = [
             torch.empty(random.randrange(most), dtype=torch.uint8, device=self._device)
             for most in _MAX_SHIFT_BYTES
         ]
-        with _as(contender):
-            samples = _samples(self._bout(contender), first_seed, waits)
+        with _as_contender(contender):
+            samples = _samples(self._inputs(contender), first_seed, waits)
         del shift
-        self.make_room()
+        self.free_memory()
         return samples
 
     def costs(self, contender: Contender, calls: int) -> Costs:
-        with _as(contender):
-            costs = _costs(self._bout(contender), calls)
-        self.make_room()
+        with _as_contender(contender):
+            costs = _costs(self._inputs(contender), calls)
+        self.free_memory()
         return costs
 
-    def _bout(self, contender: Contender) -> _Bout:
+    def _inputs(self, contender: Contender) -> _Inputs:
         with _as_referee():
             tensors = drawn = self._case.tensors(self._device, _FIRST)
             if contender.contiguous:
                 tensors = [t.detach().contiguous().requires_grad_(t.requires_grad) for t in drawn]
-        return _Bout(self._case, self._functions[contender], drawn, tensors)
+        return _Inputs(self._case, contender, self._functions[contender], drawn, tensors)
 
-    def _check(
-        self, contender: Contender, bout: _Bout, data: Data, first_sums: list[float]
-    ) -> float:
-        """The truth comes after the call, which so finds no right values lying in memory."""
-        with _as(contender):
-            results, settled = _watch(bout, data, self._device)
+    def _judge(self, inputs: _Inputs, data: Data, first_sums: list[float]) -> float:
+        """The reference is computed after the call, so the call cannot find it in memory."""
+        with _as_contender(inputs.contender):
+            results, settled = _watch(inputs, data, self._device)
         with _as_referee():
-            pristine = bout.case.tensors(self._device, data)
-            judge.check_operands(bout.case, bout.tensors, pristine)
+            pristine = inputs.case.tensors(self._device, data)
+            judge.check_operands(inputs.case, inputs.tensors, pristine)
             if data not in self._expected:
-                self._expected = {data: judge.expectations(bout.case, pristine)}
+                self._expected = {data: judge.expectations(inputs.case, pristine)}
             del pristine
             try:
                 return judge.check_values(results, self._expected[data], settled, first_sums)
@@ -216,7 +208,7 @@ class Station:
                 judge.poison([*results, *settled])
 
 
-def _watch(bout: _Bout, data: Data, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+def _watch(inputs: _Inputs, data: Data, device: torch.device) -> tuple[list[Tensor], ...]:
     """A call's results as the current stream sees them when it returns, and as they settle.
 
     The data is drawn behind the timer's spin, so a stream that does not wait reads the old.
@@ -225,11 +217,11 @@ def _watch(bout: _Bout, data: Data, device: torch.device) -> tuple[list[Tensor],
     results: list[Tensor] = []
 
     def prepare() -> Callable[[], None]:
-        call = bout.prepare(data)
+        call = inputs.prepare(data)
 
         def watched() -> None:
             results[:] = call()
-            judge.check_kinds(bout.case, results, device)
+            judge.check_kinds(inputs.case, results, device)
             copies[:] = _copied(results)
 
         return watched
@@ -238,18 +230,18 @@ def _watch(bout: _Bout, data: Data, device: torch.device) -> tuple[list[Tensor],
         prepare()()
         return copies, results
     for spins in (spins for spins in timer.SPINS if spins >= _MIN_CHECK_SPINS):
-        if results:  # of an attempt whose spin was too short. It must not help this one.
+        if results:  # left by an attempt whose spin was too short, and must not help this one
             judge.poison([*copies, *results])
             del copies[:], results[:]
-            judge.poison(bout.prepare(_FIRST)())
-        bout.draw(_FIRST)
+            judge.poison(inputs.prepare(_FIRST)())
+        inputs.draw(_FIRST)
         if not timer.take(prepare, spins).waited:
             break
     return copies, results
 
 
 def _copied(results: Sequence[Tensor]) -> list[Tensor]:
-    """The smallest first, before unfinished work has had time to end."""
+    """Copy the smallest result first, before unfinished work has had time to end."""
     try:
         copies = {id(r): r.detach().clone() for r in sorted(results, key=Tensor.numel)}
     except torch.OutOfMemoryError:
@@ -257,19 +249,19 @@ def _copied(results: Sequence[Tensor]) -> list[Tensor]:
     return [copies[id(result)] for result in results]
 
 
-def _samples(bout: _Bout, first_seed: int, waits: bool) -> list[timer.Sample]:
-    """Each has data of its own, so a cache of results never hits."""
+def _samples(inputs: _Inputs, first_seed: int, waits: bool) -> list[timer.Sample]:
+    """Each sample has new data, so a contender that caches results gains nothing."""
     seeds = itertools.count(first_seed)
     sample: Callable[[timer.Prepare], timer.Sample] = timer.take if waits else timer.device_time
     for _ in range(_WARMING_CALLS):
-        bout.prepare()()
-    return [sample(lambda: bout.prepare(Data(next(seeds)))) for _ in range(SAMPLES_PER_TURN)]
+        inputs.prepare()()
+    return [sample(lambda: inputs.prepare(Data(next(seeds)))) for _ in range(SAMPLES_PER_TURN)]
 
 
-def _costs(bout: _Bout, calls: int) -> Costs:
-    bout.prepare()()
-    host_us = timer.host_us(bout.prepare, calls)
-    call = bout.prepare()
+def _costs(inputs: _Inputs, calls: int) -> Costs:
+    inputs.prepare()()
+    host_us = timer.host_us(inputs.prepare, calls)
+    call = inputs.prepare()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     kept = sum(result.nbytes for result in call())
@@ -278,14 +270,14 @@ def _costs(bout: _Bout, calls: int) -> Costs:
 
 
 def _describe(result: Result, ops: Sequence[trace.Call]) -> None:
-    """A case counts as PyTorch's only if all of its ops are."""
+    """Record which backends and kernels ran. A case is a fallback only if all of its ops are."""
     result.backend = "+".join(dict.fromkeys(op.backend for op in ops))
     result.kernel = ", ".join(op.kernel for op in ops if op.kernel)
     result.reason = ", ".join(dict.fromkeys(op.reason for op in ops if op.reason))
 
 
 @contextmanager
-def _as(contender: Contender) -> Iterator[None]:
+def _as_contender(contender: Contender) -> Iterator[None]:
     backend: Any = voxkern.backend(contender.backend) if contender.backend else nullcontext()
     try:
         with backend:
@@ -296,9 +288,9 @@ def _as(contender: Contender) -> Iterator[None]:
 
 @contextmanager
 def _as_referee() -> Iterator[None]:
-    """A fault here is not the contender's."""
+    """Run the benchmark's own work, whose errors and time are not the contender's."""
     try:
-        with off_the_clock():
+        with timeout_paused():
             yield
     except (RuntimeError, ValueError) as error:
         raise Failure("unchecked", f"the referee failed: {describe_error(error)}") from None
