@@ -45,7 +45,8 @@ _sampling = partial(_option, panel="Sampling")
 _SUITES_HELP = f"Any of {', '.join(SUITES)}, or layers for each layers-*."
 _SECONDS_HELP = "Stop sampling a case after this long, even if its intervals are wide."
 _SECONDS = f"{OP_SECONDS:g}, or {MODEL_SECONDS:g} for a model, but at least {MIN_ROUNDS} rounds"
-_ROUNDS_HELP = f"Take exactly so many rounds instead. {MIN_ROUNDS} always give an interval."
+_ROUNDS_HELP = f"Take exactly so many rounds instead. {MIN_ROUNDS} are enough for an interval."
+_FAIL_HELP = "Exit with 1 if a ratio is lower, a candidate is wrong or loses a case, or none pair."
 
 
 @app.callback()
@@ -151,14 +152,7 @@ def compare(
         Names, _option("--contender", "Take this one from each file. Repeatable.", "not PyTorch's")
     ] = None,
     as_markdown: Annotated[bool, _option("--markdown", "Print tables for a pull request.")] = False,
-    fail_below: Annotated[
-        float | None,
-        typer.Option(
-            metavar="RATIO",
-            help="Exit with status 1 if a case's ratio is lower, a candidate is wrong "
-            "or loses a case, or nothing pairs.",
-        ),
-    ] = None,
+    fail_below: Annotated[float | None, typer.Option(metavar="RATIO", help=_FAIL_HELP)] = None,
     json_file: Annotated[File, _option("--json", "Save the comparison.")] = None,
 ) -> None:
     """Pair the equal cases of result files. A ratio over 1 is faster than the first file."""

@@ -11,9 +11,7 @@ _NEVER_RIGHT = 1 / 32  # so that a wrong PyTorch cannot excuse itself, or anyone
 
 class Error(NamedTuple):
     rms: float  # relative to the reference's RMS
-    peak: (
-        float  # relative to the reference's peak; finds the few wrong elements that RMS would hide
-    )
+    peak: float  # relative to its peak; finds the few wrong elements that RMS would hide
 
     def is_within(self, allowed: "Error") -> bool:
         return self.rms <= allowed.rms and self.peak <= allowed.peak  # false for NaN

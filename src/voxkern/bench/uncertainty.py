@@ -23,9 +23,7 @@ class Ratio(NamedTuple):
 
     value: float
     interval: Bounds | None = None  # None with too few rounds
-    extremes: Bounds | None = (
-        None  # with no interval, the range of the rounds. It gives no verdict.
-    )
+    extremes: Bounds | None = None  # with no interval, the rounds' range, which gives no verdict
 
     @property
     def verdict(self) -> str | None:

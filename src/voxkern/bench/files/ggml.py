@@ -153,16 +153,11 @@ def _sql_line(number: int, rest: str) -> _Line | None:
             raise BadInput(f"this INSERT has no column {name}")
     if row["test_mode"] != "perf":
         return None
-    timed = row["supported"] == "1" and row.get("passed") != "0"
-    return _Line(
-        number,
-        row["op_name"],
-        _parameters(row["op_params"]),
-        row["backend_name"],
-        row["time_us"] if timed else None,
-        row.get("error_message") or "not supported",
-        *(row.get(name, "") for name in ("device_description", "build_commit", "test_time")),
-    )
+    time_us = row["time_us"] if row["supported"] == "1" and row.get("passed") != "0" else None
+    op, parameters = row["op_name"], _parameters(row["op_params"])
+    reason = row.get("error_message") or "not supported"
+    origin = (row.get(name, "") for name in ("device_description", "build_commit", "test_time"))
+    return _Line(number, op, parameters, row["backend_name"], time_us, reason, *origin)
 
 
 def _measurement(line: _Line, skipped: collections.Counter[str]) -> Measurement | None:

@@ -169,10 +169,8 @@ class OpWorker:
 
     def turn(self, contender: Contender, first_seed: int, waits: bool) -> list[timer.Sample]:
         """Take a round's samples at new addresses, which can move a time by a few percent."""
-        shift = [
-            torch.empty(random.randrange(most), dtype=torch.uint8, device=self._device)
-            for most in _MAX_SHIFT_BYTES
-        ]
+        sizes = map(random.randrange, _MAX_SHIFT_BYTES)
+        shift = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes]
         with _as_contender(contender):
             samples = _samples(self._inputs(contender), first_seed, waits)
         del shift

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from voxkern.bench.cases import contenders
+from voxkern.bench.cases import contenders as builtin
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import PYTORCH, SHIPPED, Contender
 from voxkern.bench.cases.rows import AnyCase
@@ -29,7 +29,7 @@ _SEEDS_PER_ROUND = 2**16
 @dataclass(frozen=True)
 class Rules:
     contenders: Sequence[Contender]  # user kernels, and our backends
-    model_peers: Sequence[Contender] = contenders.MODEL_PEERS
+    model_peers: Sequence[Contender] = builtin.MODEL_PEERS
     compiled: bool | None = None  # whether ops run under `torch.compile` too; None lets each decide
     baseline: str | None = None
     budget: Budget = Budget()  # noqa: RUF009  (it is immutable)
@@ -41,7 +41,7 @@ class Rules:
             return list(dict.fromkeys([*ours, SHIPPED, *(self.model_peers if timed else ())]))
         peers = list(case.peers) if timed else [PYTORCH]
         if self.compiled is not None:
-            compiled = contenders.COMPILED_BENCHMARK if case.flops else contenders.COMPILED
+            compiled = builtin.COMPILED_BENCHMARK if case.flops else builtin.COMPILED
             peers = [peer for peer in peers if not peer.compiled] + [compiled] * self.compiled
         return [*self.contenders, *peers]
 
@@ -64,7 +64,7 @@ class Runner(ExitStack):
 
     def begin(self) -> Run:
         user_kernels = [who for who in self._rules.contenders if who.is_user_kernel]
-        started_now = PYTORCH, *user_kernels, *[contenders.PYTORCH_BENCHMARK] * self._timed
+        started_now = PYTORCH, *user_kernels, *[builtin.PYTORCH_BENCHMARK] * self._timed
         answers = [self._worker(who).ask(OpWorker.gpu) for who in started_now]  # side by side
         (gpu, uuid), *_ = [answer(None) for answer in answers]
         for kernel in user_kernels:
@@ -160,6 +160,5 @@ class Runner(ExitStack):
     def _worker(self, who: Contender) -> WorkerProcess:
         key = who.name if who.is_user_kernel else who.cudnn_benchmark and self._timed
         if key not in self._workers:
-            worker = WorkerProcess(OpWorker, who.cudnn_benchmark)
-            self._workers[key] = self.enter_context(worker)
+            self._workers[key] = self.enter_context(WorkerProcess(OpWorker, who.cudnn_benchmark))
         return self._workers[key]

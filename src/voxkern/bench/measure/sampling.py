@@ -37,11 +37,12 @@ def sample(
         found.throttled.extend(sorted(set(clocks.throttling()) - set(found.throttled)))
         order = [r for r in order if r.status == "right" and not _is_far_slower(r, found)]
         if budget.rounds:
-            if rounds == budget.rounds:
-                return
-        elif (time.monotonic() > deadline and (budget.seconds or rounds >= MIN_ROUNDS)) or (
-            rounds >= MIN_ROUNDS and _is_settled(found, order)
-        ):
+            is_done = rounds == budget.rounds
+        elif rounds < MIN_ROUNDS:  # only a time limit that the user gave ends it so early
+            is_done = bool(budget.seconds) and time.monotonic() > deadline
+        else:
+            is_done = time.monotonic() > deadline or _is_settled(found, order)
+        if is_done:
             return
 
 

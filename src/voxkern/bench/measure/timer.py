@@ -64,10 +64,8 @@ def measure_limits() -> Limits:
 
     source = torch.randn(_COPY_BYTES // 4, device="cuda")
     left, right = torch.randn(2, _MATRIX_SIDE, _MATRIX_SIDE, device="cuda", dtype=torch.bfloat16)
-    return Limits(
-        2 * _COPY_BYTES / seconds(source.clone),
-        2 * _MATRIX_SIDE**3 / seconds(lambda: left @ right.T),
-    )
+    copy_s, matmul_s = seconds(source.clone), seconds(lambda: left @ right.T)
+    return Limits(2 * _COPY_BYTES / copy_s, 2 * _MATRIX_SIDE**3 / matmul_s)
 
 
 @functools.cache

@@ -21,10 +21,8 @@ def escaped(text: str) -> str:
 def grid(headings: Sequence[str], rows: Iterable[Sequence[str]], figures: Sequence[int]) -> str:
     """Lay out a table whose cells are already Markdown."""
     rule = "|".join("--:" if column in figures else "---" for column in range(len(headings)))
-    first, *rest = (
-        "|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (headings, *rows)
-    )
-    return "\n".join([first, f"|{rule}|", *rest])
+    lines = ["|" + "".join(f" {c} |" if c else " |" for c in row) for row in (headings, *rows)]
+    return "\n".join([lines[0], f"|{rule}|", *lines[1:]])
 
 
 def document(lines: Iterable[str], tables: Iterable[Table], warnings: Iterable[str]) -> str:

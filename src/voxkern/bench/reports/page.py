@@ -75,10 +75,7 @@ def render(sources: Sequence[RunFile]) -> str:
     matchups = [m for m in comparison.matchups if m.pairs] if comparison else []
     return environment.get_template("page.html").render(
         runs=[_run_section(*source) for source in sources],
-        matchups=[
-            (m, words.totals_lines(Totals(m.pairs)), Grid([*map(_pair_row, m.pairs)]))
-            for m in matchups
-        ],
+        matchups=[(m, words.totals_lines(Totals(m.pairs)), _pair_grid(m.pairs)) for m in matchups],
         warnings=comparison.warnings if comparison and matchups else [],
         width=charts.PLOT_WIDTH,
         height=charts.PLOT_HEIGHT,
@@ -126,16 +123,19 @@ def _result_row(run: Run, found: Measurement, result: Result) -> Row:
     return Row(cells, result.is_peer and result.status == "right")
 
 
-def _pair_row(pair: Pair) -> Row:
-    cells: dict[str, Cell] = {
-        "case": words.title(pair.case),
-        "count": Figure(count_of(pair.case), "d"),
-        "ms": Figure(pair.candidate.median_ms, ".4f"),
-        "baseline ms": Figure(pair.baseline.median_ms, ".4f"),
-        "ratio": pair.ratio,
-        "verdict": words.ratio_cells(pair.ratio)[2],
-    }
-    return Row(cells)
+def _pair_grid(pairs: Sequence[Pair]) -> Grid:
+    rows: list[dict[str, Cell]] = [
+        {
+            "case": words.title(case),
+            "count": Figure(count_of(case), "d"),
+            "ms": Figure(candidate.median_ms, ".4f"),
+            "baseline ms": Figure(baseline.median_ms, ".4f"),
+            "ratio": ratio,
+            "verdict": words.ratio_cells(ratio)[2],
+        }
+        for case, baseline, candidate, ratio in pairs
+    ]
+    return Grid([*map(Row, rows)])
 
 
 def _is_blank(cell: object) -> bool:

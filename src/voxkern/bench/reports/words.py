@@ -91,9 +91,8 @@ def totals_lines(totals: Totals) -> list[str]:
         worst = min(pair.ratio.value for pair in totals.own)
         verdicts = ", ".join(f"{count} {verdict}" for verdict, count in totals.verdicts.items())
         cases = f"{len(totals.own)} case{'s' * (len(totals.own) > 1)}"
-        lines.append(
-            f"{mean:.2f}x in geometric mean over {cases}, and {worst:.2f}x at worst ({verdicts})"
-        )
+        at_worst = f"{worst:.2f}x at worst ({verdicts})"
+        lines.append(f"{mean:.2f}x in geometric mean over {cases}, and {at_worst}")
     times = f"{milliseconds(totals.candidate_ms)} ms against {milliseconds(totals.baseline_ms)}"
     counted = any(count_of(pair.case) > 1 for pair in totals.pairs)
     weights = ", with each layer counted as often as it runs" * counted
