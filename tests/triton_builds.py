@@ -84,7 +84,7 @@ def plans(device):
         backward = backward._replace(statistics=statistics)
         yield f"{op} backward", norm_backward.plan_backward(backward, device)
     leaky = Norm("instance_norm", 1e-6, Activation("leaky_relu", 0.1))
-    backward = NormBackward(leaky, (True,) * 4, input, input, *affine, None, None, affine[0])
+    backward = NormBackward(leaky, (True,) * 4, input, input, *affine, affine[0])
     statistics = statistics_layout(leaky.op, input.shape)
     backward = backward._replace(statistics=statistics, kept=input, added=input)
     yield "prelu backward", norm_backward.plan_backward(backward, device)
@@ -118,7 +118,7 @@ def plans(device):
         residual = input if last and op == "group_norm" else None
         yield op, norm.plan(problem._replace(residual=residual), device)
     tracked = input, None, weight, weight
-    yield "tracking", norm.plan_tracking(tracked, Norm("instance_norm", 1e-5), 0.1, device)
+    yield "tracking", norm.plan_running_update(tracked, Norm("instance_norm", 1e-5), 0.1, device)
     for last in (False, True):
         yield "pass", pointwise.plan(every_formula(last))
     yield "shuffle", select(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")

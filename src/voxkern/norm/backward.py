@@ -1,8 +1,7 @@
-"""A norm's backward pass, and the op by which `torch.compile` sees it."""
+"""A norm's backward pass, and its custom op."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,93 +11,106 @@ from voxkern.norm.problem import Backward, Norm, what_is_kept
 from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.activation import IDENTITY
+from voxkern.runtime.arguments import all_contiguous
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import flat_op
-from voxkern.runtime.precompile import compile_ahead
-from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
+from voxkern.runtime.library import custom_op
+from voxkern.runtime.precompile import compile_ahead, plan_cache
+from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
-_TENSORS = 10  # of a `Backward`
+Wanted = tuple[bool, ...]  # as in `Backward`
 
 
-def saved(norm: Norm, operands: Operands, given: Sequence[Any], output: Tensor) -> list[Any]:
-    """What `gradients` needs. `given` are a mean and a variance, or two None."""
-    choices = {"output": output, "residual": operands.residual, None: None}
-    kept = choices[what_is_kept(norm, operands.slopes, operands.residual)]
+class Saved(NamedTuple):
+    """The tensors that autograd saves for a norm. The fields are as in `Backward`."""
+
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    slopes: Tensor | None
+    mean: Tensor | None
+    variance: Tensor | None
+    kept: Tensor | None
+
+
+def saved(norm: Norm, operands: Operands, output: Tensor, *running: Tensor | None) -> Saved:
+    """`running` is the mean and variance that the norm was given to normalize by, or two None."""
+    input, weight, bias, slopes, residual = operands
+    kept = {"output": output, "residual": residual, None: None}[
+        what_is_kept(norm, slopes, residual)
+    ]
     # Copies: a later call may update the running statistics before this one's backward pass.
-    copies = [None if each is None else each.to(torch.float32, copy=True) for each in given]
-    return [*operands[:4], *copies, kept]
+    mean, variance = [None if t is None else t.to(torch.float32, copy=True) for t in running]
+    return Saved(input, weight, bias, slopes, mean, variance, kept)
 
 
 def gradients(
     gradient: Tensor,
-    added: Tensor | None,
+    saved: Saved,
     norm: Norm,
-    tensors: Sequence[Any],
-    measured: Sequence[Tensor] | None,
     needed: Sequence[bool],
+    statistics: Tensor | None = None,
+    added: Tensor | None = None,
+    in_torch: bool = False,  # PyTorch ran the forward pass, and left no statistics
 ) -> list[Tensor | None]:
-    """Of the five `Operands`, with `added` in the input's. `tensors` are those that were saved,
-    and `measured` is None after PyTorch's forward pass.
-    """
-    input, weight, bias, slopes, mean, variance, kept = tensors
-    if kept is None and not any(needed[:4]):
+    """The `needed` gradients of the five `Operands`. `added` is added to the input's."""
+    wanted = tuple(needed[:4])
+    if saved.kept is None and not any(wanted):
         return [None, None, None, None, gradient]
-    if measured is None or routing.backward_needs_torch(gradient, added):
-        found = _in_torch(gradient, norm, tensors)
+    if in_torch or routing.backward_needs_torch(gradient, added):
+        found = _in_torch(gradient, saved, norm)
         found[0] = found[0] if added is None else found[0] + added
     else:
-        statistics = measured[0] if measured else None
-        operands = input, gradient, weight, bias, mean, variance, slopes, statistics, kept, added
-        results = list(_gradients(*operands, tuple(needed[:4]), *norm.flat))
-        found = [results.pop(0) if wish else None for wish in needed[:4]]
-        found.append(gradient if kept is None else results[0])
+        results = list(_gradients(gradient, saved, statistics, added, norm, wanted))
+        found = [results.pop(0) if wish else None for wish in wanted]
+        found.append(gradient if saved.kept is None else results[0])
     return [each if wish else None for each, wish in zip(found, needed, strict=True)]
 
 
-def _in_torch(gradient: Tensor, norm: Norm, tensors: Sequence[Any]) -> list[Any]:
-    input, weight, bias, slopes, mean, variance, kept = tensors
-    if what_is_kept(norm, slopes, kept) == "output":
+def _in_torch(gradient: Tensor, saved: Saved, norm: Norm) -> list[Any]:
+    input, weight, bias, slopes, mean, variance, kept = saved
+    if kept is not None and what_is_kept(norm, slopes, kept) == "output":
         gradient, kept = norm.activation.gradient_by_result(gradient, kept), None
         norm = norm._replace(activation=IDENTITY)
     running = Running() if mean is None else Running(mean, variance, None)
-    operands = Operands(input, weight, bias, slopes, kept)
-    found = reference.gradients(gradient, norm, operands, running)
+    found = reference.gradients(
+        gradient, norm, Operands(input, weight, bias, slopes, kept), running
+    )
     return [*found[:4], gradient if kept is None else found[4]]
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_plan(
-    tensors: Sequence[CacheKey | None], call: Sequence[Any], device: torch.device
-) -> LaunchPlan:
-    from voxkern.norm.backward_plan import plan_backward  # imports Triton, which may be missing
-
-    return plan_backward(
-        _problem([key and TensorMeta(*key) for key in tensors], call), describe(device)
-    )
-
-
-def _problem(layouts: Sequence[Any], call: Sequence[Any]) -> Backward:
-    return Backward(Norm.from_flat(*call[1:]), call[0], *layouts)
+def _fake(
+    gradient: Tensor, saved: Saved, statistics: Any, added: Any, norm: Norm, wanted: Wanted
+) -> list[Tensor]:
+    tensors = gradient, *saved, statistics, added
+    compile_ahead(_cached_plan, tensors, norm, wanted, gradient.device)
+    metas: list[Any] = [None if t is None else TensorMeta.of_fake(t) for t in tensors]
+    return [
+        each.empty(gradient.device) for each in Backward(norm, wanted, *metas).results() if each
+    ]
 
 
-def _fake(*arguments: Any) -> list[Tensor]:
-    compile_ahead(_cached_plan, arguments[:_TENSORS], arguments[_TENSORS:], arguments[0].device)
-    layouts = [None if each is None else TensorMeta.of_fake(each) for each in arguments[:_TENSORS]]
-    results = _problem(layouts, arguments[_TENSORS:]).results()
-    return [layout.empty(arguments[0].device) for layout in results if layout]
-
-
-@flat_op(
+@custom_op(
     "norm_gradients(Tensor input, Tensor gradient, Tensor? weight, Tensor? bias, Tensor? mean, "
     "Tensor? variance, Tensor? slopes, Tensor? statistics, Tensor? kept, Tensor? added, "
     "bool[] wanted, str op, float eps, str activation, float slope, int groups, int dim, "
     "float floor, bool residual_last) -> Tensor[]",
     _fake,
+    activation="name",
 )
-def _gradients(input: Tensor, gradient: Tensor, *arguments: Any) -> list[Tensor]:
-    per_channel = [None if tensor is None else tensor.contiguous() for tensor in arguments[:4]]
-    tensors: Any = input, gradient, *per_channel, *arguments[4:8]
-    plan = _cached_plan(cache_keys(tensors), arguments[8:], input.device)
-    trace.note(f"{arguments[9]} gradients", plan, input)
+def _gradients(
+    gradient: Tensor, saved: Saved, statistics: Any, added: Any, norm: Norm, wanted: Wanted
+) -> list[Tensor]:
+    input, weight, bias, slopes, mean, variance, kept = saved
+    weight, bias, mean, variance = all_contiguous(weight, bias, mean, variance)
+    tensors = gradient, input, weight, bias, slopes, mean, variance, kept, statistics, added
+    plan = _cached_plan(cache_keys(tensors), norm, wanted, input.device)
+    trace.note(f"{norm.op} gradients", plan, input)
     return plan(*tensors)
+
+
+@plan_cache
+def _cached_plan(tensors: Any, norm: Norm, wanted: Wanted, device: torch.device) -> LaunchPlan:
+    from voxkern.norm.backward_plan import plan_backward  # imports Triton, which may be missing
+
+    return plan_backward(Backward(norm, wanted, *tensors), describe(device))

@@ -1,6 +1,6 @@
 """The gradients of norms and their activations, in Triton, from the input and its statistics.
 
-With x the standardized input, and g the gradient once it has passed the activation:
+With x the normalized input, and g the gradient before the activation:
 
     of the bias      sum(g)
     of the weight    sum(g x)
@@ -17,14 +17,14 @@ import triton
 import triton.language as tl
 
 from voxkern.norm.portable import load, locate, per_channel, slope_of, store
-from voxkern.runtime.activate import pass_back
+from voxkern.runtime.activate import activate_backward
 from voxkern.runtime.indexing import tiles_over
 
 
 @triton.jit
 def sum_gradients(
     sums,  # image, split, term, channel. The terms are g, g x, and that of a PReLU's slope.
-    passed,  # g, with `kept`
+    of_residual,  # g, written only if `kept` is given
     input,
     gradient,
     weight,
@@ -34,7 +34,7 @@ def sum_gradients(
     means,
     variances,
     remainders,
-    factors,  # an RMS norm's, one a pixel, in place of the three before
+    factors,  # 1 / RMS of each pixel. An RMS norm has it in place of the three before.
     splits,
     space,
     axes,
@@ -53,9 +53,7 @@ def sum_gradients(
     gain, shift = _affine(weight, bias, channel, space)
     leak = slope_of(slopes, slope, slope_step, channel, space)
     if factors is None:
-        mean, remainder, factor = _statistics(
-            means, variances, remainders, image, channel, space, eps
-        )
+        mean, rest, factor = _statistics(means, variances, remainders, image, channel, space, eps)
 
     of_bias = tl.full(TILE.shape, 0, tl.float32)
     of_weight = tl.full(TILE.shape, 0, tl.float32)
@@ -64,7 +62,7 @@ def sum_gradients(
         at = (step * TILE.pixels + tl.arange(0, TILE.pixels), channel, image)
         x = load(input, at, space, axes, 0, TILE)
         if factors is None:
-            x = tl.where((at[0] < space[0])[:, None], (x - mean - remainder) * factor, 0.0)
+            x = tl.where((at[0] < space[0])[:, None], (x - mean - rest) * factor, 0.0)
         else:
             x *= tl.load(factors + at[0], at[0] < space[0], 0.0)[:, None]
         g, values = load(gradient, at, space, axes, 1, TILE), x * gain + shift
@@ -73,10 +71,10 @@ def sum_gradients(
             values = other if KEEPS_OUTPUT else values + other
         if slopes is not None:
             of_slope += tl.where(values > 0, 0.0, g * values)
-        g = pass_back(g, values, leak, ACTIVATION)
+        g = activate_backward(g, values, leak, ACTIVATION)
         if kept is not None:
-            g = g.to(passed.dtype.element_ty).to(tl.float32)  # as the second pass reads it
-            store(passed, g, at, space, axes, 2, TILE)
+            g = g.to(of_residual.dtype.element_ty).to(tl.float32)  # as the second pass reads it
+            store(of_residual, g, at, space, axes, 2, TILE)
         of_bias += g
         of_weight += g * x
     sums += row.to(tl.int64) * (2 + (slopes is not None)) * space[1] + channel
@@ -87,41 +85,39 @@ def sum_gradients(
 
 
 @triton.jit
-def total_gradients(
+def finalize_gradients(
     of_weight,
     of_bias,
     of_slopes,
-    centres,  # mean(weight g) for each image and group, and then mean(weight g x)
+    group_means,  # mean(weight g) for each image and group, and then mean(weight g x)
     sums,
     weight,
     images,
     splits,
     channels,
-    count,  # of the values behind a group's means
-    MEMBERS: tl.constexpr,  # of a group
+    count,  # how many values a group's means average
+    GROUP: tl.constexpr,  # channels in a group
     TERMS: tl.constexpr,  # in a row of `sums`
-    TILE: tl.constexpr,  # rows of `sums`, groups, members
+    TILE: tl.constexpr,  # rows of `sums`, groups, channels of a group
 ):
-    """For each tile of groups, one program an image, and one more for the parameters."""
-    program, groups = tl.program_id(0).to(tl.int64), channels // MEMBERS
-    image = program // tl.cdiv(groups, TILE[1]) + (images if centres is None else 0)
+    """Adds up `sums`. A tile of groups has one program an image, and one for the parameters."""
+    program, groups = tl.program_id(0).to(tl.int64), channels // GROUP
+    image = program // tl.cdiv(groups, TILE[1]) + (images if group_means is None else 0)
     group = program % tl.cdiv(groups, TILE[1]) * TILE[1] + tl.arange(0, TILE[1])
     first_row = tl.where(image < images, image * splits, 0)
     end_row = tl.minimum(image + 1, images) * splits
 
-    level, tilt = tl.zeros(group.shape, tl.float32), tl.zeros(group.shape, tl.float32)
-    for first_member in range(0, MEMBERS, TILE[2]):
+    sum_g, sum_gx = tl.zeros(group.shape, tl.float32), tl.zeros(group.shape, tl.float32)
+    for first_member in range(0, GROUP, TILE[2]):
         member = (first_member + tl.arange(0, TILE[2]))[None, :]
-        channel = group[:, None] * MEMBERS + member
-        exists = (member < MEMBERS) & (channel < channels)
+        channel = group[:, None] * GROUP + member
+        exists = (member < GROUP) & (channel < channels)
         lanes, x_lanes = tl.zeros(TILE, tl.float32), tl.zeros(TILE, tl.float32)
         slope_lanes = tl.zeros(TILE, tl.float32)
         for first in range(first_row, end_row, TILE[0]):
             row = (first + tl.arange(0, TILE[0]).to(tl.int64))[:, None, None]
-            source, inside = (
-                sums + row * TERMS * channels + channel[None],
-                (row < end_row) & exists[None],
-            )
+            source = sums + row * TERMS * channels + channel[None]
+            inside = (row < end_row) & exists[None]
             lanes += tl.load(source, inside, 0.0)
             x_lanes += tl.load(source + channels, inside, 0.0)
             if of_slopes is not None:
@@ -135,13 +131,13 @@ def total_gradients(
             if of_slopes is not None:
                 tl.store(of_slopes + channel, tl.sum(slope_lanes, 0), exists)
         gain = 1.0 if weight is None else tl.load(weight + channel, exists, 0.0).to(tl.float32)
-        level += tl.sum(g * gain, 1)
-        tilt += tl.sum(g_x * gain, 1)
-    if centres is not None:
-        centres += image * 2 * groups + group
+        sum_g += tl.sum(g * gain, 1)
+        sum_gx += tl.sum(g_x * gain, 1)
+    if group_means is not None:
+        group_means += image * 2 * groups + group
         if image < images:
-            tl.store(centres, level / count, group < groups)
-            tl.store(centres + groups, tilt / count, group < groups)
+            tl.store(group_means, sum_g / count, group < groups)
+            tl.store(group_means + groups, sum_gx / count, group < groups)
 
 
 @triton.jit
@@ -156,7 +152,7 @@ def normalize_backward(
     means,
     variances,
     remainders,
-    centres,  # None where the statistics were given, and so do not depend on the input
+    group_means,  # None where the statistics were given, and so do not depend on the input
     space,
     axes,
     eps,
@@ -164,7 +160,7 @@ def normalize_backward(
     slope_step,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     # Last tiles first: L2 still holds what the first pass read last.
     at = locate((tl.num_programs(0) - 1 - tl.program_id(0)).to(TILE.index), space, TILE)
@@ -173,12 +169,12 @@ def normalize_backward(
     mean, remainder, factor = _statistics(means, variances, remainders, at[2], at[1], space, eps)
     x = (x - mean - remainder) * factor
     leak = slope_of(slopes, slope, slope_step, at[1], space)
-    result = pass_back(g, x * gain + shift, leak, ACTIVATION) * gain
-    if centres is not None:
-        groups = space[1] // MEMBERS if MEMBERS > 1 else space[1]
-        centres += at[2].to(tl.int64) * 2 * groups + (at[1] // MEMBERS if MEMBERS > 1 else at[1])
-        result -= tl.load(centres, at[1] < space[1], 0.0)[None, :]
-        result -= x * tl.load(centres + groups, at[1] < space[1], 0.0)[None, :]
+    result = activate_backward(g, x * gain + shift, leak, ACTIVATION) * gain
+    if group_means is not None:
+        groups = space[1] // GROUP if GROUP > 1 else space[1]
+        group_means += at[2].to(tl.int64) * 2 * groups + (at[1] // GROUP if GROUP > 1 else at[1])
+        result -= tl.load(group_means, at[1] < space[1], 0.0)[None, :]
+        result -= x * tl.load(group_means + groups, at[1] < space[1], 0.0)[None, :]
     result *= factor
     if added is not None:
         result += load(added, at, space, axes, 3, TILE)
@@ -202,7 +198,7 @@ def rms_normalize_backward(
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
-    """No mean is subtracted, and the other spans one pixel. Later readings come from the caches."""
+    """Has no mean(weight g) term, and mean(weight g x) spans one pixel. Rereads hit the caches."""
     pixel = tl.program_id(0).to(TILE.index) * TILE.pixels + tl.arange(0, TILE.pixels)
     lane, image = tl.arange(0, TILE.channels).to(TILE.index), tl.cast(0, TILE.index)
     steps = tiles_over(space[1], TILE.channels) if TILE.loops else 1
@@ -214,21 +210,21 @@ def rms_normalize_backward(
     factor = tl.rsqrt(tl.where(floored, floor, squares / space[1]) + eps)
 
     if output is not None:
-        tilt = tl.zeros(pixel.shape, tl.float32)
+        mean_gx = tl.zeros(pixel.shape, tl.float32)
         for writing in tl.static_range(2):
             for step in range(steps):
                 at = (pixel, step * TILE.channels + lane, image)
                 gain, shift = _affine(weight, bias, at[1], space)
                 x = load(input, at, space, axes, 0, TILE) * factor[:, None]
                 g = load(gradient, at, space, axes, 1, TILE)
-                g = pass_back(g, x * gain + shift, slope, ACTIVATION) * gain
+                g = activate_backward(g, x * gain + shift, slope, ACTIVATION) * gain
                 if writing:
-                    g = (g - x * tl.where(floored, 0.0, tilt)[:, None]) * factor[:, None]
+                    g = (g - x * tl.where(floored, 0.0, mean_gx)[:, None]) * factor[:, None]
                     if added is not None:
                         g += load(added, at, space, axes, 3, TILE)
                     store(output, g, at, space, axes, 2, TILE)
                 else:
-                    tilt += tl.sum(g * x, 1) / space[1]
+                    mean_gx += tl.sum(g * x, 1) / space[1]
     if factors is not None:
         tl.store(factors + pixel, factor, pixel < space[0])
 

@@ -6,7 +6,7 @@ import torch
 
 from voxkern.norm import backward_kernels as kernels
 from voxkern.norm.problem import Backward, what_is_kept
-from voxkern.norm.tiling import Tiling, add_launch, has_images, split_statistics, tiling
+from voxkern.norm.tiling import NormTiling, add_launch, has_images, split_statistics, tiling
 from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import GpuSpec
@@ -21,15 +21,14 @@ _MAX_STEPS = 256  # a lane adds one element after another, so its error grows wi
 
 
 def plan_backward(problem: Backward, gpu: GpuSpec) -> LaunchPlan:
-    """Its inputs are the problem's operands, and its outputs the problem's results."""
+    """The plan takes `problem.operands`, and returns `problem.results()` without the Nones."""
     plan, norm = LaunchPlan("triton", *problem.operands), problem.norm
-    of_input, *of_parameters, passed = (r and plan.output(r) for r in problem.results())
-    input, gradient, weight, bias, mean, variance, slopes, measured, _, added = plan.inputs
-    statistics: list[Any] = split_statistics(measured) if measured else [mean, variance, None]
+    of_input, *of_parameters, of_residual = (r and plan.output(r) for r in problem.results())
+    gradient, input, weight, bias, slopes, mean, variance, _, computed, added = plan.inputs
+    statistics: list[Any] = split_statistics(computed) if computed else [mean, variance, None]
     per_image = has_images(statistics[0] and statistics[0].layout)
-    tensors = [
-        each.layout for each in (input, passed or gradient, of_input or input, added) if each
-    ]
+    incoming = of_residual or gradient  # for the pass that writes the input's gradient
+    tensors = [each.layout for each in (input, incoming, of_input or input, added) if each]
 
     if norm.op == "rms_norm":
         writing = tiling(norm, None, tensors, _TILE_ELEMENTS, per_image)
@@ -44,20 +43,22 @@ def plan_backward(problem: Backward, gpu: GpuSpec) -> LaunchPlan:
         return plan
 
     images = problem.input.shape[0] if per_image else 1
-    groups = images * problem.input.shape[1] // _members(problem)
-    centres = _floats(plan, 2 * groups) if of_input and measured else None
-    if centres or passed or any(of_parameters):
-        _add_sums(plan, problem, gpu, [*of_parameters, centres, passed], [*statistics, None])
+    groups = images * problem.input.shape[1] // _group_size(problem)
+    group_means = _floats(plan, 2 * groups) if of_input and computed else None
+    if group_means or of_residual or any(of_parameters):
+        _add_sums(
+            plan, problem, gpu, [*of_parameters, group_means, of_residual], [*statistics, None]
+        )
     if of_input:
-        norm = norm._replace(activation=IDENTITY) if passed else norm
+        norm = norm._replace(activation=IDENTITY) if of_residual else norm
         writing = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, per_image)
         if writing.tile.vectors[:2] == (8, 8) and all(writing.tile.along_channels[:2]):
             # What a thread loads for each channel is then shared by more pixels.
             writing = tiling(norm, problem.slopes, tensors, 2 * _TILE_ELEMENTS, per_image)
-        buffers = [of_input, input, passed or gradient, weight, bias, slopes, added]
-        arguments = writing.arguments | constants(MEMBERS=_members(problem))
+        buffers = [of_input, input, incoming, weight, bias, slopes, added]
+        arguments = writing.arguments | constants(GROUP=_group_size(problem))
         kernel = kernels.normalize_backward
-        add_launch(plan, kernel, writing.tiles, [*buffers, *statistics, centres], arguments)
+        add_launch(plan, kernel, writing.tiles, [*buffers, *statistics, group_means], arguments)
         plan.kernel = writing.name(kernel)
     return plan
 
@@ -66,12 +67,12 @@ def _add_sums(
     plan: LaunchPlan,
     problem: Backward,
     gpu: GpuSpec,
-    results: list[Buffer | None],  # of the weight, the bias and the slopes; the centres; `passed`
+    results: list[Buffer | None],  # gradients of weight, bias and slopes; group means; of residual
     statistics: list[Buffer | None],  # as `sum_gradients` takes them
 ) -> None:
-    input, gradient, weight, bias, _, _, slopes, _, kept, _ = plan.inputs
-    (*totals, passed), norm = results, problem.norm
-    tensors = [each.layout for each in (input, gradient, passed, kept) if each]
+    gradient, input, weight, bias, slopes, _, _, kept, _, _ = plan.inputs
+    (*totals, of_residual), norm = results, problem.norm
+    tensors = [each.layout for each in (input, gradient, of_residual, kept) if each]
     per_image = has_images(statistics[0] and statistics[0].layout)
     summing = tiling(norm, problem.slopes, tensors, _SUMMED_ELEMENTS, per_image)
     plan.kernel = plan.kernel or summing.name(kernels.sum_gradients)
@@ -79,39 +80,41 @@ def _add_sums(
     channels, terms = problem.input.shape[norm.dim], 2 + bool(slopes)
     images, splits = summing.images, _splits(summing, gpu)
     sums = _floats(plan, images * splits * terms * channels)
-    arguments = summing.arguments | {"splits": splits}
-    arguments |= constants(
-        KEEPS_OUTPUT=what_is_kept(norm, slopes, kept) == "output", STAGES=_SUMMING_STAGES
-    )
-    buffers = [sums, passed, input, gradient, weight, bias, slopes, kept, *statistics]
+    keeps_output = what_is_kept(norm, slopes, kept) == "output"
+    known = constants(KEEPS_OUTPUT=keeps_output, STAGES=_SUMMING_STAGES)
+    arguments = summing.arguments | {"splits": splits} | known
+    buffers = [sums, of_residual, input, gradient, weight, bias, slopes, kept, *statistics]
     programs = images * splits * summing.channel_tiles
     add_launch(plan, kernels.sum_gradients, programs, buffers, arguments, outputs=2)
     if not any(totals):
         return
 
-    members = _members(problem)
-    tile_members = min(next_power_of_two(members), 64)
-    tile_groups = max(8 // tile_members, 1)  # whole sectors, and many programs
-    tile = 2048 // (tile_groups * tile_members), tile_groups, tile_members
+    group_size = _group_size(problem)
+    tile_channels = min(next_power_of_two(group_size), 64)
+    tile_groups = max(8 // tile_channels, 1)  # whole sectors, and many programs
+    tile = 2048 // (tile_groups * tile_channels), tile_groups, tile_channels
     arguments = {
         "images": images,
         "splits": splits,
         "channels": channels,
-        "count": float(problem.input.numel // (images * channels) * members),
-    } | constants(MEMBERS=members, TERMS=terms, TILE=tile)
+        "count": float(problem.input.numel // (images * channels) * group_size),
+    } | constants(GROUP=group_size, TERMS=terms, TILE=tile)
     rounds = images * bool(totals[3]) + any(totals[:3])
-    programs, buffers = rounds * ceil_div(channels // members, tile_groups), [*totals, sums, weight]
-    add_launch(plan, kernels.total_gradients, programs, buffers, arguments, outputs=4)
+    programs, buffers = (
+        rounds * ceil_div(channels // group_size, tile_groups),
+        [*totals, sums, weight],
+    )
+    add_launch(plan, kernels.finalize_gradients, programs, buffers, arguments, outputs=4)
 
 
-def _splits(summing: Tiling, gpu: GpuSpec) -> int:
-    """Enough to fill the GPU, in whole waves."""
+def _splits(summing: NormTiling, gpu: GpuSpec) -> int:
+    """Into how many splits to cut the pixels, so as to fill the GPU in whole waves."""
     wave = max(_PROGRAMS_PER_SM * gpu.sms // (summing.images * summing.channel_tiles), 1)
     return min(wave * ceil_div(summing.pixel_tiles, wave * _MAX_STEPS), summing.pixel_tiles)
 
 
-def _members(problem: Backward) -> int:
-    """The channels that share statistics."""
+def _group_size(problem: Backward) -> int:
+    """How many channels share statistics."""
     return problem.input.shape[1] // problem.norm.groups if problem.norm.op == "group_norm" else 1
 
 

@@ -10,7 +10,7 @@ from voxkern.runtime import routing
 from voxkern.runtime.activation import ActivationArgument, parse_activation
 from voxkern.runtime.arguments import autocast_dtype, check_tensor, distinct_dims, integer, real
 
-_UNTRACKED = Running()
+_NO_RUNNING = Running()
 
 
 def group_norm(
@@ -22,13 +22,13 @@ def group_norm(
     *,
     activation: ActivationArgument = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`, then the activation. Channels-last stays so.
+    """`torch.nn.functional.group_norm`, then the activation. It keeps channels-last.
 
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
     """
     groups = integer("num_groups", num_groups, 1)
     norm = Norm("group_norm", real("eps", eps), parse_activation(activation), groups)
-    return _checked(norm, input, weight, bias)
+    return _check_and_run(norm, Operands(input, weight, bias))
 
 
 def instance_norm(
@@ -43,12 +43,12 @@ def instance_norm(
     *,
     activation: ActivationArgument = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, then the activation. Channels-last stays so."""
+    """`torch.nn.functional.instance_norm`, then the activation. It keeps channels-last."""
     norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
-    running = Running(
-        running_mean, running_var, real("momentum", momentum) if use_input_stats else None
+    rate = real("momentum", momentum) if use_input_stats else None
+    return _check_and_run(
+        norm, Operands(input, weight, bias), Running(running_mean, running_var, rate)
     )
-    return _checked(norm, input, weight, bias, running)
 
 
 def batch_norm(
@@ -63,10 +63,10 @@ def batch_norm(
     *,
     activation: ActivationArgument = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, then the activation. Channels-last stays so."""
+    """`torch.nn.functional.batch_norm`, then the activation. It keeps channels-last."""
     norm = Norm("batch_norm", real("eps", eps), parse_activation(activation))
     running = Running(running_mean, running_var, real("momentum", momentum) if training else None)
-    return _checked(norm, input, weight, bias, running)
+    return _check_and_run(norm, Operands(input, weight, bias), running)
 
 
 def rms_norm(
@@ -80,28 +80,21 @@ def rms_norm(
 ) -> Tensor:
     """activation(input / sqrt(mean(input², dim) + eps) * weight + bias), in the input's type.
 
-    `weight` and `bias` have one value for each index of `dim`. Channels-last stays so.
+    `weight` and `bias` have one value for each index of `dim`. It keeps channels-last.
     """
     check_tensor("input", input)
     (dim,) = distinct_dims("dim", [dim], max(input.dim(), 1))
     norm = Norm("rms_norm", real("eps", eps), parse_activation(activation), dim=dim)
-    return _checked(norm, input, weight, bias)
+    return _check_and_run(norm, Operands(input, weight, bias))
 
 
-def _checked(
-    norm: Norm,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running = _UNTRACKED,
-) -> Tensor:
-    mean, variance, _ = running
+def _check_and_run(norm: Norm, operands: Operands, running: Running = _NO_RUNNING) -> Tensor:
+    (input, weight, bias, _, _), (mean, variance, _) = operands, running
     check_tensor("input", input)
     check(norm, input, weight=weight, bias=bias, running_mean=mean, running_var=variance)
     _check_statistics(norm, input, running)
-    operands = Operands(input, weight, bias)
-    if left := routing.route(*operands, mean, variance):
-        return run_fallback(norm, operands, running, left)
+    if fallback := routing.route(*operands, mean, variance):
+        return run_fallback(norm, operands, running, fallback)
     widens = norm.op == "group_norm" and input.device.type != "cpu" and autocast_dtype(input)
     return normalize(norm, operands, running, torch.float32 if widens else input.dtype)[0]
 
@@ -114,15 +107,15 @@ def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
         raise ValueError("running_mean and running_var must be given together")
     if routing.needs_gradient(mean, variance):
         raise RuntimeError(f"{norm.op} is not differentiable in running_mean or running_var")
-    measures = momentum is not None and norm.op in ("batch_norm", "instance_norm")
-    if norm.op == "batch_norm" and (norm.eps < 0 or (measures and norm.eps == 0)):
+    uses_input_stats = momentum is not None and norm.op in ("batch_norm", "instance_norm")
+    if norm.op == "batch_norm" and (norm.eps < 0 or (uses_input_stats and norm.eps == 0)):
         raise ValueError(f"eps must be positive, or 0 outside training, but got {norm.eps}")
     if norm.op == "group_norm" and input.numel() == norm.groups:
         raise ValueError(
             f"group_norm needs more than one value a group, but input has shape "
             f"{tuple(input.shape)}"
         )
-    if measures and norm.measured_count(input.shape) == 1:
+    if uses_input_stats and norm.reduced_count(input.shape) == 1:
         raise ValueError(
             f"{norm.op} needs more than one value a channel, but input has shape "
             f"{tuple(input.shape)}"

@@ -1,4 +1,4 @@
-"""The passes of a norm: statistics for each channel, their pooling into groups, and the result."""
+"""The passes of a norm: statistics for each channel, their merging into groups, and the result."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,15 @@ from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import constants
 
-_MEASURED_CHANNELS = 32  # by one program. Wider ones leave more splits than a small input has.
-_TRACKED_CHANNELS = 128
+_STATISTICS_CHANNELS = 32  # per program. More would need more splits than a small input has.
+_UPDATE_CHANNELS = 128
 _TILE_ELEMENTS = 4096  # four 16-bit vectors in flight for each thread
 
 
 def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
-    """Its inputs are the problem's operands. Its outputs are the result, then kept statistics."""
+    """The plan takes `problem.operands`, and returns the result, then any kept statistics."""
     plan, norm = LaunchPlan("triton", *problem.operands), problem.norm
-    input, weight, bias, mean, variance, slopes, residual, statistics = plan.inputs
+    input, weight, bias, slopes, residual, mean, variance, statistics = plan.inputs
     output = plan.output(problem.output)
     remainder = None
     if statistics:
@@ -37,7 +37,7 @@ def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
     buffers = [output, input, weight, bias]
     kernel, programs = portable.rms_normalize, tiled.pixel_tiles
     if mean:
-        kernel, programs = portable.standardize, tiled.tiles
+        kernel, programs = portable.normalize, tiled.tiles
         buffers += slopes, residual, mean, variance, remainder
     add_launch(plan, kernel, programs, buffers, tiled.arguments)
     plan.kernel = tiled.name(kernel)
@@ -45,50 +45,49 @@ def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
 
 
 def plan_statistics(input: TensorMeta, norm: Norm, gpu: GpuSpec) -> LaunchPlan:
-    """Only the statistics, as `statistics_layout` has them."""
+    """Plan to compute only the input's statistics, laid out as `statistics_layout` says."""
     plan = LaunchPlan("triton", input)
     _add_statistics(plan, norm, plan.output(statistics_layout(norm.op, input.shape)), gpu)
-    plan.kernel = plan.steps[0][0].kernel.__name__  # type: ignore[attr-defined]
+    plan.kernel = plan.steps[0][0].name
     return plan
 
 
-def plan_tracking(
+def plan_running_update(
     operands: Sequence[TensorMeta | None], norm: Norm, momentum: float, gpu: GpuSpec
 ) -> LaunchPlan:
-    """It takes the input, its statistics, and the running mean and variance, which it updates.
-    Statistics that are None are measured, and are then its output.
+    """The plan takes the input, its statistics, and the running mean and variance, which it
+    updates. If the statistics are None, it computes and returns them.
     """
     plan = LaunchPlan("triton", *operands)
     input, statistics, *running = plan.inputs
     if not statistics:
         statistics = plan.output(statistics_layout(norm.op, input.layout.shape))
         _add_statistics(plan, norm, statistics, gpu)
-    measured, channels = split_statistics(statistics)[:2], input.layout.shape[1]
-    images = measured[0].layout.numel // channels
-    count = norm.measured_count(input.layout.shape)
+    computed, channels = split_statistics(statistics)[:2], input.layout.shape[1]
+    images = computed[0].layout.numel // channels
+    count = norm.reduced_count(input.layout.shape)
     arguments = {
         "images": images,
         "channels": channels,
         "decay": 1.0 - momentum,
         "shares": (momentum / images, momentum / images * count / (count - 1)),
-    } | constants(TILE=_TRACKED_CHANNELS)
-    programs, buffers = ceil_div(channels, _TRACKED_CHANNELS), [*running, *measured]
+    } | constants(TILE=_UPDATE_CHANNELS)
+    programs, buffers = ceil_div(channels, _UPDATE_CHANNELS), [*running, *computed]
     add_launch(plan, portable.update_running, programs, buffers, arguments, outputs=2)
     return plan
 
 
 def _add_statistics(plan: LaunchPlan, norm: Norm, target: Buffer, gpu: GpuSpec) -> list[Buffer]:
-    """Means and variances for each channel. Measured apart, channels are read as whole vectors."""
+    """Reduce each channel alone, so that loads are whole vectors, and then merge the groups."""
     input = plan.inputs[0].layout
-    dims = norm.measured_dims(len(input.shape))
+    dims = norm.reduced_dims(len(input.shape))
     reduction = Reduction("var_mean", input, dims, False, torch.float32)
     mean, variance, remainder = split_statistics(target)
     results = [variance, mean, remainder]
-    add_reduction(plan, reduction, gpu, plan.inputs[:1], results, _MEASURED_CHANNELS)
-    statistics = [mean, variance, remainder]
-    members = input.shape[1] // norm.groups
-    if norm.op == "group_norm" and members > 1:
-        arguments = {"members": members} | constants(TILE=128)
+    add_reduction(plan, reduction, gpu, plan.inputs[:1], results, _STATISTICS_CHANNELS)
+    statistics, group_size = [mean, variance, remainder], input.shape[1] // norm.groups
+    if norm.op == "group_norm" and group_size > 1:
+        arguments = {"size": group_size} | constants(TILE=128)
         programs = input.shape[0] * norm.groups
-        add_launch(plan, portable.pool_groups, programs, statistics, arguments, 1, outputs=3)
+        add_launch(plan, portable.merge_groups, programs, statistics, arguments, 1, outputs=3)
     return statistics

@@ -12,7 +12,7 @@ from voxkern.runtime.indexing import offsets, tiles_over
 
 
 @triton.jit
-def standardize(
+def normalize(
     output,
     input,
     weight,
@@ -21,7 +21,7 @@ def standardize(
     residual,
     means,  # this and the next two: for each image of `axes`, one value a channel
     variances,
-    remainders,  # of the means, past fp32. They matter where the spread is far below the mean.
+    remainders,  # the means' fp32 rounding errors, which matter if a mean dwarfs the deviation
     space,
     axes,
     eps,
@@ -31,7 +31,7 @@ def standardize(
     ACTIVATION: tl.constexpr,
     RESIDUAL_LAST: tl.constexpr,
 ):
-    # Last tiles first: L2 still holds what was written or measured last.
+    # Last tiles first: L2 still holds what was written or read last.
     at = locate((tl.num_programs(0) - 1 - tl.program_id(0)).to(TILE.index), space, TILE)
     channel, image = at[1], at[2]
     values = load(input, at, space, axes, 1, TILE)
@@ -92,32 +92,32 @@ def rms_normalize(
 
 
 @triton.jit
-def pool_groups(means, variances, remainders, members, TILE: tl.constexpr):
-    """Gives each channel its group's statistics, in place. Means are summed as gaps from one.
-
-    Each term is divided before it is added, or the sum could overflow where the variance fits.
+def merge_groups(means, variances, remainders, size, TILE: tl.constexpr):
+    """Gives each channel the statistics of its group of `size` channels, in place. Means are summed
+    as deltas from the first. Each term is divided before it is added, or the sum could overflow
+    where the variance fits.
     """
-    start = tl.program_id(0).to(tl.int64) * members
+    start = tl.program_id(0).to(tl.int64) * size
     lane, pivot = tl.arange(0, TILE), tl.load(means + start)
-    gaps, spreads = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    for first in range(0, members, TILE):
-        gaps += _gaps(means, remainders, start + first + lane, first + lane < members, pivot)
-    mean_gap = tl.sum(gaps) / members
-    for first in range(0, members, TILE):
-        at, exists = start + first + lane, first + lane < members
-        gap = _gaps(means, remainders, at, exists, pivot) - mean_gap
-        own = tl.load(variances + at, exists) / members
-        spreads += tl.where(exists, gap / members * gap + own, 0.0)
-    mean, variance = pivot + mean_gap, tl.sum(spreads)
-    for first in range(0, members, TILE):
-        at, exists = start + first + lane, first + lane < members
+    deltas, squares = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for first in range(0, size, TILE):
+        deltas += _deltas(means, remainders, start + first + lane, first + lane < size, pivot)
+    mean_delta = tl.sum(deltas) / size
+    for first in range(0, size, TILE):
+        at, exists = start + first + lane, first + lane < size
+        delta = _deltas(means, remainders, at, exists, pivot) - mean_delta
+        own = tl.load(variances + at, exists) / size
+        squares += tl.where(exists, delta / size * delta + own, 0.0)
+    mean, variance = pivot + mean_delta, tl.sum(squares)
+    for first in range(0, size, TILE):
+        at, exists = start + first + lane, first + lane < size
         tl.store(means + at, mean, exists)
         tl.store(variances + at, variance, exists)
-        tl.store(remainders + at, mean_gap - (mean - pivot), exists)
+        tl.store(remainders + at, mean_delta - (mean - pivot), exists)
 
 
 @triton.jit
-def _gaps(means, remainders, at, exists, pivot):
+def _deltas(means, remainders, at, exists, pivot):
     return tl.load(means + at, exists, pivot) - pivot + tl.load(remainders + at, exists, 0.0)
 
 
@@ -127,10 +127,10 @@ def update_running(
     running_variances,
     means,
     variances,
-    images,  # with statistics of their own, which are averaged
+    images,  # how many sets of statistics are averaged
     channels,
     decay,
-    shares,  # of one image's mean, and of its variance, which is thereby made unbiased
+    shares,  # weights of one image's mean and variance. The second also makes it unbiased.
     TILE: tl.constexpr,
 ):
     """Each term is scaled before it is added, or the sum could overflow. Nothing is subtracted, as
@@ -140,17 +140,17 @@ def update_running(
     exists = channel < channels
     for which in tl.static_range(2):
         running = (running_means, running_variances)[which] + channel
-        measured = (means, variances)[which] + channel
+        computed = (means, variances)[which] + channel
         total = tl.zeros((TILE,), tl.float32)
         for _ in range(images):
-            total += tl.load(measured, exists) * shares[which]
-            measured += channels
+            total += tl.load(computed, exists) * shares[which]
+            computed += channels
         tl.store(running, tl.load(running, exists).to(tl.float32) * decay + total, exists)
 
 
 @triton.jit
 def slope_of(slopes, slope, step, channel, space):
-    """A PReLU's for each channel, or else the one of the activation."""
+    """The negative slope: each channel's PReLU weight if there are any, or else `slope`."""
     if slopes is not None:
         slope = tl.load(slopes + channel * step, channel < space[1], 0.0).to(tl.float32)[None, :]
     return slope
@@ -158,11 +158,9 @@ def slope_of(slopes, slope, step, channel, space):
 
 @triton.jit
 def locate(program, space, TILE: tl.constexpr):
-    """Its tile's pixels, channels and image."""
-    pixel_tiles, channel_tiles = (
-        tiles_over(space[0], TILE.pixels),
-        tiles_over(space[1], TILE.channels),
-    )
+    """The pixels, channels and image of a program's tile."""
+    pixel_tiles = tiles_over(space[0], TILE.pixels)
+    channel_tiles = tiles_over(space[1], TILE.channels)
     if TILE.along_channels[0]:  # programs that run together cover whole lines of the output
         channel_tile, pixel_tile = program % channel_tiles, program // channel_tiles % pixel_tiles
     else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,32 +17,23 @@ class Norm(NamedTuple):
     eps: float
     activation: Activation = IDENTITY
     groups: int = 1  # of a group norm
-    dim: int = 1  # the channels'
-    floor: float = 0.0  # of an RMS norm's mean square
+    dim: int = 1  # the channel axis
+    floor: float = 0.0  # an RMS norm clamps its mean square to at least this
     residual_last: bool = False  # a residual is added after the activation, and not before it
 
-    @property
-    def flat(self) -> tuple[Any, ...]:
-        """For the ops that `torch.compile` sees."""
-        return self.op, self.eps, *self.activation, *self[3:]
-
-    @classmethod
-    def from_flat(cls, op: str, eps: float, name: str, slope: float, *rest: Any) -> Self:
-        return cls(op, eps, Activation(name, slope), *rest)
-
-    def measured_dims(self, rank: int) -> tuple[int, ...]:
+    def reduced_dims(self, rank: int) -> tuple[int, ...]:
         """The axes that each channel's statistics span."""
         return (0,) * (self.op == "batch_norm") + tuple(range(2, rank))
 
-    def measured_count(self, shape: Sequence[int]) -> int:
-        return math.prod([shape[dim] for dim in self.measured_dims(len(shape))])
+    def reduced_count(self, shape: Sequence[int]) -> int:
+        return math.prod([shape[dim] for dim in self.reduced_dims(len(shape))])
 
 
 class Grouping(NamedTuple):
-    """The statistics that a norm needs of its input."""
+    """Which values of a norm's input share a mean and a variance."""
 
     channel_groups: int
-    whole_batch: bool = False  # and not each image
+    whole_batch: bool = False  # statistics span the batch, and not one image
 
     @classmethod
     def of(cls, norm: Norm, channels: int) -> Self:
@@ -50,28 +41,27 @@ class Grouping(NamedTuple):
 
     @property
     def norm(self) -> Norm:
-        return Norm(
-            "batch_norm" if self.whole_batch else "group_norm", 0.0, groups=self.channel_groups
-        )
+        op = "batch_norm" if self.whole_batch else "group_norm"
+        return Norm(op, 0.0, groups=self.channel_groups)
 
     def statistics(self, shape: Sequence[int]) -> TensorMeta:
         return statistics_layout(self.norm.op, shape)
 
 
 class Problem(NamedTuple):
-    """The result is activation(standardized * weight + bias + residual)."""
+    """The result is activation(normalized * weight + bias + residual)."""
 
     norm: Norm
     output: TensorMeta
-    keeps_statistics: bool  # that it measures, as a second output: see `statistics_layout`
+    keeps_statistics: bool  # the computed statistics are a second output: see `statistics_layout`
     input: TensorMeta
-    weight: TensorMeta | None = None  # this and the next three: contiguous, one value a channel
+    weight: TensorMeta | None = None  # contiguous (channels,), as are bias, mean and variance
     bias: TensorMeta | None = None
-    mean: TensorMeta | None = None  # given, and so not measured
-    variance: TensorMeta | None = None
-    slopes: TensorMeta | None = None  # a PReLU's, in place of the activation's one. Any stride.
+    slopes: TensorMeta | None = None  # PReLU weights, with any stride. They replace `slope`.
     residual: TensorMeta | None = None
-    statistics: TensorMeta | None = None  # that the layer before has measured
+    mean: TensorMeta | None = None  # if it and the variance are given, no statistics are computed
+    variance: TensorMeta | None = None
+    statistics: TensorMeta | None = None  # of the input, if the previous layer computed them
 
     @property
     def operands(self) -> tuple[TensorMeta | None, ...]:
@@ -80,18 +70,18 @@ class Problem(NamedTuple):
 
 class Backward(NamedTuple):
     norm: Norm
-    wanted: tuple[bool, ...]  # of the input, the weight, the bias and the slopes
-    input: TensorMeta
+    wanted: tuple[bool, ...]  # which gradients: of the input, the weight, the bias and the slopes
     gradient: TensorMeta  # of the output
-    weight: TensorMeta | None = None  # this and the next four are as in `Problem`
+    input: TensorMeta  # this and the next five are as in `Problem`
+    weight: TensorMeta | None = None
     bias: TensorMeta | None = None
+    slopes: TensorMeta | None = None
     mean: TensorMeta | None = None
     variance: TensorMeta | None = None
-    slopes: TensorMeta | None = None
-    statistics: TensorMeta | None = None  # where they were measured
-    # Where a residual came before the activation: the output if that tells the activation's
+    # Where a residual came before the activation: the output if that determines the activation's
     # gradient, as the next layer saves it anyway, or else the residual.
     kept: TensorMeta | None = None
+    statistics: TensorMeta | None = None  # of the input, unless a mean and a variance were given
     added: TensorMeta | None = None  # the input's gradient from its other readers
 
     @property
@@ -99,7 +89,7 @@ class Backward(NamedTuple):
         return self[2:]
 
     def results(self) -> list[TensorMeta | None]:
-        """Those that are wanted, and with `kept`, the residual's."""
+        """The four gradients, or None where unwanted, and then the residual's if `kept` is set."""
         per_channel = self.weight, self.bias, self.slopes
         layouts = [
             output_layout(self.input, self.input.dtype),
@@ -112,7 +102,7 @@ class Backward(NamedTuple):
 def what_is_kept(
     norm: Norm, slopes: object, residual: object
 ) -> Literal["output", "residual", None]:
-    """What `Backward.kept` is, for a norm with these operands."""
+    """Which tensor the backward pass needs as `Backward.kept`, for a norm with these operands."""
     if residual is None or norm.residual_last or norm.activation == IDENTITY:
         return None
     return "output" if norm.activation.keeps_sign and slopes is None else "residual"

@@ -1,7 +1,7 @@
 """The same norms from PyTorch's own ops: the `torch` backend, and gradients."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from voxkern.norm.problem import Norm
 
 
 class Running(NamedTuple):
-    """Running statistics. With a momentum the norm updates them, and without, it uses them."""
+    """Running statistics. With a momentum a norm updates them. With None it normalizes by them."""
 
     mean: Tensor | None = None
     variance: Tensor | None = None
@@ -19,12 +19,12 @@ class Running(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Those that have a gradient."""
+    """The tensors of a norm that can have a gradient."""
 
     input: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
-    slopes: Tensor | None = None  # a PReLU's, for each channel
+    slopes: Tensor | None = None  # PReLU weights, one for each channel
     residual: Tensor | None = None
 
 
@@ -37,8 +37,8 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
     else:
         mean, variance, momentum = running
         op = F.batch_norm if norm.op == "batch_norm" else F.instance_norm
-        measures = momentum is not None
-        output = op(input, mean, variance, weight, bias, measures, momentum or 0.0, norm.eps)
+        training = momentum is not None
+        output = op(input, mean, variance, weight, bias, training, momentum or 0.0, norm.eps)
     if residual is not None and not norm.residual_last:
         output = output + residual
     output = norm.activation(output) if slopes is None else F.prelu(output, slopes.to(output.dtype))
@@ -48,24 +48,13 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
 def gradients(
     grad_output: Tensor, norm: Norm, operands: Operands, running: Running
 ) -> list[Tensor | None]:
-    """Of each operand, by running PyTorch's ops in fp32. They can be differentiated."""
-
-    def forward(*tensors: Any) -> Tensor:
-        return normalize(norm, Operands(*tensors), running)
-
-    return _differentiate_in_fp32(forward, operands, grad_output)
-
-
-def _differentiate_in_fp32(
-    function: Callable[..., Tensor], operands: Sequence[Tensor | None], grad_output: Tensor
-) -> list[Tensor | None]:
-    """The gradient of each operand that is there, with the function run on them in fp32."""
+    """The gradient of each operand, from PyTorch's ops in fp32. It can be differentiated again."""
     given = {i: tensor for i, tensor in enumerate(operands) if tensor is not None}
 
     def forward(tensors: dict[int, Tensor]) -> Tensor:
         # Under a batch of gradients, PyTorch's group norm takes only contiguous tensors.
         wide = {i: tensor.float().contiguous() for i, tensor in tensors.items()}
-        return function(*map(wide.get, range(len(operands))))
+        return normalize(norm, Operands(wide[0], *map(wide.get, range(1, len(operands)))), running)
 
     # On the CPU, PyTorch's instance norm of one image misreads a channels-last gradient.
     gradient = grad_output.float().contiguous()
@@ -79,15 +68,15 @@ def _differentiate_in_fp32(
 def _differentiate(
     forward: Callable[[dict[int, Tensor]], Tensor], given: dict[int, Tensor], grad_output: Tensor
 ) -> dict[int, Tensor]:
-    again = torch.is_grad_enabled()
+    twice = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that an operand that was computed from another passes no gradient on to it.
         aliases = {
-            i: t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_()
+            i: t.view_as(t) if twice and t.requires_grad else t.detach().requires_grad_()
             for i, t in given.items()
         }
         output = forward(aliases)
-    found = torch.autograd.grad(output, list(aliases.values()), grad_output, create_graph=again)
+    found = torch.autograd.grad(output, list(aliases.values()), grad_output, create_graph=twice)
     return dict(zip(aliases, found, strict=True))
 
 

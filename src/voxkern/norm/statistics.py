@@ -1,6 +1,5 @@
-"""A norm's statistics on their own, and the running ones that follow them."""
+"""Computing a norm's statistics in a pass of their own, and updating its running statistics."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,13 +8,23 @@ from torch import Tensor
 from voxkern.norm.problem import Grouping, Norm
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import flat_op, is_compiling
-from voxkern.runtime.precompile import compile_ahead
+from voxkern.runtime.library import custom_op, is_compiling
+from voxkern.runtime.precompile import compile_ahead, plan_cache
 from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
 
-def compute_statistics(input: Tensor, wanted: Grouping) -> Tensor:
-    return _statistics(input, *wanted)
+def fake_statistics(input: Tensor, channel_groups: int, whole_batch: bool) -> Tensor:
+    grouping = Grouping(channel_groups, whole_batch)
+    compile_ahead(_cached_plan, [input], grouping, input.device)
+    return grouping.statistics(input.shape).empty(input.device)
+
+
+@custom_op(
+    "statistics(Tensor input, SymInt channel_groups, bool whole_batch) -> Tensor",
+    lambda input, grouping: fake_statistics(input, *grouping),
+)
+def compute_statistics(input: Tensor, grouping: Grouping) -> Tensor:
+    return _cached_plan(cache_keys([input]), grouping, input.device)(input)[0]
 
 
 def statistics_unless_given(norm: Norm, input: Tensor, statistics: Tensor | None) -> Tensor:
@@ -24,55 +33,43 @@ def statistics_unless_given(norm: Norm, input: Tensor, statistics: Tensor | None
     return statistics
 
 
-def track(norm: Norm, input: Tensor, running: Any, statistics: Tensor | None) -> Tensor:
-    """Update the running statistics, and return the input's, which are measured unless given.
+def update_running(norm: Norm, input: Tensor, running: Any, statistics: Tensor | None) -> Tensor:
+    """Update the running statistics. Returns the input's statistics, computed here unless given.
 
     The update is hidden from autograd, as PyTorch's is: an earlier call may have saved them.
     """
     mean, variance, momentum = running
     if is_compiling() or not (mean.is_contiguous() and variance.is_contiguous()):
         statistics = statistics_unless_given(norm, input, statistics)
-        _update_in_torch(running, statistics, norm.measured_count(input.shape))
+        _update_in_torch(running, statistics, norm.reduced_count(input.shape))
         return statistics
     tensors = input, statistics, mean, variance
-    measured = _cached_tracking(cache_keys(tensors), norm, momentum, input.device)(*tensors)
-    return measured[0] if statistics is None else statistics
+    computed = _cached_update(cache_keys(tensors), norm, momentum, input.device)(*tensors)
+    return computed[0] if statistics is None else statistics
 
 
 def _update_in_torch(running: Any, statistics: Tensor, count: int) -> None:
-    """As `portable.update_running`, in ops that a compiler can fuse."""
+    """Update the running statistics with PyTorch's ops, which a compiler can fuse."""
     momentum, factors = running.momentum, (1, count / (count - 1))
-    for kept, new, factor in zip(running[:2], statistics[:2].unbind(), factors, strict=True):
+    for old, new, factor in zip(running[:2], statistics[:2].unbind(), factors, strict=True):
         share = momentum * factor
         if new.dim() > 1:
             new, share = (new * (share / new.shape[0])).sum(0), 1
-        kept = kept.detach() if is_compiling() else kept.data
-        updated = kept.float().mul_(1 - momentum).add_(new, alpha=share)
-        if kept.dtype != torch.float32:
-            kept.copy_(updated)
+        old = old.detach() if is_compiling() else old.data
+        updated = old.float().mul_(1 - momentum).add_(new, alpha=share)
+        if old.dtype != torch.float32:
+            old.copy_(updated)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_tracking(tensors: Any, norm: Norm, momentum: float, device: torch.device) -> LaunchPlan:
-    from voxkern.norm.plan import plan_tracking  # imports Triton, which may be missing
+@plan_cache
+def _cached_plan(tensors: list[TensorMeta], grouping: Grouping, device: torch.device) -> LaunchPlan:
+    from voxkern.norm.plan import plan_statistics  # imports Triton, which may be missing
 
-    return plan_tracking(
-        [key and TensorMeta(*key) for key in tensors], norm, momentum, describe(device)
-    )
+    return plan_statistics(tensors[0], grouping.norm, describe(device))
 
 
-def fake_statistics(input: Tensor, *wanted: Any) -> Tensor:
-    compile_ahead(_cached_statistics, [input], wanted, input.device)
-    return Grouping(*wanted).statistics(input.shape).empty(input.device)
+@plan_cache
+def _cached_update(tensors: Any, norm: Norm, momentum: float, device: torch.device) -> LaunchPlan:
+    from voxkern.norm.plan import plan_running_update
 
-
-@flat_op("statistics(Tensor input, SymInt groups, bool whole_batch) -> Tensor", fake_statistics)
-def _statistics(input: Tensor, *wanted: Any) -> Tensor:
-    return _cached_statistics(cache_keys([input]), wanted, input.device)(input)[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_statistics(input: Any, wanted: Any, device: torch.device) -> LaunchPlan:
-    from voxkern.norm.plan import plan_statistics
-
-    return plan_statistics(TensorMeta(*input[0]), Grouping(*wanted).norm, describe(device))
+    return plan_running_update(tensors, norm, momentum, describe(device))

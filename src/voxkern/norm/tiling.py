@@ -15,12 +15,12 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 
 
 @dataclass(frozen=True)
-class Tile:
+class NormTile:
     pixels: int
     channels: int
     along_channels: tuple[bool, ...]  # this and the next: how each tensor is accessed
     vectors: tuple[int, ...]
-    loops: bool  # over the channels: an RMS norm's pixel does not fit
+    loops: bool  # over the channels, because one pixel of an RMS norm does not fit in a tile
     index: tl.dtype
     offset: tl.dtype
 
@@ -29,12 +29,12 @@ class Tile:
         return self.pixels, self.channels
 
 
-class Tiling(NamedTuple):
-    tile: Tile
+class NormTiling(NamedTuple):
+    tile: NormTile
     images: int
     pixel_tiles: int
     channel_tiles: int
-    arguments: dict[str, Any]  # of which each tiled kernel takes those that it names
+    arguments: dict[str, Any]  # each tiled kernel takes the ones that it has parameters for
 
     @property
     def tiles(self) -> int:
@@ -61,8 +61,8 @@ def tiling(
     tensors: Sequence[TensorMeta],
     elements: int,
     per_image: bool,
-) -> Tiling:
-    """The first tensor sets the order. A tile stays within one image if `per_image`."""
+) -> NormTiling:
+    """Pixels are walked in the first tensor's order. A tile stays within one image if `per_image`."""
     shape, image_dims = tensors[0].shape, [0] * per_image
     pixel_dims = [dim for dim in range(len(shape)) if dim not in (norm.dim, *image_dims)]
     groups = memory_order(tensors[0], pixel_dims), [norm.dim], image_dims
@@ -72,7 +72,7 @@ def tiling(
     accesses = list(map(access, tensors, walks))
     along_channels, vectors = zip(*accesses, strict=True)
     sides = _tile_shape(norm.op, pixels, channels, elements, along_channels[0], per_image)
-    tile = Tile(
+    tile = NormTile(
         *sides,
         along_channels,
         vectors,
@@ -89,7 +89,9 @@ def tiling(
         "slope": norm.activation.slope,
         "slope_step": slopes.strides[0] if slopes else 0,
     } | constants(TILE=tile, ACTIVATION=norm.activation.name, RESIDUAL_LAST=norm.residual_last)
-    return Tiling(tile, images, ceil_div(pixels, sides[0]), ceil_div(channels, sides[1]), arguments)
+    return NormTiling(
+        tile, images, ceil_div(pixels, sides[0]), ceil_div(channels, sides[1]), arguments
+    )
 
 
 def add_launch(

@@ -1,7 +1,5 @@
 """`torch.cat` along the channels of channels-last tensors, at the speed of a copy."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +9,14 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.library import is_compiling
-from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
+from voxkern.runtime.precompile import plan_cache
+from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
 _MIN_ELEMENTS = 2**22  # PyTorch copies at half speed, but starts sooner
 
 
 def join_channels(*parts: Tensor) -> Tensor:
-    """Of batches that match, and have one type."""
+    """Concatenate along the channels. The parts must match in dtype and on every other axis."""
     first = parts[0]
     if is_compiling() or first.numel() < _MIN_ELEMENTS or first.stride(1) > 1:
         return torch.cat(parts, 1)
@@ -39,13 +38,13 @@ class _Join(torch.autograd.Function):
         return gradient.split_with_sizes(context.channels, 1)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached_plan(parts: Sequence[CacheKey]) -> LaunchPlan:
+@plan_cache
+def _cached_plan(parts: list[TensorMeta]) -> LaunchPlan:
     from voxkern.permute.plan import copy_launch  # imports Triton, which may be missing
 
-    plan = LaunchPlan("triton", *(TensorMeta(*part) for part in parts))
+    plan = LaunchPlan("triton", *parts)
     (images, _, *size), _, dtype, _ = parts[0]
-    channels = sum(shape[1] for shape, *_ in parts)
+    channels = sum(part.shape[1] for part in parts)
     joined = plan.output(TensorMeta.dense((images, channels, *size), dtype, channels_last=True))
     first = 0
     for source in plan.inputs:

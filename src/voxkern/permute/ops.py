@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import check_tensor, distinct_dims
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.library import applier, custom_op
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
@@ -22,8 +22,8 @@ def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     if len(dims) != input.dim():
         raise RuntimeError(f"dims={dims} must name each axis of shape {tuple(input.shape)}")
     order = distinct_dims("dims", dims, input.dim())
-    if left := routing.route(input, any_dtype=True):
-        trace.note("permute", left, input)
+    if fallback := routing.route(input, any_dtype=True):
+        trace.note("permute", fallback, input)
         return _reference(input, order)
     if routing.needs_gradient(input):
         return _differentiable(input, order)  # type: ignore[no-any-return]
@@ -38,7 +38,7 @@ def _fake(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
     return input.new_empty([input.shape[dim] for dim in dims])
 
 
-@flat_op("permute(Tensor input, int[] dims, bool needs_gradient) -> Tensor", _fake)
+@custom_op("permute(Tensor input, int[] dims, bool needs_gradient) -> Tensor", _fake)
 def _permute(input: Tensor, dims: tuple[int, ...], needs_gradient: bool) -> Tensor:
     plan = _cached_plan(cache_key(input), dims)
     trace.note("permute", plan, input, backward="triton" * needs_gradient)
@@ -70,7 +70,7 @@ _differentiable = applier(_Differentiable)
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    """The same values with a new tensor's strides, unit axes included. Autograd does not see it."""
+    """Like `Tensor.contiguous`, but unit axes also get dense strides, and autograd is skipped."""
     if tensor.is_contiguous():
         dense = TensorMeta.dense(tensor.shape, tensor.dtype, channels_last=False)
         return tensor.as_strided(dense.shape, dense.strides)

@@ -1,4 +1,4 @@
-"""A tensor with its axes in another order in memory, whose gradient gets the order that it had."""
+"""Changing the order of a tensor's axes in memory. Its gradient gets the original order back."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 def reordered(tensor: Tensor, inner_first: Sequence[int], copies: bool = False) -> Tensor:
-    """Dense, in this order. Unless it `copies`, a tensor that lies so is returned as it is."""
+    """A dense copy in this memory order. Without `copies`, a tensor already so is returned."""
     if is_compiling():  # the compiler fuses the copy into a neighbour, or finds that it needs none
         layout = TensorMeta.ordered(tensor.shape, tensor.dtype, inner_first)
         return layout.empty(tensor.device).copy_(tensor)
@@ -27,7 +27,7 @@ def reordered(tensor: Tensor, inner_first: Sequence[int], copies: bool = False) 
 
 
 def with_its_own_gradient_order(tensor: Tensor) -> Tensor:
-    """For a reader that takes any order, and may send back any."""
+    """The same tensor, whose gradient is put into its memory order, whatever a reader sends."""
     if is_compiling() or not routing.needs_gradient(tensor):
         return tensor
     return _differentiable(tensor, None)  # type: ignore[no-any-return]

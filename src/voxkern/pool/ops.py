@@ -14,9 +14,10 @@ from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
 from voxkern.runtime.backend import Fallback, current_backend, fall_back
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.library import applier, custom_op
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
+Shape = tuple[int, ...]
 _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
 
 
@@ -33,58 +34,55 @@ def max_pool3d(
     check_tensor("input", input)
     window = parse_window(kernel_size, stride, padding, dilation, ceil_mode)
     output_shape(input.shape, window)
-    results = _pool(input if input.dim() == 5 else _batched(input), window, bool(return_indices))
+    batch = input if input.dim() == 5 else _batched(input)
+    fallback = routing.route(batch)
+    if not fallback and window.taps > MAX_TAPS:
+        fallback = fall_back(current_backend(), f"the window has over {MAX_TAPS:,} taps")
+    results = pool(batch, window, bool(return_indices), fallback)
     if input.dim() == 4:
         results = [result.squeeze(0) for result in results]
     return (results[0], results[1]) if return_indices else results[0]
 
 
 def _batched(volume: Tensor) -> Tensor:
-    """The new axis's stride decides whether it looks channels-last."""
+    """Add a batch axis, with a stride that keeps a channels-last volume looking channels-last."""
     pixels = volume.movedim(0, -1)
     if pixels.is_contiguous() and not volume.is_contiguous():
         return pixels[None].movedim(-1, 1)
     return volume[None]
 
 
-def _pool(input: Tensor, window: Window, indices: bool) -> Any:
-    left = routing.route(input)
-    if not left and window.taps > MAX_TAPS:
-        left = fall_back(current_backend(), f"the window has over {MAX_TAPS:,} taps")
-    return pool(input, window, indices, left)
-
-
 def pool(
-    input: Tensor, window: Window, indices: bool, left: Fallback | None, passes: bool = False
+    input: Tensor, window: Window, indices: bool, fallback: Fallback | None, passes: bool = False
 ) -> Any:
-    """For arguments that are known to be right. The result, and then any indices.
+    """Max pooling with checked arguments. Returns the result, and then any indices.
 
-    With `passes`, then the input for its later readers. Their gradient comes back through this
-    layer, whose kernel adds it to its own.
+    With `passes`, the input comes last, for its later readers. Their gradient comes back through
+    this layer, whose kernel adds it to its own.
     """
     given, passed = input, [input] * passes
     if input.is_cpu and input.dtype in routing.DTYPES and autocast_dtype(input):
-        input = input.float()  # as the CPU's autocast has it
+        input = input.float()  # as autocast does on the CPU
     needs_gradient = routing.needs_gradient(input)
-    if left:
-        trace.note("max_pool3d", left, input)
+    if fallback:
+        trace.note("max_pool3d", fallback, input)
         if not (needs_gradient and routing.may_be_recomputing(input)):
             return [*reference.max_pool(input, window, indices), *passed]
     if not needs_gradient:
-        return [*_forward(input, False, indices, *window), *passed]
+        return [*_forward(input, window, False, indices), *passed]
     adds = passes and input is given
-    return [*_differentiable(input, window, indices, left is None, adds), *passed[adds:]]
+    return [*_differentiable(input, window, indices, fallback is None, adds), *passed[adds:]]
 
 
 class _Differentiable(torch.autograd.Function):
-    """It saves one tap for each output, where PyTorch saves eight bytes and the whole input."""
+    """Saves one tap for each output, where PyTorch saves eight bytes and the whole input."""
 
     @staticmethod
     def forward(
         context: Any, input: Tensor, window: Window, indices: bool, ours: bool, passes: bool
     ) -> tuple[Tensor, ...]:
         if ours:
-            output, taps, *rest = _forward(input, True, indices, *window)
+            output, taps, *rest = _forward(input, window, True, indices)
         else:
             output, found = reference.max_pool(input, window, indices=True)
             taps, rest = reference.taps_of(found, input.shape[2:], window), [found] * indices
@@ -99,7 +97,7 @@ class _Differentiable(torch.autograd.Function):
         (taps,), (window, shape, channels_last, ours) = context.saved_tensors, context.call
         found = added = others[-1] if context.passes else None
         if gradient is not None and ours and not routing.backward_needs_torch(gradient, added):
-            found = _backward(gradient, taps, added, tuple(shape), channels_last, *window)
+            found = _backward(gradient, taps, added, tuple(shape), channels_last, window)
         elif gradient is not None:
             found = reference.gradient(gradient, taps, shape[2:], window)
             found = found if added is None else found + added
@@ -109,69 +107,59 @@ class _Differentiable(torch.autograd.Function):
 _differentiable = applier(_Differentiable)
 
 
-def _fake(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
-    problem = Problem(TensorMeta.of_fake(input), Window(*window))
-    dtypes = [input.dtype] + [problem.window.tap_dtype] * taps + [torch.int64] * indices
-    return [problem.output()._replace(dtype=dtype).empty(input.device) for dtype in dtypes]
+def _fake(input: Tensor, window: Window, taps: bool, indices: bool) -> list[Tensor]:
+    output = Problem(TensorMeta.of_fake(input), window).output()
+    dtypes = [input.dtype] + [window.tap_dtype] * taps + [torch.int64] * indices
+    return [output._replace(dtype=dtype).empty(input.device) for dtype in dtypes]
 
 
-@flat_op(f"max_pool(Tensor input, bool taps, bool indices, {_WINDOW}) -> Tensor[]", _fake)
-def _forward(input: Tensor, taps: bool, indices: bool, *window: Any) -> list[Tensor]:
+@custom_op(f"max_pool(Tensor input, bool taps, bool indices, {_WINDOW}) -> Tensor[]", _fake)
+def _forward(input: Tensor, window: Window, taps: bool, indices: bool) -> list[Tensor]:
     plan = _cached_plan(cache_key(input), window, taps, indices, input.device)
     trace.note("max_pool3d", plan, input, backward="triton" * taps)
     return plan(input)
 
 
-def _fake_gradient(
-    gradient: Tensor, taps: Tensor, added: Any, shape: tuple[int, ...], channels_last: bool, *_: Any
-) -> Tensor:
-    return TensorMeta.dense(shape, gradient.dtype, channels_last=channels_last).empty(
-        gradient.device
-    )
+def _fake_gradient(gradient: Tensor, shape: Shape, channels_last: bool, **_: object) -> Tensor:
+    result = TensorMeta.dense(shape, gradient.dtype, channels_last=channels_last)
+    return result.empty(gradient.device)
 
 
-@flat_op(
+@custom_op(
     "max_pool_gradient(Tensor gradient, Tensor taps, Tensor? added, SymInt[] shape, "
     f"bool channels_last, {_WINDOW}) -> Tensor",
     _fake_gradient,
 )
 def _backward(
-    gradient: Tensor,
-    taps: Tensor,
-    added: Tensor | None,
-    shape: tuple[int, ...],
-    channels_last: bool,
-    *window: Any,
+    gradient: Tensor, taps: Tensor, added: Any, shape: Shape, channels_last: bool, window: Window
 ) -> Tensor:
     adds = added is not None
     plan = _cached_gradient_plan(shape, gradient.dtype, channels_last, window, adds)
     trace.note("max_pool3d gradient", plan, gradient, fused="add" * adds)
-    added = None if added is None else _dense(added, channels_last)
+    added = _dense(added, channels_last) if adds else None
     return plan(_dense(gradient, channels_last), _dense(taps, channels_last), added)[0]
 
 
 def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
-    """Its memory, dense and aligned."""
+    """The tensor's values in dense, aligned memory of the given format. Copies only if needed."""
     dense = contiguous(tensor.movedim(1, -1) if channels_last else tensor)
     return dense if TensorMeta.of(dense).aligned else dense.clone()
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_plan(
-    input: CacheKey, window: tuple[Any, ...], taps: bool, indices: bool, device: torch.device
+    input: CacheKey, window: Window, taps: bool, indices: bool, device: torch.device
 ) -> LaunchPlan:
     from voxkern.pool.plan import plan  # imports Triton, which may be missing
 
-    return plan(
-        Problem(TensorMeta(*input), Window(*window)), describe(device), taps=taps, indices=indices
-    )
+    return plan(Problem(TensorMeta(*input), window), describe(device), taps=taps, indices=indices)
 
 
 @functools.lru_cache(maxsize=4096)
 def _cached_gradient_plan(
-    shape: tuple[int, ...], dtype: torch.dtype, last: bool, window: tuple[Any, ...], adds: bool
+    shape: Shape, dtype: torch.dtype, last: bool, window: Window, adds: bool
 ) -> LaunchPlan:
     from voxkern.pool.plan import plan_gradient
 
     input = TensorMeta.dense(shape, dtype, channels_last=last)
-    return plan_gradient(Problem(input, Window(*window)), adds)
+    return plan_gradient(Problem(input, window), adds)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -14,10 +14,18 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.library import applier, custom_op
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 Dims = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    op: str  # the fields are as in `Problem`
+    dims: Dims
+    keepdim: bool
+    dtype: torch.dtype
+    correction: float = 0.0
 
 
 class NumpyNames(TypedDict, total=False):
@@ -100,7 +108,7 @@ def var_mean(
     correction = 1.0 if correction is None else real("correction", correction)
     variance, mean = _reduce("var_mean", input, dim, keepdim, aliases, correction=correction)
     if torch.compiler.is_compiling() and routing.needs_gradient(input):
-        # The compiler gives an unused variance a gradient of zero, which would spread its NaN.
+        # The compiler gives an unused variance a gradient of zero, which would propagate its NaN.
         (mean,) = _reduce("mean", input, dim, keepdim, aliases)
     return variance, mean
 
@@ -126,17 +134,18 @@ def _reduce(
         rounds_terms = op == "sum" and dtype != torch.float32
         if rounds_terms or dtype not in routing.DTYPES or input.dtype not in routing.DTYPES:
             input = input.to(dtype)
-    if left := routing.route(input):
-        trace.note(op, left, input)
+    if fallback := routing.route(input):
+        trace.note(op, fallback, input)
         return reference.reduce(op, input, dims, keepdim, correction, dtype)
 
     if dtype is None:
         dtype = torch.int64 if op.startswith("arg") else input.dtype
         if op == "sum" and not input.is_cpu and autocast_dtype(input):
-            dtype = torch.float32  # as a GPU's autocast has it
+            dtype = torch.float32  # as autocast does on a GPU
+    request = Request(op, dims, keepdim, dtype, correction)
     if routing.needs_gradient(input) and dtype.is_floating_point:
-        return _differentiable(input, op, dims, keepdim, dtype, correction)  # type: ignore[no-any-return]
-    return _forward(input, op, dims, keepdim, dtype, correction, False)
+        return _differentiable(input, request)  # type: ignore[no-any-return]
+    return _forward(input, request, False)
 
 
 def _with_aliases(
@@ -173,125 +182,83 @@ def _parse_dims(op: str, input: Tensor, dim: Any) -> Dims:
 
 
 class _Differentiable(torch.autograd.Function):
-    """It saves what PyTorch's op saves, so a checkpoint may recompute on either."""
+    """Saves what PyTorch's op saves, so a checkpoint may recompute with either."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        input: Tensor,
-        op: str,
-        dims: Dims,
-        keepdim: bool,
-        dtype: torch.dtype,
-        correction: float,
-    ) -> tuple[Tensor, ...]:
-        results = _forward(input, op, dims, keepdim, dtype, correction, True)
-        context.call = op, input.shape, input.dtype, dims, correction
-        if op in ("amax", "amin"):
+    def forward(context: Any, input: Tensor, request: Request) -> tuple[Tensor, ...]:
+        results = _forward(input, request, True)
+        context.call = request, input.shape, input.dtype
+        if request.op in ("amax", "amin"):
             context.save_for_backward(input, results[0])
-        elif op == "var_mean":
+        elif request.op == "var_mean":
             context.save_for_backward(input)
-            context.set_materialize_grads(False)  # an unused variance must not spread its NaN
+            context.set_materialize_grads(False)  # an unused variance must not propagate its NaN
         return tuple(results)
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        op, shape, dtype, dims, correction = context.call
+    def backward(context: Any, gradient: Any, of_mean: Any = None) -> tuple[Tensor, None]:
+        (op, dims, _, _, correction), shape, dtype = context.call
         elements = math.prod([shape[dim] for dim in dims])
-        if op in ("sum", "mean"):  # as in PyTorch, only a sum's is a view
-            share = gradients[0] / elements if op == "mean" else gradients[0]
+        if op in ("sum", "mean"):  # as in PyTorch, only a sum's gradient is a view
+            share = gradient / elements if op == "mean" else gradient
             result = reference.with_unit_axes(share.to(dtype), shape, dims).expand(shape)
-            result = result.contiguous() if op == "mean" else result
-        elif op == "var_mean":
-            ours = elements > correction and not routing.backward_needs_torch(*gradients)
-            function = _moments_gradient if ours else reference.moments_gradient
-            result = function(
-                gradients[0], gradients[1], context.saved_tensors[0], dims, correction
-            )
-        else:
-            ours = not routing.backward_needs_torch(*gradients)
-            input, peaks = context.saved_tensors
-            result = (_peak_gradient if ours else reference.peak_gradient)(
-                gradients[0], input, peaks, dims
-            )
-        return result, None, None, None, None, None
+            return result.contiguous() if op == "mean" else result, None
+        input, *extrema = context.saved_tensors
+        operands = reference.Operands(input, extrema[0] if extrema else None, gradient, of_mean)
+        if elements <= correction or routing.backward_needs_torch(gradient, of_mean):
+            return reference.input_gradient(operands, dims, correction), None
+        return _backward(operands, dims, correction), None
 
 
 _differentiable = applier(_Differentiable)
 
 
-def _fake(
-    input: Tensor, op: str, dims: Dims, keepdim: bool, dtype: torch.dtype, *_: Any
-) -> list[Tensor]:
-    output = Problem(op, TensorMeta.of_fake(input), dims, keepdim, dtype).output()
-    return [output.empty(input.device) for _ in range(1 + (op == "var_mean"))]
+def _fake(input: Tensor, request: Request, needs_gradient: bool) -> list[Tensor]:
+    output = Problem(input=TensorMeta.of_fake(input), **request._asdict()).output()
+    return [output.empty(input.device) for _ in range(1 + (request.op == "var_mean"))]
 
 
-@flat_op(
+@custom_op(
     "reduce(Tensor input, str op, int[] dims, bool keepdim, ScalarType dtype, float correction, "
     "bool needs_gradient) -> Tensor[]",
     _fake,
 )
-def _forward(
-    input: Tensor,
-    op: str,
-    dims: Dims,
-    keepdim: bool,
-    dtype: torch.dtype,
-    correction: float,
-    needs_gradient: bool,
-) -> list[Tensor]:
-    plan = _cached_plan(input.device, op, cache_key(input), dims, keepdim, dtype, correction)
-    backward = "torch" if op in ("sum", "mean") else "triton"
-    trace.note(op, plan, input, backward=backward * needs_gradient)
+def _forward(input: Tensor, request: Request, needs_gradient: bool) -> list[Tensor]:
+    plan = _cached_plan(cache_key(input), request, input.device)
+    backward = "torch" if request.op in ("sum", "mean") else "triton"
+    trace.note(request.op, plan, input, backward=backward * needs_gradient)
     return plan(input)
 
 
-def _fake_gradient(input: Tensor) -> Tensor:
-    return (
-        Problem("", TensorMeta.of_fake(input), (), False, input.dtype)
-        .gradient()
-        .empty(input.device)
-    )
+def _fake_gradient(operands: reference.Operands, dims: Dims, correction: float) -> Tensor:
+    input, device = TensorMeta.of_fake(operands.input), operands.input.device
+    return Problem("gradient", input, dims, False, input.dtype).gradient().empty(device)
 
 
-@flat_op(
-    "peak_gradient(Tensor gradient, Tensor input, Tensor peaks, int[] dims) -> Tensor",
-    lambda gradient, input, *_: _fake_gradient(input),
+@custom_op(
+    "reduce_gradient(Tensor input, Tensor? extrema, Tensor? gradient, Tensor? of_mean, "
+    "int[] dims, float correction) -> Tensor",
+    _fake_gradient,
 )
-def _peak_gradient(gradient: Tensor, input: Tensor, peaks: Tensor, dims: Dims) -> Tensor:
-    peaks = peaks.contiguous()
-    count = _cached_plan(input.device, "ties", cache_key(input), dims, False, torch.float32)
-    return _spread(input, dims, 0, peaks, count(input, peaks)[0], gradient, None)
-
-
-@flat_op(
-    "moments_gradient(Tensor? of_variance, Tensor? of_mean, Tensor input, int[] dims, "
-    "float correction) -> Tensor",
-    lambda of_variance, of_mean, input, *_: _fake_gradient(input),
-)
-def _moments_gradient(
-    of_variance: Tensor | None, of_mean: Tensor | None, input: Tensor, dims: Dims, correction: float
-) -> Tensor:
-    means = None
-    if of_variance is not None:  # anew: the forward pass's were rounded to the input's type
-        average = _cached_plan(input.device, "mean", cache_key(input), dims, False, torch.float32)
-        (means,) = average(input)
-    return _spread(input, dims, correction, means, None, of_variance, of_mean)
-
-
-def _spread(input: Tensor, dims: Dims, correction: float, *per_result: Tensor | None) -> Tensor:
-    tensors = [None if tensor is None else tensor.contiguous() for tensor in per_result]
-    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
-    plan = _cached_gradient_plan(cache_key(input), dims, correction, dtypes)
-    return plan(input, *tensors)[0]
+def _backward(operands: reference.Operands, dims: Dims, correction: float) -> Tensor:
+    (input, centres, gradient, of_mean), ties = operands, None
+    key = cache_key(input)
+    if centres is not None:
+        centres, count = centres.contiguous(), Request("ties", dims, False, torch.float32)
+        (ties,) = _cached_plan(key, count, input.device)(input, centres)
+    elif gradient is not None:  # recompute the means: the forward pass rounded them to its dtype
+        average = Request("mean", dims, False, torch.float32)
+        (centres,) = _cached_plan(key, average, input.device)(input)
+    tensors = [None if t is None else t.contiguous() for t in (centres, ties, gradient, of_mean)]
+    dtypes = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+    return _cached_gradient_plan(key, dims, correction, dtypes)(input, *tensors)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(device: torch.device, op: str, input: CacheKey, *rest: Any) -> LaunchPlan:
+def _cached_plan(input: CacheKey, request: Request, device: torch.device) -> LaunchPlan:
     from voxkern.reduce.plan import plan  # imports Triton, which may be missing
 
-    return plan(Problem(op, TensorMeta(*input), *rest), describe(device))
+    return plan(Problem(input=TensorMeta(*input), **request._asdict()), describe(device))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 
 class Problem(NamedTuple):
-    op: str  # a public op's name, or "ties", which counts the elements that equal their peak
+    op: str  # a public op's name, or "ties", which counts the elements equal to an amax or amin
     input: TensorMeta
     dims: tuple[int, ...]  # ascending
     keepdim: bool
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """Behind each result."""
+        """How many input elements each result reduces."""
         return math.prod(self.input.shape[dim] for dim in self.dims)
 
     @property
@@ -32,16 +32,12 @@ class Problem(NamedTuple):
 
     def output(self) -> TensorMeta:
         """As in PyTorch, results are contiguous whatever the input is."""
-        sizes = enumerate(self.input.shape)
-        shape = [
-            1 if dim in self.dims else n for dim, n in sizes if self.keepdim or dim not in self.dims
-        ]
+        sizes, dims = enumerate(self.input.shape), self.dims
+        shape = [1 if dim in dims else n for dim, n in sizes if self.keepdim or dim not in dims]
         return TensorMeta.dense(shape, self.dtype, channels_last=False)
 
     def gradient(self) -> TensorMeta:
-        """Dense, with its axes in the input's order, so that one tile suits both."""
+        """The input's gradient: dense, in the input's memory order, so that one tile suits both."""
         shape, strides = self.input.shape, self.input.strides
-        inner_first = sorted(
-            range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim)
-        )
-        return TensorMeta.ordered(shape, self.input.dtype, inner_first)
+        order = sorted(range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim))
+        return TensorMeta.ordered(shape, self.input.dtype, order)

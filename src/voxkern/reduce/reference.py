@@ -1,6 +1,7 @@
 """The same reductions from PyTorch's own ops."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,25 +32,25 @@ def with_unit_axes(result: Tensor, shape: tuple[int, ...], dims: tuple[int, ...]
     return result.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
 
 
-def peak_gradient(gradient: Tensor, input: Tensor, peaks: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Ties share it evenly."""
-    tied = input == with_unit_axes(peaks, input.shape, dims)
-    return with_unit_axes(gradient, input.shape, dims) / tied.sum(dims, keepdim=True) * tied
+class Operands(NamedTuple):
+    """What the backward pass of `amax`, `amin` or `var_mean` reads."""
+
+    input: Tensor
+    extrema: Tensor | None  # the result of `amax` or `amin`
+    gradient: Tensor | None  # of the extrema or the variance
+    of_mean: Tensor | None = None
 
 
-def moments_gradient(
-    of_variance: Tensor | None,
-    of_mean: Tensor | None,
-    input: Tensor,
-    dims: tuple[int, ...],
-    correction: float,
-) -> Tensor:
-    elements = math.prod([input.shape[dim] for dim in dims])
-    total = torch.zeros_like(input)
-    if of_variance is not None:
+def input_gradient(operands: Operands, dims: tuple[int, ...], correction: float) -> Tensor:
+    input = operands.input
+    extrema, gradient, of_mean = [
+        None if each is None else with_unit_axes(each, input.shape, dims) for each in operands[1:]
+    ]
+    if extrema is not None and gradient is not None:  # ties share the gradient evenly
+        tied = input == extrema
+        return gradient / tied.sum(dims, keepdim=True) * tied
+    elements, total = math.prod([input.shape[dim] for dim in dims]), torch.zeros_like(input)
+    if gradient is not None:
         deviations = input - input.mean(dims, keepdim=True)
-        slopes = 2 * deviations / (elements - correction)
-        total = total + with_unit_axes(of_variance, input.shape, dims) * slopes
-    if of_mean is not None:
-        total = total + with_unit_axes(of_mean, input.shape, dims) / elements
-    return total
+        total = total + gradient * (2 * deviations / (elements - correction))
+    return total if of_mean is None else total + of_mean / elements

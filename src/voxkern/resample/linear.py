@@ -1,4 +1,4 @@
-"""Linear upsampling of a volume: autograd, and the ops that `torch.compile` sees."""
+"""Linear upsampling of a volume: autograd, and the custom op."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,34 +11,34 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, flat_op
+from voxkern.runtime.library import applier, custom_op
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 class Request(NamedTuple):
     size: tuple[int, ...]  # of the result
     dtype: torch.dtype
-    factors: tuple[float, ...] | None  # where they, and not the sizes, space the pixels
+    factors: tuple[float, ...] | None  # scale factors. If given, they and not `size` space pixels.
     align_corners: bool
 
 
-def interpolate(input: Tensor, request: Request, left: Fallback | None) -> Tensor:
-    """It saves no tensor, and nor does PyTorch's op, so a checkpoint may recompute with either."""
-    if left:
-        trace.note("interpolate", left, input)
+def interpolate(input: Tensor, request: Request, fallback: Fallback | None) -> Tensor:
+    """Saves no tensor, and nor does PyTorch's op, so a checkpoint may recompute with either."""
+    if fallback:
+        trace.note("interpolate", fallback, input)
         size, dtype, factors, align_corners = request
         result = aten.upsample_trilinear3d(input.to(dtype), size, align_corners, *factors or ())
         return result.to(dtype)  # type: ignore[no-any-return]
     if routing.needs_gradient(input):
         return _differentiable(input, request)  # type: ignore[no-any-return]
-    return _resample(input, False, *request)
+    return _resample(input, False, request)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, request: Request) -> Tensor:
         context.call = request, input.shape, input.dtype
-        return _resample(input, False, *request)
+        return _resample(input, False, request)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -46,7 +46,8 @@ class _Differentiable(torch.autograd.Function):
         if routing.backward_needs_torch(gradient):
             geometry = size, shape, align_corners, *(factors or ())
             return aten.upsample_trilinear3d_backward(gradient, *geometry), None
-        return _resample(gradient, True, tuple(shape[2:]), dtype, factors, align_corners), None
+        request = Request(tuple(shape[2:]), dtype, factors, align_corners)
+        return _resample(gradient, True, request), None
 
 
 _differentiable = applier(_Differentiable)
@@ -56,17 +57,18 @@ def _result(input: TensorMeta, request: Request) -> TensorMeta:
     return TensorMeta.dense((*input.shape[:2], *request.size), request.dtype, channels_last=True)
 
 
-def _fake(input: Tensor, back: bool, *request: Any) -> Tensor:
-    return _result(TensorMeta.of_fake(input), Request(*request)).empty(input.device)
+def _fake(input: Tensor, back: bool, request: Request) -> Tensor:
+    return _result(TensorMeta.of_fake(input), request).empty(input.device)
 
 
-@flat_op(
+@custom_op(
     "interpolate(Tensor input, bool back, SymInt[] size, ScalarType dtype, float[]? factors, "
     "bool align_corners) -> Tensor",
     _fake,
 )
-def _resample(input: Tensor, back: bool, *request: Any) -> Tensor:
-    plan = _cached_plan(cache_key(input), back, Request(*request))
+def _resample(input: Tensor, back: bool, request: Request) -> Tensor:
+    """With `back`, `input` is the output's gradient, and `request` describes the result."""
+    plan = _cached_plan(cache_key(input), back, request)
     trace.note("interpolate gradient" if back else "interpolate", plan, input)
     return plan(input)[0]
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def activate(values, slope, NAME: tl.constexpr):
-    """Of fp32 values. NaN passes through each."""
+    """Apply the activation to fp32 values. Every activation passes NaN through."""
     if NAME == "silu":
         values = values / (1 + tl.exp(-values))
     elif NAME == "relu":
@@ -19,7 +19,7 @@ def activate(values, slope, NAME: tl.constexpr):
 
 
 @triton.jit
-def pass_back(gradient, values, slope, NAME: tl.constexpr):
+def activate_backward(gradient, values, slope, NAME: tl.constexpr):
     """The gradient of the `values` that went into the activation."""
     if NAME == "silu":
         sigmoid = 1 / (1 + tl.exp(-values))

@@ -32,7 +32,7 @@ def real(name: str, value: Any) -> float:
 
 
 def integers(name: str, value: Any, rank: int, minimum: int) -> tuple[int, ...]:
-    """One for each of `rank` axes, from one for all or from a sequence."""
+    """Parse an integer, or a sequence of integers, into one value for each of `rank` axes."""
     if is_plain(value, rank, minimum):
         return tuple(value)
     if not isinstance(value, (tuple, list)):
@@ -41,7 +41,7 @@ def integers(name: str, value: Any, rank: int, minimum: int) -> tuple[int, ...]:
 
 
 def is_plain(value: Any, rank: int, minimum: int) -> bool:
-    """What a module passes. It needs no parsing, which would take microseconds."""
+    """Whether this is a valid tuple of ints, as modules pass. Parsing would take microseconds."""
     if type(value) is not tuple or len(value) != rank:
         return False
     for item in value:  # noqa: SIM110  (a generator is three times slower)
@@ -59,7 +59,7 @@ def per_axis(name: str, values: Sequence[Any], rank: int) -> Sequence[Any]:
 
 
 def distinct_dims(name: str, values: Sequence[Any], rank: int) -> tuple[int, ...]:
-    """Axis numbers, with negative ones counted from the end."""
+    """Parse axis numbers, which must not repeat. Negative ones count from the end."""
     dims: list[int] = []
     for value in values:
         dim = operator.index(integer(name, value))  # Dynamo may have made it symbolic
@@ -71,9 +71,13 @@ def distinct_dims(name: str, values: Sequence[Any], rank: int) -> tuple[int, ...
     return tuple(dims)
 
 
+def all_contiguous(*tensors: torch.Tensor | None) -> list[torch.Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """Autocast's type on the tensor's device, if it is on."""
-    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the latter is slow to ask
+    """The autocast dtype on the tensor's device, or None if autocast is off there."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # `device.type` is slow
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

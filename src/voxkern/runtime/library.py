@@ -20,13 +20,14 @@ def is_compiling() -> bool:
 
 
 def custom_op(
-    schema: str, fake: Callable[Parameters, Result], **fields: str
+    schema: str, fake: Callable[..., Result], **fields: str
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Register a function of typed values as an op. Eager calls skip the dispatcher, which is slow.
 
     Each argument of `schema` stands for the function's parameter of that name, or for that field of
     a named tuple among them, at any depth. `fields` gives the field's name where it differs. A
-    field that the schema leaves out has its default. `fake` must return the true strides.
+    field that the schema leaves out has its default. `fake` gets the function's parameters by
+    keyword, and must return the true strides.
 
     Exported programs hold the forward ops, so those only gain arguments at the end, with defaults.
     """
@@ -38,8 +39,8 @@ def custom_op(
         defaults = {fields.get(each.name, each.name): each.default_value for each in arguments}
         types = get_type_hints(function)
         del types["return"]
-        places = dict(_places(types, defaults))
-        paths = [places[field] for field in defaults]
+        path_of = dict(_paths_of(types, defaults))
+        paths = [path_of[field] for field in defaults]
 
         def from_flat(typed: Callable[..., Result]) -> Callable[..., Result]:
             def call(*values: Any) -> Result:  # the dispatcher leaves out trailing defaults
@@ -60,38 +61,18 @@ def custom_op(
     return register
 
 
-def flat_op(schema: str, fake: Callable[..., Any]) -> Callable[[Result], Result]:
-    """As `custom_op`, for a function that takes the schema's own arguments."""
-
-    def register(function: Any) -> Any:
-        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        OPS.append(op := getattr(torch.ops.voxkern, name).default)
-        defaults = tuple(each.default_value for each in internals.schema_of(op).arguments)
-
-        def as_called(flat: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *values: flat(
-                *(tuple(v) if isinstance(v, list) else v for v in values + defaults[len(values) :])
-            )
-
-        _library.impl(name, as_called(function), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"voxkern::{name}", as_called(fake), lib=_library)
-        return lambda *values: op(*values) if is_compiling() else function(*values)
-
-    return register
-
-
 def _named_tuple(hint: Any) -> Any:
-    """The named tuple that a type is, or may be."""
+    """The named tuple class in a hint such as `Window` or `Window | None`, if there is one."""
     return next((kind for kind in (hint, *get_args(hint)) if hasattr(kind, "_fields")), None)
 
 
-def _places(
+def _paths_of(
     types: Mapping[str, Any], wanted: Mapping[str, Any]
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The indices that lead to each wanted field."""
+    """Each wanted field, with the indices that reach it through the nested parameters."""
     for index, (name, hint) in enumerate(types.items()):
         if kind := _named_tuple(hint):
-            inner = _places(get_type_hints(kind), wanted)
+            inner = _paths_of(get_type_hints(kind), wanted)
             yield from ((field, (index, *path)) for field, path in inner)
         elif name in wanted:
             yield name, (index,)
