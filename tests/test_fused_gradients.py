@@ -194,7 +194,7 @@ def test_a_group_norm_writes_16_bits_only_for_16_bit_readers(shared, dtype):
     model = voxkern.accelerate(Body(code).to(DEVICE))
     with torch.autocast(DEVICE, F16), mock.patch.object(forward, "_run", wraps=forward._run) as run:
         model(randn(*VOLUME))
-    assert run.call_args.args[1] == dtype
+    assert run.call_args.args[2].dtype == dtype
 
 
 def test_the_model_may_write_to_what_stock_has_not_saved():

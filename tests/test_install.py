@@ -73,7 +73,7 @@ def test_an_installed_package_is_whole_and_runs(installed, tmp_path):
     case = {"op": "sum", "input": [4, 6], "dims": [1]}
     (tmp_path / "cases.json").write_text(json.dumps([case]))
     options = "--cases", "cases.json", "--rounds", "1", "--no-compile"
-    assert "fold" in run(site / "bin/voxkern", "bench", *options)
+    assert "reduce " in run(site / "bin/voxkern", "bench", *options)
 
     report = run(sys.executable, "-c", WITHOUT_TRITON)
     assert report.startswith(f"{site / 'voxkern/__init__.py'} torch\n")

@@ -36,12 +36,11 @@ class Saved(NamedTuple):
 def saved(norm: Norm, operands: Operands, output: Tensor, *running: Tensor | None) -> Saved:
     """`running` is the mean and variance that the norm was given to normalize by, or two None."""
     input, weight, bias, slopes, residual = operands
-    kept = {"output": output, "residual": residual, None: None}[
-        what_is_kept(norm, slopes, residual)
-    ]
+    kept = what_is_kept(norm, slopes, residual)
+    choices = {"output": output, "residual": residual, None: None}
     # Copies: a later call may update the running statistics before this one's backward pass.
     mean, variance = [None if t is None else t.to(torch.float32, copy=True) for t in running]
-    return Saved(input, weight, bias, slopes, mean, variance, kept)
+    return Saved(input, weight, bias, slopes, mean, variance, choices[kept])
 
 
 def gradients(
@@ -73,9 +72,8 @@ def _in_torch(gradient: Tensor, saved: Saved, norm: Norm) -> list[Any]:
         gradient, kept = norm.activation.gradient_by_result(gradient, kept), None
         norm = norm._replace(activation=IDENTITY)
     running = Running() if mean is None else Running(mean, variance, None)
-    found = reference.gradients(
-        gradient, norm, Operands(input, weight, bias, slopes, kept), running
-    )
+    operands = Operands(input, weight, bias, slopes, kept)
+    found = reference.gradients(gradient, norm, operands, running)
     return [*found[:4], gradient if kept is None else found[4]]
 
 
@@ -85,9 +83,8 @@ def _fake(
     tensors = gradient, *saved, statistics, added
     compile_ahead(_cached_plan, tensors, norm, wanted, gradient.device)
     metas: list[Any] = [None if t is None else TensorMeta.of_fake(t) for t in tensors]
-    return [
-        each.empty(gradient.device) for each in Backward(norm, wanted, *metas).results() if each
-    ]
+    results = Backward(norm, wanted, *metas).results()
+    return [result.empty(gradient.device) for result in results if result]
 
 
 @custom_op(

@@ -46,9 +46,8 @@ def plan_backward(problem: Backward, gpu: GpuSpec) -> LaunchPlan:
     groups = images * problem.input.shape[1] // _group_size(problem)
     group_means = _floats(plan, 2 * groups) if of_input and computed else None
     if group_means or of_residual or any(of_parameters):
-        _add_sums(
-            plan, problem, gpu, [*of_parameters, group_means, of_residual], [*statistics, None]
-        )
+        results = [*of_parameters, group_means, of_residual]
+        _add_sums(plan, problem, gpu, results, [*statistics, None])
     if of_input:
         norm = norm._replace(activation=IDENTITY) if of_residual else norm
         writing = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, per_image)
@@ -100,10 +99,8 @@ def _add_sums(
         "count": float(problem.input.numel // (images * channels) * group_size),
     } | constants(GROUP=group_size, TERMS=terms, TILE=tile)
     rounds = images * bool(totals[3]) + any(totals[:3])
-    programs, buffers = (
-        rounds * ceil_div(channels // group_size, tile_groups),
-        [*totals, sums, weight],
-    )
+    programs = rounds * ceil_div(channels // group_size, tile_groups)
+    buffers = [*totals, sums, weight]
     add_launch(plan, kernels.finalize_gradients, programs, buffers, arguments, outputs=4)
 
 

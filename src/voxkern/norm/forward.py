@@ -53,9 +53,8 @@ def normalize(
         statistics = statistics_unless_given(norm, input, statistics)
     elif momentum is not None and mean is not None:
         statistics = update_running(norm, input, running, statistics)
-    given = (
-        _Given(mean, variance, statistics) if momentum is None else _Given(None, None, statistics)
-    )
+    fixed = (mean, variance) if momentum is None else (None, None)
+    given = _Given(*fixed, statistics)
     if not needs_gradient:
         return _run(operands, given, Request(norm, dtype))[0], input
     keeps = given.mean is None and statistics is None and norm.op != "rms_norm"
@@ -96,9 +95,8 @@ class _Differentiable(torch.autograd.Function):
     def forward(context: Any, request: Request, given: _Given, passes: bool, *tensors: Any) -> Any:
         operands, norm = Operands(*tensors), request.norm
         output, *computed = _run(operands, given, request)
-        context.save_for_backward(
-            *backward.saved(norm, operands, output, given.mean, given.variance)
-        )
+        saved = backward.saved(norm, operands, output, given.mean, given.variance)
+        context.save_for_backward(*saved)
         context.call = norm, computed[0] if computed else given.statistics
         if not passes:
             return (output,)

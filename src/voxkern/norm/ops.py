@@ -46,9 +46,8 @@ def instance_norm(
     """`torch.nn.functional.instance_norm`, then the activation. It keeps channels-last."""
     norm = Norm("instance_norm", real("eps", eps), parse_activation(activation))
     rate = real("momentum", momentum) if use_input_stats else None
-    return _check_and_run(
-        norm, Operands(input, weight, bias), Running(running_mean, running_var, rate)
-    )
+    running = Running(running_mean, running_var, rate)
+    return _check_and_run(norm, Operands(input, weight, bias), running)
 
 
 def batch_norm(
@@ -80,7 +79,7 @@ def rms_norm(
 ) -> Tensor:
     """activation(input / sqrt(mean(input², dim) + eps) * weight + bias), in the input's type.
 
-    `weight` and `bias` have one value for each index of `dim`. It keeps channels-last.
+    `weight` and `bias` have one value for per index of `dim`. It keeps channels-last.
     """
     check_tensor("input", input)
     (dim,) = distinct_dims("dim", [dim], max(input.dim(), 1))
@@ -110,13 +109,9 @@ def _check_statistics(norm: Norm, input: Tensor, running: Running) -> None:
     uses_input_stats = momentum is not None and norm.op in ("batch_norm", "instance_norm")
     if norm.op == "batch_norm" and (norm.eps < 0 or (uses_input_stats and norm.eps == 0)):
         raise ValueError(f"eps must be positive, or 0 outside training, but got {norm.eps}")
-    if norm.op == "group_norm" and input.numel() == norm.groups:
+    one_a_group = norm.op == "group_norm" and input.numel() == norm.groups
+    if one_a_group or (uses_input_stats and norm.reduced_count(input.shape) == 1):
+        per, shape = "group" if one_a_group else "channel", tuple(input.shape)
         raise ValueError(
-            f"group_norm needs more than one value a group, but input has shape "
-            f"{tuple(input.shape)}"
-        )
-    if uses_input_stats and norm.reduced_count(input.shape) == 1:
-        raise ValueError(
-            f"{norm.op} needs more than one value a channel, but input has shape "
-            f"{tuple(input.shape)}"
+            f"{norm.op} needs more than one value a {per}, but input has shape {shape}"
         )

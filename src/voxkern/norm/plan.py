@@ -1,6 +1,7 @@
 """The passes of a norm: statistics for each channel, their merging into groups, and the result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -24,13 +25,12 @@ def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
     plan, norm = LaunchPlan("triton", *problem.operands), problem.norm
     input, weight, bias, slopes, residual, mean, variance, statistics = plan.inputs
     output = plan.output(problem.output)
-    remainder = None
-    if statistics:
-        mean, variance, remainder = split_statistics(statistics)
-    elif norm.op != "rms_norm" and not mean:
+    if not (statistics or mean or norm.op == "rms_norm"):
         allocate = plan.output if problem.keeps_statistics else plan.scratch
         statistics = allocate(statistics_layout(norm.op, input.layout.shape))
-        mean, variance, remainder = _add_statistics(plan, norm, statistics, gpu)
+        _add_statistics(plan, norm, statistics, gpu)
+    given: list[Any] = [mean, variance, None]
+    mean, variance, remainder = split_statistics(statistics) if statistics else given
 
     tensors = [buffer.layout for buffer in (output, input, residual) if buffer]
     tiled = tiling(norm, problem.slopes, tensors, _TILE_ELEMENTS, has_images(mean and mean.layout))
@@ -77,7 +77,7 @@ def plan_running_update(
     return plan
 
 
-def _add_statistics(plan: LaunchPlan, norm: Norm, target: Buffer, gpu: GpuSpec) -> list[Buffer]:
+def _add_statistics(plan: LaunchPlan, norm: Norm, target: Buffer, gpu: GpuSpec) -> None:
     """Reduce each channel alone, so that loads are whole vectors, and then merge the groups."""
     input = plan.inputs[0].layout
     dims = norm.reduced_dims(len(input.shape))
@@ -90,4 +90,3 @@ def _add_statistics(plan: LaunchPlan, norm: Norm, target: Buffer, gpu: GpuSpec) 
         arguments = {"size": group_size} | constants(TILE=128)
         programs = input.shape[0] * norm.groups
         add_launch(plan, portable.merge_groups, programs, statistics, arguments, 1, outputs=3)
-    return statistics

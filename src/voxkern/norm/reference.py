@@ -1,6 +1,5 @@
 """The same norms from PyTorch's own ops: the `torch` backend, and gradients."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -61,23 +60,17 @@ def gradients(
     if torch.compiler.is_dynamo_compiling():  # which cannot trace `autograd.grad`
         (found,) = torch.func.vjp(forward, given)[1](gradient)
     else:  # `vjp` refuses to run under saved-tensor hooks
-        found = _differentiate(forward, given, gradient)
+        twice = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that an operand that was computed from another passes no gradient to it.
+            aliases = {
+                i: t.view_as(t) if twice and t.requires_grad else t.detach().requires_grad_()
+                for i, t in given.items()
+            }
+            output = forward(aliases)
+        results = torch.autograd.grad(output, list(aliases.values()), gradient, create_graph=twice)
+        found = dict(zip(aliases, results, strict=True))
     return [found.get(i) for i in range(len(operands))]
-
-
-def _differentiate(
-    forward: Callable[[dict[int, Tensor]], Tensor], given: dict[int, Tensor], grad_output: Tensor
-) -> dict[int, Tensor]:
-    twice = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, so that an operand that was computed from another passes no gradient on to it.
-        aliases = {
-            i: t.view_as(t) if twice and t.requires_grad else t.detach().requires_grad_()
-            for i, t in given.items()
-        }
-        output = forward(aliases)
-    found = torch.autograd.grad(output, list(aliases.values()), grad_output, create_graph=twice)
-    return dict(zip(aliases, found, strict=True))
 
 
 def _rms_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:

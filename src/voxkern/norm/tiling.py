@@ -62,7 +62,7 @@ def tiling(
     elements: int,
     per_image: bool,
 ) -> NormTiling:
-    """Pixels are walked in the first tensor's order. A tile stays within one image if `per_image`."""
+    """Pixels follow the first tensor's memory order. With `per_image`, no tile spans images."""
     shape, image_dims = tensors[0].shape, [0] * per_image
     pixel_dims = [dim for dim in range(len(shape)) if dim not in (norm.dim, *image_dims)]
     groups = memory_order(tensors[0], pixel_dims), [norm.dim], image_dims
@@ -89,9 +89,8 @@ def tiling(
         "slope": norm.activation.slope,
         "slope_step": slopes.strides[0] if slopes else 0,
     } | constants(TILE=tile, ACTIVATION=norm.activation.name, RESIDUAL_LAST=norm.residual_last)
-    return NormTiling(
-        tile, images, ceil_div(pixels, sides[0]), ceil_div(channels, sides[1]), arguments
-    )
+    pixel_tiles, channel_tiles = ceil_div(pixels, sides[0]), ceil_div(channels, sides[1])
+    return NormTiling(tile, images, pixel_tiles, channel_tiles, arguments)
 
 
 def add_launch(

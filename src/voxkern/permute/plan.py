@@ -22,10 +22,10 @@ _SHUFFLE_COLUMNS = 512
 
 
 @dataclass(frozen=True)
-class Tile:
+class CopyTile:
     columns: int
     rows: int
-    turned: bool  # the source is contiguous along the rows
+    transposed: bool  # the source is contiguous along the rows
     rows_first: bool  # the order of programs
     read: int  # elements in one access
     write: int
@@ -34,15 +34,13 @@ class Tile:
 
 
 def plan(source: TensorMeta, result: TensorMeta | None = None) -> LaunchPlan:
-    """A copy of a non-empty tensor, which by default is contiguous."""
+    """Plan to copy a non-empty tensor into `result`, which by default is contiguous."""
     plan = LaunchPlan("triton", source)
-    target = plan.output(
-        result or TensorMeta.dense(source.shape, source.dtype, channels_last=False)
-    )
-    launch = copy_launch(target.layout, source)
-    plan.add(launch, target, *plan.inputs)
+    result = result or TensorMeta.dense(source.shape, source.dtype, channels_last=False)
+    launch = copy_launch(result, source)
+    plan.add(launch, plan.output(result), *plan.inputs)
     tile = launch.arguments["TILE"].value
-    plan.kernel = f"copy_tiles {tile.rows}x{tile.columns}" + " turned" * tile.turned
+    plan.kernel = f"copy_tiles {tile.rows}x{tile.columns}" + " transposed" * tile.transposed
     return plan
 
 
@@ -65,28 +63,21 @@ def copy_launch(
     written = [axes_of(target, group) for group in groups]
     read = [[source_axes[dim] for dim in group] for group in groups]
 
-    turned = bool(groups[1]) and memory_order(source, range(len(borders)))[:1] == groups[1][:1]
-    read_width = vector_width(source, read[turned], read[not turned], read[2])
+    transposed = bool(groups[1]) and memory_order(source, range(len(borders)))[:1] == groups[1][:1]
+    read_width = vector_width(source, read[transposed], read[not transposed], read[2])
     write_width = vector_width(target, *written)
-    tile_columns, tile_rows, warps = _tile_shape(
-        columns, rows, target.dtype.itemsize, min(read_width, write_width)
-    )
+    widths = read_width, write_width
+    tile_columns, tile_rows, warps = _tile_shape(columns, rows, target.dtype.itemsize, min(widths))
     if shuffles:
         elements, tile_columns = tile_columns * tile_rows, tile_side(columns, _SHUFFLE_COLUMNS)
         tile_rows = min(elements // tile_columns, next_power_of_two(rows))
-    tile = Tile(
-        tile_columns,
-        tile_rows,
-        turned,
-        rows < columns,  # programs that run together then cover long runs on both sides
-        read_width,
-        write_width,
-        index_type(columns + tile_columns, rows + tile_rows),
-        index_type(source.span, target.span),
-    )
+    rows_first = rows < columns  # programs that run together then cover long runs on both sides
+    index = index_type(columns + tile_columns, rows + tile_rows)
+    offset = index_type(source.span, target.span)
+    tile = CopyTile(tile_columns, tile_rows, transposed, rows_first, *widths, index, offset)
     arguments = {
-        "columns": Multiple(columns, write_width if turned else max(read_width, write_width)),
-        "rows": Multiple(rows, read_width if turned else 1),
+        "columns": Multiple(columns, write_width if transposed else max(read_width, write_width)),
+        "rows": Multiple(rows, read_width if transposed else 1),
         "target_axes": tuple(map(walk, written)),
         "source_axes": tuple(map(walk, read)),
     } | constants(TILE=tile, ROUND_TO_TF32=round_to_tf32)
@@ -110,7 +101,7 @@ def _group_axes(target: TensorMeta, source: TensorMeta) -> tuple[list[int], list
         return math.prod(target.shape[dim] for dim in group)
 
     def run(group: list[int]) -> int:
-        """The elements of the source that lie together, among those that these axes reach."""
+        """How many contiguous elements of the source these axes cover."""
         length = 1
         for dim in memory_order(source, group):
             length *= source.shape[dim] if source.strides[dim] == length else 1
@@ -141,7 +132,7 @@ def _group_axes(target: TensorMeta, source: TensorMeta) -> tuple[list[int], list
 
 
 def _is_shuffle(source: TensorMeta, columns: list[int]) -> bool:
-    """Like a pixel shuffle: single elements, each of which would take a division for every axis."""
+    """Whether, as in a pixel shuffle, each single element would take a division for every axis."""
     axes = merged(axes_of(source, columns))
     return len(axes) > 4 and axes[0].stride != 1
 

@@ -15,10 +15,9 @@ from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
 def reordered(tensor: Tensor, inner_first: Sequence[int], copies: bool = False) -> Tensor:
-    """A dense copy in this memory order. Without `copies`, a tensor already so is returned."""
+    """A dense copy in this memory order. Without `copies`, a match is returned as it is."""
     if is_compiling():  # the compiler fuses the copy into a neighbour, or finds that it needs none
-        layout = TensorMeta.ordered(tensor.shape, tensor.dtype, inner_first)
-        return layout.empty(tensor.device).copy_(tensor)
+        return _copied(tensor, inner_first, in_torch=True)
     if not copies and tensor.stride() == _strides(tensor.shape, inner_first):
         return tensor
     if routing.needs_gradient(tensor):
@@ -51,8 +50,8 @@ class _Differentiable(torch.autograd.Function):
 _differentiable = applier(_Differentiable)
 
 
-def _copied(tensor: Tensor, inner_first: Sequence[int]) -> Tensor:
-    if tensor.dim() < 2 or tensor.numel() == 0 or routing.cannot_run_triton(tensor):
+def _copied(tensor: Tensor, inner_first: Sequence[int], in_torch: bool = False) -> Tensor:
+    if in_torch or tensor.dim() < 2 or tensor.numel() == 0 or routing.cannot_run_triton(tensor):
         layout = TensorMeta.ordered(tensor.shape, tensor.dtype, inner_first)
         return layout.empty(tensor.device).copy_(tensor)
     plan = _cached_plan(cache_key(tensor), inner_first)

@@ -1,9 +1,9 @@
-"""Which axis of a pass counts as its channels, and how it is cut into tiles."""
+"""Which axis of a pointwise kernel counts as its channels, and how it is cut into tiles."""
 
 import math
 from collections.abc import Sequence
 
-from voxkern.norm.tiling import Tile, access, add_launch
+from voxkern.norm.tiling import NormTile, access, add_launch
 from voxkern.pointwise.problem import Operand, Problem
 from voxkern.pointwise.source import kernel
 from voxkern.runtime.axes import Axis, memory_order, tile_side, walk
@@ -19,7 +19,6 @@ Groups = tuple[list[int], list[int], list[int]]  # pixel, channel and image axes
 
 
 def plan(problem: Problem) -> LaunchPlan:
-    """Its inputs are the operands."""
     output = problem.output
     tensors = Operand(Strided.of(*output[:2]), output.dtype, output.aligned), *problem.operands
     groups = _group_axes(problem, tensors)
@@ -31,7 +30,7 @@ def plan(problem: Problem) -> LaunchPlan:
     whole = [found for found, kind in zip(accesses, kinds, strict=True) if not kind]
     directions = {along_channels for along_channels, _ in whole}
     sides = _tile_shape(pixels, channels, directions, problem.summed_axis is not None)
-    tile = Tile(
+    tile = NormTile(
         *sides,
         along_channels=tuple([along for along, _ in accesses]),
         vectors=tuple([vector for _, vector in accesses]),
@@ -81,7 +80,7 @@ def _group_axes(problem: Problem, tensors: Sequence[Operand]) -> Groups:
 
 
 def _kind(tensor: Operand, groups: Groups, channels: int) -> str:
-    """The ending of the function that loads it."""
+    """The suffix of the function that loads this operand: see portable.py."""
     if channels > 1 and not tensor.strided.axes[groups[1][0]]:
         return "_pixels"
     return "" if any(tensor.strided.axes[dim] for dim in groups[0]) else "_channels"
@@ -95,7 +94,7 @@ def _axes(tensor: Operand, shape: tuple[int, ...], dims: list[int]) -> list[Axis
 def _tile_shape(
     pixels: int, channels: int, along_channels: set[bool], sums: bool
 ) -> tuple[int, int]:
-    """Each direction in which a tensor lies gets whole cache lines."""
+    """Pixels and channels, with whole cache lines along each side where a tensor is contiguous."""
     if sums:
         across = next_power_of_two(channels)
     elif along_channels == {True}:

@@ -1,4 +1,4 @@
-"""What the generated kernels call. Their tiles and arguments are those of the norms."""
+"""Helpers for the generated kernels. Their tiles and arguments are those of the norms."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from voxkern.runtime.indexing import offsets
 
 @triton.jit
 def load_channels(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
-    """Of an operand that is the same for all of a tile's pixels."""
+    """Load an operand that is the same for all of a tile's pixels."""
     VECTOR: tl.constexpr = TILE.vectors[WHICH]
     tensor += offsets(at[2], axes[WHICH][2], TILE.offset, VECTOR)
     tensor += offsets(at[1], axes[WHICH][1], TILE.offset, VECTOR, INNER=VECTOR > 1)
@@ -17,7 +17,7 @@ def load_channels(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constex
 
 @triton.jit
 def load_pixels(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
-    """Of an operand that is the same for all of a tile's channels."""
+    """Load an operand that is the same for all of a tile's channels."""
     tensor += _pixel_offsets(at, axes, WHICH, TILE)
     return tl.load(tensor, at[0] < space[0], 0.0).to(tl.float32)[:, None]
 

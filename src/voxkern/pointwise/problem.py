@@ -1,4 +1,4 @@
-"""A pass without its data."""
+"""A fused pointwise pass over memory, without its data."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 
 class Operand(NamedTuple):
-    """Each axis has the pass's size, or is a unit axis, which broadcasts."""
+    """An input. Each axis has the problem's size, or size 1, which broadcasts."""
 
     strided: Strided  # from its first element on
     dtype: torch.dtype
@@ -36,5 +36,5 @@ class Problem(NamedTuple):
     summed_axis: int | None
 
 
-MAX_SUMMED = 8192  # a tile holds the whole axis
+MAX_SUMMED = 8192  # elements on the summed axis, which one tile must hold
 MAX_OPERANDS = 24

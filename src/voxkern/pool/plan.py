@@ -25,8 +25,8 @@ _SM120_REGISTERS = 128  # left to itself, Triton 3.6's ptxas spills a few there
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """All that the compiler knows of the window."""
+class StaticWindow:
+    """The window, as a compile-time constant."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -50,18 +50,18 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Tile:
+class PoolTile:
     pixels: int
     channels: int
     read: int  # elements in one access
     write: int
     index: tl.dtype
     offset: tl.dtype
-    unrolled: bool = True  # the loads of one plane
-    band: int = 1  # rows; this and the next two are the forward kernel's
+    unrolled: bool = True  # the loops over one plane's taps
+    band: int = 1  # output rows that share loads. Only forward uses this and the next two.
     shared_planes: int = 0  # between one window and the next
     unrolled_planes: int = 1
-    planes: int = 1  # that one program of the backward kernel writes
+    planes: int = 1  # how many one program of the backward kernel writes
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -69,35 +69,35 @@ class Tile:
 
 
 def plan(problem: Problem, gpu: GpuSpec, *, taps: bool, indices: bool) -> LaunchPlan:
-    """Its outputs are the maxima, then the taps and the indices if they are asked for."""
+    """The plan returns the maxima, then the taps and the indices if they are asked for."""
     input, output, window = problem.input, problem.output(), problem.window
     plan = LaunchPlan("triton", input)
     dtypes = input.dtype, taps and window.tap_dtype, indices and torch.int64
     buffers = [plan.output(output._replace(dtype=dtype)) if dtype else None for dtype in dtypes]
 
-    sweep = _Sweep(input, output, window, input.looks_channels_last())
+    traversal = _Traversal(input, output, window, input.looks_channels_last())
     # A GPU issues single-element loads too slowly to repeat them for each row that needs them.
     slides = window.stride[1] == window.dilation[1] == 1 and window.size[1] > 1
-    band = _BAND if slides and not sweep.channels_last else 1
+    band = _BAND if slides and not traversal.channels_last else 1
     shared = window.size[0] - window.stride[0]
     shared = shared if window.dilation[0] == 1 and 0 < shared <= _MAX_SHARED_PLANES else 0
-    fresh = window.size[0] - shared
+    new_planes = window.size[0] - shared
     loads = (band - 1 + window.size[1]) * window.size[2]
     tile = replace(
-        sweep.tile(plain_pixels=_THREADS),
+        traversal.tile(plain_pixels=_THREADS),
         unrolled=loads * (1 + shared) <= _MAX_UNROLLED_LOADS,
         band=band,
         shared_planes=shared,
-        unrolled_planes=fresh if window.size[0] * loads <= _MAX_UNROLLED_LOADS else 1,
+        unrolled_planes=new_planes if window.size[0] * loads <= _MAX_UNROLLED_LOADS else 1,
     )
-    # A longer march shares more planes, but leaves fewer programs to fill the GPU.
-    segments = ceil_div(32 * gpu.sms, sweep.tiles(tile))
+    # More planes for each program share more loads, but leave fewer programs to fill the GPU.
+    segments = ceil_div(32 * gpu.sms, traversal.tiles(tile))
     planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
 
     registers = _BAND_REGISTERS if band > 1 and not (taps or indices) else None
-    if sweep.channels_last and gpu.architecture == "sm_120":
+    if traversal.channels_last and gpu.architecture == "sm_120":
         registers = _SM120_REGISTERS
-    programs, arguments = sweep.arguments("in", tile, planes)
+    programs, arguments = traversal.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
     launch = TritonLaunch(
         max_pool, programs, tensors, arguments, _WARPS, outputs=3, registers=registers
@@ -108,8 +108,8 @@ def plan(problem: Problem, gpu: GpuSpec, *, taps: bool, indices: bool) -> Launch
 
 
 def plan_gradient(problem: Problem, adds: bool = False) -> LaunchPlan:
-    """Its inputs are the output's gradient and the taps, both laid out as the output is, and a
-    gradient that it `adds`, laid out as its result is.
+    """The plan takes the output's gradient and the taps, both laid out as the output is. Its third
+    input is None, or with `adds` a gradient to add, laid out as its result is.
     """
     pooled, window, last = problem.output(), problem.window, problem.input.looks_channels_last()
     taps = pooled._replace(dtype=window.tap_dtype)
@@ -118,30 +118,27 @@ def plan_gradient(problem: Problem, adds: bool = False) -> LaunchPlan:
     plan = LaunchPlan("triton", pooled, taps, added)
     plan.kernel, output = "max_pool_gradient", plan.output(result)
 
-    sweep = _Sweep(pooled, output.layout, window, last)
+    traversal = _Traversal(pooled, output.layout, window, last)
     tile = replace(
-        sweep.tile(plain_pixels=2 * _THREADS),
-        unrolled=math.prod(_geometry(window).overlap[1:]) <= _MAX_UNROLLED_LOADS // 4,
+        traversal.tile(plain_pixels=2 * _THREADS),
+        unrolled=math.prod(_static_window(window).overlap[1:]) <= _MAX_UNROLLED_LOADS // 4,
         planes=4 if last or window.stride[0] == 1 else 8,
     )
-    programs, arguments = sweep.arguments("pooled", tile, tile.planes)
+    programs, arguments = traversal.arguments("pooled", tile, tile.planes)
     tensors = result, pooled, taps, added
-    plan.add(
-        TritonLaunch(max_pool_gradient, programs, tensors, arguments, _WARPS),
-        output,
-        *plan.inputs,
-    )
+    launch = TritonLaunch(max_pool_gradient, programs, tensors, arguments, _WARPS)
+    plan.add(launch, output, *plan.inputs)
     return plan
 
 
-def _geometry(window: Window, band: int = 1) -> Geometry:
+def _static_window(window: Window, band: int = 1) -> StaticWindow:
     depth, height, width = (window.ceil_mode or side > 0 for side in window.padding)
-    return Geometry(*window[:4], (depth, height or band > 1, width))
+    return StaticWindow(*window[:4], (depth, height or band > 1, width))
 
 
 @dataclass(frozen=True)
-class _Sweep:
-    """A kernel's walk over the dense tensor that it writes, and the one that it reads meanwhile."""
+class _Traversal:
+    """How a kernel's tiles cover the dense `target` that it writes, while it reads `source`."""
 
     source: TensorMeta
     target: TensorMeta
@@ -156,12 +153,11 @@ class _Sweep:
         images, channels, _, height, width = self.target.shape
         return images * channels // self.channels * ceil_div(height, band) * width
 
-    def tiles(self, tile: Tile) -> int:
-        return ceil_div(self.pixels(tile.band), tile.pixels) * ceil_div(
-            self.channels, tile.channels
-        )
+    def tiles(self, tile: PoolTile) -> int:
+        channel_tiles = ceil_div(self.channels, tile.channels)
+        return ceil_div(self.pixels(tile.band), tile.pixels) * channel_tiles
 
-    def tile(self, plain_pixels: int) -> Tile:
+    def tile(self, plain_pixels: int) -> PoolTile:
         """Channels-last, a vector for each thread. Otherwise `plain_pixels` single elements."""
         pixels, channels, read, write = plain_pixels, 1, 1, 1
         if self.channels_last:
@@ -172,13 +168,12 @@ class _Sweep:
             channels = tile_side(self.channels, 64, minimum=8)
             pixels = _THREADS * min(read, write) // channels
         reach = max(self.window.size) * max(self.window.dilation) + 4 * max(self.window.stride)
-        index = index_type(
-            self.pixels(1) + pixels, max(self.source.shape + self.target.shape) + reach
-        )
+        longest = max(self.source.shape + self.target.shape)
+        index = index_type(self.pixels(1) + pixels, longest + reach)
         offset = index_type(self.source.span, self.source.numel, self.target.span)
-        return Tile(pixels, channels, read, write, index, offset)
+        return PoolTile(pixels, channels, read, write, index, offset)
 
-    def arguments(self, source_name: str, tile: Tile, planes: int) -> tuple[int, dict[str, Any]]:
+    def arguments(self, prefix: str, tile: PoolTile, planes: int) -> tuple[int, dict[str, Any]]:
         """The number of programs, and the kernel's arguments."""
         _, _, depth, height, width = self.target.shape
         segments = ceil_div(depth, planes)
@@ -187,10 +182,8 @@ class _Sweep:
             "space": (self.pixels(tile.band), channels, segments, planes),
             "columns_and_rows": (divisor(width), divisor(ceil_div(height, tile.band))),
         }
-        for name, layout, vector in (
-            (source_name, self.source, tile.read),
-            ("out", self.target, tile.write),
-        ):
+        tensors = (prefix, self.source, tile.read), ("out", self.target, tile.write)
+        for name, layout, vector in tensors:
             _, channel, *spatial = layout.as_volume().strides
             strides = *spatial, channel if self.channels_last else 1
             arguments |= {
@@ -200,5 +193,5 @@ class _Sweep:
                 ),
                 f"{name}_batch": walk(axes_of(layout, [0] if self.channels_last else [1, 0])),
             }
-        known = constants(WINDOW=_geometry(self.window, tile.band), TILE=tile)
+        known = constants(WINDOW=_static_window(self.window, tile.band), TILE=tile)
         return self.tiles(tile) * segments, arguments | known

@@ -31,37 +31,36 @@ def max_pool(
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A window's maximum is that of its planes'. Those that the next window shares are kept."""
+    """Takes the maximum of each plane's maximum, and keeps the planes that windows share."""
     SHARED: tl.constexpr = TILE.shared_planes
     TRACK: tl.constexpr = taps is not None or indices is not None
-    batch, top, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    batch, top, column, channel, segment, mask = _locate(space, columns_and_rows, TILE)
     input += _start(batch, channel, in_batch, in_strides, TILE.read, TILE)
     out = _target(batch, top, column, channel, out_batch, out_strides, TILE)
     row = top[:, None] + _band(TILE)
     if TILE.band > 1:
-        wanted &= row < out_size[1]
-    tops, rows = _reach(top[:, None], in_size[1], 1, WINDOW), _reach(row, in_size[1], 1, WINDOW)
-    columns = _reach(column[:, None], in_size[2], 2, WINDOW)
+        mask &= row < out_size[1]
+    tops, rows = _span(top[:, None], in_size[1], 1, WINDOW), _span(row, in_size[1], 1, WINDOW)
+    columns = _span(column[:, None], in_size[2], 2, WINDOW)
     first = segment * space[3]
 
     kept_values, kept_taps = (), ()
     for n in tl.static_range(SHARED):
-        depth = _clamp(_reach(first, in_size[0], 0, WINDOW), n, in_size[0], 0, WINDOW)
+        depth = _clamp(_span(first, in_size[0], 0, WINDOW), n, in_size[0], 0, WINDOW)
         plane = input + _offset(depth, in_strides[0], TILE)
         value, tap = _plane_max(plane, tops, columns, in_size, in_strides, TRACK, WINDOW, TILE)
         kept_values, kept_taps = kept_values + (value,), kept_taps + (tap,)  # noqa: RUF005
 
     for out_plane in range(first, tl.minimum(first + space[3], out_size[0])):
-        planes = _reach(out_plane, in_size[0], 0, WINDOW)
-        best, best_tap = _nothing(TILE.pixels, TILE.channels * TILE.band)
+        planes = _span(out_plane, in_size[0], 0, WINDOW)
+        best, best_tap = _empty_max(TILE.pixels, TILE.channels * TILE.band)
         for n in tl.static_range(SHARED):
-            best, best_tap = _better(
-                best, best_tap, kept_values[n], n * WINDOW.plane_taps + kept_taps[n], TRACK
-            )
+            kept_tap = n * WINDOW.plane_taps + kept_taps[n]
+            best, best_tap = _take_max(best, best_tap, kept_values[n], kept_tap, TRACK)
         for k in tl.range(SHARED, WINDOW.size[0], loop_unroll_factor=TILE.unrolled_planes):
             plane = input + _offset(_clamp(planes, k, in_size[0], 0, WINDOW), in_strides[0], TILE)
             value, tap = _plane_max(plane, tops, columns, in_size, in_strides, TRACK, WINDOW, TILE)
-            best, best_tap = _better(best, best_tap, value, k * WINDOW.plane_taps + tap, TRACK)
+            best, best_tap = _take_max(best, best_tap, value, k * WINDOW.plane_taps + tap, TRACK)
             if SHARED:
                 kept_values, kept_taps = kept_values[1:] + (value,), kept_taps[1:] + (tap,)  # noqa: RUF005
 
@@ -69,17 +68,17 @@ def max_pool(
             empty = (planes[1] > planes[2]) | (rows[1] > rows[2]) | (columns[1] > columns[2])
             best, best_tap = tl.where(empty, float("-inf"), best), tl.where(empty, 0, best_tap)
         at = out + _offset(out_plane, out_strides[0], TILE)
-        tl.store(output + at, best, wanted)
-        if TRACK:  # from the tap that met the winner to the tap that it lies under
-            k = _real_tap(planes, best_tap // WINDOW.plane_taps)
-            i = _real_tap(rows, best_tap // WINDOW.size[2] % WINDOW.size[1])
-            j = _real_tap(columns, best_tap % WINDOW.size[2])
+        tl.store(output + at, best, mask)
+        if TRACK:  # loads were clamped, so find the tap where the maximum really lies
+            k = _clamp_tap(planes, best_tap // WINDOW.plane_taps)
+            i = _clamp_tap(rows, best_tap // WINDOW.size[2] % WINDOW.size[1])
+            j = _clamp_tap(columns, best_tap % WINDOW.size[2])
             if taps is not None:
-                tl.store(taps + at, k * WINDOW.plane_taps + i * WINDOW.size[2] + j, wanted)
+                tl.store(taps + at, k * WINDOW.plane_taps + i * WINDOW.size[2] + j, mask)
             if indices is not None:
                 index = (planes[0] + k * WINDOW.dilation[0]).to(TILE.offset) * in_size[1]
                 index = (index + rows[0] + i * WINDOW.dilation[1]) * in_size[2]
-                tl.store(indices + at, index + columns[0] + j * WINDOW.dilation[2], wanted)
+                tl.store(indices + at, index + columns[0] + j * WINDOW.dilation[2], mask)
 
 
 @triton.jit
@@ -99,17 +98,15 @@ def max_pool_gradient(
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Each element gathers from the windows that it won. A few planes share those loads."""
+    """Each element gathers from the windows whose maximum it is. A few planes share loads."""
     PLANES: tl.constexpr = TILE.planes
-    batch, row, column, channel, segment, wanted = _place(space, columns_and_rows, TILE)
+    batch, row, column, channel, segment, mask = _locate(space, columns_and_rows, TILE)
     out = _target(batch, row, column, channel, out_batch, out_strides, TILE)
     row, column = row[:, None], column[:, None]
     start = _start(batch, channel, pooled_batch, pooled_strides, TILE.read, TILE)
     front = segment * PLANES + WINDOW.padding[0]
-    first = (
-        tl.maximum(front - (WINDOW.size[0] - 1) * WINDOW.dilation[0] + WINDOW.stride[0] - 1, 0)
-        // WINDOW.stride[0]
-    )
+    earliest = front - (WINDOW.size[0] - 1) * WINDOW.dilation[0]
+    first = tl.maximum(earliest + WINDOW.stride[0] - 1, 0) // WINDOW.stride[0]
     end = tl.minimum((front + PLANES - 1) // WINDOW.stride[0] + 1, pooled_size[0])
 
     sums = ()
@@ -121,19 +118,12 @@ def max_pool_gradient(
             sums += (tl.load(added + out + depth).to(tl.float32),)
     for pooled_plane in range(first, end):
         plane = start + _offset(pooled_plane, pooled_strides[0], TILE)
-        ROWS: tl.constexpr = WINDOW.overlap[1]
         COLUMNS: tl.constexpr = WINDOW.overlap[2]
-        for n in tl.range(
-            ROWS * COLUMNS, loop_unroll_factor=ROWS * COLUMNS if TILE.unrolled else 1
-        ):
-            pooled_row, i, has_row = _window_over(row, n // COLUMNS, pooled_size[1], 1, WINDOW)
-            pooled_column, j, has_column = _window_over(
-                column, n % COLUMNS, pooled_size[2], 2, WINDOW
-            )
-            at = plane + (
-                _offset(pooled_row, pooled_strides[1], TILE)
-                + _offset(pooled_column, pooled_strides[2], TILE)
-            )
+        WINDOWS: tl.constexpr = WINDOW.overlap[1] * COLUMNS
+        for n in tl.range(WINDOWS, loop_unroll_factor=WINDOWS if TILE.unrolled else 1):
+            y, i, has_row = _window_over(row, n // COLUMNS, pooled_size[1], 1, WINDOW)
+            x, j, has_column = _window_over(column, n % COLUMNS, pooled_size[2], 2, WINDOW)
+            at = plane + (_offset(y, pooled_strides[1], TILE) + _offset(x, pooled_strides[2], TILE))
             value = tl.load(gradient + at).to(tl.float32)
             # If the winner lies in this row and column, what is left of its tap is a depth tap.
             ours = tl.where(
@@ -152,21 +142,21 @@ def max_pool_gradient(
     for p in tl.static_range(PLANES):
         at = segment * PLANES + p
         # Not `&`: in Triton's interpreter, a scalar comparison turns a mask into integers.
-        stored = tl.where(at < out_size[0], wanted, False)
+        stored = tl.where(at < out_size[0], mask, False)
         tl.store(output + out + _offset(at, out_strides[0], TILE), sums[p], stored)
 
 
 @triton.jit
-def _place(space, columns_and_rows, TILE: tl.constexpr):
-    """Pixels and channels past the end repeat earlier ones, and are not `wanted`."""
+def _locate(space, columns_and_rows, TILE: tl.constexpr):
+    """Pixels and channels past the end repeat earlier ones, and are masked out."""
     program, channel_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[1], TILE.channels)
     channel = program % channel_tiles * TILE.channels + tl.arange(0, TILE.channels)
     segment = program // channel_tiles % space[2]
     pixel = program // channel_tiles // space[2] * TILE.pixels + tl.arange(0, TILE.pixels)
-    wanted = (pixel < space[0])[:, None] & (channel < space[1])[None, :]
+    mask = (pixel < space[0])[:, None] & (channel < space[1])[None, :]
     rest, column = split(tl.minimum(pixel, space[0] - 1), columns_and_rows[0])
     batch, row = split(rest, columns_and_rows[1])
-    return batch, row * TILE.band, column, channel % space[1], segment, wanted
+    return batch, row * TILE.band, column, channel % space[1], segment, mask
 
 
 @triton.jit
@@ -199,7 +189,7 @@ def _offset(position, stride, TILE: tl.constexpr):
 
 
 @triton.jit
-def _reach(position, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
+def _span(position, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
     """Where a window starts, and its first and last tap inside the input."""
     start = position * WINDOW.stride[AXIS] - WINDOW.padding[AXIS]
     first = tl.cdiv(tl.maximum(-start, 0), WINDOW.dilation[AXIS])
@@ -207,7 +197,7 @@ def _reach(position, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _real_tap(reach, tap):
+def _clamp_tap(reach, tap):
     return tl.maximum(tl.minimum(tap, reach[2]), reach[1])
 
 
@@ -215,7 +205,7 @@ def _real_tap(reach, tap):
 def _clamp(reach, tap, size, AXIS: tl.constexpr, WINDOW: tl.constexpr):
     """The position of a tap, or of the window's nearest tap inside the input."""
     if WINDOW.dilation[AXIS] > 1:
-        return tl.minimum(reach[0] + _real_tap(reach, tap) * WINDOW.dilation[AXIS], size - 1)
+        return tl.minimum(reach[0] + _clamp_tap(reach, tap) * WINDOW.dilation[AXIS], size - 1)
     elif WINDOW.overhangs[AXIS]:
         return tl.minimum(tl.maximum(reach[0] + tap, 0), size - 1)
     else:
@@ -235,30 +225,28 @@ def _plane_max(
 ):
     """Each row's maximum is found once, and offered to every window of the band that covers it."""
     ROWS: tl.constexpr = TILE.band - 1 + WINDOW.size[1]  # a band's windows are one row apart
-    best, best_tap = _nothing(TILE.pixels, TILE.channels * TILE.band)
+    WIDTH: tl.constexpr = WINDOW.size[2]
+    best, best_tap = _empty_max(TILE.pixels, TILE.channels * TILE.band)
     for n in tl.range(ROWS, loop_unroll_factor=ROWS if TILE.unrolled else 1):
         row = _offset(_clamp(rows, n, size[1], 1, WINDOW), strides[1], TILE)
-        value, tap = _nothing(TILE.pixels, TILE.channels)
-        for j in tl.range(
-            WINDOW.size[2], loop_unroll_factor=WINDOW.size[2] if TILE.unrolled else 1
-        ):
+        value, tap = _empty_max(TILE.pixels, TILE.channels)
+        for j in tl.range(WIDTH, loop_unroll_factor=WIDTH if TILE.unrolled else 1):
             column = _offset(_clamp(columns, j, size[2], 2, WINDOW), strides[2], TILE)
-            value, tap = _better(
-                value, tap, tl.load(plane + (row + column)).to(tl.float32), j, TRACK
-            )
+            loaded = tl.load(plane + (row + column)).to(tl.float32)
+            value, tap = _take_max(value, tap, loaded, j, TRACK)
         i = n - _band(TILE)
         offered = tl.where((i >= 0) & (i < WINDOW.size[1]), value, float("-inf"))
-        best, best_tap = _better(best, best_tap, offered, i * WINDOW.size[2] + tap, TRACK)
+        best, best_tap = _take_max(best, best_tap, offered, i * WINDOW.size[2] + tap, TRACK)
     return best, best_tap
 
 
 @triton.jit
-def _nothing(PIXELS: tl.constexpr, WIDTH: tl.constexpr):
+def _empty_max(PIXELS: tl.constexpr, WIDTH: tl.constexpr):
     return tl.full((PIXELS, WIDTH), float("-inf"), tl.float32), tl.zeros((PIXELS, WIDTH), tl.int32)
 
 
 @triton.jit
-def _better(best, best_tap, value, tap, TRACK: tl.constexpr):
+def _take_max(best, best_tap, value, tap, TRACK: tl.constexpr):
     """As in PyTorch, the first maximum wins a tie, and the last NaN wins."""
     if TRACK:
         wins = (value > best) | (value != value)

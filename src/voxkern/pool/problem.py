@@ -12,7 +12,7 @@ MAX_TAPS = 2**30  # the kernels add two taps in 32 bits
 
 
 class Window(NamedTuple):
-    """With one entry each for depth, height and width."""
+    """A pooling window. Each tuple has an entry for depth, height and width."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
     @property
     def tap_dtype(self) -> torch.dtype:
-        """A tap is a position in the window, counted flat. The backward pass needs no more."""
+        """The smallest type for a tap: the flat position in its window that backward needs."""
         if self.taps <= 2**15:
             return torch.int8 if self.taps <= 2**7 else torch.int16
         return torch.int32 if self.taps <= MAX_TAPS else torch.int64
@@ -50,7 +50,7 @@ def parse_window(
 
 
 def output_shape(input: Sequence[int], window: Window) -> tuple[int, ...]:
-    """Check that the window fits an input with or without a batch axis."""
+    """The pooled shape of a batched or unbatched input. Raises if the window does not fit."""
     if len(input) not in (4, 5):
         raise RuntimeError(
             f"input must have 5 axes, or 4 if unbatched, but has shape {tuple(input)}"

@@ -9,15 +9,13 @@ from voxkern.pool.problem import Window
 
 def max_pool(input: Tensor, window: Window, indices: bool) -> tuple[Tensor, ...]:
     """The maxima, then their indices if asked for. Quantised tensors have none to give."""
-    return (
-        F.max_pool3d_with_indices(input, *window)
-        if indices
-        else (torch.max_pool3d(input, *window),)
-    )
+    if indices:
+        return F.max_pool3d_with_indices(input, *window)
+    return (torch.max_pool3d(input, *window),)
 
 
 def taps_of(indices: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
-    """Any tap of a window that holds only padding will do: none of them wins a gradient."""
+    """Convert PyTorch's indices to taps. In a window of only padding, no tap gets a gradient."""
     positions = indices // (size[1] * size[2]), indices // size[2] % size[1], indices % size[2]
     taps = torch.zeros_like(indices)
     for axis, position in enumerate(positions):
@@ -27,7 +25,7 @@ def taps_of(indices: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
 
 
 def gradient(of_output: Tensor, taps: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
-    """It can be differentiated again."""
+    """The input's gradient, in ops that can be differentiated again."""
     taps, (_, rows, columns) = taps.long(), window.size
     indices, inside = torch.zeros_like(taps), torch.ones_like(taps, dtype=torch.bool)
     for axis, tap in enumerate((taps // (rows * columns), taps // columns % rows, taps % columns)):

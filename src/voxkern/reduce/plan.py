@@ -8,34 +8,34 @@ import torch
 
 from voxkern.reduce import portable
 from voxkern.reduce.problem import Problem
-from voxkern.reduce.tiling import Source, Tiling, for_variance, single_step, sparing_passes
+from voxkern.reduce.tiling import PassInput, ReduceTiling, first_pass, single_step, variance_pass
 from voxkern.runtime.axes import Axis, axes_of, extent, memory_order, vector_width, walk
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
 
-_SPLIT_DTYPES = {  # of what a pass leaves for the next; by default, one fp32 value
+_SPLIT_DTYPES = {  # of a split's partial results. Other ops have one, in fp32.
     "argmax": (torch.float32, torch.int64),
     "argmin": (torch.float32, torch.int64),
     "var_mean": (torch.float32,) * 3,
 }
 
 
-class _Pass(NamedTuple):
-    source: Source
-    tiling: Tiling
+class _ReducePass(NamedTuple):
+    source: PassInput
+    tiling: ReduceTiling
     inputs: list[Any]
     outputs: list[Any]
     out_axes: list[Axis]  # for the kept index
     split_stride: int
-    weight: int  # the input's elements behind each one that this pass reads
+    weight: int  # how many input elements each value that this pass reads stands for
 
 
 def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
-    """Its inputs are the tensor, and for "ties" the peaks. `var_mean` has two outputs."""
-    peaks = problem.output()._replace(dtype=problem.input.dtype, aligned=False)
-    plan = LaunchPlan("triton", problem.input, *[peaks] * (problem.op == "ties"))
+    """The plan takes the tensor, and for "ties" the extrema. `var_mean` has two outputs."""
+    extrema = problem.output()._replace(dtype=problem.input.dtype, aligned=False)
+    plan = LaunchPlan("triton", problem.input, *[extrema] * (problem.op == "ties"))
     results = [plan.output(problem.output()) for _ in range(1 + (problem.op == "var_mean"))]
     plan.kernel = add_reduction(plan, problem, gpu, plan.inputs, results)
     return plan
@@ -49,19 +49,17 @@ def add_reduction(
     results: list[Any],
     widest: int | None = None,
 ) -> str:
-    """Add its passes to any pipeline, and return the name of their kernel and tile.
+    """Add a reduction's passes to a plan, and return the name of their kernel and tile.
 
     `widest` limits the kept side of a variance's tile, and so the first pass's splits.
     """
     source, weight = _input_source(problem), 1
     if problem.op == "var_mean":
-        tiling = for_variance(source, gpu, _max_steps(problem), widest)
+        tiling = variance_pass(source, gpu, _max_steps(problem), widest)
     else:
-        tiling = sparing_passes(source, gpu, _max_steps(problem))
-    name = (
-        f"{tiling.tile.kept}x{tiling.tile.reduced}"
-        + f" in {tiling.splits} splits" * tiling.tile.is_split
-    )
+        tiling = first_pass(source, gpu, _max_steps(problem))
+    name = f"{tiling.tile.kept}x{tiling.tile.reduced}"
+    name += f" in {tiling.splits} splits" * tiling.tile.is_split
 
     while tiling.tile.is_split:
         # The longer axis goes innermost, which suits both these stores and the next pass.
@@ -70,15 +68,16 @@ def add_reduction(
         dtypes = _SPLIT_DTYPES.get(problem.op, (torch.float32,))
         outputs = [plan.scratch(TensorMeta(shape, strides, dtype)) for dtype in dtypes]
         layout = outputs[0].layout
-        left = Source(layout, axes_of(layout, [0]), axes_of(layout, [1]))
-        _add(plan, problem, _Pass(source, tiling, inputs, outputs, left.kept, strides[1], weight))
-        source, inputs, weight = left, outputs, weight * tiling.split_length
+        partials = PassInput(layout, axes_of(layout, [0]), axes_of(layout, [1]))
+        step = _ReducePass(source, tiling, inputs, outputs, partials.kept, strides[1], weight)
+        _add(plan, problem, step)
+        source, inputs, weight = partials, outputs, weight * tiling.split_length
         tiling = single_step(source)
 
     out_axes = _result_axes(problem)
     write = min(vector_width(problem.output(), out_axes), tiling.tile.kept)
     tiling = tiling._replace(tile=replace(tiling.tile, write=write))
-    kernel = _add(plan, problem, _Pass(source, tiling, inputs, results, out_axes, 0, weight))
+    kernel = _add(plan, problem, _ReducePass(source, tiling, inputs, results, out_axes, 0, weight))
     return f"{kernel.__name__} {name}"
 
 
@@ -89,7 +88,7 @@ def _max_steps(problem: Problem) -> int:
     return 16 if problem.op == "var_mean" else 64
 
 
-def _add(plan: LaunchPlan, problem: Problem, step: _Pass) -> Any:
+def _add(plan: LaunchPlan, problem: Problem, step: _ReducePass) -> Any:
     """Add one pass, and return its kernel."""
     op, inputs, outputs, tile = problem.op, step.inputs, step.outputs, step.tiling.tile
     arguments: dict[str, Any] = {"out_axes": walk(step.out_axes), "split_stride": step.split_stride}
@@ -97,21 +96,21 @@ def _add(plan: LaunchPlan, problem: Problem, step: _Pass) -> Any:
         kernel, outputs, inputs = portable.moments, [*outputs, None][:3], [*inputs, None, None][:3]
         # A lane's squares about an outlier are up to twice its steps times the whole split's.
         steps = step.tiling.split_length // tile.reduced
-        behind = min(step.weight * step.tiling.split_length, problem.elements)
-        root = next_power_of_two(math.isqrt(max(behind, 4 * steps) - 1) + 1)
+        covered = min(step.weight * step.tiling.split_length, problem.elements)
+        root = next_power_of_two(math.isqrt(max(covered, 4 * steps) - 1) + 1)
         arguments |= {
             "weights": (step.weight, problem.elements),
             "scales": (1 / root, float(root)),
             "freedom": None if tile.is_split else problem.freedom,
         }
     elif op in ("argmax", "argmin"):
-        kernel, outputs, inputs = portable.find, [None, *outputs][-2:], [*inputs, None][:2]
+        kernel, outputs, inputs = portable.arg_reduce, [None, *outputs][-2:], [*inputs, None][:2]
         arguments |= constants(OP=op.removeprefix("arg"))
     else:
-        kernel, inputs = portable.fold, [*inputs, None][:2]
-        folding = "ties" if inputs[1] else {"amax": "max", "amin": "min"}.get(op, "sum")
-        arguments |= constants(OP=folding) | {
-            "peak_axes": inputs[1] and walk(_result_axes(problem)),
+        kernel, inputs = portable.reduce, [*inputs, None][:2]
+        combine = "ties" if inputs[1] else {"amax": "max", "amin": "min"}.get(op, "sum")
+        arguments |= constants(OP=combine) | {
+            "extrema_axes": inputs[1] and walk(_result_axes(problem)),
             "divisor": float(problem.elements if op == "mean" and not tile.is_split else 1),
         }
     vectors = max(tile.write, 1 if tile.axis else tile.read), tile.read if tile.axis else 1
@@ -120,7 +119,7 @@ def _add(plan: LaunchPlan, problem: Problem, step: _Pass) -> Any:
 
 
 def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) -> LaunchPlan:
-    """Its inputs are the tensor, then those of `portable.spread` that have a value per result."""
+    """The plan takes the tensor, then `reduce_backward`'s four per-result ones, of these dtypes."""
     result = problem.output()._replace(aligned=False)
     layouts = [result._replace(dtype=dtype) if dtype else None for dtype in per_result]
     plan = LaunchPlan("triton", problem.input, *layouts)
@@ -131,9 +130,8 @@ def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) 
     source = _input_source(problem)
     tiling = single_step(source)
     tile = tiling.tile
-    write = min(
-        vector_width(gradient.layout, written[tile.axis], written[1 - tile.axis]), tile.shape[1]
-    )
+    widest = vector_width(gradient.layout, written[tile.axis], written[1 - tile.axis])
+    write = min(widest, tile.shape[1])
     offset = index_type(problem.input.span, gradient.layout.span)
     tiling = tiling._replace(tile=replace(tile, write=write, offset=offset))
     vector = max(tile.read, write)
@@ -143,15 +141,16 @@ def plan_gradient(problem: Problem, per_result: tuple[torch.dtype | None, ...]) 
         "divisors": (problem.freedom, float(problem.elements)),
     }
     vectors = (1, vector) if tile.axis else (vector, 1)
-    _launch(plan, portable.spread, source, tiling, vectors, [gradient], plan.inputs, arguments)
+    kernel = portable.reduce_backward
+    _launch(plan, kernel, source, tiling, vectors, [gradient], plan.inputs, arguments)
     return plan
 
 
 def _launch(
     plan: LaunchPlan,
     kernel: Any,
-    source: Source,
-    tiling: Tiling,
+    source: PassInput,
+    tiling: ReduceTiling,
     vectors: tuple[int, int],  # what the kept and the reduced count are multiples of
     outputs: list[Any],
     inputs: list[Any],
@@ -159,32 +158,21 @@ def _launch(
 ) -> None:
     tile, kept, reduced = tiling.tile, extent(source.kept), extent(source.reduced)
     split_length = Multiple(tiling.split_length, min(tile.reduced, 16))
-    arguments = (
-        arguments
-        | constants(TILE=tile)
-        | {
-            "space": (
-                Multiple(kept, vectors[0]),
-                Multiple(reduced, vectors[1]),
-                tiling.splits,
-                split_length,
-            ),
-            "axes": (walk(source.kept), walk(source.reduced)),
-        }
-    )
+    space = Multiple(kept, vectors[0]), Multiple(reduced, vectors[1]), tiling.splits, split_length
+    axes = walk(source.kept), walk(source.reduced)
+    arguments = arguments | constants(TILE=tile) | {"space": space, "axes": axes}
     programs = ceil_div(kept, tile.kept) * tiling.splits
     layouts = tuple(buffer and buffer.layout for buffer in (*outputs, *inputs))
     launch = TritonLaunch(kernel, programs, layouts, arguments, tiling.warps, outputs=len(outputs))
     plan.add(launch, *outputs, *inputs)
 
 
-def _input_source(problem: Problem) -> Source:
+def _input_source(problem: Problem) -> PassInput:
     """Axes are walked in the order of memory, unless an index must count them in their own."""
     input, indexed = problem.input, problem.op in ("argmax", "argmin")
     reduced = problem.dims[::-1] if indexed else memory_order(input, problem.dims)
-    return Source(
-        input, axes_of(input, memory_order(input, problem.kept_dims)), axes_of(input, reduced)
-    )
+    kept = memory_order(input, problem.kept_dims)
+    return PassInput(input, axes_of(input, kept), axes_of(input, reduced))
 
 
 def _result_axes(problem: Problem) -> list[Axis]:

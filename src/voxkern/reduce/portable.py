@@ -16,41 +16,41 @@ from voxkern.runtime.indexing import offsets, tiles_over
 
 
 @triton.jit
-def fold(
+def reduce(
     output,
     input,
-    peaks,
+    extrema,
     space,
     axes,
     out_axes,
     split_stride,
-    peak_axes,
+    extrema_axes,
     divisor,
     OP: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """OP is "sum", "max", "min", or "ties", which counts the elements that equal their peak."""
-    kept, split, first, end = _place(space, TILE)
-    wanted = kept < space[0]
+    """OP is "sum", "max", "min", or "ties", which counts the elements that equal their extremum."""
+    kept, split, first, end = _locate(space, TILE)
+    mask = kept < space[0]
     if OP == "max" or OP == "min":
         lanes = _full(float("-inf"), tl.float32, TILE)
         for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
-            values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
+            values = _load_signed(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
             lanes = tl.maximum(lanes, values, tl.PropagateNan.ALL)
-        result = _ranked(_greatest(lanes, TILE), OP)
+        result = _signed(_max_with_nan(lanes, TILE), OP)
     else:
         if OP == "ties":
-            peak = _per_kept(peaks, offsets(kept, peak_axes, TILE.offset), wanted, TILE)
+            extremum = _per_kept(extrema, offsets(kept, extrema_axes, TILE.offset), mask, TILE)
         lanes = _full(0, tl.float32, TILE)
         for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
             values, inside = _load(input, kept, _lane(first, step, TILE), space, axes, 0, TILE)
-            lanes += (inside & (values == peak)).to(tl.float32) if OP == "ties" else values
+            lanes += (inside & (values == extremum)).to(tl.float32) if OP == "ties" else values
         result = tl.sum(lanes, TILE.axis) / divisor
-    tl.store(output + _result_offsets(kept, split, out_axes, split_stride, TILE), result, wanted)
+    tl.store(output + _result_offsets(kept, split, out_axes, split_stride, TILE), result, mask)
 
 
 @triton.jit
-def find(
+def arg_reduce(
     out_values,
     out_indices,
     input,
@@ -62,26 +62,26 @@ def find(
     OP: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """The first "max" or "min", where NaN beats any number. `indices` are an earlier pass's."""
-    kept, split, first, end = _place(space, TILE)
+    """Finds the first "max" or "min", where NaN wins. `indices` come from an earlier pass."""
+    kept, split, first, end = _locate(space, TILE)
     best, best_step = _full(float("-inf"), tl.float32, TILE), _full(0, tl.int32, TILE)
     for step in tl.range(_steps(first, end, TILE), loop_unroll_factor=TILE.unroll):
-        values = _load_ranked(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
+        values = _load_signed(input, kept, _lane(first, step, TILE), space, axes, OP, TILE)
         better = ~(values <= best) & (best == best)
         best, best_step = tl.where(better, values, best), tl.where(better, step, best_step)
 
-    peak = _greatest(best, TILE)
-    winners = (best == tl.expand_dims(peak, TILE.axis)) | (best != best)
+    extremum = _max_with_nan(best, TILE)
+    winners = (best == tl.expand_dims(extremum, TILE.axis)) | (best != best)
     positions = best_step * TILE.reduced + tl.expand_dims(tl.arange(0, TILE.reduced), 1 - TILE.axis)
     found = first + tl.min(tl.where(winners, positions, 2**31 - 1), TILE.axis)
-    wanted = kept < space[0]
+    mask = kept < space[0]
     if indices is not None:
         at = offsets(kept, axes[0], TILE.offset) + offsets(found, axes[1], TILE.offset)
-        found = tl.load(indices + at, wanted)
+        found = tl.load(indices + at, mask)
     out = _result_offsets(kept, split, out_axes, split_stride, TILE)
-    tl.store(out_indices + out, found, wanted)
+    tl.store(out_indices + out, found, mask)
     if out_values is not None:
-        tl.store(out_values + out, _ranked(peak, OP), wanted)
+        tl.store(out_values + out, _signed(extremum, OP), mask)
 
 
 @triton.jit
@@ -96,8 +96,8 @@ def moments(
     axes,
     out_axes,
     split_stride,
-    weights,  # the elements behind one earlier result, and behind all
-    scales,  # a power of two, near 1 / the root of the elements behind a result, and its inverse
+    weights,  # how many elements one earlier result stands for, and all of them together
+    scales,  # a power of two near 1 / sqrt(the elements in a result), and its inverse
     freedom,  # the variance's divisor. Only the last pass has it.
     TILE: tl.constexpr,
 ):
@@ -107,7 +107,7 @@ def moments(
     numbers are squared, so a large mean costs the variance no digits. Elements are scaled, so that
     their summed squares are about the size of the variance, and overflow no sooner.
     """
-    kept, split, first, end = _place(space, TILE)
+    kept, split, first, end = _locate(space, TILE)
     lane, scale, unit = _lane(first, 0, TILE), scales[0], scales[0] * scales[0]
     if means is None:
         pivot = _load(input, kept, lane, space, axes, 0, TILE)[0] * scale
@@ -147,7 +147,7 @@ def moments(
     squares = counts * gap * gap if SINGLE else squares + gap * (2 * drift + counts * gap)
     squares = tl.sum(squares, TILE.axis)
     remainder = tl.where(squares == 0, 0.0, (rough - centre) + error)
-    # Beside a wide spread, the plain total has more of the mean's digits than the differences have.
+    # With a large variance, the plain total has more of the mean's digits than the differences.
     mean = tl.where((squares < count * centre * centre) | (squares == 0), centre, rough)
 
     # Finite elements whose squares overflow can leave NaN there, or minus infinity.
@@ -155,22 +155,22 @@ def moments(
     about_mean = tl.maximum(squares - count * remainder * remainder, 0)
     squares = tl.where(tl.abs(squares) < float("inf"), about_mean, overflow)
 
-    out, wanted = _result_offsets(kept, split, out_axes, split_stride, TILE), kept < space[0]
+    out, mask = _result_offsets(kept, split, out_axes, split_stride, TILE), kept < space[0]
     if out_remainders is not None:
-        tl.store(out_remainders + out, ((centre - mean) + remainder) * scales[1], wanted)
+        tl.store(out_remainders + out, ((centre - mean) + remainder) * scales[1], mask)
     divisor = (count if freedom is None else freedom) * unit
-    tl.store(out_variances + out, squares / divisor, wanted)
-    tl.store(out_means + out, mean * scales[1], wanted)
+    tl.store(out_variances + out, squares / divisor, mask)
+    tl.store(out_means + out, mean * scales[1], mask)
 
 
 @triton.jit
-def spread(
+def reduce_backward(
     output,  # the input's gradient
     input,
-    centres,  # this and the next three have one value for each kept index
-    ties,  # if given, the centres are peaks, whose gradient these many elements share
-    slopes,  # the gradient of the peak, or of the variance
-    levels,  # the gradient of the mean
+    centres,  # means or extrema. This and the next three have one value for each kept index.
+    ties,  # if given, the centres are extrema, and this many elements share each gradient
+    gradients,  # of the extremum, or of the variance
+    of_means,  # the gradient of the mean
     space,
     axes,
     out_axes,
@@ -178,23 +178,23 @@ def spread(
     divisors,  # of the variance and the mean
     TILE: tl.constexpr,
 ):
-    kept, _, first, _ = _place(space, TILE)
-    lane, wanted, at = _lane(first, 0, TILE), kept < space[0], offsets(kept, kept_axes, TILE.offset)
+    kept, _, first, _ = _locate(space, TILE)
+    lane, mask, at = _lane(first, 0, TILE), kept < space[0], offsets(kept, kept_axes, TILE.offset)
     values, inside = _load(input, kept, lane, space, axes, 0, TILE)
     result = _full(0, tl.float32, TILE)
     if ties is not None:
-        share = _per_kept(slopes, at, wanted, TILE) / _per_kept(ties, at, wanted, TILE)
-        result += share * (values == _per_kept(centres, at, wanted, TILE)).to(tl.float32)
-    elif slopes is not None:
-        slope = _per_kept(slopes, at, wanted, TILE) * (2 / divisors[0])
-        result += slope * (values - _per_kept(centres, at, wanted, TILE))
-    if levels is not None:
-        result += _per_kept(levels, at, wanted, TILE) / divisors[1]
-    tl.store(output + _grid(kept, lane, out_axes, TILE.write, TILE), result, inside)
+        share = _per_kept(gradients, at, mask, TILE) / _per_kept(ties, at, mask, TILE)
+        result += share * (values == _per_kept(centres, at, mask, TILE)).to(tl.float32)
+    elif gradients is not None:
+        slope = _per_kept(gradients, at, mask, TILE) * (2 / divisors[0])
+        result += slope * (values - _per_kept(centres, at, mask, TILE))
+    if of_means is not None:
+        result += _per_kept(of_means, at, mask, TILE) / divisors[1]
+    tl.store(output + _tile_offsets(kept, lane, out_axes, TILE.write, TILE), result, inside)
 
 
 @triton.jit
-def _place(space, TILE: tl.constexpr):
+def _locate(space, TILE: tl.constexpr):
     """This program's kept indices, and its split. Neighbours in memory run together."""
     program, kept_tiles = tl.program_id(0).to(TILE.index), tiles_over(space[0], TILE.kept)
     if not TILE.is_split:
@@ -210,7 +210,7 @@ def _place(space, TILE: tl.constexpr):
 
 @triton.jit
 def _steps(first, end, TILE: tl.constexpr):
-    """In whole unrolled rounds, whose loads are all in flight together."""
+    """The number of steps, in whole unrolled rounds, whose loads are all in flight together."""
     rounds = tl.cdiv(end - first, TILE.reduced * TILE.unroll).to(tl.int32) if TILE.loops else 1
     return rounds * TILE.unroll
 
@@ -227,7 +227,7 @@ def _result_offsets(kept, split, out_axes, split_stride, TILE: tl.constexpr):
 
 
 @triton.jit
-def _grid(kept, lane, axes, VECTOR: tl.constexpr, TILE: tl.constexpr):
+def _tile_offsets(kept, lane, axes, VECTOR: tl.constexpr, TILE: tl.constexpr):
     kept = offsets(kept, axes[0], TILE.offset, VECTOR, INNER=TILE.axis == 0)
     lane = offsets(lane, axes[1], TILE.offset, VECTOR, INNER=TILE.axis == 1)
     return tl.expand_dims(kept, TILE.axis) + tl.expand_dims(lane, 1 - TILE.axis)
@@ -235,28 +235,27 @@ def _grid(kept, lane, axes, VECTOR: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _load(input, kept, lane, space, axes, outside, TILE: tl.constexpr):
-    inside = tl.expand_dims(kept < space[0], TILE.axis) & tl.expand_dims(
-        lane < space[1], 1 - TILE.axis
-    )
-    values = tl.load(input + _grid(kept, lane, axes, TILE.read, TILE), inside, outside)
+    inside = tl.expand_dims(kept < space[0], TILE.axis)
+    inside &= tl.expand_dims(lane < space[1], 1 - TILE.axis)
+    values = tl.load(input + _tile_offsets(kept, lane, axes, TILE.read, TILE), inside, outside)
     return values.to(tl.float32), inside
 
 
 @triton.jit
-def _load_ranked(input, kept, lane, space, axes, OP: tl.constexpr, TILE: tl.constexpr):
+def _load_signed(input, kept, lane, space, axes, OP: tl.constexpr, TILE: tl.constexpr):
     LAST: tl.constexpr = float("inf") if OP == "min" else float("-inf")
-    return _ranked(_load(input, kept, lane, space, axes, LAST, TILE)[0], OP)
+    return _signed(_load(input, kept, lane, space, axes, LAST, TILE)[0], OP)
 
 
 @triton.jit
-def _ranked(values, OP: tl.constexpr):
+def _signed(values, OP: tl.constexpr):
     """A minimum is the maximum of the negatives."""
     return values * -1.0 if OP == "min" else values
 
 
 @triton.jit
-def _per_kept(pointer, at, wanted, TILE: tl.constexpr):
-    return tl.expand_dims(tl.load(pointer + at, wanted).to(tl.float32), TILE.axis)
+def _per_kept(pointer, at, mask, TILE: tl.constexpr):
+    return tl.expand_dims(tl.load(pointer + at, mask).to(tl.float32), TILE.axis)
 
 
 @triton.jit
@@ -265,7 +264,7 @@ def _full(value, DTYPE: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _greatest(lanes, TILE: tl.constexpr):
-    """Triton's own maximum skips NaN."""
+def _max_with_nan(lanes, TILE: tl.constexpr):
+    """`tl.max` skips NaN."""
     has_nan = tl.max((lanes != lanes).to(tl.int32), TILE.axis) > 0
     return tl.where(has_nan, float("nan"), tl.max(lanes, TILE.axis))

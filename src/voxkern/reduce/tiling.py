@@ -14,13 +14,13 @@ _WARP_ELEMENTS = 256  # one 16-bit vector a thread, so that combining lanes cost
 _ROUND_STEPS = 4
 _WARPS_PER_SM = 32  # with a round each in flight, these hide DRAM's latency
 _SMALL = 2**25  # elements. Up to here, a second pass is a large part of the time.
-_PASS_ROUNDS = 6  # wait for DRAM as long as one more pass takes
+_PASS_ROUNDS = 6  # this many rounds wait for DRAM as long as one more pass takes
 _FEW_SPLITS = 32
 _LINE_BYTES = 128
 
 
-class Source(NamedTuple):
-    """What a pass reads: the input, or the splits that the pass before it left."""
+class PassInput(NamedTuple):
+    """What a pass reads: the input, or the previous pass's partial results."""
 
     layout: TensorMeta
     kept: list[Axis]
@@ -28,13 +28,13 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class ReduceTile:
     kept: int
     reduced: int
-    axis: int  # the reduced one. A warp spreads along the last, where memory is contiguous.
+    axis: int  # the reduced one. A warp lies along axis 1, where memory is contiguous.
     unroll: int  # steps in one round
     loops: bool  # over several rounds
-    is_split: bool  # into several splits
+    is_split: bool  # a further pass reduces the splits' partial results
     read: int  # elements in one access
     write: int
     index: tl.dtype
@@ -49,42 +49,44 @@ class Tile:
         return (self.kept, self.reduced) if self.axis else (self.reduced, self.kept)
 
 
-class Tiling(NamedTuple):
-    tile: Tile
+class ReduceTiling(NamedTuple):
+    tile: ReduceTile
     warps: int
     split_length: int
     splits: int
 
 
-def sparing_passes(source: Source, gpu: GpuSpec, max_steps: int) -> Tiling:
-    """For the first pass. A small input is cut into few splits, or none."""
+def first_pass(source: PassInput, gpu: GpuSpec, max_steps: int) -> ReduceTiling:
+    """The first pass of any op but a variance. A small input gets few splits, or none."""
     small = extent(source.kept) * extent(source.reduced) <= _SMALL
-    tiling = stepping(source, gpu, max_steps, small=small)
+    tiling = _looping(source, gpu, max_steps, small=small)
     if small and tiling.splits > _FEW_SPLITS and not tiling.tile.axis:  # narrow tiles need fewer
         line = _LINE_BYTES // source.layout.dtype.itemsize
-        return stepping(source, gpu, max_steps, line, small=True)
+        return _looping(source, gpu, max_steps, line, small=True)
     return tiling
 
 
-def for_variance(source: Source, gpu: GpuSpec, max_steps: int, widest: int | None) -> Tiling:
-    """For the first pass. Short splits keep more digits where a lane's pivot is an outlier."""
-    tiling = stepping(source, gpu, max_steps, widest)
+def variance_pass(
+    source: PassInput, gpu: GpuSpec, max_steps: int, widest: int | None
+) -> ReduceTiling:
+    """A variance's first pass. Short splits keep more digits if a lane's pivot is an outlier."""
+    tiling = _looping(source, gpu, max_steps, widest)
     if tiling.warps == 8 and source.layout.dtype.itemsize == 2:
         # Combining lanes outweighs loading 16-bit rows, so use few lanes where rows fill the GPU.
-        narrow = stepping(source, gpu, max_steps, long_row_warps=2)
+        narrow = _looping(source, gpu, max_steps, long_row_warps=2)
         return tiling if narrow.tile.is_split else narrow
     return tiling
 
 
-def stepping(
-    source: Source,
+def _looping(
+    source: PassInput,
     gpu: GpuSpec,
     max_steps: int,
     widest: int | None = None,
     small: bool = False,
     long_row_warps: int = 8,
-) -> Tiling:
-    """For the first pass. It is split only to fill the GPU, or to keep a lane's sum short."""
+) -> ReduceTiling:
+    """A pass that loops over its input, split only to fill the GPU or keep a lane's sum short."""
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
     long_rows = axis and read > 1 and reduced >= 8 * _WARP_ELEMENTS * _ROUND_STEPS
@@ -109,20 +111,19 @@ def stepping(
     return _tiling(source, elements // length, length, warps, unroll, rounds)
 
 
-def single_step(source: Source) -> Tiling:
-    """For later passes, which have little to read, and for the gradient."""
+def single_step(source: PassInput) -> ReduceTiling:
+    """A pass with no loop: for later passes, which have little to read, and for the gradient."""
     elements, (axis, _) = 2048, _orient(source)
     min_kept = 1 if axis else min(next_power_of_two(extent(source.kept)), 8)
     length = min(next_power_of_two(extent(source.reduced)), elements // min_kept)
     return _tiling(source, elements // length, length, warps=4)
 
 
-def _orient(source: Source) -> tuple[int, int]:
+def _orient(source: PassInput) -> tuple[int, int]:
     """The tile's reduced axis, and the elements in one load."""
     layout, kept, reduced = source
-    kept_stride, reduced_stride = (
-        merged(axes)[0].stride or layout.span for axes in (kept, reduced)
-    )
+    kept_stride = merged(kept)[0].stride or layout.span
+    reduced_stride = merged(reduced)[0].stride or layout.span
     along_rows = vector_width(layout, reduced, kept)
     # A short row that is no vector is better summed within a thread than across a warp.
     worth_a_warp = extent(reduced) > 8 or along_rows == extent(reduced)
@@ -132,13 +133,13 @@ def _orient(source: Source) -> tuple[int, int]:
 
 
 def _tiling(
-    source: Source, width: int, length: int, warps: int, unroll: int = 1, rounds: int = 1
-) -> Tiling:
+    source: PassInput, width: int, length: int, warps: int, unroll: int = 1, rounds: int = 1
+) -> ReduceTiling:
     kept, reduced = extent(source.kept), extent(source.reduced)
     axis, read = _orient(source)
     split_length = rounds * unroll * length
     splits = ceil_div(reduced, split_length)
-    tile = Tile(
+    tile = ReduceTile(
         width,
         length,
         axis,
@@ -150,4 +151,4 @@ def _tiling(
         index=index_type(kept + width, reduced + split_length),
         offset=index_type(source.layout.span, kept * reduced),
     )
-    return Tiling(tile, warps, split_length, splits)
+    return ReduceTiling(tile, warps, split_length, splits)

@@ -16,7 +16,7 @@ _TILE_ELEMENTS = 1024  # one 16-bit vector for each thread and tap
 
 
 def plan(input: TensorMeta, output: TensorMeta, method: Linear | Average) -> LaunchPlan:
-    """Both are 5D. The output is dense and channels-last."""
+    """Input and output are 5D. The output is dense and channels-last."""
     if isinstance(method, Linear):
         arguments = method._asdict() | constants(TAPS=method.taps)
         return _plan(portable.interpolate, input, output, arguments)
@@ -26,8 +26,8 @@ def plan(input: TensorMeta, output: TensorMeta, method: Linear | Average) -> Lau
 
 
 def plan_linear_gradient(gradient: TensorMeta, result: TensorMeta, method: Linear) -> LaunchPlan:
-    """One axis at a time, which takes the sum of their taps and not their product. The volume
-    shrinks with each pass, so all of them read less than twice the gradient.
+    """One pass for each axis, which costs the sum of the axes' taps and not their product. The
+    volume shrinks with each pass, so together they read less than twice the gradient.
     """
     axes = [axis for axis, taps in enumerate(method.taps) if taps > 1] or [0]
     plan = LaunchPlan("triton", gradient)
@@ -44,7 +44,7 @@ def plan_linear_gradient(gradient: TensorMeta, result: TensorMeta, method: Linea
         arguments = {"step": step, "start": start, "rate": 1 / step if step else 0.0}
         arguments |= {"reach": min(math.ceil(2 / step) + 2, count) if step else count}
         arguments |= {"size": target.layout.shape[2 + axis]} | constants(AXIS=axis)
-        part = _plan(portable.interpolate_back, source.layout, target.layout, arguments)
+        part = _plan(portable.interpolate_backward, source.layout, target.layout, arguments)
         plan.add(part.steps[0][0], target, source)
         plan.kernel, source = part.kernel, target
     return plan
@@ -53,7 +53,7 @@ def plan_linear_gradient(gradient: TensorMeta, result: TensorMeta, method: Linea
 def plan_average_gradient(
     gradient: TensorMeta, result: TensorMeta, method: Average, adds: bool
 ) -> LaunchPlan:
-    """Its second input lies as the result does, and is None unless it `adds` that."""
+    """The plan's second input is None, or with `adds` a gradient laid out as the result is."""
     arguments = {"size": result.shape[2:], "padding": method.padding} | constants(
         TAPS=method.size,
         STRIDE=method.stride,
@@ -61,7 +61,7 @@ def plan_average_gradient(
         COUNTS_PADDING=int(method.counts_padding),
     )
     added = result if adds else None
-    return _plan(portable.average_pool_back, gradient, result, arguments, added)
+    return _plan(portable.average_pool_backward, gradient, result, arguments, added)
 
 
 def _plan(

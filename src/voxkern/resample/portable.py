@@ -33,7 +33,7 @@ def interpolate(
         for axis in tl.static_range(3):
             at = position[axis]
             if TAPS[axis] == 2:
-                at, share = _between(at, steps[axis], starts[axis], in_size[axis])
+                at, share = _neighbours(at, steps[axis], starts[axis], in_size[axis])
                 upper = _tap_on(axis, tap, TAPS)
                 weight *= tl.where(upper == 1, share, 1 - share)
                 at = tl.minimum(at + upper, in_size[axis] - 1)
@@ -43,7 +43,7 @@ def interpolate(
 
 
 @triton.jit
-def interpolate_back(
+def interpolate_backward(
     output,
     input,  # the gradient, of the output's size on all axes but AXIS
     pixels,
@@ -60,7 +60,7 @@ def interpolate_back(
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """Each pixel gathers from those that read it, so it needs no atomics."""
+    """Each input pixel gathers from the output pixels that read it, so no atomics are needed."""
     pixel, channel, image, position = _locate(pixels, channels, out_size, TILE, INDEX)
     input += image * strides[0] + channel * strides[1]
     for axis in tl.static_range(3):
@@ -72,7 +72,7 @@ def interpolate_back(
     sums = tl.zeros(TILE, tl.float32)
     for turn in range(reach):
         at = first + turn
-        lower, share = _between(at, step, start, size)
+        lower, share = _neighbours(at, step, start, size)
         upper = tl.minimum(lower + 1, size - 1)
         weight = tl.where(lower == own, 1 - share, 0.0) + tl.where(upper == own, share, 0.0)
         reads = (at < in_size[AXIS]) & ((lower == own) | (upper == own))
@@ -81,7 +81,7 @@ def interpolate_back(
 
 
 @triton.jit
-def _between(at, step, start, size):
+def _neighbours(at, step, start, size):
     """The lower of the two inputs that an output reads, and the upper one's share."""
     place = tl.maximum(at.to(tl.float32) * step + start, 0.0)
     lower = tl.minimum(place.to(at.dtype), size - 1)
@@ -110,7 +110,7 @@ def average_pool(
     origin, count = (), 1
     for axis in tl.static_range(3):
         first = position[axis] * stride[axis] - padding[axis]
-        count *= _counted(first, TAPS[axis], in_size[axis], padding[axis] * COUNTS_PADDING)
+        count *= _count(first, TAPS[axis], in_size[axis], padding[axis] * COUNTS_PADDING)
         origin += (first,)
     sums = tl.zeros(TILE, tl.float32)
     for tap in tl.static_range(TAPS[0] * TAPS[1] * TAPS[2]):
@@ -124,7 +124,7 @@ def average_pool(
 
 
 @triton.jit
-def average_pool_back(
+def average_pool_backward(
     output,
     input,  # the gradient
     added,  # laid out like the output
@@ -154,7 +154,7 @@ def average_pool_back(
             at = (position[axis] + padding[axis]) // STRIDE[axis] - _tap_on(axis, reader, READERS)
             first = at * STRIDE[axis] - padding[axis]
             reads &= (at >= 0) & (at < in_size[axis]) & (position[axis] - first < TAPS[axis])
-            count *= _counted(first, TAPS[axis], size[axis], padding[axis] * COUNTS_PADDING)
+            count *= _count(first, TAPS[axis], size[axis], padding[axis] * COUNTS_PADDING)
             offset += at * strides[2 + axis]
         share = 1 / tl.where(reads, count, 1).to(tl.float32)
         sums += tl.load(input + offset, exists & reads, 0.0).to(tl.float32) * share
@@ -162,8 +162,8 @@ def average_pool_back(
 
 
 @triton.jit
-def _counted(first, taps, size, margin):
-    """Of a window's pixels along one axis, those that its average divides by."""
+def _count(first, taps, size, margin):
+    """How many of a window's pixels along one axis its average divides by."""
     return tl.minimum(first + taps, size + margin) - tl.maximum(first, -margin)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-MAX_TAPS = 128  # of an average: the kernel's loops are unrolled
+MAX_TAPS = 128  # in an average's window, because the kernel's loops are unrolled
 
 
 class Linear(NamedTuple):
@@ -20,7 +20,7 @@ class Linear(NamedTuple):
         factors: Sequence[float] | None,
         align_corners: bool,
     ) -> Self:
-        """As `F.interpolate` has it, for one to three axes. Without factors, the sizes decide."""
+        """The mapping of `F.interpolate`, for 1 to 3 axes. Without factors, the sizes decide."""
         if align_corners:
             steps = [(a - 1) / (b - 1) if b > 1 else 0.0 for a, b in zip(old, new, strict=True)]
         else:
@@ -31,7 +31,7 @@ class Linear(NamedTuple):
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """2, or 1 on an axis that stays as it is."""
+        """Inputs read along each axis: 2, or 1 on an axis that is not resized."""
         return tuple([1 if axis == (1, 0) else 2 for axis in zip(*self, strict=True)])
 
 

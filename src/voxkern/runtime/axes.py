@@ -15,7 +15,7 @@ class Axis(NamedTuple):
     size: int
     stride: int
     border: tuple[int, int] = (0, 0)  # the positions at each end of `size` that repeat the edge
-    flipped: bool = False  # walked from its end. It then has no border.
+    flipped: bool = False  # walked from its end. A flipped axis has no border.
 
 
 def axes_of(layout: TensorMeta, dims: Iterable[int]) -> list[Axis]:
@@ -23,7 +23,7 @@ def axes_of(layout: TensorMeta, dims: Iterable[int]) -> list[Axis]:
 
 
 def memory_order(layout: TensorMeta, dims: Iterable[int]) -> list[int]:
-    """Innermost first, without unit axes. Expanded axes come last."""
+    """Sort `dims` innermost first, and drop unit axes. Expanded axes come last."""
     longer = [dim for dim in dims if layout.shape[dim] > 1]
     return sorted(longer, key=lambda dim: (layout.strides[dim] or math.inf, -dim))
 
@@ -33,7 +33,7 @@ def extent(axes: Iterable[Axis]) -> int:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """As few axes, but at least one, that visit the same offsets. Both run innermost first."""
+    """The fewest axes, but at least one, that visit the same offsets. All go innermost first."""
     result: list[Axis] = []
     for axis in axes:
         last = result[-1] if result else None

@@ -17,7 +17,7 @@ STEERS_BY_FALSE_CONTIGUITY = tl.constexpr(
 
 @triton.jit
 def tiles_over(count, size):
-    """Of a count of 1 or more. `tl.cdiv` would overflow just below 2**31."""
+    """ceil(count / size) for a count of 1 or more. `tl.cdiv` would overflow just below 2**31."""
     return (count - 1) // size + 1
 
 
@@ -37,8 +37,8 @@ def split(index, divisor):
 def offsets(
     index, axes, OFFSET: tl.constexpr, VECTOR: tl.constexpr = 1, INNER: tl.constexpr = False
 ):
-    """An axis is a divisor, a stride and a count of more values. A flipped one has its last
-    index, and one with a border has the border's width before that.
+    """Offsets of flat indices. An axis is a divisor, a stride, and a count of further values: a
+    flipped axis has its last index, and one with a border has the border's width before that.
 
     The caller promises that offsets are multiples of VECTOR or, along a tile's INNER side, come in
     aligned runs of VECTOR. The compiler learns no more of the strides, so new ones need no compile.

@@ -9,19 +9,19 @@ from typing import NamedTuple, Self
 
 class Run(NamedTuple):
     size: int
-    stride: int  # 0 repeats
+    stride: int  # 0 repeats one element
 
 
 class Step(NamedTuple):
-    """A run, told in the digits of an offset."""
+    """A run that advances one digit of an offset by `distance`: see `Strided.in_digits`."""
 
     size: int
-    digit: int | None  # None repeats
+    digit: int | None  # None repeats one element
     distance: int
 
 
 class Strided(NamedTuple):
-    axes: tuple[tuple[Run, ...], ...]  # the runs of each, innermost first. A unit axis has none.
+    axes: tuple[tuple[Run, ...], ...]  # each axis's runs, innermost first. A unit axis has none.
     offset: int = 0
 
     @classmethod
@@ -48,14 +48,14 @@ class Strided(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether a tensor's strides can say the same."""
+        """Whether ordinary strides can express this view."""
         return all(len(axis) <= 1 for axis in self.axes)
 
     def picked(self, order: Iterable[int]) -> "Strided":
         return self._replace(axes=tuple([self.axes[axis] for axis in order]))
 
     def through(self, source: "Strided") -> "Strided | None":
-        """These offsets count the source's elements in order. The result has the source's offsets.
+        """Compose views: this one indexes `source`'s elements in order, the result its memory.
 
         None where a run would cross from one of the source's into the next at an odd place.
         """
@@ -70,7 +70,7 @@ class Strided(NamedTuple):
     def from_digits(
         cls, axes: Sequence[Sequence[Step]], starts: Sequence[int], strides: Sequence[int]
     ) -> Self:
-        """What `in_digits` found, with a new stride for each digit."""
+        """Build a view from the result of `in_digits`, with a new stride for each digit."""
 
         def run_of(step: Step) -> Run:
             return Run(step.size, 0 if step.digit is None else step.distance * strides[step.digit])
@@ -121,7 +121,7 @@ def inner_repeats(strided: Strided) -> list[int]:
 
 
 def without_repeats(strided: Strided, counts: Sequence[int]) -> Strided:
-    """Each count is 1, or that of `inner_repeats`."""
+    """Drop the repeats of each axis whose count is that of `inner_repeats`, and not 1."""
     axes = zip(strided.axes, counts, strict=True)
     return strided._replace(axes=tuple([runs[count > 1 :] for runs, count in axes]))
 
