@@ -140,10 +140,10 @@ def prediction():
     layers = nn.Conv3d(2, 8, 3), nn.Upsample(None, 2, "trilinear"), nn.Tanh(), nn.AvgPool3d(3, 2, 1)
     resampling = nn.Sequential(*layers).to(DEVICE)
     layers = nn.Conv3d(64, 64, 1), nn.ReLU(), nn.Conv3d(64, 128, 3, 1, 1), nn.GroupNorm(8, 128)
-    measuring = nn.Sequential(*layers).to(DEVICE, torch.bfloat16)
+    normalizing = nn.Sequential(*layers).to(DEVICE, torch.bfloat16)
     return [
         voxkern.accelerate(resampling)(randn(2, 2, 5, 6, 7)),
-        voxkern.accelerate(measuring)(randn(1, 64, 16, 64, 64).to(torch.bfloat16)),
+        voxkern.accelerate(normalizing)(randn(1, 64, 16, 64, 64).to(torch.bfloat16)),
     ]
 
 

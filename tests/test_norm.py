@@ -58,15 +58,15 @@ def assert_accurate(name, **options):
     return result
 
 
-def own_arguments(name, channels, dtype=F32, *, tracked=True, measured=True, groups=2):
+def own_arguments(name, channels, dtype=F32, *, tracked=True, training=True, groups=2):
     running = {"running_mean": None, "running_var": None}
     if tracked:
         mean, variance = randn(channels), randn(channels).abs() + 0.5
         running = {"running_mean": mean.to(dtype), "running_var": variance.to(dtype)}
     return {
         "group_norm": {"num_groups": groups},
-        "instance_norm": running | {"use_input_stats": measured},
-        "batch_norm": running | {"training": measured, "momentum": 0.25},
+        "instance_norm": running | {"use_input_stats": training},
+        "batch_norm": running | {"training": training, "momentum": 0.25},
         "rms_norm": {},
     }[name]
 
@@ -84,10 +84,10 @@ def test_random_calls(seed, name):
     size = [draw.choice([3, 4, 7] if DEVICE == "cpu" else [3, 16, 37]) for _ in range(rank - 2)]
     input = (randn(3 if size else 9, channels, *size) * 3 + 1).to(dtype)
     last = rank >= 4 and draw.random() < 0.6
-    measured = draw.random() < 0.7
-    tracked = not measured or draw.random() < 0.5
+    training = draw.random() < 0.7
+    tracked = not training or draw.random() < 0.5
     options = own_arguments(
-        name, channels, dtype, tracked=tracked, measured=measured, groups=groups
+        name, channels, dtype, tracked=tracked, training=training, groups=groups
     )
     if name == "rms_norm" and not last:
         options["dim"] = draw.randrange(-rank, rank)
@@ -221,8 +221,8 @@ def test_gradients_of_random_calls(seed, name):
     affine = [
         scattered(randn(channels, dtype=dtype), draw) for _ in range(draw.choice([0, 1, 2, 2]))
     ]
-    measured = draw.random() < 0.7
-    options = own_arguments(name, channels, dtype, measured=measured, groups=groups)
+    training = draw.random() < 0.7
+    options = own_arguments(name, channels, dtype, training=training, groups=groups)
     activation = draw.choice(ACTIVATIONS)
     assert_gradients_accurate(name, [input, *affine], gradient, activation=activation, **options)
 
@@ -264,15 +264,15 @@ def gradients(op, operands, options, order=2):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("measured", [True, False])
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_gradients(compiled, measured, name):
+def test_gradients(compiled, training, name):
     torch.compiler.reset()
     operands = [t.requires_grad_() for t in (channels_last(randn(2, 4, 3, 5)), randn(4), randn(4))]
-    options, op = own_arguments(name, 4, measured=measured), getattr(voxkern, name)
+    options, op = own_arguments(name, 4, training=training), getattr(voxkern, name)
     stock, order = converted(options, torch.clone), 1 if compiled else 2
     if compiled:
-        op = torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=measured)
+        op = torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=training)
     with voxkern.backend("triton"):
         got = gradients(op, operands, options, order)
     wanted = gradients(lambda *a, **k: pytorch(name, *a, **k), operands, stock, order)
@@ -281,12 +281,12 @@ def test_gradients(compiled, measured, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("measured", [True, False])
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton")])
 @pytest.mark.parametrize("saving", ["checkpoint", "hooks"])
-def test_backward_under_another_backend(saving, backends, measured, name):
+def test_backward_under_another_backend(saving, backends, training, name):
     operands = [t.requires_grad_() for t in (randn(2, 4, 3, 5), randn(4), randn(4))]
-    options = own_arguments(name, 4, measured=measured)
+    options = own_arguments(name, 4, training=training)
     wanted = gradients(lambda *a, **k: pytorch(name, *a, **k), operands, options, order=1)
 
     def loss(input, weight, bias):

@@ -107,7 +107,7 @@ def nan_at_each_tap():
     return input.view(1, 10, 2, 2, 2), 2
 
 
-def shared_peak():
+def shared_maximum():
     input = randn(2, 4, 9, 9, 9)
     input[:, :, 3, 3, 3] = 10
     return input, 3, 2, 1
@@ -115,7 +115,7 @@ def shared_peak():
 
 EDGE_CASES = {
     "NaN at each tap": nan_at_each_tap,
-    "shared peak": shared_peak,
+    "shared maximum": shared_maximum,
     "all -inf": lambda: (torch.full((1, 2, 4, 5, 6), -INF, device=DEVICE), 3, 2, 1),
     "ceil drops the last window": lambda: (randn(1, 1, 4, 6, 7), 1, 2, 0, 1, True),
     "only padding": lambda: (

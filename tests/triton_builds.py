@@ -122,9 +122,9 @@ def plans(device):
     for last in (False, True):
         yield "pass", pointwise.plan(every_formula(last))
     yield "shuffle", select(CAUSAL._replace(shuffle=(2, 2, 2), gain=CAUSAL.bias), device, "triton")
-    measuring = select(CAUSAL._replace(grouping=Grouping(32)), H100, "hopper")
-    del measuring.steps[0]  # the convolution is no Triton kernel
-    yield "partials", measuring
+    with_statistics = select(CAUSAL._replace(grouping=Grouping(32)), H100, "hopper")
+    del with_statistics.steps[0]  # the convolution is no Triton kernel
+    yield "partials", with_statistics
     yield "cat", select(JOINED, device, "triton")
     small, large = (TensorMeta.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
     linear, average = Linear((0.5,) * 3, (-0.25,) * 3), Average((3,) * 3, (2,) * 3, (1,) * 3, False)

@@ -225,8 +225,9 @@ def _fake(input: Tensor, request: Request, needs_gradient: bool) -> list[Tensor]
 )
 def _forward(input: Tensor, request: Request, needs_gradient: bool) -> list[Tensor]:
     plan = _cached_plan(cache_key(input), request, input.device)
-    backward = "torch" if request.op in ("sum", "mean") else "triton"
-    trace.note(request.op, plan, input, backward=backward * needs_gradient)
+    if trace.is_listening():
+        backward = "torch" if request.op in ("sum", "mean") else "triton"
+        trace.note(request.op, plan, input, backward=backward * needs_gradient)
     return plan(input)
 
 
