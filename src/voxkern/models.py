@@ -1,7 +1,7 @@
-"""Opens the models that commit 9d9e7a3 pickled. They name modules within this one.
+"""Opens the models that commit 9d9e7a3 pickled, whose pickles name submodules of this module.
 
 Their layers hold an object in place of a method, and the model has a hook and two helpers. Pickle
-sets those after our code has last seen a module, so they go at its first use.
+sets those attributes after our code has run, so they are removed at the model's first use.
 """
 
 import sys
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from voxkern.capture.accelerate import MIGRATIONS, accelerate
+from voxkern.runtime import torch_internals as internals
 
 
 class _OldMethod:
@@ -46,7 +47,7 @@ def _old_scriptable(model: nn.Module) -> nn.Module:
 
 
 def _old_replica(module: nn.Module) -> Any:
-    return accelerate(module)._replicate_for_data_parallel()
+    return internals.replica_of(accelerate(module))
 
 
 def _remove_old_parts(module: nn.Module) -> None:

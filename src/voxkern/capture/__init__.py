@@ -1,1 +1,1 @@
-"""How a model's code becomes a graph, and how `accelerate` gets between a model and its caller."""
+"""Turning a model's calls into a graph: `accelerate`, `explain` and the torch.compile backend."""

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from voxkern.capture import attach
 from voxkern.capture.other_backends import OurConvolutions
 from voxkern.capture.outermost import call_without_gradients, tensors_in, thread
 from voxkern.capture.training import call_with_gradients
+from voxkern.runtime import torch_internals as internals
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _ENTRIES = "forward", "encode", "decode"
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _NORMS = nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm
-# PyTorch's own modules that are worth a call of their own.
+# PyTorch's own modules that are worth wrapping, as a program may call them directly.
 _LAYERS = *_CONVOLUTIONS, *_NORMS, nn.MaxPool3d, nn.Sequential
 
-# `voxkern.models` adds one, when an old pickle has it imported.
+# Upgrades for modules from old pickles. Loading one imports `voxkern.models`, which adds to this.
 MIGRATIONS: list[Callable[[nn.Module], None]] = []
 
 
@@ -74,8 +74,8 @@ class _Mark(NamedTuple):
         return self
 
     def __reduce__(self) -> Any:
-        """Another process must wrap the class too. So it accelerates an empty instance of it, and
-        takes that one's mark: the pickle then names nothing of ours but `voxkern.accelerate`.
+        """The process that unpickles a model must wrap its class too. So it accelerates an empty
+        instance and takes that one's mark. The pickle names nothing of ours but `accelerate`.
         """
         kind = next(base for base in self.kind.__mro__ if "<locals>" not in base.__qualname__)
         empty = _Pickled(copyreg._reconstructor, (kind, object, None))  # type: ignore[attr-defined]
@@ -83,7 +83,7 @@ class _Mark(NamedTuple):
 
 
 class _Pickled:
-    """It is unpickled as the result of a call."""
+    """An object that is unpickled as the result of `function(*arguments)`."""
 
     def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
         self._call = function, arguments
@@ -98,25 +98,22 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return stock(module, *args, **kwargs)
         with OurConvolutions():
             return stock(module, *args, **kwargs)
-    if thread.stock or torch._C._is_tracing() or is_fx_symbolic_tracing():
+    if thread.stock or internals.is_jit_tracing() or internals.is_fx_tracing():
         return stock(module, *args, **kwargs)
     if _needs_gradients(module, args, kwargs):
         return call_with_gradients(stock, module, args, kwargs)
     return call_without_gradients(stock, module, args, kwargs)
 
 
+@internals.constant_for_dynamo  # if Dynamo traced it, some versions would claim to be exporting
 def _wants_stock_calls() -> bool:
     return thread.capturing is not None or torch.compiler.is_exporting()
-
-
-# Dynamo then runs it, and does not trace it: some versions would say that they are exporting.
-_wants_stock_calls._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _needs_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
     if not torch.is_grad_enabled():
         return False
-    # A DataParallel replica holds its weights as plain attributes, out of sight.
+    # A DataParallel replica holds its weights as plain attributes, which `parameters` misses.
     return (
         any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
         or any(parameter.requires_grad for parameter in module.parameters())

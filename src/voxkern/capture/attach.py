@@ -1,4 +1,4 @@
-"""Getting between a module and its callers.
+"""Intercepting the calls of a module's methods.
 
 Hooks would miss `encode` and `decode`. A method set on the instance would make a cycle, which keeps
 the weights alive after `del`, and would follow the original through `copy.copy`. So a method is
@@ -14,7 +14,7 @@ from typing import Any
 
 MARK = "_voxkern"
 
-# It takes the stock function, the module, and the call's arguments and keywords.
+# A handler takes the original method, the module, and the call's arguments and keywords.
 Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _wrappers: weakref.WeakSet[FunctionType] = weakref.WeakSet()
@@ -45,8 +45,8 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
 
 
 def _source(stock: FunctionType) -> str:
-    """With the stock parameters. `torch.fx` edits the code object to take each of them by
-    position, and then passes a proxy for `*args` or `**kwargs`, which stands for none.
+    """The source of a wrapper with the same parameters as `stock`. `torch.fx` edits the code object
+    to take each by position, and passes a proxy for `*args` or `**kwargs`, which means empty.
     """
     signature = inspect.signature(FunctionType(stock.__code__, {}, closure=stock.__closure__))
     positional, named = "", ""

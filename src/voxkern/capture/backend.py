@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="voxkern")`: our rules, and then Inductor for the rest."""
+"""`torch.compile(model, backend="voxkern")`: our fusion rules, and then Inductor for the rest."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.lowering import constrain_to_fake_tensors, make_fallback
 
 import voxkern.capture.polyfills  # noqa: F401
 from voxkern.capture.calls.translation import Unknown
@@ -14,14 +13,15 @@ from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.other_backends import restore_convolutions
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import library
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import beside_hopper
 from voxkern.runtime.precompile import precompiling
 from voxkern.runtime.routing import unsupported_on
 
-# Inductor would declare each as it first meets it. But it then prints the op's operands with all
-# that led to them, which takes exponential time behind a few residual blocks.
+# Inductor would register each of our ops as it first meets it. But it then logs the op's operands
+# with all that led to them, which takes exponential time behind a few residual blocks.
 for _op in library.OPS:
-    make_fallback(_op, constrain_to_fake_tensors, warn=False)
+    internals.make_fallback(_op, internals.constrain_to_fake_tensors, warn=False)
 
 
 def compile_graph(
@@ -31,18 +31,18 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's."""
+    """The backend's entry point. `mode` and `options` are passed on to Inductor."""
     restore_convolutions(module)
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
     if any(not unsupported_on(each.device, beside_hopper()) for each in tensors):
-        with suppress(Unknown):  # Inductor then takes all of it
+        with suppress(Unknown):  # Inductor then compiles the unchanged graph
             rewrite(module)
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor = internals.inductor(mode, options, None)
     with precompiling():
         compiled: Callable[..., Any] = inductor(module, inputs)
     if not any(map(only_passes_metadata, tensors)):
         return compiled
-    # Dynamo has traced what the subclass does, and AOTAutograd would hand it to no op.
+    # Dynamo has traced what the subclass does, so the compiled graph must get plain tensors.
     return lambda *values: compiled(*map(_plain, values))
 
 

@@ -1,4 +1,4 @@
-"""One method under Dynamo: captured whole and run on our ops, or not run at all."""
+"""Running one method under Dynamo: it is captured whole and runs on our ops, or it does not run."""
 
 import builtins
 import gc
@@ -12,11 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.amp import autocast_mode
 from torch.distributions import Distribution
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 import voxkern.capture.polyfills  # noqa: F401
 from voxkern.capture import outermost
@@ -26,31 +22,32 @@ from voxkern.capture.fx.refusals import check_it_runs_as_it_is
 from voxkern.capture.fx.rewrite import rewrite
 from voxkern.capture.placeholder import as_subclass_of
 from voxkern.capture.recomputation import Recomputations
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.precompile import precompiling
 
 _SCOPE = {"__name__": "voxkern_capture", "__builtins__": builtins, "torch": torch}
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
-    "trace_numpy": False,  # which would draw other random numbers
-    "rewrite_assert_with_torch_assert": False,  # which would raise another error
+    "trace_numpy": False,  # tracing NumPy would change its random numbers
+    "rewrite_assert_with_torch_assert": False,  # that would change the error's type
     "optimize_ddp": False,  # our graph has no single backward node to split
     "suppress_errors": False,
-    "recompile_limit": 256,  # our caller chooses when to stop
+    "recompile_limit": 256,  # `training` has a lower limit of its own
 }
 
-_OF_METADATA = "meta", "affine", "applied_operations"  # which `hasattr` could ask for
+_OF_METADATA = "meta", "affine", "applied_operations"  # MONAI's, which `hasattr` may test
 
 _settings_lock = threading.RLock()  # some versions keep Dynamo's settings for the whole process
 _numbers = itertools.count()
 
 
-class _Call(NamedTuple):
-    """While Dynamo looks a graph up, or compiles one."""
+class _CallState(NamedTuple):
+    """The state of a call while Dynamo looks up its graph, or compiles one."""
 
     traced: "Traced"
     before_the_graph: ExitStack
     subclassed: Tensor | None
-    plain: Tensor | None  # that tensor, as the model gets it
+    plain: Tensor | None  # `subclassed` as a plain tensor, which the model gets
     recomputations: Recomputations | None
 
 
@@ -58,11 +55,11 @@ class Traced:
     def __init__(self, method: Callable[..., Any], dynamic: bool | None) -> None:
         # Dynamo keeps its graphs and the sizes that it has seen for each code object.
         code = _call_method.__code__.replace(co_name=f"{method.__name__}_{next(_numbers)}")
-        validates = Distribution._validate_args  # `compile` turns that off for the whole process
+        validates = internals.default_validate_args(Distribution)  # `compile` turns it off for good
         self._compiled = torch.compile(
             FunctionType(code, dict(_SCOPE)), backend=_compile, fullgraph=True, dynamic=dynamic
         )
-        Distribution._validate_args = validates
+        Distribution.set_default_validate_args(validates)
         self._method, self.graphs = method, 0
 
     def __call__(
@@ -73,16 +70,16 @@ class Traced:
         subclassed: Tensor | None,
         recomputations: Recomputations | None,
     ) -> tuple[str, Any]:
-        """Why nothing has run, or else "" and the result. The subclassed argument goes in plain."""
+        """Returns "" and the result, or why nothing ran. `subclassed` goes in as a plain tensor."""
         plain = None if subclassed is None else subclassed.as_subclass(Tensor)
         if plain is not None:
             args = tuple([plain if value is subclassed else value for value in args])
             kwargs = {name: plain if v is subclassed else v for name, v in kwargs.items()}
         with ExitStack() as before:
             before.enter_context(_settings_lock)
-            before.enter_context(torch._dynamo.config.patch(_SETTINGS))
+            before.enter_context(internals.patch_dynamo_config(_SETTINGS))
             before.callback(setattr, outermost.thread, "capturing", None)
-            outermost.thread.capturing = _Call(self, before, subclassed, plain, recomputations)
+            outermost.thread.capturing = _CallState(self, before, subclassed, plain, recomputations)
             try:
                 result = self._compiled(self._method, model, args, kwargs)
             except Exception as error:
@@ -103,15 +100,15 @@ def _call_method(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     check_it_runs_as_it_is(module)
-    graph = _Graph(module)
+    graph = _CapturedGraph(module)
     graph.precompile(inputs)
     outermost.thread.capturing.traced.graphs += 1
     return graph.run
 
 
-class _Graph:
+class _CapturedGraph:
     def __init__(self, module: fx.GraphModule) -> None:
-        codes = TracingContext.get().traced_code
+        codes = internals.tracing_context().traced_code
         self._names = {name for code in codes for name in code.co_names}
         self._strings = {each for code in codes for each in code.co_consts if isinstance(each, str)}
         self._sources = _inputs_behind_each_output(module.graph)
@@ -120,7 +117,7 @@ class _Graph:
         for node in module.graph.nodes:
             node.target = _UNWINDING.get(node.target, node.target)
         module.recompile()
-        _LazyGraphModule.force_recompile(module)  # or its first call would be seen by global hooks
+        _ = module.code  # forces the lazy recompile, or global hooks would see the first call
         names = [getattr(node.target, "__name__", "") for node in module.graph.nodes]
         steps = [name for name in names if name in ("convolve", "normalize", "max_pool")]
         self._form = zlib.crc32(" ".join(steps).encode())
@@ -136,11 +133,11 @@ class _Graph:
             raise
 
     def precompile(self, inputs: Sequence[Any]) -> None:
-        """Both passes on fake tensors. It only saves time, so it may fail, as on data's values."""
+        """Compile both passes' kernels by running on fake tensors. A failure only costs time."""
         with (
             suppress(Exception),
             precompiling(),
-            FakeTensorMode(allow_non_fake_inputs=True) as fakes,
+            internals.FakeTensorMode(allow_non_fake_inputs=True) as fakes,
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             torch.autograd.set_multithreading_enabled(False),
         ):
@@ -162,11 +159,10 @@ class _Graph:
             asks = kind.__name__ in self._names or not self._strings.isdisjoint(_OF_METADATA)
             require(not asks, f"its code may look for a {kind.__name__}")
         before_the_graph.close()
-        outputs: Sequence[Any] = (
-            recomputations.run(self._forward, self._form, *inputs)
-            if recomputations
-            else self._forward(*inputs)
-        )
+        if recomputations:
+            outputs: Sequence[Any] = recomputations.run(self._forward, self._form, *inputs)
+        else:
+            outputs = self._forward(*inputs)
         if subclassed is None:
             return outputs
         given = {position for position, value in enumerate(inputs) if value is plain}
@@ -179,7 +175,7 @@ class _Graph:
 
 
 class _Autocasts(threading.local):
-    """The graph has a call for each end of a `with` block, and an error would skip the second."""
+    """Open autocast blocks. A graph enters and exits them by calls, and an error skips the exit."""
 
     def __init__(self) -> None:
         self.open: list[torch.autocast] = []
@@ -197,8 +193,8 @@ def _exit_autocast(_: None = None) -> None:
 
 
 _UNWINDING: dict[Any, Any] = {
-    autocast_mode._enter_autocast: _enter_autocast,
-    autocast_mode._exit_autocast: _exit_autocast,
+    internals.enter_autocast: _enter_autocast,
+    internals.exit_autocast: _exit_autocast,
 }
 
 

@@ -12,7 +12,7 @@ _LARGE = 2**16  # elements
 
 
 def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed: bool) -> None:
-    """Each convolution, each large op, and each call that needed a hidden tensor."""
+    """Add a row to the trace if the call is a convolution, is large, or read a placeholder."""
     calls, name = trace.recording.calls, getattr(function, "__name__", type(function).__name__)
     flat = [each for value in args for each in (value if type(value) in (list, tuple) else [value])]
     operands = [value for value in flat if isinstance(value, Tensor)]
@@ -20,7 +20,7 @@ def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed:
         return
     convolves = name.startswith("conv") and isinstance(result, Tensor)
     large = _is_plain(result) and max(each.numel() for each in (result, *operands)) >= _LARGE
-    is_view = large and result is not operands[0] and _same_memory(result, operands[0])
+    is_view = large and result is not operands[0] and _same_storage(result, operands[0])
     does_nothing = result is operands[0] and not name.endswith("_")
     if not (convolves or revealed or (large and not is_view and not does_nothing)):
         return
@@ -30,13 +30,12 @@ def note(function: Any, args: Sequence[Any], result: Any, reason: str, revealed:
         name = function.__self__.__name__
     dtype = (result if convolves else operands[0]).dtype
     described = trace.described(dtype, *(operand.shape for operand in operands[:2]))
-    calls.append(
-        trace.Call(name.strip("_"), described, "torch", "", reason, layer=trace.recording.layer)
-    )
+    layer = trace.recording.layer
+    calls.append(trace.Call(name.strip("_"), described, "torch", reason=reason, layer=layer))
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+def _same_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
 
 
 def _is_plain(value: Any) -> bool:

@@ -13,7 +13,7 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Meta:
-    """Hashed by identity, which is quick. `meta_of` gives equal tensors the same one."""
+    """A tensor's metadata, hashed by identity for speed. `meta_of` shares equal ones."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -21,7 +21,7 @@ class Meta:
     device: torch.device
     offset: int
     numel: int
-    # Placeholders that the model has let go of: ordinary ones, and those of inference mode.
+    # Dropped placeholders, kept for reuse: those made outside inference mode, and those made in it.
     spares: tuple[list[Any], list[Any]] = field(default_factory=lambda: ([], []), repr=False)
 
     @property
@@ -30,7 +30,7 @@ class Meta:
 
     @property
     def is_dense(self) -> bool:
-        """In any order of axes: no gaps, and no overlaps."""
+        """Whether the elements have no gaps and no overlaps, in some order of the axes."""
         step = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride != step:
@@ -59,14 +59,14 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
 
 
 def preserved_strides(meta: Meta) -> tuple[int, ...]:
-    """Of `torch.preserve_format`."""
+    """The strides of a copy made with `torch.preserve_format`."""
     return meta.strides if meta.is_dense else _in_order_of(meta.shape, [meta.strides])
 
 
 def pointwise_strides(
     shape: tuple[int, ...], operands: Sequence[Meta], scalars: bool
 ) -> tuple[int, ...]:
-    """As PyTorch's TensorIterator chooses them. `scalars`: there are Python numbers too."""
+    """A pointwise result's strides, by TensorIterator's rule. `scalars`: it takes numbers too."""
     if not scalars and all(operand.shape == shape for operand in operands):
         for channels_last in (False, True)[: 1 + (len(shape) == 4)]:
             if all(operand.layout.is_dense(channels_last=channels_last) for operand in operands):
@@ -82,7 +82,7 @@ def pointwise_strides(
 
 
 def _in_order_of(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """Dense, with the axes sorted by the first operand that tells two of them apart."""
+    """Dense strides, with the axes sorted by the first operand that tells two of them apart."""
 
     def compare(first: int, second: int) -> int:
         for strides in operands:

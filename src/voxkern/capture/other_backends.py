@@ -14,19 +14,18 @@ from voxkern.conv import forward
 from voxkern.conv.arguments import parse_params, parse_transposed_params, working_dtype
 from voxkern.permute.reorder import reordered
 from voxkern.runtime import routing
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.backend import beside_hopper, current_backend
 from voxkern.runtime.builtin import ops
 from voxkern.runtime.tensor_meta import TensorMeta
 
-_NAMES = {
-    getattr(ops, name): name
-    for name in ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
-}
+_CONVOLUTIONS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
+_NAMES = {getattr(ops, name): name for name in _CONVOLUTIONS}
 
 
 class OurConvolutions(TorchFunctionMode):
-    """Dynamo traces it, and keeps `_convolve` whole."""
+    """Sends convolutions to `_convolve`. Dynamo traces the mode, but keeps `_convolve` one node."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -34,20 +33,17 @@ class OurConvolutions(TorchFunctionMode):
         if function in _NAMES and not kwargs and len(args) >= 7 and _register():
             name = _NAMES[function]
             backend = beside_hopper() if "transpose" in name else current_backend()
-            if not (
-                routing.unsupported(*args[:3]) or routing.unsupported_on(args[0].device, backend)
-            ):
+            reason = routing.unsupported(*args[:3])
+            if not (reason or routing.unsupported_on(args[0].device, backend)):
                 return _convolve(name, backend, *args)
         return function(*args, **(kwargs or {}))
 
 
+@internals.constant_for_dynamo
 def _register() -> bool:
-    """As Dynamo meets the first layer: importing it takes a second."""
+    """Runs when Dynamo meets the first layer, since importing Dynamo any earlier costs a second."""
     torch.compiler.allow_in_graph(_convolve)
     return True
-
-
-_register._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
@@ -72,7 +68,7 @@ def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any,
 
 
 def restore_convolutions(module: fx.GraphModule) -> None:
-    """For our own backend, whose rules know PyTorch's functions."""
+    """Turn `_convolve` nodes back into PyTorch's functions, which our own backend translates."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.find_nodes(op="call_function", target=_convolve):

@@ -1,4 +1,4 @@
-"""The outermost call of an accelerated model, which decides how all within it run."""
+"""The outermost call of an accelerated model, which decides how the calls within it run."""
 
 import contextlib
 import functools
@@ -10,30 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from voxkern.capture import patches
 from voxkern.capture.recorder import Recorder
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.routing import is_transformed
 
 
-class _Thread(threading.local):
+class _ModelCallState(threading.local):
     def __init__(self) -> None:
-        self.stock = False  # modules run their own code: a recorder sees it, or nobody may
+        self.stock = False  # within an outermost call, where inner modules run their own code
         self.recorder: Recorder | None = None
         self.capturing: Any = None  # a call that needs gradients, until its graph begins
         self.reason = ""  # why the last call was not recorded or captured
 
 
-_WAITS = (
-    (torch.cuda.Stream, "synchronize"),
-    (torch.cuda.Event, "record"),
-    (torch._C, "_cuda_synchronize"),
-    (torch._C, "_accelerator_synchronizeDevice"),
-)
-
-thread = _Thread()
+thread = _ModelCallState()
 _calling_compiled_code: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _searched: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
@@ -45,9 +37,7 @@ def call_without_gradients(
         return method(model, *args, **kwargs)  # its other parts are outermost calls of their own
     thread.stock, thread.reason = True, unsupported()
     try:
-        if thread.reason:
-            return method(model, *args, **kwargs)
-        with _recording(model):
+        with contextlib.nullcontext() if thread.reason else _recording(model):
             return method(model, *args, **kwargs)
     finally:
         thread.stock, thread.recorder = False, None
@@ -62,31 +52,27 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def has_compiled_part(model: nn.Module) -> bool:
-    """Dynamo cannot take a placeholder.
+    """Whether a submodule is compiled, which rules out recording: Dynamo cannot take placeholders.
 
-    Looking takes as long as several layers do, so a model with no such part is not searched again
-    until `torch.compile` has been called. `_before_compiling` catches what that misses.
+    The search takes as long as several layers do, so a model with no such part is not searched
+    again until `torch.compile` has been called. `_before_compiling` catches what that misses.
     """
-    from torch._dynamo.eval_frame import cached_backends  # slow, so not with `import voxkern`
-
     if model in _calling_compiled_code:
         return True
-    if _searched.get(model) == len(cached_backends):
+    if _searched.get(model) == len(internals.dynamo_backends):
         return False
     parts = itertools.islice(model.modules(), 1, None)  # the first is the model itself
-    if any(part._compiled_call_impl or "_orig_mod" in part._modules for part in parts):
+    if any(map(internals.is_compiled, parts)):
         return True
-    _searched[model] = len(cached_backends)
+    _searched[model] = len(internals.dynamo_backends)
     return False
 
 
 @contextlib.contextmanager
 def _recording(model: nn.Module) -> Iterator[None]:
-    from torch._dynamo.callback import callback_handler
-
     _guard_unseen_calls()
-    if _before_compiling not in callback_handler.start_callbacks:  # `reset` removes it
-        callback_handler.register_start_callback(_before_compiling)
+    if _before_compiling not in internals.dynamo_callbacks.start_callbacks:  # `reset` removes it
+        internals.dynamo_callbacks.register_start_callback(_before_compiling)
     thread.recorder = recorder = Recorder()
     try:
         with recorder:
@@ -101,7 +87,7 @@ def _recording(model: nn.Module) -> Iterator[None]:
 
 
 class _Stopped(Recorder):
-    """Compiled code is guarded by the types of the modes, so none runs under a live recorder."""
+    """Records nothing. Dynamo guards on the modes' types, so no graph runs under a `Recorder`."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -110,7 +96,7 @@ class _Stopped(Recorder):
 
 
 def _before_compiling(*_: Any) -> None:
-    """A compiled function shows only when Dynamo is about to look at its arguments."""
+    """Stop recording when Dynamo starts to compile: nothing shows a compiled function earlier."""
     if recorder := thread.recorder:
         recorder.start_over()
         recorder.__class__ = _Stopped
@@ -119,22 +105,23 @@ def _before_compiling(*_: Any) -> None:
 def unsupported() -> str:
     if is_transformed():
         return "a tracer, a transform or a dispatch mode is active"
-    if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
+    if any(type(mode) is not internals.DeviceContext for mode in internals.function_modes()):
         return "a torch function mode is active"
     return patches.unsupported()
 
 
 @functools.cache
 def _guard_unseen_calls() -> None:
-    """No mode sees these. TorchScript's fused kernels take their operands' addresses. A CUDA graph
-    must hold the kernels of just those calls that were made during its capture. And a model that
-    has waited for its layers may free their weights, as offloading does.
+    """Run pending ops before the calls that no mode sees. TorchScript's fused kernels take their
+    operands' addresses. A CUDA graph must hold just the kernels called during its capture. And a
+    model that has synchronized may free its layers' weights, as offloading does.
     """
-    for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+    for script in (torch.ScriptFunction, torch.ScriptMethod):
         _precede(script, "__call__", lambda recorder, *call: recorder.prepare(*call, pure=False))
     for name in ("capture_begin", "capture_end"):
         _precede(torch.cuda.CUDAGraph, name, lambda recorder, *_: recorder.start_over())
-    for owner, name in _WAITS:
+    waits = (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "record")
+    for owner, name in (*waits, *internals.synchronize_functions()):
         if hasattr(owner, name):  # a build for the CPU lacks some
             _precede(owner, name, lambda recorder, *_: recorder.record.run_all())
 

@@ -1,8 +1,8 @@
-"""Functions of PyTorch's that someone has replaced.
+"""Detecting PyTorch functions that a program has monkey-patched.
 
-PyTorch's Python functions, and a tensor's methods, hand themselves to a mode by name. The mode is
-then given the patch that has just called them, and would run it a second time. A builtin function
-hands over itself, so its patch runs once, unless a translation skips the code that calls it.
+PyTorch's Python functions, and a tensor's methods, look themselves up by name to call a mode. The
+mode is then given the patch that has just called them, and would run it a second time. A builtin
+function passes itself, so its patch runs once, unless a translation skips the code that calls it.
 """
 
 import functools
@@ -16,21 +16,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxkern.runtime import torch_internals as internals
+
 _BUILTINS = {name for name, value in vars(F).items() if isinstance(value, BuiltinFunctionType)}
-# Those that no builtin is behind. Libraries also add methods, but those never reach a mode.
+# Tensor methods that exist only in Python. Methods that libraries add never reach a mode.
 _PYTHON_METHODS = (
     "backward dim_order is_shared lu module_load register_hook resize resize_as share_memory_ "
     "storage unique unique_consecutive"
 )
 _ONLY_FOR_SHOW = "__repr__", "__str__", "__format__"
 _NATIVE = BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType, type(object.__init__)
-_OWNERS_OF_OPS = torch, torch._C._nn, torch.linalg, F, Tensor
+_OWNERS_OF_OPS = torch, internals.nn_functions, torch.linalg, F, Tensor
 
 _unpatched: dict[Any, dict[str, Any]] = {}  # the attributes of F and Tensor, before any patch
 
 
 class Snapshot(NamedTuple):
-    """Some attributes, as they were."""
+    """The values of some attributes at one time, to detect a later patch."""
 
     owners: tuple[Any, ...]
     names: tuple[str, ...]
@@ -46,7 +48,7 @@ class Snapshot(NamedTuple):
 
 
 def callees_of(function: Any) -> Snapshot | None:
-    """The ops that a Python function of PyTorch's looks up. A patch counts as a change."""
+    """The ops that a Python function of PyTorch's calls. One already patched counts as changed."""
     found: dict[tuple[Any, str], Any] = {}
     waiting = [function]
     while waiting:
@@ -59,7 +61,7 @@ def callees_of(function: Any) -> Snapshot | None:
 
 
 def _named_in(function: Any) -> Iterator[tuple[Any, str]]:
-    """Code does not say whose attribute a name is, so this takes every owner that has it."""
+    """Each op that the function may name. Bytecode does not say on which owner, so all count."""
     if type(function) is FunctionType:
         for name in function.__code__.co_names:
             for owner in _OWNERS_OF_OPS:
@@ -78,7 +80,7 @@ def stock_of(function: Any) -> Any:
     if type(function) in _NATIVE or not is_foreign(function):
         return function
     replaced = {
-        name: before.get(name) or getattr(torch._C.TensorBase, name, function)
+        name: before.get(name) or getattr(Tensor.__base__, name, function)
         for owner, before in _unpatched.items()
         for name, value in vars(owner).items()
         if value is not before.get(name) and _is_handed_over_as(function, value)
@@ -92,7 +94,7 @@ def stock_of(function: Any) -> Any:
 
 
 def _is_handed_over_as(function: Any, value: Any) -> bool:
-    """A `partialmethod` makes a new function at each look, which names it in an attribute."""
+    """Whether a mode gets `function` for attribute `value`. A `partialmethod` makes new ones."""
     if isinstance(value, functools.partialmethod):
         return value in getattr(function, "__dict__", {}).values()
     return value is function
@@ -113,13 +115,13 @@ def _overridable() -> Iterator[tuple[str, Any]]:
             yield f"torch.nn.functional.{name}", value
     for name, value in vars(Tensor).items():
         is_operator = name.startswith("__") and name not in _ONLY_FOR_SHOW
-        is_stocks = hasattr(torch._C.TensorBase, name) or name in _PYTHON_METHODS.split()
+        is_stocks = hasattr(Tensor.__base__, name) or name in _PYTHON_METHODS.split()
         if is_operator or (name[0] != "_" and is_stocks):
             yield f"torch.Tensor.{name}", value
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether calling it runs code from outside PyTorch. `functools.wraps` copies a function's
+    """Whether calling `value` runs code from outside PyTorch. `functools.wraps` copies a function's
     module, so this goes by its globals, and PyTorch's own decorators may wrap a patch.
     """
     if type(value) is FunctionType:

@@ -1,4 +1,4 @@
-"""Which of the functions that the recorder does not know cannot change a tensor."""
+"""Which of the functions that the recorder cannot translate are sure to change no tensor."""
 
 import functools
 from collections.abc import Mapping
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from voxkern.runtime import torch_internals as internals
 
 _PROPERTIES = (
     "shape dtype device layout ndim itemsize is_cuda is_cpu is_xpu is_mps is_meta is_nested "
@@ -15,27 +17,19 @@ _METHODS = (
     "size dim ndimension numel nelement stride storage_offset element_size is_contiguous "
     "is_floating_point is_complex is_conj is_neg is_inference get_device __len__ __hash__"
 )
-# A placeholder answers these as the stock tensor would.
+# Queries of metadata, which a placeholder answers as the stock tensor would.
 QUESTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
     + [getattr(Tensor, name) for name in _METHODS.split()]
     + [torch.is_floating_point, torch.numel]
 )
 
-# No schema says that these update statistics, renormalize a weight, or pass a tensor on.
+# No schema says that ops named so update statistics, renormalize a weight, or pass a tensor on.
 _UNDECLARED = "norm", "embedding", "rrelu", "observer", "backward", "stream"
 _WAITS = "item", "cpu"  # after which a model may free the weights that its layers have read
-_READERS = {
-    "__get__",
-    "__getitem__",
-    "float",
-    "half",
-    "bfloat16",
-    "double",
-    "cuda",
-    "interpolate",
-}
-_OWNERS = "torch", "torch._C._nn", "torch.nn.functional", "torch.functional", "torch._tensor", None
+_READERS = "__get__", "__getitem__", "float", "half", "bfloat16", "double", "cuda", "interpolate"
+_PUBLIC_OWNERS = "torch", "torch.nn.functional", "torch.functional"
+_OWNERS = *_PUBLIC_OWNERS, internals.NN_MODULE, internals.TENSOR_MODULE, None
 
 
 def is_pure(function: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -44,7 +38,7 @@ def is_pure(function: Any, kwargs: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _reads_only(function: Any) -> bool:
-    """By the schemas of the ATen op of the same name."""
+    """Whether no schema of the ATen op with the function's name writes to an argument."""
     name = getattr(function, "__name__", "")
     if getattr(function, "__module__", None) not in _OWNERS or name in _READERS:
         return name in _READERS
@@ -52,6 +46,6 @@ def _reads_only(function: Any) -> bool:
         return False
     if any(word in name for word in _UNDECLARED):
         return False
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    schemas = internals.schemas_for(f"aten::{name}")
     arguments = [argument for schema in schemas for argument in schema.arguments]
     return bool(schemas) and not any(each.is_write and not each.is_out for each in arguments)

@@ -7,32 +7,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from voxkern.runtime import torch_internals as internals
+
+_tracker = ModuleTracker()  # only for `is_bw`: whether a backward pass is running
 
 
-class _Pass:
-    """It lives until its backward pass begins, or until that cannot come any more."""
+class _PendingBackward:
+    """A token that lives until a call's backward pass begins, or can no longer come."""
 
 
 class Recomputations:
     def __init__(self) -> None:
-        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[_PendingBackward] = weakref.WeakSet()
 
     def are_due(self) -> bool:
-        """Until then, calls must take the route that the earlier ones took."""
-        return bool(self._passes) or _is_in_backward()
+        """Whether a recomputation may yet come. If so, calls must run as the earlier ones did."""
+        return bool(self._passes) or _tracker.is_bw
 
     def run(self, graph: Callable[..., Sequence[Any]], form: int, *inputs: Any) -> Sequence[Any]:
-        """It first saves an empty tensor whose shape tells the graph's form. If a hook or a mode
-        sends the recomputation another way, the checkpoint then raises, and mixes no tensors up.
+        """Run the graph, after saving an empty tensor whose shape is its checksum, `form`. If a
+        hook or a mode changes the recomputation, the checkpoint raises and mixes nothing up.
         """
-        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        pack, unpack = internals.saved_tensor_hooks(False)
         module = getattr(pack, "__module__", None) or ""
         is_checkpoint = module == "torch.utils.checkpoint"
         held: list[Any] = [pack(torch.empty(0, form)) if is_checkpoint else None]
         with nullcontext() if module.startswith("torch.") else _in_stock_order(pack, unpack):
             outputs = graph(*inputs)
-        if not _is_in_backward():
-            held.append(_Pass())
+        if not _tracker.is_bw:
+            held.append(_PendingBackward())
             self._passes.add(held[-1])
 
         def begin(_: Any) -> None:
@@ -45,12 +50,12 @@ class Recomputations:
 
 
 def _in_stock_order(pack: Any, unpack: Any) -> AbstractContextManager[None]:
-    """A caller's own hook may depend on strides, as one that flattens with `view` does. So may a
-    backward pass, as attention's does, which therefore gets a tensor back as it saved it.
+    """Give a caller's own hooks contiguous tensors, as a hook may flatten them with `view`. A
+    backward pass may depend on strides too, as attention's does, so it gets back those it saved.
     """
 
     def pack_contiguous(tensor: Tensor) -> tuple[Any, tuple[int, ...] | None]:
-        if not _may_lie_our_way(tensor):
+        if not _may_have_our_layout(tensor):
             return pack(tensor), None
         return pack(tensor.contiguous()), tensor.stride()
 
@@ -61,12 +66,9 @@ def _in_stock_order(pack: Any, unpack: Any) -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(pack_contiguous, unpack_as_saved)
 
 
-def _may_lie_our_way(tensor: Tensor) -> bool:
-    """As a channels-last tensor does, and any crop, flattening or other view of one."""
+def _may_have_our_layout(tensor: Tensor) -> bool:
+    """Whether it may be one of our channels-last tensors, or a crop or other view of one."""
     if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
         return False
-    return not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    base = internals.base_of(tensor)
+    return not isinstance(tensor if base is None else base, nn.Parameter)

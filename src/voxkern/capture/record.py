@@ -1,4 +1,4 @@
-"""The calls of one accelerated call that have not run yet, and running them."""
+"""The recorded ops of one accelerated call that have not run yet, and how they are launched."""
 
 import collections
 import contextlib
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from voxkern.capture import stretch
 from voxkern.capture.meta import Meta
@@ -19,17 +18,20 @@ from voxkern.capture.pace import Pace
 from voxkern.capture.placeholder import Box, Memory, Placeholder, fill, retire, sweep
 from voxkern.capture.signature import Signature
 from voxkern.fusion.program import Program
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
 from voxkern.runtime.device import made_current
 from voxkern.runtime.routing import is_transformed
 from voxkern.runtime.tensor_meta import VECTOR_BYTES
 
 _MAX_ENTRIES = 512
+_LOST = "voxkern could not compute this tensor: an earlier error ended the kernels that make it"
 
+_version_of = internals.version_of
 _compiled: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
-class _Launch(NamedTuple):
+class _QueuedProgram(NamedTuple):
     program: Program
     inputs: list[Box]
     outputs: list[Box]
@@ -38,23 +40,24 @@ class _Launch(NamedTuple):
 
 
 class Record:
-    """It has one device, stream, backend and inference mode at a time: see `switch`."""
+    """Pending ops, which share one device, stream, backend and inference mode: see `switch`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # a hook may hand a placeholder to another thread
         self.device: Any = None
         self.stream: Any = None
         self.backend, self.inference = "auto", False
-        self.young: list[Placeholder] = []  # made since the last sweep
+        self.settings: tuple[Any, ...] = ()  # device, backend and inference, for one comparison
+        self.young: list[Placeholder] = []  # placeholders made since the last sweep
         self._entries: list[Any] = []
-        self._memories: list[Any] = []  # for each entry, or None
-        self._boxes: dict[int, Box] = {}  # of the slots that are inputs
+        self._memories: list[Any] = []  # each entry's `Memory`, or None
+        self._boxes: dict[int, Box] = {}  # the tensors of the slots that are inputs
         self._layers: dict[int, str] = {}  # for `explain`: the module of each call
         self._pace = Pace()
-        self._waiting: collections.deque[_Launch] = collections.deque()
+        self._waiting: collections.deque[_QueuedProgram] = collections.deque()
         self._made: weakref.WeakSet[Memory] = weakref.WeakSet()
         self._formers: list[weakref.ref[Placeholder]] = []
-        self._ran_late = False  # on this stream
+        self._ran_late = False  # whether deferred kernels have been launched
         self._trace = trace.recording.calls
 
     def slot_of(self, memory: Memory) -> int:
@@ -65,10 +68,10 @@ class Record:
         return memory.slot
 
     def borrow(self, tensor: Tensor, meta: Meta) -> int:
-        """Of a tensor of the model's. The alias keeps its memory if `.data` is swapped unseen."""
+        """Add one of the model's tensors as an input. Its alias survives a swap of `.data`."""
         box = Box()
         box.tensor, box.address = tensor.detach(), tensor.data_ptr()
-        box.version = None if tensor.is_inference() else tensor._version
+        box.version = None if tensor.is_inference() else _version_of(tensor)
         return self._append(stretch.borrowed(meta, box.address % VECTOR_BYTES == 0), None, box)
 
     def add(self, signature: Signature, entry: tuple[Any, ...], memory: Memory) -> None:
@@ -87,8 +90,8 @@ class Record:
             self._run(())
 
     def reveal(self, memories: Iterable[Memory]) -> None:
-        """Run everything, and give these the stock layout."""
-        with self.lock, torch._C.DisableTorchFunction():
+        """Run all pending ops, and make these memories' placeholders ordinary tensors."""
+        with self.lock, torch.DisableTorchFunction():
             sweep(self.young)
             # The placeholders are held here, or the garbage collector could take one halfway.
             held = {memory: memory.placeholders() for memory in memories}
@@ -107,22 +110,23 @@ class Record:
             sweep(self.young)
             held = [each for each in (*self._memories, *self._made) if each and each.is_held()]
             self.reveal(memory for memory in held if memory.slot >= 0 or memory.box)
-        with torch._C.DisableTorchFunction():
+        with torch.DisableTorchFunction():
             for reference in self._formers:
                 if (former := reference()) is not None:
                     retire(former)
         self._formers.clear()
 
     def switch(self, device: torch.device, backend: str, inference: bool) -> None:
-        """What is pending runs as it was recorded. The present stream then waits for it."""
+        """Run the pending ops as they were recorded, and make the current stream wait for them."""
         self.run_all()
         stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
         if device == self.device and stream is not None:
             self._hand_over(stream)
         self.device, self.stream, self.backend, self.inference = device, stream, backend, inference
+        self.settings = device, backend, inference
 
     def _hand_over(self, stream: Any) -> None:
-        """The model's own `wait_stream`, which no mode sees, may have come before our launches."""
+        """Make `stream` wait for our launches, which may have followed the model's own wait."""
         if self._ran_late and stream != self.stream:
             stream.wait_stream(self.stream)
 
@@ -136,18 +140,18 @@ class Record:
         return slot
 
     def _run(self, visible: tuple[int, ...] | None) -> None:
-        """With `visible` None it runs the older calls, and none before their kernels are built."""
+        """Launch pending ops. With `visible` None: only older ones whose kernels are compiled."""
         if not (self._entries or self._waiting):
             return
         try:
-            with torch._C.DisableTorchFunction(), made_current(self.device), self._as_recorded():
+            with torch.DisableTorchFunction(), made_current(self.device), self._as_recorded():
                 sweep(self.young)
                 if self._entries:
                     self._end_stretch(visible)
                 while self._waiting:
                     if visible is None and not all(f.done() for f in self._waiting[0].compiling):
                         break
-                    self._launch(*self._waiting.popleft())
+                    self._launch(self._waiting.popleft())
         except BaseException:
             self._lose_pending()
             raise
@@ -174,7 +178,7 @@ class Record:
             if memory := owners.get(old):
                 memory.slot = new
         compiling = () if program in _compiled else program.begin_compiling()
-        self._waiting.append(_Launch(program, inputs, outputs, compiling, self._layers))
+        self._waiting.append(_QueuedProgram(program, inputs, outputs, compiling, self._layers))
         self._pace.launched(planned.left_convolutions)
         left = list(enumerate(planned.left_slots))
         self._entries = list(planned.left)
@@ -182,14 +186,8 @@ class Record:
         self._boxes = {new: boxes[old] for new, old in left if old in boxes}
         self._layers = self._layers and {new: self._layers[old] for new, old in left}
 
-    def _launch(
-        self,
-        program: Program,
-        inputs: list[Box],
-        outputs: list[Box],
-        compiling: Sequence[Future[Any]],
-        layers: Mapping[int, str],
-    ) -> None:
+    def _launch(self, queued: _QueuedProgram) -> None:
+        program, inputs, outputs, _, layers = queued
         tensors = list(map(_unchanged, inputs))
         inputs.clear()  # so that the program can free them
         self._ran_late = True
@@ -213,7 +211,7 @@ class Record:
             yield
 
     def _lose_pending(self) -> None:
-        """After a failure, such as for want of memory, their inputs may be gone."""
+        """Drop the pending ops after a failure, such as out of memory: inputs may be gone."""
         for memory in filter(None, self._memories):
             memory.slot = -1
         for memory in self._made:
@@ -224,16 +222,13 @@ class Record:
         self._waiting.clear()
 
 
-_LOST = "voxkern could not compute this tensor: an earlier error ended the kernels that make it"
-
-
 @contextlib.contextmanager
 def _outside_transforms() -> Iterator[None]:
-    """Someone else's mode must not see calls that were made before it began."""
+    """Suspend dispatch modes and transforms, which must not see calls made before they began."""
     if not is_transformed():
         yield
         return
-    with _disable_current_modes(), torch._C._DisableFuncTorch():
+    with internals.without_dispatch_modes(), internals.without_transforms():
         yield
 
 
@@ -241,7 +236,7 @@ def _unchanged(box: Box) -> Tensor:
     tensor = box.tensor
     if hasattr(box, "address") and (
         tensor.data_ptr() != box.address
-        or (box.version is not None and box.version != tensor._version)
+        or (box.version is not None and box.version != _version_of(tensor))
     ):
         raise RuntimeError(
             f"a parameter of shape {tuple(tensor.shape)} was changed or freed where voxkern could "

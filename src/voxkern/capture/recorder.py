@@ -1,7 +1,7 @@
-"""The mode that sees a model's calls. A known, pure call is looked up, appended to the record, and
-answered with a placeholder. Any other runs as stock, on ordinary tensors.
+"""The torch function mode that records a model's calls. A known, pure call is appended to the
+record and returns a placeholder. Any other runs as in stock PyTorch, on ordinary tensors.
 
-What keeps that right:
+A value is *hidden* while the model holds only placeholders for it. These rules keep results right:
 
 1. A hidden value is never seen, and a tensor that the model can see never moves.
 2. Nothing deferred reads an activation that the model can reach. Only parameters are read late.
@@ -39,23 +39,24 @@ from voxkern.capture.purity import QUESTIONS, is_pure
 from voxkern.capture.record import Record
 from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.routing import is_transformed
 
 _MAX_SIGNATURES = 2**16
-_SMALL, _MIN_GROWTH = 2**18, 4  # elements, and the result's for each of them
+_SMALL, _MIN_GROWTH = 2**18, 4  # copy an operand this small, or this much smaller than its result
 _AS_THEY_ARE = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
-_END = object()  # of a sequence, in a key
+_END = object()  # marks the end of a sequence in a key
 _COMPARISONS = {Tensor.__eq__, Tensor.__ne__}
+_PASSIVE_MODULES = internals.TENSOR_MODULE, "monai.data.meta_tensor"
 _INDEXING = "getitem", "unbind"  # MONAI picks a batch's metadata to match
 
 _is_inference_mode = torch.is_inference_mode_enabled
-_has_forward_gradients = torch._C._is_fwd_grad_enabled
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-_current_raw_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", torch.accelerator.current_stream
-)
+_has_forward_gradients = internals.is_forward_ad_enabled
+_is_any_autocast_enabled = internals.is_any_autocast_enabled
+_has_cuda = torch.backends.cuda.is_built()
+_current_raw_stream = internals.current_stream if _has_cuda else torch.accelerator.current_stream
 
 _signatures: dict[Any, Signature | str] = {}
 
@@ -64,7 +65,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.record = Record()
-        self._raw_stream: Any = None  # the record's, if it has one, in a form that is quick to ask
+        self._raw_stream: Any = None  # the record's stream, in a form that is quick to compare
         self._device_index = 0
 
     def __torch_function__(
@@ -96,7 +97,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def prepare(self, args: Any, kwargs: Any, pure: bool) -> bool:
-        """For code that runs as stock. Returns whether it takes a hidden value."""
+        """Run the pending ops that a stock call needs. Returns whether it takes a placeholder."""
         sweep(self.record.young)  # so that what the model has dropped is freed first
         handles = placeholders_in((*args, *kwargs.values()))
         memories = [memory for each in handles if (memory := vars(each).get("_memory"))]
@@ -107,7 +108,7 @@ class Recorder(TorchFunctionMode):
         return bool(handles)
 
     def start_over(self) -> None:
-        """Nothing that came before stays hidden, and no later stream waits for it."""
+        """Finish the record, and begin a new one that no later stream has to wait for."""
         self.record.finish()
         if self._raw_stream is not None:
             self._switch(self.record.device)
@@ -159,11 +160,7 @@ class Recorder(TorchFunctionMode):
             return _viewed(signature, tensors[0], wrapper, inference)
         if signature.in_place:
             _check_write(tensors, wrapper)
-        if (signature.device, backend, inference) != (
-            record.device,
-            record.backend,
-            record.inference,
-        ):
+        if (signature.device, backend, inference) != record.settings:
             self._switch(signature.device)
         return self._compute(signature, tensors, wrapper)
 
@@ -177,15 +174,14 @@ class Recorder(TorchFunctionMode):
                 continue
             meta = signature.operands[position]
             if type(tensor) is not Parameter:
-                with torch._C.DisableTorchFunction():
+                with torch.DisableTorchFunction():
                     tensor = tensor.detach() if type(tensor) is not Tensor else tensor
-                    if type(tensor._base) is Parameter:
-                        pass
-                    elif _is_worth_copying(signature, position, result):
-                        tensor = tensor.clone()
-                        meta = _meta_of(tensor)
-                    else:
-                        at_once = True
+                    if type(internals.base_of(tensor)) is not Parameter:
+                        if _is_worth_copying(signature, position, result):
+                            tensor = tensor.clone()
+                            meta = _meta_of(tensor)
+                        else:
+                            at_once = True
             entry.append(record.borrow(tensor, meta))
 
         if signature.in_place:
@@ -213,13 +209,13 @@ def _translated(key: tuple[Any, ...], known: Known, args: Any, kwargs: Any) -> S
         _signatures.clear()
     function, backend, *rest = key
     metas = [part for part in rest if type(part) is Meta]
-    with torch._C.DisableTorchFunction():
+    with torch.DisableTorchFunction():
         _signatures[key] = found = translate(function, known, args, kwargs, metas, backend)
     return found
 
 
 def _is_worth_copying(signature: Signature, position: int, result: Meta) -> bool:
-    """So that the call can wait, and be fused. A pad or a weight would be copied anyway."""
+    """Whether to copy an operand so that the call can be fused. Pads and weights copy anyway."""
     if signature.name == "pad" or (signature.convolves and position > 0):
         return True
     return signature.operands[position].numel <= max(_SMALL, result.numel // _MIN_GROWTH)
@@ -245,7 +241,7 @@ def _viewed(signature: Signature, tensor: Any, wrapper: Tensor | None, inference
 
 
 def _check_write(tensors: list[Any], wrapper: Tensor | None) -> None:
-    """A write to all of a hidden tensor is a new value, which its views then read."""
+    """Raise `Unknown` unless the op overwrites a whole hidden tensor, which makes a new value."""
     target = tensors[0]
     if type(target) is not Placeholder:
         raise Unknown("it writes to the model's own tensor")
@@ -260,7 +256,7 @@ def _check_write(tensors: list[Any], wrapper: Tensor | None) -> None:
 
 
 def _add_to_key(key: list[Any], values: Iterable[Any], tensors: list[Any]) -> None:
-    """Of a call's arguments. Their tensors are collected."""
+    """Append a call's arguments to its cache key, and the tensors among them to `tensors`."""
     for value in values:
         kind = type(value)
         if kind in _AS_THEY_ARE:
@@ -287,16 +283,16 @@ def _add_to_key(key: list[Any], values: Iterable[Any], tensors: list[Any]) -> No
         elif kind is Parameter or isinstance(value, Tensor):
             tensors.append(value)
             key.append(_meta_of(value))
-        elif isinstance(value, numbers.Real):  # NumPy's
+        elif isinstance(value, numbers.Real):  # NumPy's scalars
             key += kind, str(value)
         else:
             raise Unknown(f"an argument is a {kind.__name__}")
 
 
 def only_passes_metadata(tensor: Tensor) -> bool:
-    """Whether it has a subclass that just hands its type and its metadata on to results."""
+    """Whether the tensor is of a subclass that only hands its type and metadata on to results."""
     kind = type(tensor)
-    passive = kind.__torch_function__.__module__ in ("torch._tensor", "monai.data.meta_tensor")
+    passive = kind.__torch_function__.__module__ in _PASSIVE_MODULES
     return passive and kind is not Tensor and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 

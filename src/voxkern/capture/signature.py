@@ -1,6 +1,5 @@
-"""A call without its data: the key that it is looked up by, and what it was translated to."""
+"""A call without its data: its operands' metadata, and the graph nodes that it translates to."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor
 
 from voxkern.capture.calls.translation import (
-    Call,
     Computed,
     Known,
-    Operand,
+    OpCall,
+    TensorArg,
     Unknown,
     Viewed,
     replaced,
@@ -27,27 +26,27 @@ from voxkern.runtime import routing
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Signature:
-    """Hashed by identity. With neither `node` nor `views`, the call returns its first operand."""
+    """A translated call, hashed by identity. With no `node` or `views`, it returns operand 0."""
 
     name: str
     device: torch.device
     operands: tuple[Meta, ...]  # the tensors among its arguments, in order
     node: Node | None = None  # its leaves are "operand" nodes, with their positions
-    reads: tuple[int, ...] = ()  # those positions
+    reads: tuple[int, ...] = ()  # the positions of the operands that `node` reads
     result: Meta | None = None
     in_place: bool = False
     convolves: bool = False
-    flops: int = 0  # of its convolution
+    flops: int = 0  # of the convolution, if it is one
     views: Meta | tuple[Meta, ...] | None = None
 
     def applied_to(self, operands: Mapping[int, Node], position: int) -> Node:
-        """Its node, with these in place of the operands that it reads."""
+        """A copy of `node` that reads these nodes, for the call at `position` in the record."""
         built: dict[Any, Any] = {None: None}
         for node in ancestors([self.node] if self.node else []):
-            inner = node.op != "operand"
-            built[node] = (
-                node.over(*map(built.get, node.inputs)) if inner else operands[node.settings]
-            )
+            if node.op == "operand":
+                built[node] = operands[node.settings]
+            else:
+                built[node] = node.over(*map(built.get, node.inputs))
         return stamped(built[self.node], Origin(position, self.name))
 
 
@@ -60,12 +59,12 @@ def translate(
     backend: str,
     differentiable: bool = False,
 ) -> Signature | str:
-    """A string says why the call runs as stock."""
+    """The call's signature, or a string that says why PyTorch must run it."""
     positions = iter(range(len(metas)))
 
-    def operand(_: Tensor) -> Operand:
+    def operand(_: Tensor) -> TensorArg:
         meta = metas[position := next(positions)]
-        return Operand(meta, Node("operand", (), meta.shape, meta.dtype, position))
+        return TensorArg(meta, Node("operand", (), meta.shape, meta.dtype, position))
 
     def plain(value: Any) -> Any:
         value = tuple(value) if isinstance(value, torch.Size) else value
@@ -74,20 +73,16 @@ def translate(
     args, kwargs = list(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
     try:
         device = _device_of(metas, kwargs, backend)
-        call = Call(function, known.name, args, kwargs, device, differentiable)
-        try:
-            inspect.signature(known.translate).bind(call, *args, **kwargs)
-        except TypeError:
-            return "it has arguments that voxkern does not know"
+        call = OpCall(function, known.name, args, kwargs, device, differentiable)
         return _signature(call, known.translate(call, *args, **kwargs), tuple(metas))
     except Unknown as reason:
         return str(reason)
-    except (AttributeError, TypeError, IndexError):  # a number where PyTorch wants a tensor
+    except (AttributeError, TypeError, IndexError):  # unknown keywords, or a number for a tensor
         return "it has arguments that voxkern does not know"
 
 
 def _as_python(number: Any) -> Any:
-    """NumPy's numbers, which some libraries pass as sizes."""
+    """Convert NumPy's numbers, which some libraries pass as sizes."""
     return number.item() if hasattr(number, "item") else number
 
 
@@ -108,12 +103,11 @@ def _require_known_type(dtype: torch.dtype) -> None:
     require(dtype in routing.DTYPES, f"voxkern takes float32, float16 and bfloat16, not {dtype}")
 
 
-def _signature(call: Call, found: Any, metas: tuple[Meta, ...]) -> Signature:
+def _signature(call: OpCall, found: Any, metas: tuple[Meta, ...]) -> Signature:
     name = call.name.strip("_")
     if not isinstance(found, Computed):
-        return Signature(
-            name, call.device, metas, views=found.views if type(found) is Viewed else None
-        )
+        views = found.views if type(found) is Viewed else None
+        return Signature(name, call.device, metas, views=views)
     node, strides, in_place = found
     nodes = ancestors([node])
     reads = tuple(sorted(each.settings for each in nodes if each.op == "operand"))

@@ -1,6 +1,6 @@
-"""A stretch of recorded calls as a program. This is the slow path: a stretch is planned once.
+"""Planning a stretch of recorded calls as one program. This is the slow path, and is cached.
 
-A record is a tuple of entries, and an entry's position is its slot. It is an `Input`, or a
+A record is a tuple of entries, and an entry's position is its slot. An entry is an `Input`, or a
 signature followed by the slot of each operand that it reads.
 """
 
@@ -12,27 +12,17 @@ import torch
 
 from voxkern.capture.meta import Meta
 from voxkern.capture.signature import Signature
-from voxkern.fusion.graph import (
-    Graph,
-    Node,
-    Origin,
-    ancestors,
-    cast,
-    is_widening,
-    permuted,
-    stamped,
-    view,
-    written_as,
-)
+from voxkern.fusion import graph
+from voxkern.fusion.graph import Graph, Node, Origin, ancestors, stamped
 from voxkern.fusion.program import Program, Stored
 from voxkern.runtime.strided import Strided
 
-_MOVES = "view", "cat", "pad", "cast"  # that a convolution may read in place
-_MIN_LEFT = 32  # entries, of a long record with no convolution to cut at
+_MOVES = "view", "cat", "pad", "cast"  # ops that a convolution may fold into its loads
+_MIN_LEFT = 32  # entries that stay, when a long record has no convolution to cut at
 
 
 class Input:
-    """Hashed by identity. `input_of` gives equal inputs the same one."""
+    """A record's entry for an existing tensor, hashed by identity. `input_of` shares equal ones."""
 
     __slots__ = "meta", "stored"
 
@@ -45,7 +35,7 @@ input_of = functools.lru_cache(maxsize=2**16)(Input)
 
 @functools.lru_cache(maxsize=2**16)
 def borrowed(meta: Meta, aligned: bool) -> Input:
-    """A tensor of the model's own."""
+    """The entry for one of the model's own tensors."""
     return Input(meta, Stored(meta.layout._replace(aligned=aligned), meta.numel, borrowed=True))
 
 
@@ -53,8 +43,8 @@ class Stretch(NamedTuple):
     program: Program
     inputs: tuple[int, ...]  # slots
     outputs: tuple[tuple[int, Input], ...]  # each one's slot, and its entry in later records
-    left: tuple[Any, ...]  # the record that goes on
-    left_slots: tuple[int, ...]  # where each of its entries was
+    left: tuple[Any, ...]  # the entries that stay pending
+    left_slots: tuple[int, ...]  # the old slot of each of those
     left_convolutions: int
 
 
@@ -66,7 +56,7 @@ def plan(
     device: torch.device,
     backend: str,
 ) -> Stretch | None:
-    """`held` are the slots that the model can still reach, and `visible` those that it is to get.
+    """Plan a record. The model can still reach the slots `held`, and is to get those in `visible`.
 
     With `visible` None, only the older part of the record runs, or nothing.
     """
@@ -78,19 +68,13 @@ def plan(
         return None
     carried = sorted({slot for entry in record[end:] for slot in _reads(entry) if slot < end})
     slots = sorted({slot for slot in held if slot < end}.union(carried))
-    types = _types_read(record, held, end)
-    outputs = [
-        nodes[slot] if slot in (visible or ()) else _as_kept(nodes[slot], types.get(slot))
-        for slot in slots
-    ]
+    types, shown = _types_read(record, held, end), visible or ()
+    outputs = [nodes[at] if at in shown else _as_kept(nodes[at], types.get(at)) for at in slots]
     inputs = [slot for slot in inputs if slot < end]
     metas = [_meta(record[slot]) for slot in slots]
-    layouts = [
-        m.layout if slot in (visible or ()) else None for slot, m in zip(slots, metas, strict=True)
-    ]
-    program = fuse(
-        Graph(outputs), [record[slot].stored for slot in inputs], layouts, device, backend
-    )
+    layouts = [m.layout if slot in shown else None for slot, m in zip(slots, metas, strict=True)]
+    stored = [record[slot].stored for slot in inputs]
+    program = fuse(Graph(outputs), stored, layouts, device, backend)
 
     entries = {
         slot: input_of(meta, stored)
@@ -102,10 +86,8 @@ def plan(
         entry if type(entry) is Input else (entry[0], *map(renumbered.get, entry[1:]))
         for entry in record[end:]
     ]
-    convolutions = sum(type(entry) is tuple and entry[0].convolves for entry in left)
-    return Stretch(
-        program, tuple(inputs), tuple(entries.items()), tuple(left), left_slots, convolutions
-    )
+    convs = sum(type(entry) is tuple and entry[0].convolves for entry in left)
+    return Stretch(program, tuple(inputs), tuple(entries.items()), tuple(left), left_slots, convs)
 
 
 def _meta(entry: Any) -> Meta:
@@ -125,7 +107,7 @@ def _nodes(record: Sequence[Any]) -> tuple[list[Node], list[int]]:
         if type(entry) is Input:
             shape, _, dtype, _ = entry.stored.layout
             node = Node("input", (), shape, dtype, len(inputs), Origin(slot, "input"))
-            nodes.append(stamped(cast(node, entry.meta.dtype), node.origin))
+            nodes.append(stamped(graph.cast(node, entry.meta.dtype), node.origin))
             inputs.append(slot)
             continue
         signature: Signature = entry[0]
@@ -138,20 +120,19 @@ def _nodes(record: Sequence[Any]) -> tuple[list[Node], list[int]]:
 
 
 def _seen_as(node: Node, entry: Any, operand: Meta) -> Node:
-    """The model's view of a tensor has its offsets in the stock layout's memory."""
+    """The node as the model's view `operand` sees it, whose offsets are in the stock layout."""
     whole = _meta(entry)
     if operand is whole or (type(entry) is Input and entry.stored.borrowed):
         return node
-    in_memory = permuted(
-        node, sorted(range(len(whole.shape)), key=lambda axis: -whole.strides[axis])
-    )
-    return view(in_memory, Strided.of(operand.shape, operand.strides, operand.offset))
+    order = sorted(range(len(whole.shape)), key=lambda axis: -whole.strides[axis])
+    in_memory = graph.permuted(node, order)
+    return graph.view(in_memory, Strided.of(operand.shape, operand.strides, operand.offset))
 
 
 def _cut(record: Sequence[Any], nodes: Sequence[Node]) -> int:
-    """Just after a tensor that a convolution reads, which is written out in any case.
+    """Where to end a stretch: just after a convolution's input, which is written out in any case.
 
-    Not the last convolution's: the functions around it still hold their temporaries.
+    The last convolution is skipped: the functions around it still hold their temporaries.
     """
     convolutions = [
         next(node for node in _behind_moves(nodes[slot]) if node.op == "conv")
@@ -178,7 +159,7 @@ def _behind_moves(node: Node) -> Iterator[Node]:
 
 
 def _types_read(record: Sequence[Any], held: Sequence[int], end: int) -> dict[int, Any]:
-    """For each slot that only later convolutions read: the type that those work in."""
+    """For each slot that only later convolutions read, the dtype that they work in."""
     types: dict[int, Any] = dict.fromkeys(held)
     for slot in reversed(range(end, len(record))):
         for order, read in enumerate(_reads(entry := record[slot])):
@@ -191,7 +172,8 @@ def _types_read(record: Sequence[Any], held: Sequence[int], end: int) -> dict[in
 
 
 def _as_kept(node: Node, dtype_read: torch.dtype | None) -> Node:
-    """A hidden value needs no more bits than it has, or than its readers take."""
-    kept = node.inputs[0] if is_widening(node) else node
-    narrows = dtype_read and dtype_read.itemsize < kept.dtype.itemsize and kept.op != "input"
-    return stamped(written_as(kept, dtype_read), node.origin) if dtype_read and narrows else kept
+    """Narrow a hidden value to the bits that it really has, or to those that its readers take."""
+    kept = node.inputs[0] if node.is_widening() else node
+    if dtype_read and dtype_read.itemsize < kept.dtype.itemsize and kept.op != "input":
+        return stamped(graph.written_as(kept, dtype_read), node.origin)
+    return kept

@@ -1,4 +1,4 @@
-"""A call that needs gradients: Dynamo captures it whole, and its graph runs on our ops, as it is.
+"""A call that needs gradients: Dynamo captures it whole, and its graph runs eagerly on our ops.
 
 Autograd sees each op, so hooks, second derivatives and DDP's buckets work as they always do. A call
 that cannot be captured whole runs its own code, and each module that this calls is tried in turn.
@@ -11,7 +11,6 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
 from torch.nn.parameter import is_lazy
 
 from voxkern.capture import outermost
@@ -20,15 +19,10 @@ from voxkern.capture.patches import Snapshot
 from voxkern.capture.recomputation import Recomputations
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import beside_hopper
 
 _MAX_GRAPHS = 16  # for one method of one module
-_GLOBAL_HOOKS = (
-    modules._global_forward_pre_hooks,
-    modules._global_forward_hooks,
-    modules._global_backward_pre_hooks,
-    modules._global_backward_hooks,
-)
 
 _captures: weakref.WeakKeyDictionary[nn.Module, dict[Any, "_Capture"]] = weakref.WeakKeyDictionary()
 
@@ -58,9 +52,9 @@ def call_with_gradients(
 
 
 def _note(model: nn.Module, reason: str) -> None:
-    """For `explain`. A convolution layer has a row of its own."""
+    """Tell `explain` why a module was not captured. A convolution layer has a row of its own."""
     outermost.thread.reason = reason
-    if trace.is_listening() and not isinstance(model, nn.modules.conv._ConvNd):
+    if trace.is_listening() and not isinstance(model, internals.ConvNd):
         trace.add(trace.Call(type(model).__name__, "", "torch", reason=reason))
 
 
@@ -80,9 +74,9 @@ def _unsupported(model: nn.Module, args: Any, kwargs: dict[str, Any], given: lis
         return "a part of it is compiled"
     if getattr(model, "_is_replica", False):
         return "it is a replica of DataParallel's, which lives for one call"
-    if model._modules and any(_GLOBAL_HOOKS):
+    if internals.has_global_module_hooks() and list(model.children()):
         with trace.recording.unhooked():
-            if any(_GLOBAL_HOOKS):  # Dynamo would not notice them come and go
+            if internals.has_global_module_hooks():  # Dynamo would not notice them come and go
                 return "a global hook is registered"
     return outermost.unsupported()
 
@@ -121,13 +115,13 @@ class _Capture:
                 return result
         _note(model, failure)
         result = self._method(model, *args, **kwargs)
-        if may_give_up:  # not before the call: a bad argument is no reason to
+        if may_give_up:  # only after the call, as a bad argument is no reason to give up
             self._failure = failure
         return result
 
 
 def _unguarded_code(model: nn.Module) -> Snapshot:
-    """Dynamo would not notice a later patch of a module's class, or of an op behind one of F's."""
+    """The code that Dynamo does not guard: modules' methods, and the ops that `F` calls."""
     places = {
         (kind, name)
         for kind in {type(module) for module in model.modules()}

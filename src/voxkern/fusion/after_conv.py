@@ -14,7 +14,7 @@ from voxkern.runtime.strided import Strided, contiguous_strides
 
 
 def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
-    if node.op == "standardize":
+    if node.op == "normalize":
         return _without_bias(graph, node)
     if node.op == "view":
         return with_shuffle(graph, target, node)
@@ -24,7 +24,7 @@ def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
         return None
     pairs = [tuple(node.inputs), tuple(node.inputs[::-1])][: 1 + (node.op != "sub")]
     # Of two convolutions, the larger hides the reading of a residual better.
-    for first, second in sorted(pairs, key=lambda pair: -_terms(pair[0])):
+    for first, second in sorted(pairs, key=lambda pair: -_gemm_k(pair[0])):
         if found := _with_affine(graph, target, node, first, second):
             return found
         if node.op == "add" and (found := _with_residual(graph, target, node, first, second)):
@@ -33,7 +33,7 @@ def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
 
 
 def _is_bare(graph: Graph, conv: Node) -> bool:
-    """Whether it is a convolution whose one reader gets its plain sums, a filter a channel."""
+    """Whether it is a convolution with one reader, and no residual, activation or shuffle yet."""
     return _takes_a_residual(graph, conv) and not conv.settings.shuffle
 
 
@@ -45,12 +45,12 @@ def _is_linear(conv: Node) -> bool:
     return bool(conv.settings.activation == IDENTITY)
 
 
-def _terms(node: Node) -> int:
+def _gemm_k(node: Node) -> int:
     return math.prod(node.inputs[1].shape[1:]) if node.op == "conv" else 0
 
 
 def _without_bias(graph: Graph, node: Node) -> Node | None:
-    """A norm that subtracts each channel's own mean takes the bias out again."""
+    """Drop a convolution's bias before a norm that subtracts each channel's own mean."""
     conv, norm = node.inputs[0], node.settings
     each_channel = norm.op == "instance_norm" or norm.groups == node.shape[1]
     if each_channel and _is_bare(graph, conv) and operand(conv, "bias"):
@@ -59,7 +59,7 @@ def _without_bias(graph: Graph, node: Node) -> Node | None:
 
 
 def _with_affine(graph: Graph, target: Target, node: Node, conv: Node, other: Node) -> Node | None:
-    """An added bias, a scale, or a batch norm in eval mode, in the model's own order."""
+    """Fuse a per-channel add, sub or mul, as of a batch norm in eval mode, in the model's order."""
     if not _is_bare(graph, conv) or (node.shape, node.dtype) != (conv.shape, conv.dtype):
         return None
     if not _is_per_channel(other):
@@ -90,7 +90,7 @@ def _is_per_channel(node: Node) -> bool:
 
 
 def _along_channels(node: Node) -> Node:
-    """Of a value for each channel. No view gets between its ops, so one pass takes them all."""
+    """Make a per-channel value 1D. Only its leaves are reshaped, so one kernel runs all its ops."""
 
     @functools.cache  # an op may have several readers
     def moved(node: Node) -> Node:
@@ -105,7 +105,7 @@ def _along_channels(node: Node) -> Node:
 def _with_residual(
     graph: Graph, target: Target, node: Node, term: Node, other: Node
 ) -> Node | None:
-    """Also through a pixel shuffle or a reshape: the other term then moves the other way."""
+    """Fuse an addition, also through a pixel shuffle or a reshape, which `other` then undoes."""
     conv = term.inputs[0] if graph.is_sole(term, "view") else term
     if not _takes_a_residual(graph, conv):
         return None
@@ -123,7 +123,7 @@ def _with_residual(
 
 
 def _unviewed(node: Node, shuffle: Node) -> Node | None:
-    """What gives this node under the same view, if the view reads each element once."""
+    """Apply the inverse of the view `shuffle` to a node, if that view reads each element once."""
     runs = []
     for axis, place in zip(shuffle.settings.axes, contiguous_strides(node.shape), strict=True):
         for size, stride in axis:
@@ -140,18 +140,15 @@ def _with_activation(graph: Graph, target: Target, node: Node) -> Node | None:
     conv, *slope = node.inputs
     if not graph.is_sole(conv, "conv") or not _is_linear(conv) or conv.settings.params.transposed:
         return None
-    if (
-        node.dtype != conv.dtype
-        or node.shape != conv.shape
-        or any(s.op != "constant" for s in slope)
-    ):
+    is_constant = all(each.op == "constant" for each in slope)
+    if not is_constant or (node.shape, node.dtype) != (conv.shape, conv.dtype):
         return None
     fused = changed(conv, node.op, activation=Activation(node.op, *(s.settings for s in slope)))
     return fused if target.prefers(fused, conv) else None
 
 
 def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
-    """silu(rms_norm(conv) * gain), where one tile holds all of a pixel's channels."""
+    """Fuse silu(rms_norm(conv) * gain), where one tile holds all of a pixel's channels."""
     norm, gain = node.inputs[0], None
     if graph.is_sole(norm, "mul"):
         norm, gain = sorted(norm.inputs, key=lambda factor: factor.op != "rms_norm")
@@ -165,7 +162,6 @@ def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
     if gain and not (_is_per_channel(gain) and gain.shape[1] == conv.shape[1]):
         return None
     gain = gain and _along_channels(gain)
-    fused = changed(
-        conv, "rms_norm", "silu", rms_norm=norm.settings.norm, activation=SILU, gain=gain
-    )
+    rms_norm = norm.settings.norm
+    fused = changed(conv, "rms_norm", "silu", rms_norm=rms_norm, activation=SILU, gain=gain)
     return fused if target.takes(fused) else None

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from voxkern.fusion.graph import Graph, Node, Normalize, is_widening, pointwise, reshaped
+from voxkern.fusion.graph import Graph, Node, NormSettings, pointwise, reshaped
 from voxkern.norm.problem import Norm
 from voxkern.runtime.activation import IDENTITY, NAMES, Activation
 
@@ -17,11 +17,11 @@ OPERANDS = "input", "weight", "bias", "mean", "variance", "slopes", "residual"
 def absorb_readers(graph: Graph, node: Node) -> Node | None:
     if node.op == "rms_norm":
         axis, (eps, floor) = node.settings
-        settings = Normalize(Norm("rms_norm", eps, dim=axis, floor=floor), 0.0)
+        settings = NormSettings(Norm("rms_norm", eps, dim=axis, floor=floor), 0.0)
         node = Node("norm", (*node.inputs, *[None] * 6), node.shape, node.dtype, settings)
     if node.op == "norm":
         input, *others = node.inputs
-        return node.over(input.inputs[0], *others) if is_widening(input) else node
+        return node.over(input.inputs[0], *others) if input.is_widening() else node
     if node.op == "cast" and graph.is_sole(node.inputs[0], "norm"):
         norm: Node = node.inputs[0]
         return replace(norm, dtype=node.dtype)
@@ -38,11 +38,11 @@ def absorb_readers(graph: Graph, node: Node) -> Node | None:
 
 
 def _changed(norm: Node, reader: Node, **changes: Any) -> Node:
-    """The norm in its reader's place, with other operands or settings, by name."""
+    """A copy of the norm that replaces its reader, with the named operands or settings changed."""
     inputs = [changes.pop(name, source) for name, source in zip(OPERANDS, norm.inputs, strict=True)]
     kind, momentum, fused = norm.settings
     fused = tuple(dict.fromkeys([*fused, reader.origin.name if reader.origin else reader.op]))
-    settings = Normalize(kind._replace(**changes), momentum, fused)
+    settings = NormSettings(kind._replace(**changes), momentum, fused)
     return Node("norm", inputs, norm.shape, reader.dtype, settings, norm.origin)
 
 
@@ -51,7 +51,7 @@ def _takes(graph: Graph, norm: Node, reader: Node) -> bool:
 
 
 def _along(node: Node, axis: int) -> Node | None:
-    """Its values, if it has several along no other axis."""
+    """The node as a 1D vector, if it is no constant and every other axis has size 1."""
     if node.op == "constant" or math.prod(node.shape) != node.shape[axis]:
         return None
     return reshaped(node, (node.shape[axis],))
@@ -78,7 +78,7 @@ def _with_residual(graph: Graph, node: Node, norm: Node, other: Node) -> Node | 
 
 
 def _with_affine(graph: Graph, node: Node, norm: Node, other: Node) -> Node | None:
-    """Models spell an RMS norm's gain and shift themselves, at times after a constant factor."""
+    """Fuse an RMS norm's gain or shift, which models apply themselves, at times after a factor."""
     factor = None
     if node.op == "mul" and graph.is_sole(norm, "mul") and norm.inputs[1].op == "constant":
         norm, factor = norm.inputs[0], norm.inputs[1].settings

@@ -2,20 +2,13 @@
 
 from typing import NamedTuple
 
+from voxkern.fusion import gather
 from voxkern.fusion.convolution import Target, changed
-from voxkern.fusion.gather import (
-    ZERO,
-    Gather,
-    Table,
-    padding_positions,
-    repeats_of,
-    trace,
-    with_repeats,
-)
-from voxkern.fusion.graph import IN_A_PASS, Node, cat, is_resampled, narrowed, stamped, written_as
+from voxkern.fusion.gather import ZERO, IndexMap, Table
+from voxkern.fusion.graph import IN_A_PASS, Node, cat, narrowed, stamped, written_as
 
 _MAX_PADDING = 64
-_MAX_RUNS = 3  # of repeats that move behind the convolution: each is a copy of its own
+_MAX_RUNS = 3  # runs of repeats that may move after the convolution: each is a copy of its own
 
 
 class _Reading(NamedTuple):
@@ -24,7 +17,7 @@ class _Reading(NamedTuple):
     sides: tuple[int, int] = (0, 0)
     mode: str = "constant"
     upsample: int = 1
-    repeats: tuple[tuple[int, int], ...] = ()  # of the result, in place of repeats of the input
+    repeats: tuple[tuple[int, int], ...] = ()  # applied to the result, in place of the input
 
 
 def absorb_inputs(target: Target, node: Node) -> Node | None:
@@ -33,15 +26,16 @@ def absorb_inputs(target: Target, node: Node) -> Node | None:
     if node.settings.params.transposed:
         return _narrowing_early(node)
     for depth in (16, 1):  # where the whole chain does not fit, its last op may
-        if found := _reading_in_place(target, node, trace(node.inputs[0], node.dtype, depth)):
+        reads = gather.trace(node.inputs[0], node.dtype, depth)
+        if found := _reading_in_place(target, node, reads):
             break
     conv, readings = found or (node, [])
     conv = _without_idle_taps(target, conv) or conv
     conv = _narrowing_early(_reading_a_cat(target, conv) or conv)
-    # Those of one run last: they are only strides.
+    # Axes whose repeats are one run come last, as they need only a view.
     for axis in sorted(range(len(readings)), key=lambda axis: -len(readings[axis].repeats)):
         if readings[axis].repeats:
-            conv = with_repeats(stamped(conv, node.origin), axis, readings[axis].repeats)
+            conv = gather.with_repeats(stamped(conv, node.origin), axis, readings[axis].repeats)
     if readings and readings[0].repeats and conv.op == "view":
         # Repeated images have several readers as a rule. A cat of one part is written only once.
         return Node("cat", (conv,), conv.shape, conv.dtype, 0)
@@ -49,17 +43,17 @@ def absorb_inputs(target: Target, node: Node) -> Node | None:
 
 
 def _reading_in_place(
-    target: Target, node: Node, gather: Gather
+    target: Target, node: Node, reads: IndexMap
 ) -> tuple[Node, list[_Reading]] | None:
-    params, box = node.settings.params, gather.box()
-    if box is None or gather.source is node.inputs[0]:
+    params, box = node.settings.params, reads.box()
+    if box is None or reads.source is node.inputs[0]:
         return None
-    if gather.table(1) != tuple(range(box.shape[1])):
+    if reads.table(1) != tuple(range(box.shape[1])):
         return None
-    found = [_pointwise_reading(gather.table(0)), _Reading()]
+    found = [_pointwise_reading(reads.table(0)), _Reading()]
     for axis, taps in enumerate(node.inputs[1].shape[2:]):
         before, after = params.padding[axis]
-        table = (ZERO,) * before + gather.table(2 + axis) + (ZERO,) * after
+        table = (ZERO,) * before + reads.table(2 + axis) + (ZERO,) * after
         plain = params.stride[axis] == params.dilation[axis] == 1
         reading = _pointwise_reading(table) if plain and taps == 1 else None
         found.append(reading or _padded_reading(table, folds=plain and taps == 3))
@@ -86,8 +80,8 @@ def _reading_in_place(
 
 
 def _pointwise_reading(table: Table) -> _Reading | None:
-    """Where the filter has one tap, repeats may as well come after it, on fewer products."""
-    runs = repeats_of(table)
+    """Along an axis with one filter tap, repeating the result is cheaper than the input."""
+    runs = gather.repeats_of(table)
     if runs is None or len(runs) > _MAX_RUNS:
         return None
     return _Reading(repeats=tuple(runs) if max(table) + 1 < len(table) else ())
@@ -100,14 +94,14 @@ def _padded_reading(table: Table, folds: bool) -> _Reading | None:
         for before in range(padding, -1, -1) if padding <= 2 * _MAX_PADDING else ():
             sides = before, padding - before
             for mode in ("constant", "replicate", "reflect")[: 2 + (max(sides) < size * factor)]:
-                positions = padding_positions(size * factor, sides, mode)
+                positions = gather.padding_positions(size * factor, sides, mode)
                 if table == tuple([at // factor for at in positions]):  # ZERO stays
                     return _Reading(sides, mode, factor)
     return None
 
 
 def _without_idle_taps(target: Target, node: Node) -> Node | None:
-    """A video model on a single frame: most depth taps meet only its zero padding."""
+    """Drop the depth taps that meet only zero padding, as for a video model on a single frame."""
     params, (input, weight, *_) = node.settings.params, node.inputs
     if len(node.shape) < 5 or node.shape[2] > 1 or params.replicate[0]:
         return None
@@ -120,25 +114,23 @@ def _without_idle_taps(target: Target, node: Node) -> Node | None:
 
 
 def _reading_a_cat(target: Target, node: Node) -> Node | None:
-    """Of frames, as in a causal layer, or of channels, as in a U-Net."""
+    """Read a cat in place: of frames, as in a causal layer, or of channels, as in a U-Net."""
     joined = node.inputs[0]
     in_time = joined.op == "cat" and (joined.settings, len(joined.shape)) == (2, 5)
     if not in_time and (joined.op, joined.settings) != ("cat", 1):
         return None
-    earlier = cat(joined.inputs[:-1], joined.settings)
-    conv = changed(
-        node, "cat", earlier=earlier, input=joined.inputs[-1], joins_channels=not in_time
-    )
+    earlier, last = cat(joined.inputs[:-1], joined.settings), joined.inputs[-1]
+    conv = changed(node, "cat", earlier=earlier, input=last, joins_channels=not in_time)
     return conv if target.prefers(conv, node) else None
 
 
 def _narrowing_early(node: Node) -> Node:
-    """A kernel writes the type that the convolution reads, and an exact cast need not run."""
+    """Have the input's kernel store the convolution's dtype, and skip a cast that it would undo."""
 
     def narrow(source: Node | None) -> Node | None:
         if source and source.op == "cast" and source.inputs[0].dtype == node.dtype:
             return source.inputs[0]  # type: ignore[no-any-return]
-        if source and (source.op in IN_A_PASS or is_resampled(source)):
+        if source and (source.op in IN_A_PASS or source.is_resampled()):
             return written_as(source, node.dtype)
         return source
 

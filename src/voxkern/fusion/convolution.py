@@ -32,11 +32,11 @@ class Conv(NamedTuple):
     rms_norm: RmsNorm | None = None
     joins_channels: bool = False
     shuffle: tuple[int, ...] = ()
-    fused: tuple[str, ...] = ()  # for `explain`
+    fused: tuple[str, ...] = ()  # the names of the ops fused into it, for `explain`
 
 
 class Target(NamedTuple):
-    """What a program is planned for."""
+    """The GPU and the backend that a program is planned for."""
 
     gpu: GpuSpec
     backend: str
@@ -110,12 +110,12 @@ def operand(node: Node, name: str) -> Node | None:
 
 
 def grouping_for(norm: Norm, channels: int) -> Grouping | None:
-    """An epilogue loses variances that are far below any usual eps."""
+    """The statistics that an epilogue computes for a norm. It loses variances near a tiny eps."""
     return Grouping.of(norm, channels) if norm.eps >= _MIN_EPS else None
 
 
 def changed(node: Node, *fused: str, **changes: Any) -> Node:
-    """The convolution with other operands or settings, by name, and with more ops fused into it."""
+    """A copy of the convolution with the named operands or settings changed, and more ops fused."""
     inputs = [changes.pop(name, source) for name, source in zip(OPERANDS, node.inputs, strict=True)]
     shape = changes.pop("shape", node.shape)
     names = tuple(dict.fromkeys(node.settings.fused + fused))

@@ -1,6 +1,6 @@
 """The rules for a graph that autograd is to differentiate.
 
-They are those of inference, as far as our ops have a backward pass for the result. What they decide
+They are the inference rules, where our ops have a backward pass for the result. What they decide
 depends on no size and on no backend. So the graph holds for every size that Dynamo allows, and a
 checkpoint's recomputation saves the same tensors as its first pass did.
 """
@@ -17,7 +17,7 @@ from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.strided import Strided
 
-_PART_BYTES = 32  # of a pixel, in a cat that is read in place: one step of a wgmma
+_PART_BYTES = 32  # a cat is read in place if each part has whole wgmma K steps in a pixel
 
 
 def rewrite(graph: Graph, gpu: GpuSpec, needs_gradients: bool) -> None:
@@ -34,7 +34,7 @@ def rewrite(graph: Graph, gpu: GpuSpec, needs_gradients: bool) -> None:
 
 
 class _OurOps(Target):
-    """What `conv.forward` takes, and Hopper's kernels as a rule."""
+    """A target that fuses whatever `conv.forward` takes and Hopper's kernels usually run."""
 
     def takes(self, node: Node) -> bool:
         conv, params = node.settings, node.settings.params
@@ -56,14 +56,14 @@ class _OurOps(Target):
 
 class _WithGradients(_OurOps):
     def takes(self, node: Node) -> bool:
-        """An activation's gradient needs what went into it."""
+        """Fuse no activation, as its gradient needs the activation's input."""
         return super().takes(node) and node.settings.activation == IDENTITY
 
 
 def _unless_it_counts_pixels(
     graph: Graph, rule: Callable[[Node], Node | None], node: Node
 ) -> Node | None:
-    """A slice or a reshape that a rule makes would hold only for the present sizes."""
+    """Apply a rule, unless it makes a slice or a reshape that holds only for the present sizes."""
     found = rule(node)
     waiting = [found] if found else []
     while waiting:
@@ -89,8 +89,8 @@ def only_upsamples(view: Node) -> bool:
 
 
 def repeats_of(view: Node) -> list[int]:
-    """How often each axis repeats an element. Views of the two kinds above merge into one that
-    moves unit axes, and then repeats.
+    """How often each axis of a view repeats an element. The view may also move unit axes, as views
+    that pass `only_moves_unit_axes` and `only_upsamples` merge into one.
     """
     return [runs[0].size if runs and runs[0].stride == 0 else 1 for runs in view.settings.axes]
 

@@ -24,7 +24,7 @@ def convolve(
     gain: Tensor | None,
     shift: Tensor | None,
 ) -> list[Tensor]:
-    """The rules fuse only where our kernels run, but they cannot foresee every layout."""
+    """Run a fused convolution unfused: the rules expected our kernel, but not this layout."""
     dtype = result.dtype
     with conv.cudnn.in_force(), torch.autocast(input.device.type, enabled=False):
         input = reference.joined(input, earlier, dtype, conv.joins_channels)
@@ -43,11 +43,11 @@ def convolve(
             output = output + shift.view(-1, *[1] * (output.dim() - 2))
         if conv.shuffle:
             output = _shuffled(output, conv.shuffle).reshape(result.shape)
-        return [_lying_as(result, reference.finished(output, residual, conv.activation))]
+        return [_in_layout(result, reference.finished(output, residual, conv.activation))]
 
 
 def _shuffled(output: Tensor, factors: Sequence[int]) -> Tensor:
-    """With each spatial axis still in two."""
+    """A pixel shuffle as a view, in which each spatial axis is still split into two."""
     rank = len(factors)
     pairs = [dim for axis in range(rank) for dim in (2 + rank + axis, 1 + axis)]
     return output.view(len(output), *factors, -1, *output.shape[2:]).permute(0, 1 + rank, *pairs)
@@ -58,11 +58,11 @@ def pad(
 ) -> list[Tensor]:
     with torch.autocast(input.device.type, enabled=False):
         padded = aten.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
-    return [_lying_as(result, padded)]
+    return [_in_layout(result, padded)]
 
 
-def _lying_as(layout: TensorMeta, tensor: Tensor) -> Tensor:
-    """PyTorch's kernels choose their own layouts. The strides of unit axes need no copy."""
+def _in_layout(layout: TensorMeta, tensor: Tensor) -> Tensor:
+    """Give a PyTorch result the planned layout. Other strides on unit axes need no copy."""
     axes = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
     if all(size == 1 or ours == theirs for size, ours, theirs in axes):
         tensor = tensor.as_strided(*layout[:2])

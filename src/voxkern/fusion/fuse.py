@@ -1,4 +1,4 @@
-"""The rules, in the order that they apply."""
+"""The fusion rules for inference, in the order that they apply."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,16 +18,6 @@ from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
 
 
-def rewrite(graph: Graph, target: Target) -> None:
-    graph.rewrite(partial(simplify_movement, graph))
-    graph.rewrite(permute_last)
-    graph.rewrite(partial(simplify_arithmetic, graph))
-    graph.rewrite(partial(share_views, {}))
-    graph.rewrite(partial(absorb_inputs, target))
-    graph.rewrite(partial(absorb_readers, graph, target))
-    graph.rewrite(split_norms)
-
-
 def fuse(
     graph: Graph,
     inputs: Sequence[Stored],
@@ -35,7 +25,13 @@ def fuse(
     device: torch.device,
     backend: str,
 ) -> Program:
-    """`visible` has a layout for each output that the model is to get, and None for the rest."""
+    """Plan a graph. `visible` has a layout for each output that the model gets, or else None."""
     target = Target(describe(device), backend)
-    rewrite(graph, target)
+    graph.rewrite(partial(simplify_movement, graph))
+    graph.rewrite(permute_last)
+    graph.rewrite(partial(simplify_arithmetic, graph))
+    graph.rewrite(partial(share_views, {}))
+    graph.rewrite(partial(absorb_inputs, target))
+    graph.rewrite(partial(absorb_readers, graph, target))
+    graph.rewrite(split_norms)
     return Lowering(graph, inputs, visible, target, device).program()

@@ -11,23 +11,18 @@ from typing import NamedTuple, Self, TypeVar
 
 import torch
 
-from voxkern.fusion.graph import Node, cat, is_widening, narrowed, repeated, view
-from voxkern.runtime.strided import (
-    Step,
-    Strided,
-    contiguous_strides,
-    inner_repeats,
-    without_repeats,
-)
+from voxkern.fusion.graph import Node, cat, narrowed, repeated, view
+from voxkern.runtime import strided
+from voxkern.runtime.strided import Step, Strided, contiguous_strides
 
 Item = TypeVar("Item")
 Table = tuple[int, ...]
-ZERO = -1  # in a table: a zero, and nothing of the source
+ZERO = -1  # in a table: zero padding, which reads nothing of the source
 
 
-class Gather(NamedTuple):
+class IndexMap(NamedTuple):
     source: Node
-    tables: tuple[Table, ...]  # for each of the source's axes
+    tables: tuple[Table, ...]  # the positions read along each of the source's axes
     axes: tuple[int | None, ...]  # the source's axis for each of the result's. None is a unit axis.
 
     @classmethod
@@ -36,14 +31,14 @@ class Gather(NamedTuple):
         return cls(node, tuple([tuple(range(size)) for size in node.shape]), tuple(axes))
 
     def table(self, axis: int) -> Table:
-        """Of an axis of the result, counting from the first position that it reads."""
+        """The positions read along an axis of the result, counted from the lowest of them."""
         if (bound := self.axes[axis]) is None:
             return (0,)
         first = _first(self.tables[bound])
         return tuple([at if at == ZERO else at - first for at in self.tables[bound]])
 
     def box(self) -> Node | None:
-        """The part of the source that those tables count in, with the result's axes."""
+        """The part of the source that the tables of `table` index, with the result's axes."""
         if any(max(table) == ZERO for table in self.tables):
             return None
         strides = contiguous_strides(self.source.shape)
@@ -52,27 +47,27 @@ class Gather(NamedTuple):
         steps = [0 if axis is None else strides[axis] for axis in self.axes]
         return view(self.source, Strided.of(shape, steps, offset))
 
-    def bound(self, axis: int, wanted: int | None = None) -> "Gather | None":
-        """With a source's axis for this one, which is about to grow. Any that is free will do."""
+    def bound(self, axis: int, wanted: int | None = None) -> "IndexMap | None":
+        """Bind a result axis that is about to grow to a source axis. Any free one will do."""
         if self.axes[axis] is not None:
             return self
         free = [other for other in range(len(self.tables)) if other not in self.axes]
         choice = next((a for a in (wanted, axis, *reversed(free)) if a in free), None)
         return None if choice is None else self._replace(axes=_with(self.axes, axis, choice))
 
-    def reading(self, axis: int, positions: Sequence[int]) -> "Gather":
-        """These of its own positions, along an axis that is bound."""
+    def reading(self, axis: int, positions: Sequence[int]) -> "IndexMap":
+        """Select these positions along a result axis, which must be bound to a source axis."""
         bound = self.axes[axis]
         assert bound is not None
         table = tuple([at if at == ZERO else self.tables[bound][at] for at in positions])
         axes = self.axes if len(table) > 1 else _with(self.axes, axis, None)
-        return Gather(self.source, _with(self.tables, bound, table), axes)
+        return IndexMap(self.source, _with(self.tables, bound, table), axes)
 
 
-def trace(node: Node, dtype: torch.dtype, depth: int = 16) -> Gather:
-    """For a reader that rounds to `dtype` anyway, so that casts to it do nothing."""
-    found: Gather | None = None
-    if depth and (is_widening(node) or (node.op == "cast" and node.dtype == dtype)):
+def trace(node: Node, dtype: torch.dtype, depth: int = 16) -> IndexMap:
+    """Follow up to `depth` views, pads and cats back, for a reader that rounds to `dtype`."""
+    found: IndexMap | None = None
+    if depth and (node.is_widening() or (node.op == "cast" and node.dtype == dtype)):
         found = trace(node.inputs[0], dtype, depth)
     elif depth and node.op in ("view", "pad", "cat"):
         parts = [trace(source, dtype, depth - 1) for source in node.inputs]
@@ -80,7 +75,7 @@ def trace(node: Node, dtype: torch.dtype, depth: int = 16) -> Gather:
             found = _through_cat(node, *parts)
         else:
             found = (_through_view if node.op == "view" else _through_pad)(node, parts[0])
-    return found or Gather.whole(node)
+    return found or IndexMap.whole(node)
 
 
 def padding_positions(size: int, sides: tuple[int, int], mode: str) -> Table:
@@ -95,7 +90,7 @@ def padding_positions(size: int, sides: tuple[int, int], mode: str) -> Table:
 
 
 def repeats_of(table: Table) -> list[tuple[int, int]] | None:
-    """If it reads every position in order: runs of positions, each with how often they repeat."""
+    """If a table reads every position in order: its runs, as (positions, repeats of each)."""
     counts = [(at, len(list(same))) for at, same in itertools.groupby(table)]
     if [at for at, _ in counts] != list(range(len(counts))):
         return None
@@ -112,32 +107,31 @@ def with_repeats(node: Node, axis: int, runs: Sequence[tuple[int, int]]) -> Node
     return cat(parts, axis)
 
 
-def _through_pad(node: Node, inner: Gather) -> Gather | None:
+def _through_pad(node: Node, inner: IndexMap) -> IndexMap | None:
     sides, mode, value = node.settings
-    found: Gather | None = None if value else inner
+    found: IndexMap | None = None if value else inner
     for axis, size in enumerate(node.inputs[0].shape):
         if found and any(sides[axis]) and (found := found.bound(axis)):
             found = found.reading(axis, padding_positions(size, sides[axis], mode))
     return found
 
 
-def _through_cat(node: Node, *parts: Gather) -> Gather | None:
+def _through_cat(node: Node, *parts: IndexMap) -> IndexMap | None:
     axis = node.settings
     wanted = next((part.axes[axis] for part in parts if part.axes[axis] is not None), None)
     first, *others = (part.bound(axis, wanted) for part in parts)
     if first is None or (joined := first.axes[axis]) is None:
         return None
     table = first.tables[joined]
+    elsewhere = first._replace(tables=_with(first.tables, joined, ()))
     for part in others:
-        if part is None or part._replace(tables=_with(part.tables, joined, ())) != first._replace(
-            tables=_with(first.tables, joined, ())
-        ):
+        if part is None or part._replace(tables=_with(part.tables, joined, ())) != elsewhere:
             return None
         table += part.tables[joined]
     return first._replace(tables=_with(first.tables, joined, table))
 
 
-def _through_view(node: Node, inner: Gather) -> Gather | None:
+def _through_view(node: Node, inner: IndexMap) -> IndexMap | None:
     rank = len(inner.axes)
     found = node.settings.in_digits(node.inputs[0].shape[::-1])
     axes, starts = found or ([], [])
@@ -152,19 +146,19 @@ def _through_view(node: Node, inner: Gather) -> Gather | None:
         if inner.axes[rank - 1 - digit] is not None:
             result = result.reading(rank - 1 - digit, _positions(moving.get(digit, ()), start))
     bound = [result.axes[rank - 1 - min(own)] if own else None for own in digits]
-    gathered: Gather | None = result._replace(axes=tuple(bound))
+    gathered: IndexMap | None = result._replace(axes=tuple(bound))
     for axis, size in enumerate(node.shape):
         if gathered and size > 1 and not digits[axis] and (gathered := gathered.bound(axis)):
             gathered = gathered.reading(axis, [0] * size)
     return gathered
 
 
-def _only_repeats(node: Node) -> Gather | None:
-    """A view that mixes axes is a source of its own, apart from repeats of each element."""
-    counts = inner_repeats(node.settings)
+def _only_repeats(node: Node) -> IndexMap | None:
+    """Treat a view that mixes axes as the source, and map only its repeats of each element."""
+    counts = strided.inner_repeats(node.settings)
     if max(counts) == 1:
         return None
-    found = Gather.whole(view(node.inputs[0], without_repeats(node.settings, counts)))
+    found = IndexMap.whole(view(node.inputs[0], strided.without_repeats(node.settings, counts)))
     for axis, count in enumerate(counts):
         if count > 1:
             found = found.reading(axis, [at // count for at in range(node.shape[axis])])

@@ -3,17 +3,17 @@ no aliases and no writes.
 
 | `op` | `inputs` | `settings` |
 |---|---|---|
-| input | | Its position |
+| input | | Its position among the inputs |
 | constant | | Its value |
 | view | source | A `Strided`, whose offsets count the source's elements in order |
 | cat | parts | The axis |
 | pad | source | A `Padding` |
 | cast, and those in `POINTWISE` | operands of its rank, or constants | |
-| sum, rms_norm | source | The axis, which stays; an `AxisNorm` |
-| standardize, statistics | source | A `Norm` |
+| sum, rms_norm | source | The axis, which is kept; an `AxisNorm` |
+| normalize, statistics | source | A `Norm` |
 | conv | input, weight, bias, earlier, residual, gain, shift | A `Conv` |
-| norm | input, weight, bias, mean, variance, slopes, residual | A `Normalize` |
-| mean | source | The axes, which stay |
+| norm | input, weight, bias, mean, variance, slopes, residual | A `NormSettings` |
+| mean | source | The axes, which are kept |
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
 """
 
@@ -30,7 +30,7 @@ from voxkern.runtime.strided import Run, Strided, contiguous_strides, merged
 
 _BINARY = "add sub mul div maximum minimum elu leaky_relu"
 POINTWISE = frozenset(f"{_BINARY} abs exp sqrt rsqrt sigmoid tanh mish relu silu gelu".split())
-IN_A_PASS = POINTWISE | {"cast", "sum", "rms_norm"}
+IN_A_PASS = POINTWISE | {"cast", "sum", "rms_norm"}  # ops that a generated pointwise kernel runs
 
 
 class Origin(NamedTuple):
@@ -51,10 +51,10 @@ class AxisNorm(NamedTuple):
     norm: RmsNorm
 
 
-class Normalize(NamedTuple):
+class NormSettings(NamedTuple):
     norm: Norm
-    momentum: float | None  # None where it uses the running statistics, and does not measure
-    fused: tuple[str, ...] = ()  # for `explain`
+    momentum: float | None  # None where it uses the running statistics, not the input's
+    fused: tuple[str, ...] = ()  # the names of the ops fused into it, for `explain`
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -67,13 +67,21 @@ class Node:
     origin: Origin | None = None
 
     def over(self, *inputs: "Node | None") -> "Node":
-        """The same op of other inputs, of the same shapes."""
+        """The same op, applied to other inputs of the same shapes."""
         if self.op == "view" and inputs[0]:
             return view(inputs[0], self.settings)
         return Node(self.op, inputs, self.shape, self.dtype, self.settings, self.origin)
 
     def is_constant(self, value: float) -> bool:
         return self.op == "constant" and self.settings == value
+
+    def is_widening(self) -> bool:
+        """Whether this is a cast to fp32, which changes no value."""
+        return self.op == "cast" and self.dtype == torch.float32
+
+    def is_resampled(self) -> bool:
+        """Whether this is a resampling, or a view of one: images are resampled as volumes."""
+        return (self.inputs[0] if self.op == "view" else self).op == "resample"
 
 
 @dataclass
@@ -82,7 +90,7 @@ class Graph:
     readers: Counter[Node] = field(default_factory=Counter)  # being an output counts as one
 
     def nodes(self) -> list[Node]:
-        """Each after its inputs. It also counts the readers anew."""
+        """All nodes in topological order. This also recounts `readers`."""
         order = ancestors(self.outputs)
         self.readers = Counter(self.outputs)
         self.readers.update(source for node in order for source in node.inputs if source)
@@ -91,7 +99,7 @@ class Graph:
     def rewrite(self, rule: Callable[[Node], Node | None]) -> None:
         """Offer each node to the rule, which may return an equal one to take its place.
 
-        The counts of readers are those from before. A stale one can cost time, but no accuracy.
+        `readers` is not recounted meanwhile. A stale count can cost speed, but never accuracy.
         """
         replaced: dict[Node | None, Node] = {}
         for node in self.nodes():
@@ -105,12 +113,12 @@ class Graph:
         self.outputs = [replaced.get(node, node) for node in self.outputs]
 
     def is_sole(self, node: Node, *ops: str) -> bool:
-        """Whether it is one of these ops, and has one reader."""
+        """Whether the node is one of these ops, and has exactly one reader."""
         return node.op in ops and self.readers[node] == 1
 
 
 def ancestors(outputs: Iterable[Node]) -> list[Node]:
-    """With the outputs, each after its inputs. No recursion: chains of ops have any length."""
+    """The outputs and all that they read, in topological order. Chains are too long to recurse."""
     done: dict[Node, None] = {}
     stack = sorted(outputs, key=lambda node: node.origin or (), reverse=True)
     while stack:
@@ -123,7 +131,7 @@ def ancestors(outputs: Iterable[Node]) -> list[Node]:
 
 
 def stamped(node: Node, origin: Origin | None) -> Node:
-    """New nodes take the origin of the one that they stand for."""
+    """Give this origin to a node, and to the nodes behind it, where they have none yet."""
     node.origin = node.origin or origin
     for source in node.inputs:
         if origin and source and source.origin is None:
@@ -140,32 +148,21 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 
 def written_as(node: Node, dtype: torch.dtype) -> Node:
-    """A cast, which a resampling does as it stores."""
-    if node.dtype == dtype or not is_resampled(node):
+    """Cast a node. A resampling needs no cast, as it can store any dtype."""
+    if node.dtype == dtype or not node.is_resampled():
         return cast(node, dtype)
     if node.op == "view":
         return node.over(written_as(node.inputs[0], dtype))
     return replace(node, dtype=dtype)
 
 
-def is_resampled(node: Node) -> bool:
-    """Images are resampled as volumes, and then viewed."""
-    return (node.inputs[0] if node.op == "view" else node).op == "resample"
-
-
-def is_widening(node: Node) -> bool:
-    """A cast that changes no value."""
-    return node.op == "cast" and node.dtype == torch.float32
-
-
 def pointwise(op: str, *operands: Node | float, dtype: torch.dtype = torch.float32) -> Node:
-    """The operands broadcast as in PyTorch. `dtype` matters only if the result is written out."""
+    """A pointwise op, broadcast as in PyTorch. `dtype` matters only if the result is stored."""
     nodes = [value if isinstance(value, Node) else constant(value) for value in operands]
     rank = max(len(node.shape) for node in nodes)
     nodes = [reshaped(node, (1,) * (rank - len(node.shape)) + node.shape) for node in nodes]
-    return Node(
-        op, nodes, tuple(map(max, zip(*(node.shape for node in nodes), strict=True))), dtype
-    )
+    shape = tuple(map(max, zip(*(node.shape for node in nodes), strict=True)))
+    return Node(op, nodes, shape, dtype)
 
 
 def summed(node: Node, axis: int) -> Node:
@@ -187,7 +184,7 @@ def padded(node: Node, padding: Padding) -> Node:
 
 
 def view(node: Node, strided: Strided) -> Node:
-    """Views of views become one wherever strides can say so."""
+    """A view of a node. A view of a view becomes one, wherever strides can express it."""
     shape = strided.shape
     if node.op == "constant":
         return constant(node.settings, shape, node.dtype)
@@ -212,11 +209,10 @@ def narrowed(node: Node, axis: int, start: int, size: int) -> Node:
 
 
 def repeated(node: Node, each: Sequence[int], whole: Sequence[int] = ()) -> Node:
-    """For every axis: how often each element repeats, and then how often the whole axis does."""
+    """Along every axis, repeat each element `each` times, and then the axis `whole` times."""
     axes = zip(Strided.contiguous(node.shape).axes, each, whole or [1] * len(each), strict=True)
-    return view(
-        node, Strided(tuple([merged([Run(a, 0), *runs, Run(b, 0)]) for runs, a, b in axes]))
-    )
+    repeats = tuple([merged([Run(a, 0), *runs, Run(b, 0)]) for runs, a, b in axes])
+    return view(node, Strided(repeats))
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:

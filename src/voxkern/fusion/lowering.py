@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -46,22 +46,15 @@ class Lowering:
         self._graph, self._visible, self._target = graph, visible, target
         self._order = graph.nodes()
         self._placement = Placement(inputs, device)
+        outputs = list(zip(graph.outputs, visible, strict=True))
         # A result that only the model reads is written as the model expects it.
-        self._wanted = {
-            node: layout
-            for node, layout in zip(graph.outputs, visible, strict=True)
-            if layout and graph.readers[node] == 1
-        }
-        self._passes: dict[Node, passes.Pass] = {}
-        # A hidden volume most likely goes to a convolution of a later program.
-        self._feeding_convs = {
-            node
-            for node, layout in zip(graph.outputs, visible, strict=True)
-            if layout is None and len(node.shape) == 5
-        }
+        self._wanted = {n: layout for n, layout in outputs if layout and graph.readers[n] == 1}
+        self._passes: dict[Node, passes.PointwisePass] = {}
+        # A 5D output that the model does not get most likely feeds a later program's convolution.
+        self._feeding_convs = {n for n, layout in outputs if layout is None and len(n.shape) == 5}
         self._written_by_a_cat: set[Node] = set()
         self._idle_elements = 0
-        self._measuring = {node.inputs[0]: node for node in self._order if node.op == "statistics"}
+        self._statistics_of = {n.inputs[0]: n for n in self._order if n.op == "statistics"}
 
     def program(self) -> Program:
         for node in self._written_nodes():
@@ -74,13 +67,12 @@ class Lowering:
         return Program(steps, outputs, tuple(placement.reports))
 
     def _written_nodes(self) -> list[Node]:
-        """Those that a kernel writes. The others are views, or live in a pass's registers."""
+        """The nodes that a kernel writes. The others are views, or stay in a pass's registers."""
         positions = {node: position for position, node in enumerate(self._order)}
         needed = set(self._graph.outputs)
         for node in reversed(self._order):
-            if node.op == "conv" or (
-                node in self._feeding_convs and node.op in ("view", "cat", "pad")
-            ):
+            moves = node.op in ("view", "cat", "pad")
+            if node.op == "conv" or (moves and node in self._feeding_convs):
                 self._feeding_convs.update(node.inputs)
             if node in needed and node.op in IN_A_PASS:
                 self._passes[node] = passes.grow(node, self._graph, positions)
@@ -91,13 +83,11 @@ class Lowering:
                     sole = (part for part in node.inputs if self._graph.is_sole(part, *IN_A_PASS))
                     self._written_by_a_cat.update(sole)
         needed -= self._written_by_a_cat
-        lazy = {"input", "constant", "view"}
-        return [
-            n for n in self._order if n in needed and (n.op not in lazy or n in self._graph.outputs)
-        ]
+        outputs, lazy = self._graph.outputs, ("input", "constant", "view")
+        return [n for n in self._order if n in needed and (n.op not in lazy or n in outputs)]
 
     def _settle(self, node: Node) -> None:
-        """A hidden output may alias another value, but none of the model's."""
+        """Copy an output where needed. It may alias our other values, but none of the model's."""
         placement, placed = self._placement, self._placement.places[node]
         whole = placement.tensors[placed.slot]
         if node in self._wanted:
@@ -106,7 +96,7 @@ class Lowering:
             placement.places[node] = placement.copy(node, channels_last(node))
 
     def _would_waste(self, node: Node, whole: Stored) -> bool:
-        """A causal layer's cache is a part of its input, which it would keep alive.
+        """Whether to copy a slice, such as a causal layer's cache, so that the rest can be freed.
 
         Each copy is a pass over memory, but with none, a Wan decode's planned tensors outgrow the
         stock model's peak. So a program keeps about as many idle elements as it frees.
@@ -132,10 +122,8 @@ class Lowering:
                 stored = Stored(placement.layout(placed), whole.capacity, shared)
                 outputs.append((placement.tensor(placed), stored))
                 continue
-            as_expected = (
-                placed.strided == Strided.of(*layout[:2]) and whole.capacity == layout.numel
-            )
-            if shared or whole.borrowed or not as_expected:
+            as_expected = placed.strided == Strided.of(*layout[:2])
+            if shared or whole.borrowed or not as_expected or whole.capacity != layout.numel:
                 placed = placement.copy(node, layout)
             outputs.append((placement.tensor(placed, layout), Stored(layout, layout.numel)))
         return tuple(outputs)
@@ -155,7 +143,7 @@ class Lowering:
         last = not (wanted and wanted.is_dense(channels_last=False))
         result = TensorMeta.dense(node.shape, node.dtype, channels_last=last)
         layouts = [placed and placement.layout(placed) for placed in places]
-        statistics = self._measuring.get(node)
+        statistics = self._statistics_of.get(node)
         grouping = grouping_for(statistics.settings, node.shape[1]) if statistics else None
         chosen = self._target.plan(node, layouts, last, grouping)
         described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
@@ -192,41 +180,36 @@ class Lowering:
     def _planned_pass(
         self, node: Node, places: Sequence[Placed], result: TensorMeta
     ) -> tuple[LaunchPlan, str]:
-        """With the names of the model's calls that it runs."""
+        """A pass's launch plan, and the names of the model's calls that it runs."""
         found, placement = self._passes[node], self._placement
         operands = tuple(
             Operand(placed.strided._replace(offset=0), *placement.layout_of_runs(placed)[2:])
             for placed in places
         )
-        instructions, scalars = found.code()
-        problem = PassProblem(
-            found.shape, result, operands, scalars, instructions, found.summed_axis
-        )
+        code, scalars = found.code()
+        problem = PassProblem(found.shape, result, operands, scalars, code, found.summed_axis)
         calls = sorted({member.origin for member in found.members if member.origin})
         signs = tuple([math.copysign(1, scalar) for scalar in scalars])
-        return _plan_pass(problem, signs), " ".join(dict.fromkeys(call.name for call in calls))
+        return _plan_pass(problem, signs), _names(call.name for call in calls)
 
     def _readable(self, node: Node) -> Placed:
-        """A pass would read a pixel shuffle one element at a time. The copy kernel turns tiles."""
+        """Place a pass's operand. Pixel shuffles are copied, as a pass would not read vectors."""
         placed = self._placement.find(node)
         innermost = [runs[0] for runs in placed.strided.axes if runs]
         in_vectors = any(run.stride == 1 and run.size % 8 == 0 for run in innermost)
         return placed if in_vectors else self._placement.plain(node)
 
     def _layout_like(self, node: Node, operands: Sequence[Placed]) -> TensorMeta:
-        """Channels-last wherever that may help, and otherwise like the largest operand."""
+        """A pass's result layout: channels-last where that may help, or its largest operand's."""
         largest = max(math.prod(placed.strided.shape) for placed in operands)
         models = [p.strided for p in operands if math.prod(p.strided.shape) == largest]
         rank = len(node.shape)
         last = rank > 2 and any(run.stride == 1 for model in models for run in model.axes[1][:1])
         if last or node in self._feeding_convs or largest < math.prod(node.shape):
             return channels_last(node)
-        steps = [
-            min((run.stride for run in runs if run.stride), default=0) for runs in models[0].axes
-        ]
-        return TensorMeta.ordered(
-            node.shape, node.dtype, sorted(range(rank), key=steps.__getitem__)
-        )
+        steps = [min((r.stride for r in runs if r.stride), default=0) for runs in models[0].axes]
+        inner_first = sorted(range(rank), key=steps.__getitem__)
+        return TensorMeta.ordered(node.shape, node.dtype, inner_first)
 
     def _cat(self, node: Node) -> Placed:
         """A pass that only the cat reads writes straight into its part."""
@@ -250,9 +233,7 @@ class Lowering:
             fused += names.split()
         described = trace.described(node.dtype, *(part.shape for part in node.inputs))
         kernel = "copy_tiles" if copied else "pointwise"
-        report = trace.Call(
-            "cat", described, "triton", kernel, fused=" ".join(dict.fromkeys(fused))
-        )
+        report = trace.Call("cat", described, "triton", kernel, fused=_names(fused))
         return placement.assemble(node, result, writers, report)
 
     def _layout_of_parts(self, node: Node, largest: Placed) -> TensorMeta:
@@ -264,22 +245,17 @@ class Lowering:
     def _pad(self, node: Node) -> Placed:
         placement, (source,), (sides, mode, value) = self._placement, node.inputs, node.settings
         result = self._wanted.get(node) or self._layout_of_parts(node, placement.find(source))
+        described = trace.described(node.dtype, source.shape)
         if mode == "constant":
-            first = sum(
-                before * step for (before, _), step in zip(sides, result.strides, strict=True)
-            )
+            first = sum(side[0] * step for side, step in zip(sides, result.strides, strict=True))
             parts = [(constant(value, node.shape, node.dtype), 0), (source, first)]
             writers = [placement.copier(part, result, at) for part, at in parts]
-            report = trace.Call(
-                "pad", trace.described(node.dtype, source.shape), "triton", "copy_tiles"
-            )
+            report = trace.Call("pad", described, "triton", "copy_tiles")
             return placement.assemble(node, result, writers, report)
         placed = placement.plain(source)
         if mode != "replicate":
             reason = f"no convolution reads this {mode} padding in place"
-            report = trace.Call(
-                "pad", trace.described(node.dtype, source.shape), "torch", "", reason
-            )
+            report = trace.Call("pad", described, "torch", reason=reason)
             run = functools.partial(fallback.pad, sides, mode, result)
             return placement.add(node, run, [placement.tensor(placed)], result, report)
         plan = LaunchPlan("triton", placement.layout(placed))
@@ -289,7 +265,7 @@ class Lowering:
         return self._unary(node, "pad", plan, placed, result)
 
     def _statistics(self, node: Node) -> Placed:
-        if node in self._placement.places:  # the convolution has measured its own result
+        if node in self._placement.places:  # the convolution's epilogue has computed them
             return self._placement.places[node]
         placed, norm = self._placement.plain(node.inputs[0]), node.settings
         layout = self._placement.layout(placed)
@@ -324,7 +300,11 @@ class Lowering:
         return self._placement.add(node, plan, [self._placement.address(input)], result, report)
 
 
+def _names(names: Iterable[str]) -> str:
+    return " ".join(dict.fromkeys(names))
+
+
 @functools.lru_cache(maxsize=4096)
 def _plan_pass(problem: PassProblem, _signs: tuple[float, ...]) -> LaunchPlan:
-    """The signs of its scalars are in the key, as 0.0 equals -0.0."""
+    """Plan a pass, cached. The signs of its scalars are in the key, as 0.0 equals -0.0."""
     return pointwise.plan(problem)

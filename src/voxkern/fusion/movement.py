@@ -1,29 +1,11 @@
-"""Rules about views, cats and casts: as little data moves as can, in as few bits."""
+"""Rules about views, cats and casts, which move as little data as possible, in as few bits."""
 
 import itertools
 import math
 
-from voxkern.fusion.graph import (
-    Graph,
-    Node,
-    Padding,
-    cast,
-    cat,
-    is_widening,
-    padded,
-    repeated,
-    reshaped,
-    view,
-)
-from voxkern.runtime.strided import (
-    Run,
-    Step,
-    Strided,
-    contiguous_strides,
-    inner_repeats,
-    merged,
-    without_repeats,
-)
+from voxkern.fusion.graph import Graph, Node, Padding, cast, cat, padded, repeated, reshaped, view
+from voxkern.runtime import strided
+from voxkern.runtime.strided import Run, Step, Strided, contiguous_strides, merged
 
 
 def share_views(known: dict[tuple[Node, Strided], Node], node: Node) -> Node | None:
@@ -33,9 +15,9 @@ def share_views(known: dict[tuple[Node, Strided], Node], node: Node) -> Node | N
 
 def simplify_movement(graph: Graph, node: Node) -> Node | None:
     source = node.inputs[0] if node.inputs else node
-    if node.op == "cast" and is_widening(source):
+    if node.op == "cast" and source.is_widening():
         return cast(source.inputs[0], node.dtype)
-    if node.op == "view" and is_widening(source):
+    if node.op == "view" and source.is_widening():
         return cast(node.over(source.inputs[0]), node.dtype)
     if node.op == "view" and source.op == "cat":
         return _view_of_parts(node.settings, source)
@@ -47,16 +29,16 @@ def simplify_movement(graph: Graph, node: Node) -> Node | None:
     return None
 
 
-def _view_of_parts(strided: Strided, joined: Node) -> Node | None:
-    """A view of one part, or a slice across some, as of the frames that a causal layer joins."""
-    found = strided.in_digits(joined.shape[::-1])
+def _view_of_parts(viewed: Strided, joined: Node) -> Node | None:
+    """Push a view of a cat into its parts, if it reads one part or is a slice across some."""
+    found = viewed.in_digits(joined.shape[::-1])
     if found is None:
         return None
     (axes, starts), digit = found, len(joined.shape) - 1 - joined.settings
     along = [axis for axis, steps in enumerate(axes) if any(s.digit == digit for s in steps)]
     reach = sum((s.size - 1) * s.distance for steps in axes for s in steps if s.digit == digit)
     is_slice = len(along) == 1 and axes[along[0]] == [Step(reach + 1, digit, 1)]
-    pieces, first = [], starts[digit]
+    slices, first = [], starts[digit]
     for part in joined.inputs:
         size, strides = part.shape[joined.settings], contiguous_strides(part.shape)[::-1]
         starts[digit] = max(first, 0)
@@ -64,13 +46,13 @@ def _view_of_parts(strided: Strided, joined: Node) -> Node | None:
             return view(part, Strided.from_digits(axes, starts, strides))
         if is_slice and (count := min(first + reach + 1, size) - starts[digit]) > 0:
             cut = [*axes[: along[0]], [Step(count, digit, 1)], *axes[along[0] + 1 :]]
-            pieces.append(view(part, Strided.from_digits(cut, starts, strides)))
+            slices.append(view(part, Strided.from_digits(cut, starts, strides)))
         first -= size
-    return cat(pieces, along[0]) if pieces and reach + 1 < joined.shape[joined.settings] else None
+    return cat(slices, along[0]) if slices and reach + 1 < joined.shape[joined.settings] else None
 
 
 def _flattened(graph: Graph, node: Node) -> Node:
-    """A cat of cats copies once."""
+    """Merge a cat of cats, so that it copies once."""
     parts: list[Node] = []
     for part in node.inputs:
         inner = graph.is_sole(part, "cat") and part.settings == node.settings
@@ -79,7 +61,7 @@ def _flattened(graph: Graph, node: Node) -> Node:
 
 
 def _cat_of_zeros(node: Node) -> Node | None:
-    """Zeros at either end are padding."""
+    """Turn zeros at either end of a cat into padding."""
     axis, parts = node.settings, list(node.inputs)
     before = after = 0
     while len(parts) > 1 and parts[0].is_constant(0):
@@ -93,7 +75,7 @@ def _cat_of_zeros(node: Node) -> Node | None:
 
 
 def _cat_as_view(node: Node) -> Node | None:
-    """Evenly spaced views of one tensor, as when the halves of its channels become two frames."""
+    """Turn a cat of evenly spaced views of one tensor into a view, as from channels to frames."""
     source = node.inputs[0].inputs[0] if node.inputs[0].op == "view" else None
     if not all(part.op == "view" and part.inputs[0] is source for part in node.inputs):
         return None
@@ -110,16 +92,16 @@ def _cat_before_repeating(node: Node) -> Node | None:
     """Parts that were upsampled alike are joined at their small size."""
     if any(part.op != "view" for part in node.inputs):
         return None
-    counts = [inner_repeats(part.settings) for part in node.inputs]
+    counts = [strided.inner_repeats(part.settings) for part in node.inputs]
     shared = [own[0] if len(set(own)) == 1 else 1 for own in zip(*counts, strict=True)]
     if max(shared) == 1:
         return None
-    parts = [view(part.inputs[0], without_repeats(part.settings, shared)) for part in node.inputs]
+    parts = [view(p.inputs[0], strided.without_repeats(p.settings, shared)) for p in node.inputs]
     return repeated(cat(parts, node.settings), shared)
 
 
 def _add_before_slicing(node: Node) -> Node | None:
-    """Both terms drop the same few frames. Added first, one may become a convolution's residual."""
+    """If both terms drop the same few frames, add first: one may then be a conv's residual."""
     if any(term.op != "view" for term in node.inputs):
         return None
     (first, second), (whole, other) = node.inputs, (term.inputs[0] for term in node.inputs)

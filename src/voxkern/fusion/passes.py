@@ -1,4 +1,4 @@
-"""Which pointwise ops and sums share one generated pass, and that pass's instructions."""
+"""Which pointwise ops and sums share a *pass*, one generated kernel, and its instructions."""
 
 import math
 from collections import Counter
@@ -11,18 +11,18 @@ from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, re
 from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MAX_OPERANDS, Instruction
 
-_MAX_REPEATED = 8192  # elements of a value that each pass may as well work out for itself
+_MAX_REPEATED = 8192  # a value with so few elements is recomputed by each pass that reads it
 _MAX_OPS = 96
 
 
-class Pass(NamedTuple):
+class PointwisePass(NamedTuple):
     shape: tuple[int, ...]
     summed_axis: int | None
     members: list[Node]  # each after its inputs, so the result is the last
     operands: list[Node]
 
     def code(self) -> tuple[tuple[Instruction, ...], tuple[float, ...]]:
-        """Its instructions, and the scalars that they name."""
+        """The pass's instructions, and the scalars that they refer to."""
         code = [Instruction("operand", (position,)) for position in range(len(self.operands))]
         values = {operand: position for position, operand in enumerate(self.operands)}
         scalars: list[float] = []
@@ -40,9 +40,8 @@ class Pass(NamedTuple):
             if node.op == "rms_norm":
                 (axis, (eps, floor)), (value,) = node.settings, inputs
                 total = emit("sum", emit("mul", value, value))
-                mean = emit(
-                    "maximum", emit("mul", total, scalar(1 / node.shape[axis])), scalar(floor)
-                )
+                mean = emit("mul", total, scalar(1 / node.shape[axis]))
+                mean = emit("maximum", mean, scalar(floor))
                 values[node] = emit("mul", value, emit("rsqrt", emit("add", mean, scalar(eps))))
             elif node.op != "cast":
                 values[node] = emit(node.op, *inputs)
@@ -55,8 +54,8 @@ class Pass(NamedTuple):
         return tuple(code), tuple(scalars)
 
 
-def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
-    """From its result backwards, a pass takes each op that no other kernel needs."""
+def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> PointwisePass:
+    """Build a pass backwards from its result, taking each op that no other kernel needs."""
     shape, axis = root.shape, None
     members: list[Node] = []
     operands: list[Node] = []
@@ -84,7 +83,7 @@ def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> Pass:
             waiting.update(node.inputs)
         else:
             operands.append(node)
-    return Pass(shape, axis, members[::-1], operands[::-1])
+    return PointwisePass(shape, axis, members[::-1], operands[::-1])
 
 
 def statistics_of(node: Node, norm: Norm) -> list[Node]:
@@ -96,8 +95,8 @@ def statistics_of(node: Node, norm: Norm) -> list[Node]:
 
 
 def split_norms(node: Node) -> Node | None:
-    """A norm over space is its statistics, and then pointwise ops like any other."""
-    if node.op != "standardize":
+    """Split a norm over space into its statistics, and pointwise ops that fuse like any other."""
+    if node.op != "normalize":
         return None
     (input,) = node.inputs
     mean, variance, remainder = statistics_of(input, node.settings)

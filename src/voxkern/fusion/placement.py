@@ -1,4 +1,4 @@
-"""Where each value of a program lies. A view costs nothing until a kernel cannot read it so."""
+"""Where each value of a program is in memory. A view is free until a kernel cannot read it."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from voxkern.fusion.graph import Node
-from voxkern.fusion.program import Argument, Step, Stored
+from voxkern.fusion.program import Argument, ProgramStep, Stored
 from voxkern.permute.plan import copy_launch
 from voxkern.runtime import trace
 from voxkern.runtime.launch import Launch
@@ -41,11 +41,11 @@ class Placement:
 
     def __init__(self, inputs: Sequence[Stored], device: torch.device) -> None:
         self.tensors = list(inputs)  # one for each slot
-        self.steps: list[Step] = []
+        self.steps: list[ProgramStep] = []
         self.reports: list[tuple[trace.Call, int]] = []
         self.places: dict[Node, Placed] = {}
         self._device = device
-        self._copied: dict[Node, Placed] = {}  # for views that the first place cannot give
+        self._copied: dict[Node, Placed] = {}  # copies for views that strides could not express
 
     def add(
         self,
@@ -55,20 +55,20 @@ class Placement:
         result: TensorMeta,
         report: trace.Call | None,
     ) -> Placed:
-        self.steps.append(Step(run, tuple(arguments), ()))
+        self.steps.append(ProgramStep(run, tuple(arguments), ()))
         if report:
             self.reports.append((report, node.origin.position if node.origin else 0))
         return self.add_result(result)
 
     def add_result(self, result: TensorMeta) -> Placed:
-        """A further one of the last step."""
+        """Add one more result to the last step."""
         step = self.steps.pop()
         self.steps.append(step._replace(results=(*step.results, len(self.tensors))))
         self.tensors.append(Stored(result, result.numel))
         return Placed(len(self.tensors) - 1, Strided.of(*result[:2]))
 
     def find(self, node: Node) -> Placed:
-        """Of an input, a view, a constant, or a node that has been computed."""
+        """The place of an input, a view, a constant, or a node that has been computed."""
         if node not in self.places:
             if node.op == "input":
                 layout = self.tensors[node.settings].layout
@@ -80,18 +80,15 @@ class Placement:
         return self.places[node]
 
     def plain(self, node: Node) -> Placed:
-        """With strides that a tensor can have."""
+        """A place with one stride for each axis, as a tensor has. This may add a copy."""
         if not self.find(node).strided.is_plain:
             self.places[node] = self.copy(node, channels_last(node))
         return self.places[node]
 
     def dense(self, node: Node, layout: TensorMeta) -> Placed:
         placed = self.find(node)
-        return (
-            placed
-            if placed.strided.axes == Strided.of(*layout[:2]).axes
-            else self.copy(node, layout)
-        )
+        fits = placed.strided.axes == Strided.of(*layout[:2]).axes
+        return placed if fits else self.copy(node, layout)
 
     def copy(self, node: Node, layout: TensorMeta) -> Placed:
         writer, described = self.copier(node, layout, 0), trace.described(node.dtype, node.shape)
@@ -100,7 +97,7 @@ class Placement:
         return self.assemble(node, layout, [writer], report)
 
     def copier(self, part: Node, whole: TensorMeta, first: int) -> Writer:
-        """To a box of the part's shape, which begins at that element of a new tensor."""
+        """A launch that copies `part` into a new tensor `whole`, from its element `first` on."""
         source = self.find(part)
         box = _box(Buffer(whole, "output", 0), source.strided, first)
         return Writer(copy_launch(box.layout, self.layout_of_runs(source)), box, [source])
@@ -117,7 +114,7 @@ class Placement:
         return self.add(node, plan, list(map(self.address, sources)), layout, report)
 
     def layout(self, placed: Placed) -> TensorMeta:
-        """Of a plain place. Unit axes get the strides that PyTorch expects of its format."""
+        """The metadata of a plain place. Unit axes get the strides that PyTorch would expect."""
         shape, dtype = placed.strided.shape, self.tensors[placed.slot].layout.dtype
         last = len(shape) > 2 and all(run.stride == 1 for run in placed.strided.axes[1])
         strides, step = [0] * len(shape), 1
@@ -127,19 +124,18 @@ class Placement:
         return TensorMeta(shape, tuple(strides), dtype, self.is_aligned(placed))
 
     def layout_of_runs(self, placed: Placed) -> TensorMeta:
-        """With an axis for each run."""
+        """The metadata of any place, with one axis for each run of evenly spaced elements."""
         runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [Run(1, 1)]
         shape, strides = zip(*runs, strict=True)
-        return TensorMeta(
-            shape, strides, self.tensors[placed.slot].layout.dtype, self.is_aligned(placed)
-        )
+        dtype = self.tensors[placed.slot].layout.dtype
+        return TensorMeta(shape, strides, dtype, self.is_aligned(placed))
 
     def is_aligned(self, placed: Placed) -> bool:
         whole = self.tensors[placed.slot].layout
         return whole.aligned and placed.strided.offset * whole.dtype.itemsize % VECTOR_BYTES == 0
 
     def address(self, placed: Placed) -> Argument:
-        """For our kernels, which take no more of a tensor than where it begins."""
+        """An argument for one of our kernels, which need only a tensor's address."""
         if placed.strided.offset == 0:
             return Argument(placed.slot)
         return Argument(placed.slot, TensorMeta((), (), torch.uint8), placed.strided.offset)
@@ -156,7 +152,7 @@ class Placement:
         return Placed(slot, Strided.of(node.shape, [0] * len(node.shape)))
 
     def _view(self, node: Node) -> Placed:
-        """Where strides cannot follow it, the source is copied: channels-last, or else in order."""
+        """Place a view, on a channels-last or contiguous copy if strides cannot express it."""
         (source,) = node.inputs
         for placed in (self.find(source), self._copied.get(source)):
             if placed and (strided := node.settings.through(placed.strided)):
@@ -171,7 +167,7 @@ class Placement:
 
 
 def _box(whole: Buffer, part: Strided, first: int) -> Buffer:
-    """Of the part's shape, with an axis for each of its runs."""
+    """The box of `whole` that has the part's shape, with an axis for each of the part's runs."""
     shape, strides = [], []
     for runs, stride in zip(part.axes, whole.layout.strides, strict=True):
         for index in reversed(range(len(runs))):

@@ -13,7 +13,7 @@ from voxkern.runtime.trace import Call
 
 
 class Stored(NamedTuple):
-    """How a program's input or output lies in memory."""
+    """The memory layout of a program's input or output, and who else can reach it."""
 
     layout: TensorMeta
     capacity: int  # the elements that it keeps allocated
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
 
 
 class Argument(NamedTuple):
-    slot: int  # of a tensor: the inputs come first, and then each step's results
+    slot: int  # the tensor's index: the inputs come first, and then each step's results
     view: TensorMeta | None = None  # None takes that tensor as it is
     offset: int = 0
 
@@ -32,7 +32,7 @@ class Argument(NamedTuple):
         return tensor.as_strided(*self.view[:2], tensor.storage_offset() + self.offset)
 
 
-class Step(NamedTuple):
+class ProgramStep(NamedTuple):
     run: Callable[..., Sequence[Tensor]]
     arguments: tuple[Argument | None, ...]
     results: tuple[int, ...]  # their slots
@@ -41,25 +41,22 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     outputs: tuple[tuple[Argument, Stored], ...]
-    reports: tuple[tuple[Call, int], ...]  # for `explain`, each with the position of its call
+    reports: tuple[tuple[Call, int], ...]  # for `explain`, each with its call's position
 
     def begin_compiling(self) -> list[Future[Any]]:
-        """All its kernels at once, for the current device."""
+        """Start compiling all the program's kernels at once, for the current device."""
         plans = [step.run for step in self.steps if isinstance(step.run, LaunchPlan)]
         return [coming for plan in plans for coming in plan.begin_compiling()]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        """It empties the list, so that each input is freed after its last use."""
+        """Run the steps. This empties `inputs`, so that each input is freed after its last use."""
         tensors = dict(enumerate(inputs))
         inputs.clear()
         for run, arguments, results, last_uses in self.steps:
-            tensors.update(
-                zip(
-                    results, run(*[at and at.of(tensors[at.slot]) for at in arguments]), strict=True
-                )
-            )
+            values = run(*[at and at.of(tensors[at.slot]) for at in arguments])
+            tensors.update(zip(results, values, strict=True))
             for slot in last_uses:
                 del tensors[slot]
         return [at.of(tensors[at.slot]) for at, _ in self.outputs]

@@ -1,15 +1,15 @@
 """A program's steps, arranged to cost the host little and to free each tensor early.
 
 Allocating and launching take the host longer than a small kernel takes the GPU. So neighbouring
-steps with small results become one pipeline, which has one allocation for all that only they read,
-and which is replayed as one graph.
+steps with small results become one launch plan, which has one allocation for all that only they
+read, and which the graph cache launches as one CUDA graph.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from voxkern.fusion.program import Argument, Step, Stored
+from voxkern.fusion.program import Argument, ProgramStep, Stored
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan, scratch_size
 
 # A larger result takes longer to write than to launch, and is worth allocating late.
@@ -21,15 +21,15 @@ class _Span(NamedTuple):
 
     start: int
     end: int
-    last_step: int  # that needs them
+    last_step: int  # the last step that needs these bytes
 
 
 def scheduled(
-    steps: Sequence[Step], tensors: Sequence[Stored], outputs: Iterable[int]
-) -> tuple[Step, ...]:
-    """`tensors` has one for each slot, and `outputs` are slots."""
+    steps: Sequence[ProgramStep], tensors: Sequence[Stored], outputs: Iterable[int]
+) -> tuple[ProgramStep, ...]:
+    """Merge small steps, and note each tensor's last use. `outputs` are indices of `tensors`."""
 
-    def is_small(step: Step) -> bool:
+    def is_small(step: ProgramStep) -> bool:
         fits = all(tensors[slot].layout.span_bytes <= _MAX_RESULT_BYTES for slot in step.results)
         return fits and isinstance(step.run, LaunchPlan)
 
@@ -43,8 +43,10 @@ def scheduled(
     return tuple(result[::-1])
 
 
-def _joined(steps: Sequence[Step], tensors: Sequence[Stored], needed: set[int]) -> Step:
-    """`needed` are the slots that are read after these steps."""
+def _joined(
+    steps: Sequence[ProgramStep], tensors: Sequence[Stored], needed: set[int]
+) -> ProgramStep:
+    """Merge steps into one launch plan. `needed` are the slots that are read after them."""
     made = [slot for step in steps for slot in step.results]
     taken = sorted(set().union(*map(_reads, steps)) - set(made))
     kept = [slot for slot in made if slot in needed]
@@ -68,14 +70,13 @@ def _joined(steps: Sequence[Step], tensors: Sequence[Stored], needed: set[int]) 
         busy[:] = [span for span in busy if span.last_step >= index]
         for slot in step.results:
             if slot not in homes:
-                homes[slot] = scratch(
-                    tensors[slot].layout.span_bytes, last_readers.get(slot, index)
-                )
+                size = tensors[slot].layout.span_bytes
+                homes[slot] = scratch(size, last_readers.get(slot, index))
         inner: Any = step.run
         inputs = [argument and buffer_of(argument) for argument in step.arguments]
         outputs = [homes[slot] for slot in step.results]
         plan.add_all(inner, inputs, outputs, scratch(inner.scratch_bytes, index))
-    return Step(plan, tuple(map(Argument, taken)), tuple(kept))
+    return ProgramStep(plan, tuple(map(Argument, taken)), tuple(kept))
 
 
 def _first_gap(busy: Sequence[_Span], size: int) -> int:
@@ -87,5 +88,5 @@ def _first_gap(busy: Sequence[_Span], size: int) -> int:
     return start
 
 
-def _reads(step: Step) -> set[int]:
+def _reads(step: ProgramStep) -> set[int]:
     return {argument.slot for argument in step.arguments if argument}

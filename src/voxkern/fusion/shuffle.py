@@ -13,8 +13,8 @@ _MAX_FACTOR = 8  # a longer run of filters is more likely a head of attention
 
 
 def with_shuffle(graph: Graph, target: Target, node: Node) -> Node | None:
-    """Of any view that puts filters between neighbouring pixels. Models order those filters in
-    many ways, so the weight is viewed in the order that the kernels take.
+    """Fuse any view that puts output channels between neighbouring pixels. Models order those
+    channels in many ways, so the weight is viewed in the order that the kernels take.
     """
     conv, rank = node.inputs[0], len(node.inputs[0].shape)
     if not graph.is_sole(conv, "conv") or not _can_shuffle(conv):
@@ -74,7 +74,7 @@ def _same_view(
     moved: Sequence[Step],
     shape: Sequence[int],
 ) -> Strided:
-    """The view of the plain result that these steps describe, as one of the shuffled result."""
+    """Turn the view `axes` of the unshuffled result into the same view of the shuffled one."""
     *spatial, channel, image = contiguous_strides(shape)[::-1]
     places = dict(zip(moved, spatial, strict=True))
     for step in kept:

@@ -10,7 +10,6 @@ from voxkern.fusion.graph import (
     Graph,
     Node,
     cast,
-    is_widening,
     permuted,
     pointwise,
 )
@@ -39,7 +38,7 @@ def permute_last(node: Node) -> Node | None:
 
 
 def _view_last(node: Node, whole: Node) -> Node | None:
-    """An op of one tensor may come before a reshape or a repeat, and join the kernel there."""
+    """Move a unary op before a reshape or a repeat, so that it can join the kernel there."""
     alone = all(source is whole or source.op == "constant" for source in node.inputs)
     if whole.op != "view" or node.op not in POINTWISE or not alone or whole.shape != node.shape:
         return None
@@ -51,7 +50,7 @@ def _view_last(node: Node, whole: Node) -> Node | None:
 
 
 def _permutation(node: Node) -> list[int] | None:
-    """If it is a view that only reorders axes: the source's axis for each of its own."""
+    """If the node is a view that only reorders axes: the source's axis for each of its own."""
     if node.op != "view" or sorted(node.shape) != sorted(node.inputs[0].shape):
         return None
     free = dict(enumerate(Strided.contiguous(node.inputs[0].shape).axes))
@@ -66,7 +65,7 @@ def _permutation(node: Node) -> list[int] | None:
 
 
 def simplify_arithmetic(graph: Graph, node: Node) -> Node | None:
-    if node.op not in IN_A_PASS - {"cast"} and node.op != "standardize":
+    if node.op not in IN_A_PASS - {"cast"} and node.op != "normalize":
         return None
     inputs = [_uncast(graph, source) for source in node.inputs]
     node = node.over(*inputs) if inputs != list(node.inputs) else node
@@ -78,12 +77,12 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Node | None:
 
 
 def _uncast(graph: Graph, node: Node) -> Node:
-    """A pass computes in fp32. It still rounds where the model may want the rounding itself: where
-    the value is widened again, or is also read as it was.
+    """Drop a cast within a pass, which computes in fp32. Keep it where the model may want the
+    rounding itself: where the value is widened again, or is also read as it was.
     """
     source: Node = node.inputs[0] if node.op == "cast" else node
     needless = graph.is_sole(node, "cast") and graph.is_sole(source, *POINTWISE, "rms_norm")
-    return source if is_widening(node) or needless else node
+    return source if node.is_widening() or needless else node
 
 
 def _without_constant(node: Node) -> Node | None:
@@ -102,7 +101,7 @@ def _without_constant(node: Node) -> Node | None:
 
 
 def _as_rms_norm(node: Node) -> Node | None:
-    """x * rsqrt(mean(x * x) + eps), or x / sqrt(mean(x * x) + eps)."""
+    """Recognize x * rsqrt(mean(x * x) + eps), and x / sqrt(mean(x * x) + eps)."""
     root_op = {"mul": "rsqrt", "div": "sqrt"}.get(node.op)
     value, root = node.inputs
     if node.op == "mul" and value.op == root_op:

@@ -1,12 +1,12 @@
-"""Every private name of PyTorch's that we use, each with the reason that no public one serves.
+"""Every private name of PyTorch's that we use, with the reasons that no public ones serve.
 
 A name is looked up on first use. If a release has dropped it, only the feature that calls it fails,
 with an error that says so, and `import voxkern` still works.
 """
 
-import functools
+import operator
 import pkgutil
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -34,7 +34,52 @@ PATHS = {
     "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     # The functions of `torch`, in a namespace that a program cannot patch.
     "functions": "torch._C:_VariableFunctions",
+    "nn_functions": "torch._C:_nn",
+    # Nothing public reads this state, or suspends other code's modes.
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
+    "is_forward_ad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "without_transforms": "torch._C:_DisableFuncTorch",
+    # For tensors with no memory. The public `swap_tensors` refuses one that C++ code holds.
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "forbid_data_ptr": "torch._C:_set_throw_on_mutable_data_ptr",
+    "swap_tensor_impl": "torch._C:_swap_tensor_impl",
+    "use_count": "torch:Tensor._use_count",
+    # Nothing public says what an op writes, or a convolution's output format, without running it.
+    "schemas_for": "torch._C:_jit_get_schemas_for_operator",
+    "select_conv_backend": "torch._C:_select_conv_backend",
+    "conv_memory_format": "torch._C:_conv_determine_backend_memory_format",
+    "ConvNd": "torch.nn.modules.conv:_ConvNd",  # other libraries subclass it directly
+    # Dynamo, Inductor and fake tensors have no public interface for a backend such as ours.
+    "patch_dynamo_config": "torch._dynamo:config.patch",
+    "dynamo_backends": "torch._dynamo.eval_frame:cached_backends",
+    "dynamo_callbacks": "torch._dynamo.callback:callback_handler",
+    "dynamo_rules": "torch._dynamo.trace_rules:get_torch_obj_rule_map",
+    "dynamo_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "tracing_context": "torch._guards:TracingContext.get",
+    "script_isinstance": "torch._jit_internal:_isinstance",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    "inductor": "torch:_TorchCompileInductorWrapper",
+    "make_fallback": "torch._inductor.lowering:make_fallback",
+    "constrain_to_fake_tensors": "torch._inductor.lowering:constrain_to_fake_tensors",
 }
+
+# Attributes and methods that have no public form.
+schema_of = operator.attrgetter("_schema")
+version_of = operator.attrgetter("_version")
+base_of = operator.attrgetter("_base")
+default_validate_args = operator.attrgetter("_validate_args")
+replica_of = operator.methodcaller("_replicate_for_data_parallel")
+# The `__module__` of a tensor's Python methods, and of the builtins in `torch.nn.functional`.
+TENSOR_MODULE, NN_MODULE = "torch._tensor", "torch._C._nn"
 
 
 def __getattr__(name: str) -> Any:
@@ -42,14 +87,28 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     try:
         found = pkgutil.resolve_name(PATHS[name])
-    except (ImportError, AttributeError):
-        found = functools.partial(_missing, PATHS[name])
+    except (ImportError, AttributeError) as error:
+        found = _Missing(PATHS[name], error)
     globals()[name] = found
     return found
 
 
-def _missing(path: str, *args: object, **kwargs: object) -> None:
-    raise RuntimeError(f"voxkern needs {path}, which torch {torch.__version__} does not have")
+class _Missing:
+    """Stands for a dropped name and its attributes. A module may store it, but using it raises."""
+
+    def __init__(self, path: str, cause: Exception) -> None:
+        self._message = f"voxkern needs {path}, which torch {torch.__version__} does not have"
+        self._cause = cause
+
+    def __getattr__(self, name: str) -> "_Missing":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(self._message) from self._cause
+
+    __bool__ = __len__ = __iter__ = __instancecheck__ = __call__
 
 
 def has_forward_ad_level() -> bool:
@@ -57,8 +116,19 @@ def has_forward_ad_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def schema_of(op: Any) -> Any:
-    return op._schema
+def has_global_module_hooks() -> bool:
+    module = torch.nn.modules.module
+    forward = module._global_forward_pre_hooks or module._global_forward_hooks
+    return bool(forward or module._global_backward_pre_hooks or module._global_backward_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return bool(module._compiled_call_impl) or "_orig_mod" in module._modules
+
+
+def synchronize_functions() -> list[tuple[object, str]]:
+    """Where to patch `synchronize`. A program may hold its own reference to the public function."""
+    return [(torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice")]
 
 
 def constant_for_dynamo(function: _Function) -> _Function:

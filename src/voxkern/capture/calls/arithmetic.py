@@ -1,4 +1,4 @@
-"""Pointwise ops, activations, and sums and means."""
+"""Translations of pointwise ops, activations, sums and means."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.capture.calls.translation import (
-    Call,
     Computed,
-    Operand,
+    OpCall,
+    TensorArg,
     Unchanged,
     Unknown,
     axis_of,
@@ -71,6 +71,7 @@ def _unary(op: str) -> Callable[..., Node]:
     return lambda input: pointwise(op, input)
 
 
+_UNARY = "abs", "exp", "sqrt", "rsqrt", "sigmoid", "tanh", "relu", "silu", "mish"
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda input, other, *, alpha=1: pointwise("add", input, _scaled(other, alpha)),
     "sub": lambda input, other, *, alpha=1: pointwise("sub", input, _scaled(other, alpha)),
@@ -99,18 +100,17 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda input, negative_slope=0.01: pointwise("leaky_relu", input, negative_slope),
     "elu": lambda input, alpha=1.0: pointwise("elu", input, alpha),
     "gelu": _gelu,
-    **{op: _unary(op) for op in ("abs", "exp", "sqrt", "rsqrt")},
-    **{op: _unary(op) for op in ("sigmoid", "tanh", "relu", "silu", "mish")},
+    **{op: _unary(op) for op in _UNARY},
 }
-# PyTorch makes tensors of their Python numbers, which then have a say in the result's strides.
+# For these ops PyTorch wraps Python numbers as tensors, which then affect the result's strides.
 _WRAP_SCALARS = {"add", "sub", "mul", "div", "__rsub__", "__rtruediv__"}
 
 
 @translates(" ".join(f"{name} {name}_" for name in _FORMULAS), torch, Tensor, F)
-def _pointwise(call: Call, *args: Any, inplace: bool = False, **kwargs: Any) -> Computed:
+def _pointwise(call: OpCall, *args: Any, inplace: bool = False, **kwargs: Any) -> Computed:
     name = call.name if call.name in _FORMULAS else call.name.removesuffix("_")
     given = [*args, *kwargs.values()]
-    operands = [value for value in given if isinstance(value, Operand)]
+    operands = [value for value in given if isinstance(value, TensorArg)]
     require(args and args[0] is operands[0], "its first operand is no tensor")
 
     def converted(value: Any) -> Any:
@@ -118,9 +118,8 @@ def _pointwise(call: Call, *args: Any, inplace: bool = False, **kwargs: Any) -> 
 
     dtype, shape = call.result_type(), _broadcast(operands)
     try:
-        node = _FORMULAS[name](
-            *map(converted, args), **{k: converted(v) for k, v in kwargs.items()}
-        )
+        keywords = {key: converted(value) for key, value in kwargs.items()}
+        node = _FORMULAS[name](*map(converted, args), **keywords)
     except TypeError as error:
         raise Unknown("it has arguments that voxkern does not know") from error
     node = Node(node.op, node.inputs, shape, dtype)
@@ -132,7 +131,7 @@ def _pointwise(call: Call, *args: Any, inplace: bool = False, **kwargs: Any) -> 
     return Computed(node, pointwise_strides(shape, metas, scalars))
 
 
-def _broadcast(operands: list[Operand]) -> tuple[int, ...]:
+def _broadcast(operands: list[TensorArg]) -> tuple[int, ...]:
     rank = max(len(operand.shape) for operand in operands)
     shapes = [(1,) * (rank - len(operand.shape)) + operand.shape for operand in operands]
     require(all(len({1, *sizes}) <= 2 for sizes in zip(*shapes, strict=True)), "its shapes differ")
@@ -140,7 +139,7 @@ def _broadcast(operands: list[Operand]) -> tuple[int, ...]:
 
 
 @translates("prelu", torch, Tensor)
-def _prelu(call: Call, input: Operand, weight: Operand) -> Computed:
+def _prelu(call: OpCall, input: TensorArg, weight: TensorArg) -> Computed:
     rank = len(input.shape)
     require(rank > 1, "its input has no channels")
     dtype = call.sample(input, [2, None, *[2] * (rank - 2)]).dtype
@@ -151,7 +150,7 @@ def _prelu(call: Call, input: Operand, weight: Operand) -> Computed:
 
 @translates("dropout dropout1d dropout2d dropout3d", F)
 def _dropout(
-    call: Call, input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False
+    call: OpCall, input: TensorArg, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Unchanged:
     require(p == 0 or (not training and 0 <= p <= 1), "it is random")
     batched = call.name == "dropout" or len(input.shape) == 2 + int(call.name[-2])
@@ -159,11 +158,14 @@ def _dropout(
     return Unchanged()
 
 
+def _axes_of(dim: Any, rank: int) -> list[int]:
+    return sorted(axis_of(each, rank) for each in (dim if type(dim) in (list, tuple) else [dim]))
+
+
 @translates("mean sum", torch, Tensor)
-def _sum(call: Call, input: Operand, dim: Any, keepdim: bool = False) -> Computed:
+def _sum(call: OpCall, input: TensorArg, dim: Any, keepdim: bool = False) -> Computed:
     rank = len(input.shape)
-    dims = dim if isinstance(dim, (list, tuple)) else [dim]
-    axes = sorted(axis_of(each, rank) for each in dims)
+    axes = _axes_of(dim, rank)
     dtype = call.sample(input, [2] * rank).dtype
     count = math.prod(input.shape[axis] for axis in axes)
     kept = tuple([1 if axis in axes else size for axis, size in enumerate(input.shape)])
@@ -179,8 +181,8 @@ def _sum(call: Call, input: Operand, dim: Any, keepdim: bool = False) -> Compute
 
 @translates("norm", torch, Tensor)
 def _length(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     p: Any = "fro",
     dim: Any = None,
     keepdim: bool = False,
@@ -188,9 +190,7 @@ def _length(
     dtype: None = None,
 ) -> Computed:
     rank = len(input.shape)
-    axes = sorted(
-        axis_of(each, rank) for each in (dim if isinstance(dim, (list, tuple)) else [dim])
-    )
+    axes = _axes_of(dim, rank)
     require(p in (2, "fro") and keepdim and out is dtype is None, "it is no plain 2-norm")
     count = math.prod(input.shape[axis] for axis in axes)
     if len(axes) == 1 and count <= MAX_SUMMED:

@@ -1,17 +1,26 @@
-"""Convolutions."""
+"""Translations of convolutions."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from voxkern.capture.calls.translation import Call, Computed, Operand, Unknown, require, translates
+from voxkern.capture.calls.translation import (
+    Computed,
+    OpCall,
+    TensorArg,
+    Unknown,
+    require,
+    translates,
+)
 from voxkern.capture.meta import dense_strides
 from voxkern.conv.arguments import parse_params, parse_transposed_params
 from voxkern.conv.params import ConvParams, output_shape
 from voxkern.conv.precision import CudnnSettings
 from voxkern.fusion.convolution import Conv
 from voxkern.fusion.graph import Node, reshaped
+from voxkern.runtime import torch_internals as internals
 
 NAMES = "conv2d conv3d conv_transpose2d conv_transpose3d cudnn_convolution"
 FUNCTIONS = frozenset(getattr(torch, name) for name in NAMES.split())
@@ -19,31 +28,27 @@ FUNCTIONS = frozenset(getattr(torch, name) for name in NAMES.split())
 
 @translates("conv2d conv3d", torch, starts=True)
 def _conv(
-    call: Call,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
+    call: OpCall,
+    input: TensorArg,
+    weight: TensorArg,
+    bias: TensorArg | None = None,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
 ) -> Computed:
-    require(
-        isinstance(padding, (int, str)) or set(map(type, padding)) == {int},
-        "its padding is unusual",
-    )
+    usual = isinstance(padding, (int, str)) or set(map(type, padding)) == {int}
+    require(usual, "its padding is unusual")
     params = _parsed(parse_params, weight.shape[2:], stride, padding, dilation, groups, "zeros")
-    return _convolution(
-        call, input, weight, bias, Conv(params, CudnnSettings.now()), int(call.name[-2])
-    )
+    return _convolution(call, input, weight, bias, Conv(params, CudnnSettings.now()))
 
 
 @translates("conv_transpose2d conv_transpose3d", torch, starts=True)
 def _conv_transpose(
-    call: Call,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
+    call: OpCall,
+    input: TensorArg,
+    weight: TensorArg,
+    bias: TensorArg | None = None,
     stride: Any = 1,
     padding: Any = 0,
     output_padding: Any = 0,
@@ -52,16 +57,14 @@ def _conv_transpose(
 ) -> Computed:
     geometry = stride, padding, output_padding, groups, dilation
     params = _parsed(parse_transposed_params, weight.shape[2:], *geometry)
-    return _convolution(
-        call, input, weight, bias, Conv(params, CudnnSettings.now()), int(call.name[-2])
-    )
+    return _convolution(call, input, weight, bias, Conv(params, CudnnSettings.now()))
 
 
 @translates("cudnn_convolution", torch, starts=True)
 def _cudnn_convolution(
-    call: Call,
-    input: Operand,
-    weight: Operand,
+    call: OpCall,
+    input: TensorArg,
+    weight: TensorArg,
     padding: Any,
     stride: Any,
     dilation: Any,
@@ -70,28 +73,24 @@ def _cudnn_convolution(
     deterministic: bool,
     allow_tf32: bool,
 ) -> Computed:
-    require(
-        call.device.type == "cuda" and len(input.shape) == len(weight.shape), "cuDNN refuses it"
-    )
+    is_batch = len(input.shape) == len(weight.shape)
+    require(call.device.type == "cuda" and is_batch, "cuDNN refuses it")
     params = _parsed(parse_params, weight.shape[2:], stride, padding, dilation, groups, "zeros")
     cudnn = CudnnSettings(True, deterministic, "tf32" if allow_tf32 else "ieee")
-    return _convolution(call, input, weight, None, Conv(params, cudnn), len(weight.shape) - 2)
+    return _convolution(call, input, weight, None, Conv(params, cudnn))
 
 
 def _convolution(
-    call: Call, input: Operand, weight: Operand, bias: Operand | None, conv: Conv, rank: int
+    call: OpCall, input: TensorArg, weight: TensorArg, bias: TensorArg | None, conv: Conv
 ) -> Computed:
-    unbatched = len(weight.shape) - len(input.shape)
-    require(
-        rank in (2, 3) and len(weight.shape) == rank + 2 and unbatched in (0, 1), "its ranks differ"
-    )
+    rank, unbatched = len(weight.shape) - 2, len(weight.shape) - len(input.shape)
+    suits_name = call.name == "cudnn_convolution" or call.name.endswith(f"{rank}d")
+    require(rank in (2, 3) and suits_name and unbatched in (0, 1), "its ranks differ")
     dtype, kind = input.meta.dtype, call.device.type
     if torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
     else:
-        require(
-            all(each.meta.dtype == dtype for each in (weight, bias) if each), "its types differ"
-        )
+        require({each.meta.dtype for each in (weight, bias) if each} == {dtype}, "its types differ")
     batch = reshaped(input.node, (1,) * unbatched + input.shape)
     shape = _parsed(output_shape, batch.shape, weight.shape, bias and bias.shape, conv.params)
     node = Node("conv", (batch, weight.node, bias and bias.node, *[None] * 4), shape, dtype, conv)
@@ -107,17 +106,15 @@ def _parsed(parse: Any, *arguments: Any) -> Any:
 
 
 class _WithoutData(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Unknown("PyTorch needs its data to choose a format")
 
 
 def _is_channels_last(
-    call: Call, input: Operand, weight: Operand, params: ConvParams, dtype: torch.dtype
+    call: OpCall, input: TensorArg, weight: TensorArg, params: ConvParams, dtype: torch.dtype
 ) -> bool:
-    """The stock result. Some of PyTorch's kernels follow their operands, and some do not."""
+    """Whether PyTorch's result is channels-last. Only some of its kernels follow their operands."""
     shape, strides = input.shape, input.meta.strides
     if len(shape) < len(weight.shape):
         shape, strides = (1, *shape), (shape[0] * strides[0], *strides)
@@ -126,10 +123,8 @@ def _is_channels_last(
         return False
     if call.name == "cudnn_convolution":
         return True
-    tensors = [
-        Tensor._make_wrapper_subclass(_WithoutData, *layout[:2], dtype=dtype, device=call.device)
-        for layout in (batch, weight.meta.layout)
-    ]
+    make = functools.partial(internals.make_wrapper_subclass, dtype=dtype, device=call.device)
+    tensors = [make(_WithoutData, *layout[:2]) for layout in (batch, weight.meta.layout)]
     padding, added = params.before, (0,) * len(params.stride)
     if params.transposed:
         axes = zip(params.dilation, weight.shape[2:], params.before, strict=True)
@@ -137,6 +132,6 @@ def _is_channels_last(
         added = tuple([after - before for before, after in params.padding])
     stride = params.in_dilation if params.transposed else params.stride
     geometry = stride, padding, params.dilation, params.transposed, added, params.groups
-    kernel = _parsed(torch._C._select_conv_backend, *tensors, None, *geometry)
-    memory_format = _parsed(torch._C._conv_determine_backend_memory_format, *tensors, kernel)
+    kernel = _parsed(internals.select_conv_backend, *tensors, None, *geometry)
+    memory_format = _parsed(internals.conv_memory_format, *tensors, kernel)
     return bool(memory_format != torch.contiguous_format)

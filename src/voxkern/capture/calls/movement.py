@@ -1,4 +1,4 @@
-"""Views, copies, casts, pads and cats."""
+"""Translations of views, copies, casts, pads and cats."""
 
 import functools
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.capture.calls.translation import (
-    Call,
     Computed,
-    Operand,
+    OpCall,
+    TensorArg,
     Unchanged,
     Unknown,
     Viewed,
@@ -31,7 +31,7 @@ _VIEWS = (
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def _on_meta_device(operand: Operand) -> Tensor:
+def _on_meta_device(operand: TensorArg) -> Tensor:
     meta = operand.meta
     storage = torch.empty(meta.offset + max(meta.layout.span, 0), dtype=meta.dtype, device="meta")
     return storage.as_strided(meta.shape, meta.strides, meta.offset)
@@ -42,16 +42,14 @@ def _meta_like(tensor: Tensor, device: torch.device) -> Meta:
 
 
 @translates(_VIEWS, torch, Tensor)
-def _view(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Viewed:
+def _view(call: OpCall, input: TensorArg, *args: Any, **kwargs: Any) -> Viewed:
     if call.name == "__getitem__":
         indices = args[0] if isinstance(args[0], tuple) else args
         basic = (int, slice, type(None), type(...))
         require(all(type(index) in basic for index in indices), "it gathers by index")
     elif not call.name.endswith("_as"):
-        require(
-            not any(isinstance(v, (Operand, torch.dtype)) for v in (*args, *kwargs.values())),
-            "its arguments are no sizes",
-        )
+        unusual = any(isinstance(v, (TensorArg, torch.dtype)) for v in (*args, *kwargs.values()))
+        require(not unusual, "its arguments are no sizes")
     result = call.run(_on_meta_device)
     if isinstance(result, Tensor):
         return Viewed(_meta_like(result, call.device))
@@ -59,11 +57,11 @@ def _view(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Viewed:
 
 
 @translates("reshape reshape_as flatten", torch, Tensor)
-def _reshape(call: Call, input: Operand, *_: Any, **__: Any) -> Computed | Viewed | Unchanged:
+def _reshape(call: OpCall, input: TensorArg, *_: Any, **__: Any) -> Computed | Viewed | Unchanged:
     anything = torch.empty((), device="meta")
     stand_ins: list[Tensor] = []
 
-    def expanded(operand: Operand) -> Tensor:  # it can take any shape without a copy
+    def expanded(operand: TensorArg) -> Tensor:  # an expanded scalar takes any shape with no copy
         stand_ins.append(anything.expand(operand.shape))
         return stand_ins[-1]
 
@@ -76,7 +74,7 @@ def _reshape(call: Call, input: Operand, *_: Any, **__: Any) -> Computed | Viewe
         return Computed(reshaped(input.node, tuple(result.shape)), dense_strides(result.shape))
 
 
-def _copy(input: Operand, dtype: torch.dtype, memory_format: Any) -> Computed:
+def _copy(input: TensorArg, dtype: torch.dtype, memory_format: Any) -> Computed:
     node, rank = cast(input.node, dtype), len(input.shape)
     if memory_format in (None, torch.preserve_format):
         return Computed(node, preserved_strides(input.meta))
@@ -90,13 +88,13 @@ def _is_channels_last(memory_format: Any, rank: int) -> bool:
 
 
 @translates("clone", torch, Tensor)
-def _clone(call: Call, input: Operand, *, memory_format: Any = None) -> Computed:
+def _clone(call: OpCall, input: TensorArg, *, memory_format: Any = None) -> Computed:
     return _copy(input, input.meta.dtype, memory_format)
 
 
 @translates("contiguous", Tensor)
 def _contiguous(
-    call: Call, input: Operand, *, memory_format: Any = torch.contiguous_format
+    call: OpCall, input: TensorArg, *, memory_format: Any = torch.contiguous_format
 ) -> Computed | Unchanged:
     last = _is_channels_last(memory_format, len(input.shape))
     if input.meta.layout.is_dense(channels_last=last) or not input.meta.numel:
@@ -106,8 +104,8 @@ def _contiguous(
 
 @translates("to type_as type float half bfloat16", Tensor)
 def _to(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     *args: Any,
     copy: bool = False,
     memory_format: Any = None,
@@ -116,12 +114,10 @@ def _to(
     dtype = _CASTS.get(call.name, input.meta.dtype)
     kwargs.pop("non_blocking", None)
     targets = [value for value in (*args, *kwargs.values()) if value is not None]
-    require(
-        call.name != "type" or [type(each) for each in targets] == [torch.dtype], "it is no cast"
-    )
+    require(call.name != "type" or list(map(type, targets)) == [torch.dtype], "it is no cast")
     for target in targets:
-        if isinstance(target, (Operand, torch.dtype)):
-            dtype = target.meta.dtype if isinstance(target, Operand) else target
+        if isinstance(target, (TensorArg, torch.dtype)):
+            dtype = target.meta.dtype if isinstance(target, TensorArg) else target
         else:  # a device with no index is the current one, which may change
             same = isinstance(target, (str, torch.device)) and torch.device(target) == call.device
             require(same, "it may move the tensor to another device")
@@ -134,13 +130,13 @@ def _to(
 
 
 @translates("as_tensor", torch)
-def _as_tensor(call: Call, data: Operand, dtype: Any = None, device: Any = None) -> Any:
-    require(isinstance(data, Operand), "it makes a new tensor")
+def _as_tensor(call: OpCall, data: TensorArg, dtype: Any = None, device: Any = None) -> Any:
+    require(isinstance(data, TensorArg), "it makes a new tensor")
     return _to(call, data, dtype=dtype, device=device)
 
 
 @translates("cat concat concatenate", torch)
-def _cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
+def _cat(call: OpCall, tensors: Sequence[TensorArg], dim: int = 0) -> Computed:
     axis = axis_of(dim, len(tensors[0].shape))
     others = {graph.resized(tensor.shape, axis, 0) for tensor in tensors}
     require(len(others) == len({len(t.shape) for t in tensors}) == 1, "its shapes differ")
@@ -148,12 +144,11 @@ def _cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
     parts = [cast(tensor.node, dtype) for tensor in tensors if tensor.meta.numel]
     require(parts, "it is empty")
     node = graph.cat(parts, axis)
-    return Computed(
-        node, dense_strides(node.shape, all(t.meta.looks_channels_last for t in tensors))
-    )
+    last = all(tensor.meta.looks_channels_last for tensor in tensors)
+    return Computed(node, dense_strides(node.shape, last))
 
 
-def _joined_type(call: Call, tensors: Sequence[Operand]) -> torch.dtype:
+def _joined_type(call: OpCall, tensors: Sequence[TensorArg]) -> torch.dtype:
     types = {tensor.meta.dtype for tensor in tensors}
     if torch.is_autocast_enabled(kind := call.device.type):
         require(types <= {torch.float32, torch.get_autocast_dtype(kind)}, "autocast may refuse it")
@@ -161,13 +156,10 @@ def _joined_type(call: Call, tensors: Sequence[Operand]) -> torch.dtype:
 
 
 @translates("stack", torch)
-def _stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
+def _stack(call: OpCall, tensors: Sequence[TensorArg], dim: int = 0) -> Computed:
     first = tensors[0]
     axis = axis_of(dim, len(first.shape) + 1)
-    require(
-        all((t.shape, t.meta.dtype) == (first.shape, first.meta.dtype) for t in tensors),
-        "its operands differ",
-    )
+    require(len({(each.shape, each.meta.dtype) for each in tensors}) == 1, "its operands differ")
     # PyTorch joins the operands, or else their unsqueezed views, and may keep their format.
     last = _meta_like(_on_meta_device(first).unsqueeze(axis), call.device).looks_channels_last
     require(not (last or first.meta.looks_channels_last), "its input looks channels-last")
@@ -178,7 +170,7 @@ def _stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Computed:
 
 
 @translates("repeat", Tensor)
-def _repeat(call: Call, input: Operand, *repeats: Any) -> Computed | Viewed:
+def _repeat(call: OpCall, input: TensorArg, *repeats: Any) -> Computed | Viewed:
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (list, tuple)) else repeats
     if len(counts) == len(input.shape) and 0 in counts and _are_counts([n or 1 for n in counts]):
         # Some causal layers pad with no frames. An empty tensor is a view of any other.
@@ -192,7 +184,7 @@ def _repeat(call: Call, input: Operand, *repeats: Any) -> Computed | Viewed:
 
 @translates("repeat_interleave", torch, Tensor)
 def _repeat_interleave(
-    call: Call, input: Operand, repeats: Any, dim: Any = None, *, output_size: Any = None
+    call: OpCall, input: TensorArg, repeats: Any, dim: Any = None, *, output_size: Any = None
 ) -> Computed:
     axis = axis_of(dim, len(input.shape))
     require(_are_counts([repeats]), "its counts are unusual")
@@ -206,53 +198,49 @@ def _are_counts(values: Sequence[Any]) -> bool:
 
 
 @translates("pixel_shuffle pixel_unshuffle", torch)
-def _pixel_shuffle(call: Call, input: Operand, factor: int) -> Computed:
+def _pixel_shuffle(call: OpCall, input: TensorArg, factor: int) -> Computed:
     require(len(input.shape) == 4 and _are_counts([factor]), "its input is no batch of images")
     images, channels, height, width = input.shape
     if call.name == "pixel_shuffle":
         sample = call.sample(input, [2, None, 2, 2])
-        blocks, order = (
-            (images, channels // factor**2, factor, factor, height, width),
-            (0, 1, 4, 2, 5, 3),
-        )
+        blocks = images, channels // factor**2, factor, factor, height, width
+        order = 0, 1, 4, 2, 5, 3
         shape = images, blocks[1], height * factor, width * factor
     else:
         require(height % factor == width % factor == 0, "its input is no whole blocks")
         sample = call.sample(input, [2, 2, 2 * factor, 2 * factor])
-        blocks, order = (
-            (images, channels, height // factor, factor, width // factor, factor),
-            (0, 1, 3, 5, 2, 4),
-        )
+        blocks = images, channels, height // factor, factor, width // factor, factor
+        order = 0, 1, 3, 5, 2, 4
         shape = images, channels * factor**2, blocks[2], blocks[4]
     return like_sample(reshaped(graph.permuted(reshaped(input.node, blocks), order), shape), sample)
 
 
 @translates("pad", F, starts=True)
 def _pad(
-    call: Call, input: Operand, pad: Sequence[int], mode: str = "constant", value: Any = None
+    call: OpCall, input: TensorArg, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Computed:
     rank, axes = len(input.shape), len(pad) // 2
     require(all(type(side) is int and side >= 0 for side in pad), "it crops")
     require(axes <= rank if mode == "constant" else axes == rank - 2, "its input is not a batch")
-    require(not isinstance(value, Operand), "its value is a tensor")
+    require(not isinstance(value, TensorArg), "its value is a tensor")
     sides = [(0, 0)] * (rank - axes) + [(pad[2 * i], pad[2 * i + 1]) for i in range(axes)][::-1]
     sample = call.sample(input, [max(pair) + 2 for pair in sides])
     return like_sample(graph.padded(input.node, Padding(tuple(sides), mode, value or 0.0)), sample)
 
 
 @translates("zeros_like", torch)
-def _zeros_like(call: Call, input: Operand) -> Computed:
+def _zeros_like(call: OpCall, input: TensorArg) -> Computed:
     return Computed(graph.constant(0, input.shape, input.meta.dtype), preserved_strides(input.meta))
 
 
 @translates("new_zeros", Tensor)
-def _new_zeros(call: Call, input: Operand, *size: Any) -> Computed:
+def _new_zeros(call: OpCall, input: TensorArg, *size: Any) -> Computed:
     return _zeros(call, *size, dtype=input.meta.dtype, device=call.device)
 
 
 @translates("zeros", torch, starts=True)
-def _zeros(call: Call, *size: Any, dtype: torch.dtype, device: Any) -> Computed:
-    """Some causal layers pad with a cat of these."""
+def _zeros(call: OpCall, *size: Any, dtype: torch.dtype, device: Any) -> Computed:
+    """Record 5D zeros, as some causal layers pad their input by a cat with them."""
     shape = tuple(size[0] if len(size) == 1 and isinstance(size[0], (list, tuple)) else size)
     if len(shape) != 5 or not _are_counts(shape):
         raise Unknown("it is no batch of volumes")

@@ -1,4 +1,4 @@
-"""Norms. Each becomes its statistics and pointwise ops, so that the ops around it join its pass."""
+"""Translations of norms, as statistics and pointwise ops that can share a neighbour's kernel."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from voxkern.capture.calls.translation import (
-    Call,
     Computed,
-    Operand,
+    OpCall,
+    TensorArg,
     Unknown,
     axis_of,
     like_sample,
@@ -18,62 +18,63 @@ from voxkern.capture.calls.translation import (
     translates,
 )
 from voxkern.conv.problem import RmsNorm
-from voxkern.fusion.graph import AxisNorm, Node, Normalize, pointwise, reshaped, summed
+from voxkern.fusion.graph import AxisNorm, Node, NormSettings, pointwise, reshaped, summed
 from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MAX_SUMMED
 
 
 @translates("group_norm", F, starts=True)
 def _group_norm(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     num_groups: int,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    weight: TensorArg | None = None,
+    bias: TensorArg | None = None,
     eps: float = 1e-5,
 ) -> Computed:
     norm = Norm("group_norm", float(eps), groups=num_groups)
     if call.differentiable:
-        return _whole(call, norm, (input, weight, bias, None, None), True, 0.0)
-    return _measured(call, input, norm, weight, bias)
+        return _one_node(call, norm, (input, weight, bias, None, None), True, 0.0)
+    return _from_statistics(call, input, norm, weight, bias)
 
 
 @translates("instance_norm", F, starts=True)
 def _instance_norm(
-    call: Call,
-    input: Operand,
-    running_mean: Operand | None = None,
-    running_var: Operand | None = None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    call: OpCall,
+    input: TensorArg,
+    running_mean: TensorArg | None = None,
+    running_var: TensorArg | None = None,
+    weight: TensorArg | None = None,
+    bias: TensorArg | None = None,
     use_input_stats: bool = True,
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Computed:
+    norm = Norm("instance_norm", float(eps))
     if call.differentiable:
         operands = input, weight, bias, running_mean, running_var
-        return _whole(call, Norm("instance_norm", float(eps)), operands, use_input_stats, momentum)
+        return _one_node(call, norm, operands, use_input_stats, momentum)
     if not use_input_stats:
         return _batch_norm(call, input, running_mean, running_var, weight, bias, eps=eps)
     require(running_mean is None and running_var is None, "it updates running statistics")
-    return _measured(call, input, Norm("instance_norm", float(eps)), weight, bias)
+    return _from_statistics(call, input, norm, weight, bias)
 
 
 @translates("batch_norm", F, starts=True)
 def _batch_norm(
-    call: Call,
-    input: Operand,
-    running_mean: Operand | None,
-    running_var: Operand | None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    call: OpCall,
+    input: TensorArg,
+    running_mean: TensorArg | None,
+    running_var: TensorArg | None,
+    weight: TensorArg | None = None,
+    bias: TensorArg | None = None,
     training: bool = False,
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Computed:
     if call.differentiable:
         operands = input, weight, bias, running_mean, running_var
-        return _whole(call, Norm("batch_norm", float(eps)), operands, training, momentum)
+        return _one_node(call, Norm("batch_norm", float(eps)), operands, training, momentum)
     require(not training, "it is in training mode")
     sample, rank = _sample(call, input), len(input.shape)
     if running_mean is None or running_var is None:
@@ -86,35 +87,35 @@ def _batch_norm(
     return like_sample(_affine(node, None, bias, rank - 2), sample)
 
 
-def _measured(
-    call: Call, input: Operand, norm: Norm, weight: Operand | None, bias: Operand | None
+def _from_statistics(
+    call: OpCall, input: TensorArg, norm: Norm, weight: TensorArg | None, bias: TensorArg | None
 ) -> Computed:
     sample, rank = _sample(call, input), len(input.shape)
-    node = Node("standardize", (input.node,), input.shape, sample.dtype, norm)
+    node = Node("normalize", (input.node,), input.shape, sample.dtype, norm)
     return like_sample(_affine(node, weight, bias, rank - 2), sample)
 
 
-def _whole(
-    call: Call, norm: Norm, operands: Sequence[Any], measures: bool, momentum: Any
+def _one_node(
+    call: OpCall, norm: Norm, operands: Sequence[Any], input_stats: bool, momentum: Any
 ) -> Computed:
-    """Of the input, the weight, the bias, and the running mean and variance."""
+    """A norm for training. `operands` are the input, weight, bias, running mean and variance."""
     input, sample = operands[0], _sample(call, operands[0])
     require(all(len(each.shape) == 1 for each in operands[1:] if each), "its operands are unusual")
     inputs = [*(each and each.node for each in operands), None, None]
-    settings = Normalize(norm, float(momentum or 0) if measures else None)
+    settings = NormSettings(norm, float(momentum or 0) if input_stats else None)
     return like_sample(Node("norm", inputs, input.shape, sample.dtype, settings), sample)
 
 
-def _sample(call: Call, input: Operand) -> torch.Tensor:
+def _sample(call: OpCall, input: TensorArg) -> torch.Tensor:
     require(len(input.shape) > 2, "its input has no spatial axes")
     return call.sample(input, [2, None, *[2] * (len(input.shape) - 2)])
 
 
-def _per_channel(operand: Operand, rank: int) -> Node:
+def _per_channel(operand: TensorArg, rank: int) -> Node:
     return reshaped(operand.node, (1, operand.meta.numel, *[1] * (rank - 2)))
 
 
-def _affine(node: Node, weight: Operand | None, bias: Operand | None, later_axes: int) -> Node:
+def _affine(node: Node, weight: TensorArg | None, bias: TensorArg | None, later_axes: int) -> Node:
     for op, operand in (("mul", weight), ("add", bias)):
         if operand:
             values = reshaped(operand.node, (operand.meta.numel, *[1] * later_axes))
@@ -124,7 +125,12 @@ def _affine(node: Node, weight: Operand | None, bias: Operand | None, later_axes
 
 @translates("normalize", F, starts=True)
 def _normalize(
-    call: Call, input: Operand, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
+    call: OpCall,
+    input: TensorArg,
+    p: float = 2.0,
+    dim: Any = 1,
+    eps: float = 1e-12,
+    out: None = None,
 ) -> Computed:
     axis = axis_of(dim, len(input.shape))
     size = input.shape[axis]
@@ -132,17 +138,16 @@ def _normalize(
     usual = p == 2 and out is None and (eps == 0 or 1e-16 < eps < 1e16)
     require(usual and size <= MAX_SUMMED, "it is no 2-norm over one short axis")
     node = _rms_norm_node(input.node, axis, RmsNorm(0.0, floor=eps**2 / size))
-    return like_sample(
-        pointwise("mul", node, size**-0.5), call.sample(input, [2] * len(input.shape))
-    )
+    sample = call.sample(input, [2] * len(input.shape))
+    return like_sample(pointwise("mul", node, size**-0.5), sample)
 
 
 @translates("rms_norm", F)
 def _rms_norm(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     normalized_shape: Any,
-    weight: Operand | None = None,
+    weight: TensorArg | None = None,
     eps: Any = None,
 ) -> Computed:
     require(eps is not None, "its default eps differs between PyTorch's versions")
@@ -153,11 +158,11 @@ def _rms_norm(
 
 @translates("layer_norm", F)
 def _layer_norm(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     normalized_shape: Any,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    weight: TensorArg | None = None,
+    bias: TensorArg | None = None,
     eps: float = 1e-5,
 ) -> Computed:
     sample, axis = _sample_for_last_axis(call, input, normalized_shape), len(input.shape) - 1
@@ -166,7 +171,7 @@ def _layer_norm(
     return like_sample(_affine(node, weight, bias, 0), sample)
 
 
-def _sample_for_last_axis(call: Call, input: Operand, normalized_shape: Any) -> torch.Tensor:
+def _sample_for_last_axis(call: OpCall, input: TensorArg, normalized_shape: Any) -> torch.Tensor:
     one_axis = isinstance(normalized_shape, (list, tuple)) and len(normalized_shape) == 1
     require(one_axis and math.prod(normalized_shape) <= MAX_SUMMED, "it is not over one short axis")
     return call.sample(input, [*[2] * (len(input.shape) - 1), None])

@@ -1,4 +1,4 @@
-"""Upsampling and pooling."""
+"""Translations of upsampling and pooling."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern.capture.calls.translation import (
-    Call,
     Computed,
-    Operand,
+    OpCall,
+    TensorArg,
     like_sample,
     require,
     translates,
@@ -23,14 +23,14 @@ from voxkern.runtime.strided import Strided, contiguous_strides
 
 
 def is_exact_factor(factor: float) -> bool:
-    """Of nearest resampling. At others, the rounding of PyTorch's fp32 picks the pixel."""
+    """Whether nearest resampling by this factor is exact. At others, fp32 rounding picks pixels."""
     return factor == 3 or math.log2(factor) % 1 == 0
 
 
 @translates("interpolate", F, starts=True)
 def _interpolate(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
@@ -54,18 +54,16 @@ def _interpolate(
         return like_sample(repeated(kept, [1, 1, *(max(int(f), 1) for f in factors)]), sample)
 
     require(mode.endswith("linear") and not antialias, f"voxkern has no {mode} interpolation")
-    require(
-        all(old != new or f == 1 for (old, new), f in zip(sizes, factors, strict=True)),
-        "it scales without resizing",
-    )
+    resizes = all(old != new or f == 1 for (old, new), f in zip(sizes, factors, strict=True))
+    require(resizes, "it scales without resizing")
     method = Linear.of(input.shape[2:], sample.shape[2:], factors, bool(align_corners))
     return _in_3d(input, "resample", method, sample)
 
 
 @translates("avg_pool1d avg_pool2d avg_pool3d", F)
 def _average_pool(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -73,21 +71,17 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: None = None,
 ) -> Computed:
-    rank = _rank(call, input)
-    sample = _sample(call, input)
-    size, steps, sides = (
-        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)
-    )
+    rank, sample = _rank(call, input), _sample(call, input)
+    settings = (kernel_size, 1), (stride or kernel_size, 1), (padding, 0)
+    size, steps, sides = (_lifted(_per_axis(each, rank), unit) for each, unit in settings)
     require(divisor_override is None, "it has a divisor of its own")
     require(math.prod(size) <= MAX_TAPS, f"its window has over {MAX_TAPS} taps")
-    method = Average(
-        _lifted(size, 1), _lifted(steps, 1), _lifted(sides, 0), bool(count_include_pad)
-    )
+    method = Average(size, steps, sides, bool(count_include_pad))
     return _in_3d(input, "resample", method, sample)
 
 
 @translates("adaptive_avg_pool2d adaptive_avg_pool3d", F)
-def _global_pool(call: Call, input: Operand, output_size: Any) -> Computed:
+def _global_pool(call: OpCall, input: TensorArg, output_size: Any) -> Computed:
     rank = _rank(call, input)
     require(_per_axis(output_size, rank) == [1] * rank, "its result is more than one pixel")
     shape, axes = (*input.shape[:2], *[1] * rank), tuple(range(2, 2 + rank))
@@ -97,8 +91,8 @@ def _global_pool(call: Call, input: Operand, output_size: Any) -> Computed:
 
 @translates("max_pool2d max_pool3d", F, starts=True)
 def _max_pool(
-    call: Call,
-    input: Operand,
+    call: OpCall,
+    input: TensorArg,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -110,24 +104,23 @@ def _max_pool(
     rank, sample = _rank(call, input), _sample(call, input)
     settings = (kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1)
     size, steps, sides, gaps = (_lifted(_per_axis(each, rank), unit) for each, unit in settings)
-    return _in_3d(
-        input, "max_pool", parse_window(size, steps, sides, gaps, bool(ceil_mode)), sample
-    )
+    window = parse_window(size, steps, sides, gaps, bool(ceil_mode))
+    return _in_3d(input, "max_pool", window, sample)
 
 
-def _rank(call: Call, input: Operand) -> int:
+def _rank(call: OpCall, input: TensorArg) -> int:
     rank = int(call.name[-2])
     require(len(input.shape) == rank + 2, "its input is not a batch")
     return rank
 
 
-def _sample(call: Call, input: Operand) -> Tensor:
-    """At the whole spatial size, so that it also has the result's."""
+def _sample(call: OpCall, input: TensorArg) -> Tensor:
+    """The real result for few images and channels, but the full spatial size, which it tells."""
     require(len(input.shape) in (3, 4, 5), "its input is not a batch")
     return call.sample(input, [2, 2, *[None] * (len(input.shape) - 2)])
 
 
-def _in_3d(input: Operand, op: str, settings: Any, sample: Tensor) -> Computed:
+def _in_3d(input: TensorArg, op: str, settings: Any, sample: Tensor) -> Computed:
     leading, size = input.shape[:2], tuple(sample.shape[2:])
     volume = reshaped(input.node, leading + _lifted(input.shape[2:], 1))
     dtype = sample.dtype if op == "resample" else input.meta.dtype  # autocast may widen it
@@ -137,7 +130,7 @@ def _in_3d(input: Operand, op: str, settings: Any, sample: Tensor) -> Computed:
 
 def _per_axis(value: Any, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, (list, tuple, torch.Size)) else [value]
-    require(not any(isinstance(each, Operand) for each in values), "a size is a tensor")
+    require(not any(isinstance(each, TensorArg) for each in values), "a size is a tensor")
     return values * rank if len(values) == 1 else values
 
 

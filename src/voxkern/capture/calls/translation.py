@@ -1,8 +1,8 @@
 """A translation turns one call into nodes of a graph, and says what stock would have returned.
 
-It takes a `Call`, and then the function's own arguments, with an `Operand` for each tensor. It runs
-once for each signature, so it may be slow. Wherever it is not sure, it raises `Unknown`: the call
-then runs as stock, which also raises stock's error for a bad argument.
+It takes an `OpCall`, and then the function's own arguments, with a `TensorArg` for each tensor. It
+runs once for each signature, so it may be slow. Wherever it is not sure, it raises `Unknown`: stock
+PyTorch then runs the call, and raises its own error for a bad argument.
 """
 
 import numbers
@@ -15,18 +15,18 @@ from torch import Tensor
 
 from voxkern.capture.meta import Meta
 from voxkern.capture.patches import Snapshot, callees_of, is_foreign
-from voxkern.fusion.graph import Node
+from voxkern.fusion.graph import Node, cast
 from voxkern.runtime.tensor_meta import TensorMeta
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unknown(Exception):
-    """With the reason, for `explain`."""
+    """We cannot translate a call, so PyTorch runs it. The message is the reason for `explain`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class TensorArg:
     meta: Meta
     node: Node
 
@@ -36,7 +36,7 @@ class Operand:
 
 
 class Computed(NamedTuple):
-    """A new tensor, or with `in_place`, new values for the first operand."""
+    """The call returns a new tensor, or with `in_place`, overwrites its first operand."""
 
     node: Node
     strides: tuple[int, ...]
@@ -44,27 +44,27 @@ class Computed(NamedTuple):
 
 
 class Viewed(NamedTuple):
-    """Views of the first operand: one, or a tuple."""
+    """The call returns a view of its first operand, or a tuple of views."""
 
     views: Meta | tuple[Meta, ...]
 
 
 class Unchanged(NamedTuple):
-    """The first operand itself."""
+    """The call returns its first operand itself."""
 
 
 class Known(NamedTuple):
     translate: Callable[..., Computed | Viewed | Unchanged]
     name: str
     starts: bool  # it is worth recording even where every operand is the model's own tensor
-    callees: Snapshot | None  # a translation would skip their patches
+    callees: Snapshot | None  # the ops that it calls, whose patches a translation would skip
 
 
 KNOWN: dict[Any, Known] = {}
 
 
 def translates(names: str, *owners: Any, starts: bool = False) -> Callable[[Function], Function]:
-    """Register for the functions of these names, in each of the modules or classes that has one."""
+    """Register a translation for the functions with these names in each of the `owners`."""
 
     def register(translate: Function) -> Function:
         for name in names.split():
@@ -79,25 +79,24 @@ def translates(names: str, *owners: Any, starts: bool = False) -> Callable[[Func
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     function: Callable[..., Any]
     name: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     device: torch.device
-    differentiable: bool = False  # then a norm stays one node, whose backward pass is ours
+    differentiable: bool = False  # if so, a norm stays one node, with our backward kernel
 
-    def run(self, stand_in: Callable[[Operand], Tensor]) -> Any:
-        """The real function, on a stand-in for each operand."""
-        args = [replaced(value, Operand, stand_in) for value in self.args]
-        kwargs = {name: replaced(value, Operand, stand_in) for name, value in self.kwargs.items()}
+    def run(self, stand_in: Callable[[TensorArg], Tensor]) -> Any:
+        """OpCall the real function, with a stand-in tensor for each operand."""
+        args, kwargs = replaced((self.args, self.kwargs), TensorArg, stand_in)
         try:
             return self.function(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             raise Unknown("PyTorch refuses its arguments") from error
 
-    def sample(self, input: Operand, most: Sequence[int | None]) -> Tensor:
-        """The real result for an input that lies alike, but is at most so large along each axis.
+    def sample(self, input: TensorArg, most: Sequence[int | None]) -> Tensor:
+        """The real result for a small input in the same layout, with sizes limited by `most`.
 
         A result's type and format depend on the device, on autocast and on PyTorch's version.
         """
@@ -110,7 +109,7 @@ class Call:
         if len(shape) in (4, 5) and small.looks_channels_last() != input.meta.looks_channels_last:
             raise Unknown("its input's format is ambiguous")
 
-        def stand_in(operand: Operand) -> Tensor:
+        def stand_in(operand: TensorArg) -> Tensor:
             if operand is input:
                 return small.empty(self.device)
             return torch.empty(operand.shape, dtype=operand.meta.dtype, device=self.device)
@@ -119,9 +118,9 @@ class Call:
         return result
 
     def result_type(self) -> torch.dtype:
-        """Of a pointwise op, after promotion and autocast."""
+        """The dtype of a pointwise op's result, after promotion and autocast."""
 
-        def empty(operand: Operand) -> Tensor:
+        def empty(operand: TensorArg) -> Tensor:
             shape = (0,) if operand.shape else ()
             return torch.empty(shape, dtype=operand.meta.dtype, device=self.device)
 
@@ -133,24 +132,24 @@ def like_sample(node: Node, sample: Tensor) -> Computed:
     """The node, with the sample's type, and with its axes in the sample's order."""
     order = TensorMeta.of_fake(sample).inner_first()
     typed = Node(node.op, node.inputs, node.shape, sample.dtype, node.settings)
-    if node.op in ("view", "pad", "operand", "max_pool"):  # these keep their input's
-        typed = (
-            node if node.dtype == sample.dtype else Node("cast", (node,), node.shape, sample.dtype)
-        )
+    if node.op in ("view", "pad", "operand", "max_pool"):  # these keep their input's dtype
+        typed = cast(node, sample.dtype)
     return Computed(typed, TensorMeta.ordered(node.shape, sample.dtype, order).strides)
 
 
 def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Within lists and tuples too."""
+    """Apply `replace` to each instance of `kind` in a value, within lists, tuples and dicts too."""
     if isinstance(value, kind):
         return replace(value)
     if type(value) in (list, tuple):
         return type(value)([replaced(item, kind, replace) for item in value])
+    if type(value) is dict:
+        return {name: replaced(item, kind, replace) for name, item in value.items()}
     return value
 
 
 def value_of(argument: Any) -> Node | float:
-    if isinstance(argument, Operand):
+    if isinstance(argument, TensorArg):
         return argument.node
     if not isinstance(argument, numbers.Real):
         raise Unknown(f"an operand is a {type(argument).__name__}")

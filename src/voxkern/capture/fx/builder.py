@@ -1,4 +1,4 @@
-"""The graph that is being written, and which of its tensors lie our way."""
+"""The FX graph that is being written, and which of its tensors are *hidden*: in our layout."""
 
 import re
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ _THIN = 4  # so few channels are read in place, in any layout
 class Builder:
     def __init__(self) -> None:
         self.graph = fx.Graph()
-        self.hidden: set[fx.Node] = set()  # those whose strides may not be stock's
-        self._values: dict[fx.Node, fx.Node] = {}  # for the nodes of the old graph
-        self._detached: set[fx.Node] = set()  # those that need no gradient
+        self.hidden: set[fx.Node] = set()  # nodes whose strides may differ from stock PyTorch's
+        self._values: dict[fx.Node, fx.Node] = {}  # the new node for each old one
+        self._detached: set[fx.Node] = set()  # nodes that need no gradient
         self._taken_in: dict[tuple[fx.Node, bool, bool], fx.Node] = {}
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """Its result is hidden."""
+        """Add a call, and mark its result as hidden."""
         op = "call_method" if isinstance(function, str) else "call_function"
         node = self.graph.create_node(op, function, args, kwargs)
         self.hidden.add(node)
@@ -38,10 +38,10 @@ class Builder:
         return self._values[old]
 
     def taken_in(self, old: fx.Node, converts: bool, copies: bool = False) -> fx.Node:
-        """For a reader that works in our layout. A tensor of the model's still gets its gradient in
-        the stock one. With `converts`, a batch of many channels is made channels-last, once.
+        """The value for a reader that works in our layout. A model's tensor still gets its gradient
+        in the stock layout. `converts` makes a batch of many channels channels-last, once.
 
-        It `copies` for a reader that may save it where stock would not: the model may write to it.
+        `copies` is for a reader that may save it where stock would not: the model may write to it.
         """
         value = self.value_of(old)
         if value in self.hidden or not is_tensor(old):
@@ -62,11 +62,11 @@ class Builder:
         return self._taken_in[key]
 
     def start_segment(self) -> None:
-        """A write may have changed the model's tensors."""
+        """Forget the converted inputs, as a write may have changed the model's tensors."""
         self._taken_in.clear()
 
     def handed_out(self, old: fx.Node, value: fx.Node, copies: bool) -> fx.Node:
-        """In the stock layout. It `copies` a value that may share memory, where stock's is new."""
+        """The value in the stock layout. `copies` is for an alias, where stock's tensor is new."""
         return self.graph.call_function(reordered, (value, stock_layout(old).inner_first(), copies))
 
     def in_stock_layout(self, old: fx.Node) -> fx.Node:
@@ -74,7 +74,7 @@ class Builder:
         return self.handed_out(old, value, False) if is_tensor(old) else value
 
     def offer_passing(self, step: fx.Node, operands: Sequence[int], first: int) -> None:
-        """The step can return these of its operands, as its results from `first` on."""
+        """Note that a step can return these operands as results from `first` on: see `skips`."""
         step.meta["passes"] = operands, first
 
     def finished(self) -> fx.Graph:
@@ -89,9 +89,5 @@ def _moves(size: Any) -> bool:
 def layer_of(old: fx.Node) -> str:
     """The name of the module that made the call, within the one that was captured."""
     paths = [path for path, _ in (old.meta.get("nn_module_stack") or {}).values()]
-    names = (
-        re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules|\bgetattr", "", paths[-1]))
-        if paths
-        else []
-    )
-    return ".".join(names)
+    path = re.sub(r"^L\[.*?\]|\b_modules|\bgetattr", "", paths[-1]) if paths else ""
+    return ".".join(re.findall(r"\w+", path))

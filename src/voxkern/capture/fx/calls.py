@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 
 from voxkern.capture.calls import KNOWN
 from voxkern.capture.calls.translation import Unknown, require
@@ -20,34 +19,30 @@ from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
 from voxkern.fusion.differentiable import only_moves_unit_axes, only_upsamples
 from voxkern.fusion.graph import Node, ancestors
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.activation import NAMES
 from voxkern.runtime.tensor_meta import TensorMeta
 
+_SAME_NAME = "add", "sub", "mul", "pow", "neg", "matmul", "lt", "le", "gt", "ge", "eq", "ne"
 _METHODS = {
-    operator.add: "add",
-    operator.sub: "sub",
-    operator.mul: "mul",
     operator.truediv: "div",
-    operator.pow: "pow",
-    operator.neg: "neg",
-    operator.matmul: "matmul",
     operator.iadd: "add_",
     operator.isub: "sub_",
     operator.imul: "mul_",
     operator.itruediv: "div_",
     operator.getitem: "__getitem__",
-    **{getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{getattr(operator, name): name for name in _SAME_NAME},
 }
 _REFLECTED = {"add": "add", "mul": "mul", "sub": "__rsub__", "div": "__rtruediv__"}
 
-# Those that a rule may fuse. As PyTorch's ops, each is then as fast as the call was.
+# The ops that a rule may fuse. One that stays unfused runs as a PyTorch op, no slower than before.
 _ARITHMETIC = {"add", "sub", "mul", "div", "sqrt", "rsqrt", "sum", *NAMES}
 _OTHERS = {"operand", "constant", "cast", "view", "cat", "pad", "conv", "norm", "rms_norm"}
 _MAX_ARITHMETIC = 2  # nodes for one call
 # From this size on, padding and upsampling cannot be taken for each other.
 _MIN_FREE_SIZE = 4
 
-# Beside the functions that we know, and pointwise ops. Some of PyTorch's refuse unusual strides.
+# Ops that take any strides, besides translated and pointwise ones. Some others refuse unusual ones.
 _TAKE_ANY_STRIDES = (
     "linear matmul bmm einsum softmax log_softmax amax amin argmax max min var std var_mean size "
     "dim numel roll flip unbind repeat where zeros_like ones_like new_ones getattr getitem "
@@ -59,15 +54,15 @@ _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
 _PLAIN_ATTRIBUTES = "shape", "dtype", "device", "ndim", "T", "mT"
 
 
-class Call(NamedTuple):
-    """In the form in which a torch function mode would see it."""
+class FxCall(NamedTuple):
+    """An FX node's call, in the form in which a torch function mode would see it."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, node: fx.Node) -> "Call":
+    def of(cls, node: fx.Node) -> "FxCall":
         function: Any = node.target
         args, kwargs = node.args, dict(node.kwargs)
         if node.op == "call_method" and is_tensor(args[0]):
@@ -77,7 +72,7 @@ class Call(NamedTuple):
                 function = getattr(Tensor, name)
             elif name in _REFLECTED and is_tensor(args[1]):
                 function, args = getattr(Tensor, _REFLECTED[name]), args[::-1]
-        if function is torch._C._nn.pad:  # Dynamo has traced into the function around it
+        if function is internals.nn_functions.pad:  # Dynamo has traced into `F.pad`
             function = F.pad
         if inspect.isfunction(function) and function in KNOWN and function.__module__ == F.__name__:
             bound = inspect.signature(function).bind(*args, **kwargs)
@@ -93,7 +88,7 @@ class Call(NamedTuple):
 
 
 def example(value: Any) -> Any:
-    """What stock would compute, as a fake tensor or a symbol."""
+    """The value that stock PyTorch would compute for a node, as a fake tensor or a symbol."""
     return value.meta.get("example_value") if isinstance(value, fx.Node) else value
 
 
@@ -110,14 +105,14 @@ def is_tensor(value: Any) -> bool:
 
 
 def present(size: Any) -> int:
-    """A symbolic size in the call that is being compiled."""
+    """The value of a symbolic size in the call that is being compiled."""
     value = size.node.hint if isinstance(size, torch.SymInt) else size
     require(value is not None, "a size depends on the data")
     return int(value)
 
 
 def is_free(size: Any) -> bool:
-    """Whether the graph may run with another."""
+    """Whether the size is dynamic, so that the graph may run with another value of it."""
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
@@ -129,7 +124,7 @@ def stock_layout(node: fx.Node) -> TensorMeta:
 
 def meta_for(node: fx.Node) -> Meta:
     tensor = example(node)
-    plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
+    plain = type(tensor) is internals.FakeTensor and tensor.layout == torch.strided
     require(plain and not (tensor.is_nested or tensor.is_neg()), "an operand is no plain tensor")
     return meta_of(*stock_layout(node)[:3], tensor.device)
 
@@ -139,8 +134,8 @@ class Translated(NamedTuple):
     operands: Sequence[fx.Node]
 
 
-def translated(node: fx.Node, call: Call) -> Translated:
-    """As nodes that hold for every size of the graph. Otherwise it raises `Unknown`."""
+def translated(node: fx.Node, call: FxCall) -> Translated:
+    """Translate a call into nodes that hold for every size of the graph, or raise `Unknown`."""
     known, operands = KNOWN.get(call.function), []
     if known is None or (known.callees and known.callees.has_changed()):
         raise Unknown("voxkern has no kernel for it")
@@ -152,7 +147,7 @@ def translated(node: fx.Node, call: Call) -> Translated:
             operands.append(argument)
             return value
         if isinstance(value, torch.SymFloat) and is_layer:  # an eps, a slope or a momentum
-            return float(value)  # which fixes it for this graph
+            return float(value)  # this specializes the graph on its value
         require(isinstance(value, torch.SymInt) and not is_free(value), "an argument may change")
         return present(value)
 
@@ -170,7 +165,7 @@ def translated(node: fx.Node, call: Call) -> Translated:
 
 
 def _as_builtin(value: Any) -> Any:
-    """FX has lists and dicts of its own."""
+    """Replace FX's immutable lists and dicts with Python's own."""
     if isinstance(value, dict):
         return {name: _as_builtin(item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -193,7 +188,7 @@ def _check_nodes(nodes: Sequence[Node], first_shape: Sequence[Any]) -> None:
     require(nodes[-1].op != "constant", "it has no operand")
 
 
-def _check_sizes(call: Call, signature: Signature, operands: Sequence[fx.Node]) -> None:
+def _check_sizes(call: FxCall, signature: Signature, operands: Sequence[fx.Node]) -> None:
     shapes = [example(operand).shape for operand in operands]
     if signature.convolves:
         require(not any(map(is_free, shapes[1])), "its weight's size may change")
@@ -204,20 +199,19 @@ def _check_sizes(call: Call, signature: Signature, operands: Sequence[fx.Node]) 
         require(not (free and by_size), "its factors may change")
 
 
-def interpolated(node: fx.Node, call: Call) -> Meta | None:
-    """Its result, with the type that the real op gives."""
+def interpolated(node: fx.Node, call: FxCall) -> Meta | None:
+    """The metadata of an `F.interpolate` call's result, with the dtype that the real op gives."""
     try:
         input, result = meta_for(call.args[0]), meta_for(node)
         sample = torch.zeros([1] * len(input.shape), dtype=input.dtype, device=input.device)
-        real = F.interpolate(
-            sample, 2, None, call.kwargs["mode"], antialias=call.kwargs["antialias"]
-        )
+        mode, antialias = call.kwargs["mode"], call.kwargs["antialias"]
+        real = F.interpolate(sample, 2, None, mode, antialias=antialias)
     except (Unknown, RuntimeError):
         return None
     return meta_of(result.shape, result.strides, real.dtype, result.device)
 
 
-def only_reads(node: fx.Node, call: Call) -> bool:
+def only_reads(node: fx.Node, call: FxCall) -> bool:
     if call.function is getattr:
         return call.args[1] in _PLAIN_ATTRIBUTES
     if call.function is operator.getitem:  # of a tuple
@@ -232,24 +226,23 @@ def only_reads(node: fx.Node, call: Call) -> bool:
     return node.op != "call_module" and is_pure(call.function, call.kwargs)
 
 
-def ignores_strides(node: fx.Node, call: Call) -> bool:
-    """Of a call that only reads: whether its values are the same for operands in any layout."""
+def ignores_strides(node: fx.Node, call: FxCall) -> bool:
+    """Whether a call that only reads gives the same values for operands in any layout."""
     usual = call.function in KNOWN or torch.Tag.pointwise in tags_of(call.name)
     if not (usual or call.name in _TAKE_ANY_STRIDES.split()) or draws_by_layout(call):
         return False
+    arguments = *call.args, *call.kwargs.values()
     if pooling := re.search(r"pool(\d)d", call.name):  # unbatched, it takes channels for planes
-        return bool(example([*call.args, *call.kwargs.values()][0]).dim() == int(pooling[1]) + 2)
-    if call.name == "view" and any(
-        isinstance(a, torch.dtype) for a in (*call.args, *call.kwargs.values())
-    ):
+        return bool(example(arguments[0]).dim() == int(pooling[1]) + 2)
+    if call.name == "view" and any(isinstance(each, torch.dtype) for each in arguments):
         return False
     tensors = filter(is_tensor, [node, *node.all_input_nodes])
     # A copy between devices may still be in flight.
     return len({example(each).device for each in tensors if example(each).dim()}) <= 1
 
 
-def draws_by_layout(call: Call) -> bool:
-    """Its random numbers go to the elements in the order of their memory."""
+def draws_by_layout(call: FxCall) -> bool:
+    """Whether the call gives random numbers to the elements in their order in memory."""
     return "dropout" in call.name and call.function not in _CHANNEL_DROPOUTS
 
 

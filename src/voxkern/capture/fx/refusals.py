@@ -1,4 +1,4 @@
-"""Graphs that would not do what the model's code does, if they ran with no AOTAutograd."""
+"""Refusing the graphs that would not do what the model's code does, if run with no AOTAutograd."""
 
 import ast
 import contextlib
@@ -12,24 +12,23 @@ from types import CodeType
 
 import torch
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
 
 from voxkern.capture.calls.translation import Unknown, require
+from voxkern.runtime import torch_internals as internals
 
 _PYTORCH = str(Path(torch.__file__).parent)
 _NOT_THE_MODELS = _PYTORCH, "<frozen"
-# It catches only what its generator does.
+# The `__exit__` of a `contextmanager` catches only what its generator catches.
 _GENERATORS_EXIT = contextlib._GeneratorContextManager.__exit__.__code__
 
 
 def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
     # Dynamo replays a copy of a model's own generator, which would never advance.
-    draws = InstructionTranslator.current_tx().output.random_calls
+    draws = internals.dynamo_translator().output.random_calls
     require(not draws, "it draws from Python's random numbers")
     traces = set()
     for node in module.graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, internals.HigherOrderOperator):
             # A checkpoint would draw other random numbers, and a custom function would lose its
             # second derivative, both silently.
             raise Unknown(f"it calls {node.target.name()}")
@@ -38,13 +37,13 @@ def check_it_runs_as_it_is(module: fx.GraphModule) -> None:
     for file, line in set(re.findall(r'File "(.*)", line (\d+)', "\n".join(traces))):
         is_caught = not file.startswith(_PYTORCH) and int(line) in _lines_in_a_try(file)
         require(not is_caught, f"it may catch an op's error, in line {line} of {Path(file).name}")
-    for code in TracingContext.get().traced_code:
+    for code in internals.tracing_context().traced_code:
         is_caught = not code.co_filename.startswith(_NOT_THE_MODELS) and _may_catch_unseen(code)
         require(not is_caught, f"it may catch an op's error, in {code.co_qualname}")
 
 
 def _may_catch_unseen(code: CodeType) -> bool:
-    """Where an op's own lines do not show it: in a context manager, or in code with no source."""
+    """Whether a context manager, or code with no source, may catch an op's error."""
     if code.co_name == "__exit__":
         return code is not _GENERATORS_EXIT
     if code.co_flags & inspect.CO_GENERATOR or not linecache.getlines(code.co_filename):
@@ -55,7 +54,7 @@ def _may_catch_unseen(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _lines_in_a_try(file: str) -> frozenset[int]:
-    """With a handler. A graph has no way to reach one."""
+    """The lines of a file that are in a `try` with an `except`, which a graph could not reach."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # such as a notebook's cell

@@ -1,4 +1,4 @@
-"""Dynamo's graph, with the calls that we know on our ops, and hidden tensors channels-last."""
+"""Rewriting Dynamo's graph so that known calls run on our ops, with channels-last between them."""
 
 import operator
 from collections import defaultdict
@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from voxkern.capture.calls.translation import Unknown, require
 from voxkern.capture.fx import steps
 from voxkern.capture.fx.builder import Builder, layer_of
-from voxkern.capture.fx.calls import AVERAGE_POOLS, MAX_POOLS, Call, example, is_tensor, meta_for
+from voxkern.capture.fx.calls import AVERAGE_POOLS, MAX_POOLS, FxCall, example, is_tensor, meta_for
 from voxkern.capture.fx.segment import Segment
 from voxkern.capture.fx.survey import Survey
 from voxkern.pool.problem import MAX_TAPS, Window, parse_window
 from voxkern.resample import problem as resample
 from voxkern.resample.average import Request
 from voxkern.runtime import routing
+from voxkern.runtime import torch_internals as internals
 
 # Whether these copy depends on their input's strides.
 _MAY_ALIAS = "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"
@@ -28,8 +28,8 @@ _WITHOUT_FAILING = {"view": "reshape", "view_as": "reshape_as"}
 
 
 def rewrite(module: fx.GraphModule) -> None:
-    """In place. It raises `Unknown` for a graph that must run as it is, and still can."""
-    with unset_fake_temporarily(), torch.no_grad():  # translations try ops on small, real tensors
+    """Rewrite the graph in place, or raise `Unknown` and leave one that still runs as stock."""
+    with internals.without_fake_mode(), torch.no_grad():  # translations run ops on real tensors
         module.graph = _Rewriting(Survey(module, rewrite)).graph()
 
 
@@ -55,7 +55,7 @@ class _Rewriting:
         return builder.finished()
 
     def _untranslated(self, node: fx.Node) -> fx.Node:
-        survey, builder, call = self._survey, self._builder, Call.of(node)
+        survey, builder, call = self._survey, self._builder, FxCall.of(node)
         value = self._on_our_op(node, call) if node in survey.readers else None
         if value is None:
             value = self._copied(node, call)
@@ -63,11 +63,11 @@ class _Rewriting:
             return builder.handed_out(node, value, copies=call.name in _MAY_ALIAS)
         return value
 
-    def _copied(self, node: fx.Node, call: Call) -> fx.Node:
+    def _copied(self, node: fx.Node, call: FxCall) -> fx.Node:
         survey, builder = self._survey, self._builder
         hidden = [each for each in node.all_input_nodes if builder.value_of(each) in builder.hidden]
         memory = survey.memories.get(node)
-        # As `own.type_as(hidden)` may, which takes no more than a type from the hidden tensor.
+        # `own.type_as(hidden)` may return the model's own tensor: it reads only the other's dtype.
         views_the_models = memory and memory.exposed and memory.maker is not node
         if not hidden or views_the_models or isinstance(example(node), (torch.SymInt, torch.Size)):
             value = builder.graph.node_copy(node, builder.value_of)
@@ -87,8 +87,8 @@ class _Rewriting:
             value.target = steps.labelled(step, layer_of(node))
         return value
 
-    def _on_our_op(self, node: fx.Node, call: Call) -> fx.Node | None:
-        """Those that no rule fuses, whatever their sizes are."""
+    def _on_our_op(self, node: fx.Node, call: FxCall) -> fx.Node | None:
+        """Run a pool or an interpolation on our op, for any sizes. No rule fuses these."""
         if not (planner := _PLANNERS.get(call.function)):
             return None
         input = call.args[0] if call.args else call.kwargs["input"]
@@ -109,13 +109,13 @@ class _Rewriting:
         return builder.call(operator.getitem, value, 0)
 
 
-def _max_pooling(call: Call, rank: int, result: Any) -> list[Any]:
+def _max_pooling(call: FxCall, rank: int, result: Any) -> list[Any]:
     window = _window(_named(call, "dilation", "ceil_mode"), rank)
     require(window.taps <= MAX_TAPS, "its window is too large")
     return [steps.max_pooling(window, indices=isinstance(result, tuple))]
 
 
-def _average_pooling(call: Call, rank: int, result: Any) -> list[Any]:
+def _average_pooling(call: FxCall, rank: int, result: Any) -> list[Any]:
     named = _named(call, "ceil_mode", "count_include_pad", "divisor_override")
     window = _window(named, rank)
     require(window.taps <= resample.MAX_TAPS, "its window is too large")
@@ -124,7 +124,7 @@ def _average_pooling(call: Call, rank: int, result: Any) -> list[Any]:
     return [steps.average_pooling(Request(method, window.ceil_mode, rank == 2), result.dtype)]
 
 
-def _named(call: Call, *later: str) -> dict[str, Any]:
+def _named(call: FxCall, *later: str) -> dict[str, Any]:
     names = "input", "kernel_size", "stride", "padding", *later
     return dict(zip(names, call.args, strict=False)) | call.kwargs
 
@@ -139,7 +139,7 @@ def _window(named: dict[str, Any], rank: int) -> Window:
     return parse_window(size, stride, padding, dilation, _flag(named.get("ceil_mode", False)))
 
 
-def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
+def _interpolation(call: FxCall, rank: int, result: Any) -> list[Any]:
     named = call.kwargs
     linear = named["mode"] in ("bilinear", "trilinear") and not named["antialias"]
     require(linear and not named["recompute_scale_factor"], "it is not plainly linear")
@@ -150,9 +150,7 @@ def _interpolation(call: Call, rank: int, result: Any) -> list[Any]:
         require(all(factor == 1 or factor >= 2 for factor in factors), "it barely grows")
     elif not isinstance(size, (list, tuple)) and not isinstance(example(size), torch.Size):
         size = [size] * rank
-    require(
-        not any(map(is_tensor, size if isinstance(size, (list, tuple)) else ())), "a size is data"
-    )
+    require(not (isinstance(size, (list, tuple)) and any(map(is_tensor, size))), "a size is data")
     corners = _flag(named["align_corners"] or False)
     return [steps.interpolation(result.dtype, factors, corners), size]
 
@@ -168,7 +166,7 @@ def _constants(value: Any, rank: int) -> tuple[Any, ...]:
     return values * rank if len(values) == 1 else values
 
 
-_PLANNERS: dict[Any, Callable[[Call, int, Any], list[Any]]] = {
+_PLANNERS: dict[Any, Callable[[FxCall, int, Any], list[Any]]] = {
     **dict.fromkeys(MAX_POOLS, _max_pooling),
     **dict.fromkeys(AVERAGE_POOLS, _average_pooling),
     F.interpolate: _interpolation,

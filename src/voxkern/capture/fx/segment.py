@@ -1,7 +1,7 @@
-"""The translated calls between two writes: as a graph for the rules, and then as calls again."""
+"""The translated calls between two writes: fused as one graph, then written back as FX calls."""
 
-import operator
 from collections.abc import Sequence
+from operator import add, getitem, mul, sub, truediv
 from typing import Any
 
 import torch
@@ -21,13 +21,8 @@ from voxkern.permute.join import join_channels
 from voxkern.runtime.activation import NAMES
 from voxkern.runtime.device import describe
 
-_OPERATORS = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-}
-_SAVING = {"conv", "norm", "mul", "div", *NAMES}
+_OPERATORS = {"add": add, "sub": sub, "mul": mul, "div": truediv}
+_SAVING = {"conv", "norm", "mul", "div", *NAMES}  # ops that save operands for the backward pass
 
 
 class Segment:
@@ -47,11 +42,9 @@ class Segment:
 
         norms = [node for node in graph.nodes() if node.op == "norm"]
         self._norms = {norm.inputs[0]: norm for norm in norms}  # by their inputs
-        self._exposed = {
-            node: call for call, node in self.outputs.items() if survey.is_exposed(call)
-        }
+        self._exposed = {self.outputs[call]: call for call in needed if survey.is_exposed(call)}
         self._values: dict[Node, Any] = {}
-        self._statistics: dict[Node, fx.Node] = {}  # for each norm whose convolution measures
+        self._statistics: dict[Node, fx.Node] = {}  # of each norm, if its convolution computes them
 
     def _nodes(self) -> dict[fx.Node, Node]:
         nodes: dict[fx.Node, Node] = {}
@@ -64,25 +57,21 @@ class Segment:
                 if source in nodes and not self._survey.is_exposed(source):
                     read[index] = nodes[source]
                 else:
-                    new = Node(
-                        "input", (), meta.shape, meta.dtype, source, Origin(position, "input")
-                    )
+                    origin = Origin(position, "input")
+                    new = Node("input", (), meta.shape, meta.dtype, source, origin)
                     read[index] = inputs.setdefault(source, new)
             nodes[call] = signature.applied_to(read, position)
         return nodes
 
     def write(self, call: fx.Node) -> fx.Node:
-        """One of its outputs, with all that leads to it."""
+        """Add the FX calls for one of the segment's outputs, and for all that leads to it."""
         builder, output = self._builder, self.outputs[call]
         for node in ancestors([output]):
             if node not in self._values and node.op not in ("input", "constant"):
                 self._values[node] = getattr(self, f"_{node.op}", self._pointwise)(node)
         value = self._as_it_is(output)
         is_shared = output.op in ("input", "view", "cast") or self._graph.readers[output] > 1
-        is_saved = (
-            output.op == "norm"
-            and what_is_kept(output.settings.norm, *output.inputs[5:]) == "output"
-        )
+        is_saved = output.op == "norm" and _saved_by(output) == "output"
         if self._survey.is_exposed(call):
             return builder.handed_out(call, value, is_shared or is_saved)
         return value if value in builder.hidden else builder.call(torch.clone, value)
@@ -127,29 +116,23 @@ class Segment:
             kind, momentum, _ = norm.settings
             if momentum is not None and kind.op != "rms_norm":
                 request = request._replace(grouping=grouping_for(kind, node.shape[1]))
-            request = request._replace(
-                bias_cancels=differentiable.bias_cancels(self._graph, node, norm)
-            )
+            cancels = differentiable.bias_cancels(self._graph, node, norm)
+            request = request._replace(bias_cancels=cancels)
         step = self._step(node, steps.convolution(request), input, weight, bias, earlier, residual)
         if norm and request.grouping:
-            self._statistics[norm] = builder.call(operator.getitem, step, 1)
+            self._statistics[norm] = builder.call(getitem, step, 1)
         builder.offer_passing(step, (0, 3), 2)
-        return builder.call(operator.getitem, step, 0)
+        return builder.call(getitem, step, 0)
 
     def _norm(self, node: Node) -> fx.Node:
         converts = node not in self._exposed  # a norm on its own takes any layout in place
         input = self._operand(node, 0, converts)
-        keeps_residual = (
-            what_is_kept(node.settings.norm, node.inputs[5], node.inputs[6]) == "residual"
-        )
-        others = [
-            *map(self._as_it_is, node.inputs[1:6]),
-            self._operand(node, 6, converts, saves=keeps_residual),
-        ]
+        others = list(map(self._as_it_is, node.inputs[1:6]))
+        others.append(self._operand(node, 6, converts, saves=_saved_by(node) == "residual"))
         normalize = steps.normalization(node.settings, node.dtype)
         step = self._step(node, normalize, input, *others, self._statistics.get(node))
         self._builder.offer_passing(step, (0,), 1)
-        return self._builder.call(operator.getitem, step, 0)
+        return self._builder.call(getitem, step, 0)
 
     def _cast(self, node: Node) -> fx.Node:
         return self._builder.call("to", self._operand(node, 0), node.dtype)
@@ -188,3 +171,7 @@ class Segment:
         if node.op == "leaky_relu" and len(tensors) > 1:
             function, operands[1] = F.prelu, builder.call("flatten", operands[1])
         return builder.call("to", builder.call(function, *operands), node.dtype)
+
+
+def _saved_by(norm: Node) -> str | None:
+    return what_is_kept(norm.settings.norm, *norm.inputs[5:])

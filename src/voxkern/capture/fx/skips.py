@@ -1,7 +1,7 @@
-"""Autograd adds the gradients of a tensor's readers in a pass of its own.
+"""Fusing the gradient addition of a skip connection, which autograd does in a kernel of its own.
 
-So the later readers take it from the first one's results. Their gradient then comes back through
-that step, whose kernel adds it to its own.
+A tensor's later readers take it from the first reader's results. Their gradient then comes back
+through that step, whose kernel adds it to its own.
 """
 
 import operator

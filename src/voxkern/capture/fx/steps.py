@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voxkern.capture.calls.resampling import is_exact_factor
 from voxkern.conv import forward as conv_forward
-from voxkern.fusion.graph import Normalize
+from voxkern.fusion.graph import NormSettings
 from voxkern.norm import forward as norm_forward
 from voxkern.norm.reference import Operands, Running
 from voxkern.pool.ops import pool
@@ -23,7 +23,7 @@ Step = Callable[..., Any]
 
 
 def labelled(step: Step, layer: str, fused: Sequence[str] = ()) -> Step:
-    """For `explain`."""
+    """Wrap a step so that `explain` shows its layer and the ops that were fused into it."""
 
     def run(*operands: Any, **options: Any) -> Any:
         if trace.recording.calls is None:
@@ -48,7 +48,7 @@ def convolution(request: conv_forward.Request) -> Step:
     return convolve
 
 
-def normalization(settings: Normalize, dtype: torch.dtype) -> Step:
+def normalization(settings: NormSettings, dtype: torch.dtype) -> Step:
     norm, momentum, _ = settings
 
     def normalize(*tensors: Any, passes: tuple[bool] = (False,)) -> Any:
@@ -104,7 +104,7 @@ def _scaled(size: int, factor: float) -> int:
 
 
 def reported(function: Step, op: str, reason: str) -> Step:
-    """A convolution that runs as stock."""
+    """Wrap a convolution that PyTorch runs, so that `explain` lists it with the reason."""
 
     def stock(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -117,13 +117,13 @@ def reported(function: Step, op: str, reason: str) -> Step:
 
 
 def with_unit_axes(tensor: Tensor, is_unit: Sequence[bool]) -> Tensor:
-    """Its other axes stay as they are, whatever their sizes."""
+    """Reshape so that just these axes have size 1. The others keep their sizes, in order."""
     sizes = iter([size for size in tensor.shape if size != 1])
     return tensor.reshape([1 if unit else next(sizes) for unit in is_unit])
 
 
 def repeated(tensor: Tensor, factors: Sequence[int]) -> Tensor:
-    """Each element, so often along each axis. Nearest upsampling keeps a batch channels-last, but
+    """Repeat each element by a factor for each axis. Nearest upsampling keeps channels-last, but
     picks its pixels in fp32, which is exact only for some factors and sizes.
     """
     axes = list(zip(tensor.shape, factors, strict=True))

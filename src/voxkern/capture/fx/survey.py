@@ -1,8 +1,8 @@
-"""One walk over Dynamo's graph: which calls we translate, and which tensors must lie as stock's do.
+"""One walk over Dynamo's graph: which calls we translate, and which tensors keep stock strides.
 
 A tensor's memory is *exposed* if it comes in or goes out, is written to, or is read by a call whose
 result may depend on strides. It then gets the stock layout as soon as it is made, and every view of
-it runs as stock, so its aliases and its gradients are stock's too. The rest is ours to lay out.
+it runs as stock, so its aliases and its gradients are stock's too. The rest may take our layout.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,10 @@ from torch import fx
 from voxkern.capture.calls import KNOWN
 from voxkern.capture.calls.translation import Unknown, require
 from voxkern.capture.fx import calls
-from voxkern.capture.fx.calls import Call, Translated, example, is_tensor
+from voxkern.capture.fx.calls import FxCall, Translated, example, is_tensor
 from voxkern.capture.meta import Meta
 from voxkern.capture.purity import QUESTIONS
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.tensor_meta import TensorMeta
 
 _ALWAYS_OURS = *calls.MAX_POOLS, *calls.AVERAGE_POOLS, F.interpolate
@@ -27,7 +28,7 @@ _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
 
 
 @dataclass(eq=False)
-class Memory:
+class Allocation:
     """One allocation of the stock model's, from one write to the next."""
 
     maker: fx.Node
@@ -38,21 +39,21 @@ class Memory:
 
 
 class Survey:
-    """It also drops calls that do nothing, and turns a write to a whole tensor into a new value."""
+    """Walks a graph, dropping no-ops and turning each write to a whole tensor into a new value."""
 
     def __init__(self, module: fx.GraphModule, rewrite_part: Callable[[Any], object]) -> None:
         self.graph = module.graph
         self.translated: dict[fx.Node, Translated] = {}
-        self.reasons: dict[fx.Node, str] = {}  # for those that are not
-        self.readers: set[fx.Node] = set()  # the other calls that take any layout
-        self.memories: dict[fx.Node, Memory] = {}
+        self.reasons: dict[fx.Node, str] = {}  # why each other call is not translated
+        self.readers: set[fx.Node] = set()  # untranslated calls that take any layout
+        self.memories: dict[fx.Node, Allocation] = {}
         # Ops move within a segment as they are fused, so a write or a change of mode ends it.
         self.segments: dict[fx.Node, int] = {}
 
         self._module, self._rewrite_part = module, rewrite_part
-        self._by_storage: dict[int, Memory] = {}
-        self._reached: set[fx.Node] = set()  # what may lie our way
-        self._corrected: set[fx.Node] = set()  # those whose examples are not Dynamo's
+        self._by_storage: dict[object, Allocation] = {}
+        self._reached: set[fx.Node] = set()  # nodes that may get our layout
+        self._corrected: set[fx.Node] = set()  # nodes whose example values we have replaced
         self._segment = self._mode = 0
         _drop_idle_questions(module.graph)
         with ExitStack() as self._state:
@@ -73,16 +74,15 @@ class Survey:
         else:
             if not self._corrected.isdisjoint(node.all_input_nodes):
                 self._run_example_again(node)
-            if not self._translate(node, call := Call.of(node)):
+            if not self._translate(node, call := FxCall.of(node)):
                 self._run_as_stock(node, call)
 
     def _correct_example(self, node: fx.Node, real: Meta) -> None:
-        """Fake tensors get some formats and autocasts wrong. We have tried the real op."""
+        """Give a node the real op's dtype and strides, which fake tensors sometimes get wrong."""
         fake, tensor = calls.meta_for(node), example(node)
         axes = zip(real.shape, real.strides, fake.strides, strict=True)
-        if real.dtype != fake.dtype or any(
-            size > 1 and ours != theirs for size, ours, theirs in axes
-        ):
+        strides_differ = any(size > 1 and ours != theirs for size, ours, theirs in axes)
+        if real.dtype != fake.dtype or strides_differ:
             layout = TensorMeta.ordered(tensor.shape, real.dtype, real.layout.inner_first())
             with tensor.fake_mode as self._fake_mode:
                 calls.correct_example(node, layout.empty(tensor.device))
@@ -101,7 +101,7 @@ class Survey:
         calls.correct_example(node, value)
         self._corrected.add(node)
 
-    def _translate(self, node: fx.Node, call: Call) -> bool:
+    def _translate(self, node: fx.Node, call: FxCall) -> bool:
         known = KNOWN.get(call.function)
         reached = [each for each in node.all_input_nodes if each in self._reached]
         volumes = any(is_tensor(each) and example(each).dim() in (4, 5) for each in reached)
@@ -126,7 +126,7 @@ class Survey:
             self._segment += 1
         return True
 
-    def _run_as_stock(self, node: fx.Node, call: Call) -> None:
+    def _run_as_stock(self, node: fx.Node, call: FxCall) -> None:
         if torch.Tag.inplace_view in calls.tags_of(call.name):
             raise Unknown(f"{call.name} changes a tensor's shape or strides in place")
         tensors = list(filter(is_tensor, node.all_input_nodes))
@@ -152,19 +152,19 @@ class Survey:
         if call.name == "tag_activation_checkpoint":
             self._rewrite_part(getattr(self._module, node.args[0].target))  # type: ignore[union-attr, arg-type]
 
-    def _change_mode(self, node: fx.Node, call: Call) -> None:
-        """Translations ask for the autocast of their own line."""
+    def _change_mode(self, node: fx.Node, call: FxCall) -> None:
+        """Follow the graph's autocast blocks, as a translation reads the autocast of its line."""
         self._mode += 1
-        if call.name == "_enter_autocast":
+        if call.function is internals.enter_autocast:
             self._autocasts[node] = self._state.enter_context(ExitStack())
             self._autocasts[node].enter_context(torch.autocast(*call.args))
-        elif call.name == "_exit_autocast" and call.args[0] in self._autocasts:
+        elif call.function is internals.exit_autocast and call.args[0] in self._autocasts:
             self._autocasts[call.args[0]].close()
 
     def _place(self, node: fx.Node) -> None:
         if not is_tensor(node):
             return
-        memory = self._by_storage.setdefault(_storage_of(node), Memory(node, self._mode))
+        memory = self._by_storage.setdefault(_storage_of(node), Allocation(node, self._mode))
         memory.has_views |= memory.maker is not node
         self.memories[node] = memory
 
@@ -172,9 +172,8 @@ class Survey:
         for node in nodes:
             if node in self.memories:
                 self.memories[node].exposed = True
-            require(
-                node in self.memories or node not in self._reached or _is_symbolic(node), _TUPLE
-            )
+            elif node in self._reached:
+                require(_is_symbolic(node), "a call takes a whole tuple of results")
 
     def _drop(self, node: fx.Node, same: fx.Node) -> None:
         self._by_storage[_storage_of(node)] = self.memories[same]  # a fake may be a copy
@@ -182,17 +181,17 @@ class Survey:
         node.graph.erase_node(node)
 
     def _replace_write(self, node: fx.Node, target: fx.Node) -> bool:
-        """Later readers take the result. That is the same only if no view could see the write."""
+        """Make later readers take an in-place op's result, unless a view could see the write."""
         old = self.memories[target]
         if old.exposed or old.has_views or old.mode != self._mode:
             return False
         target.replace_all_uses_with(node, lambda reader: reader not in self.segments)
-        new = self.memories[node] = Memory(node, self._mode)
+        new = self.memories[node] = Allocation(node, self._mode)
         self._by_storage.update({key: new for key, m in self._by_storage.items() if m is old})
         return True
 
-    def _write_elsewhere(self, node: fx.Node, call: Call) -> bool:
-        """An activation with `inplace=True` that we do not translate."""
+    def _write_elsewhere(self, node: fx.Node, call: FxCall) -> bool:
+        """Make an untranslated activation with `inplace=True` out-of-place, where that is safe."""
         is_write = call.function in KNOWN and call.kwargs.get("inplace")
         if not is_write or calls.draws_by_layout(call):
             return False
@@ -202,12 +201,9 @@ class Survey:
         return True
 
 
-_TUPLE = "a call takes a whole tuple of results"
-
-
-def _storage_of(node: fx.Node) -> int:
+def _storage_of(node: fx.Node) -> object:
     tensor = example(node)
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)
 
 
 def _is_symbolic(node: fx.Node) -> bool:
@@ -215,8 +211,8 @@ def _is_symbolic(node: fx.Node) -> bool:
 
 
 def _must_keep_its_place(found: Translated) -> bool:
-    """For a norm that may update running statistics, if another call uses them. An instance
-    norm's place also decides whether a checkpoint's recomputation gets as far as the update.
+    """Whether a norm may update running statistics that another call uses. An instance norm's
+    position also decides whether a checkpoint's recomputation gets as far as the update.
     """
     norm: Any = found.signature.node
     running = list(filter(None, norm.inputs[3:5])) if norm.op == "norm" else []
@@ -226,12 +222,8 @@ def _must_keep_its_place(found: Translated) -> bool:
 
 
 def _drop_idle_questions(graph: fx.Graph) -> None:
-    """Each would count as a reader, and so keep its tensor from being fused away."""
+    """Erase unused metadata queries. Each would count as a reader, and so block a fusion."""
     for node in reversed(graph.nodes):
-        is_call = node.op in ("call_method", "call_function")
-        if (
-            is_call
-            and not node.users
-            and (_is_symbolic(node) or Call.of(node).function in QUESTIONS)
-        ):
+        is_idle = node.op in ("call_method", "call_function") and not node.users
+        if is_idle and (_is_symbolic(node) or FxCall.of(node).function in QUESTIONS):
             graph.erase_node(node)
