@@ -19,7 +19,7 @@ from voxkern.conv.select import select
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
 from voxkern.norm.problem import Backward as NormBackward
-from voxkern.norm.problem import Grouping, Norm, statistics_layout
+from voxkern.norm.problem import Grouping, Norm, statistics_meta
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pointwise import plan as pointwise
@@ -78,14 +78,14 @@ def plans(device):
     for op in ("group_norm", "rms_norm"):
         input = TensorMeta.dense((2, 32, 64, 64, 64), BF16, channels_last=True)
         affine = [TensorMeta((32,), (1,), F32)] * 2
-        statistics = statistics_layout(op, input.shape) if op == "group_norm" else None
+        statistics = statistics_meta(op, input.shape) if op == "group_norm" else None
         wanted = True, True, True, False
         backward = NormBackward(Norm(op, 1e-6, SILU, 8), wanted, input, input, *affine)
         backward = backward._replace(statistics=statistics)
         yield f"{op} backward", norm_backward.plan_backward(backward, device)
     leaky = Norm("instance_norm", 1e-6, Activation("leaky_relu", 0.1))
     backward = NormBackward(leaky, (True,) * 4, input, input, *affine, affine[0])
-    statistics = statistics_layout(leaky.op, input.shape)
+    statistics = statistics_meta(leaky.op, input.shape)
     backward = backward._replace(statistics=statistics, kept=input, added=input)
     yield "prelu backward", norm_backward.plan_backward(backward, device)
     for name, problem in PROBLEMS.items():

@@ -21,7 +21,7 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.activation import IDENTITY, Activation
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.device import describe
-from voxkern.runtime.library import applier, custom_op, is_compiling
+from voxkern.runtime.library import custom_op, fast_apply, is_compiling
 from voxkern.runtime.precompile import compile_ahead
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_keys
 
@@ -162,7 +162,7 @@ def _note(operands: Operands, request: Request, chosen: Plan) -> None:
     elif request.needs_gradient:
         problem = _problem([None if t is None else TensorMeta.of(t) for t in operands], request)
         wanted = [tensor is not None and tensor.requires_grad for tensor in operands[:4]]
-        backends = fused_backward.foreseen(problem, wanted, request.backend, input.device)
+        backends = fused_backward.planned_backends(problem, wanted, request.backend, input.device)
     trace.note(op_name(params), chosen, input, weight, dtype=request.dtype, backward=backends)
 
 
@@ -214,7 +214,7 @@ class _Differentiable(torch.autograd.Function):
         return *found, gradient if needed[4] else None, None, None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _promised(operands: Operands, request: Request) -> TensorMeta:
@@ -228,7 +228,7 @@ def _fakes(operands: Operands, request: Request) -> list[Tensor]:
     device = operands.input.device
     compile_ahead(_cached_plan, operands, request, uses_tf32(request.dtype, device), device)
     output = _promised(operands, request).empty(device)
-    return [output, fake_statistics(output, *request.grouping)] if request.grouping else [output]
+    return [output, fake_statistics(output, request.grouping)] if request.grouping else [output]
 
 
 _SCHEMA = (

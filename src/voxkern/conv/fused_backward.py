@@ -136,7 +136,9 @@ def of_channel_parts(
     return [last[0], of_weight, last[2], first[0]]
 
 
-def foreseen(forward: Problem, needed: Sequence[bool], backend: str, device: torch.device) -> str:
+def planned_backends(
+    forward: Problem, needed: Sequence[bool], backend: str, device: torch.device
+) -> str:
     """The backends that dgrad and wgrad will run on, for `explain`."""
     (padding, params), weight = borders.split(forward.params), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)

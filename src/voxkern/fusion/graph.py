@@ -26,7 +26,7 @@ import torch
 
 from voxkern.conv.problem import RmsNorm
 from voxkern.norm.problem import Norm
-from voxkern.runtime.strided import Run, Strided, contiguous_strides, merged
+from voxkern.runtime.strided import AxisRun, Strided, contiguous_strides, merged
 
 _BINARY = "add sub mul div maximum minimum elu leaky_relu"
 POINTWISE = frozenset(f"{_BINARY} abs exp sqrt rsqrt sigmoid tanh mish relu silu gelu".split())
@@ -211,7 +211,7 @@ def narrowed(node: Node, axis: int, start: int, size: int) -> Node:
 def repeated(node: Node, each: Sequence[int], whole: Sequence[int] = ()) -> Node:
     """Along every axis, repeat each element `each` times, and then the axis `whole` times."""
     axes = zip(Strided.contiguous(node.shape).axes, each, whole or [1] * len(each), strict=True)
-    repeats = tuple([merged([Run(a, 0), *runs, Run(b, 0)]) for runs, a, b in axes])
+    repeats = tuple([merged([AxisRun(a, 0), *runs, AxisRun(b, 0)]) for runs, a, b in axes])
     return view(node, Strided(repeats))
 
 

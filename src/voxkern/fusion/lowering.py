@@ -15,7 +15,7 @@ from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
 from voxkern.fusion.program import Argument, Program, Stored
 from voxkern.fusion.scheduling import scheduled
 from voxkern.norm.plan import plan_statistics
-from voxkern.norm.problem import statistics_layout
+from voxkern.norm.problem import statistics_meta
 from voxkern.permute.plan import copy_launch
 from voxkern.pointwise import plan as pointwise
 from voxkern.pointwise.problem import Operand
@@ -270,7 +270,7 @@ class Lowering:
         placed, norm = self._placement.plain(node.inputs[0]), node.settings
         layout = self._placement.layout(placed)
         plan = _plan_statistics(layout, norm, self._target.gpu)
-        return self._unary(node, norm.op, plan, placed, statistics_layout(norm.op, layout.shape))
+        return self._unary(node, norm.op, plan, placed, statistics_meta(norm.op, layout.shape))
 
     def _mean(self, node: Node) -> Placed:
         placed = self._placement.plain(node.inputs[0])

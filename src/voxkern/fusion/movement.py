@@ -5,7 +5,7 @@ import math
 
 from voxkern.fusion.graph import Graph, Node, Padding, cast, cat, padded, repeated, reshaped, view
 from voxkern.runtime import strided
-from voxkern.runtime.strided import Run, Step, Strided, contiguous_strides, merged
+from voxkern.runtime.strided import AxisRun, Step, Strided, contiguous_strides, merged
 
 
 def share_views(known: dict[tuple[Node, Strided], Node], node: Node) -> Node | None:
@@ -84,7 +84,7 @@ def _cat_as_view(node: Node) -> Node | None:
     if source is None or len({each.axes for each in views}) > 1 or len(gaps) > 1 or min(gaps) < 0:
         return None
     axes = list(views[0].axes)
-    axes[node.settings] = merged([*axes[node.settings], Run(len(views), min(gaps))])
+    axes[node.settings] = merged([*axes[node.settings], AxisRun(len(views), min(gaps))])
     return view(source, Strided(tuple(axes), views[0].offset))
 
 

@@ -15,7 +15,7 @@ from voxkern.permute.plan import copy_launch
 from voxkern.runtime import trace
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
-from voxkern.runtime.strided import Run, Strided
+from voxkern.runtime.strided import AxisRun, Strided
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 
 
@@ -125,7 +125,7 @@ class Placement:
 
     def layout_of_runs(self, placed: Placed) -> TensorMeta:
         """The metadata of any place, with one axis for each run of evenly spaced elements."""
-        runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [Run(1, 1)]
+        runs = [run for axis in placed.strided.axes for run in reversed(axis)] or [AxisRun(1, 1)]
         shape, strides = zip(*runs, strict=True)
         dtype = self.tensors[placed.slot].layout.dtype
         return TensorMeta(shape, strides, dtype, self.is_aligned(placed))

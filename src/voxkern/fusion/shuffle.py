@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from voxkern.fusion.convolution import PER_FILTER, Target, changed, operand
 from voxkern.fusion.graph import Graph, Node, view
-from voxkern.runtime.strided import Run, Step, Strided, contiguous_strides, merged
+from voxkern.runtime.strided import AxisRun, Step, Strided, contiguous_strides, merged
 
 _MIN_CHANNELS = 8  # the kernels store a result's channels in multiples of this
 _MAX_FACTOR = 8  # a longer run of filters is more likely a head of attention
@@ -58,13 +58,13 @@ def _can_shuffle(conv: Node) -> bool:
 
 def _is_whole(order: Sequence[Step], conv: Node) -> bool:
     """Whether these steps visit each filter once."""
-    runs = sorted((Run(step.size, step.distance) for step in order), key=lambda run: run.stride)
-    return merged(runs) == (Run(conv.shape[1], 1),)
+    runs = sorted((AxisRun(step.size, step.distance) for step in order), key=lambda run: run.stride)
+    return merged(runs) == (AxisRun(conv.shape[1], 1),)
 
 
 def _reordered(values: Node, order: Sequence[Step]) -> Node:
     each = math.prod(values.shape[1:])
-    filters = merged(Run(step.size, step.distance * each) for step in order)
+    filters = merged(AxisRun(step.size, step.distance * each) for step in order)
     return view(values, Strided((filters, *Strided.contiguous(values.shape).axes[1:])))
 
 
@@ -81,9 +81,9 @@ def _same_view(
         places[step], channel = channel, channel * step.size
     strides = [*(stride * step.size for step, stride in zip(moved, spatial, strict=True)), 0, image]
 
-    def run_of(step: Step) -> Run:
+    def run_of(step: Step) -> AxisRun:
         if step.digit is None:
-            return Run(step.size, 0)
-        return Run(step.size, places.get(step, step.distance * strides[step.digit]))
+            return AxisRun(step.size, 0)
+        return AxisRun(step.size, places.get(step, step.distance * strides[step.digit]))
 
     return Strided(tuple([merged(map(run_of, steps)) for steps in axes]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import reference
-from voxkern.norm.problem import Backward, Norm, what_is_kept
+from voxkern.norm.problem import Backward, Norm, saved_for_activation
 from voxkern.norm.reference import Operands, Running
 from voxkern.runtime import routing, trace
 from voxkern.runtime.activation import IDENTITY
@@ -36,7 +36,7 @@ class Saved(NamedTuple):
 def saved(norm: Norm, operands: Operands, output: Tensor, *running: Tensor | None) -> Saved:
     """`running` is the mean and variance that the norm was given to normalize by, or two None."""
     input, weight, bias, slopes, residual = operands
-    kept = what_is_kept(norm, slopes, residual)
+    kept = saved_for_activation(norm, slopes, residual)
     choices = {"output": output, "residual": residual, None: None}
     # Copies: a later call may update the running statistics before this one's backward pass.
     mean, variance = [None if t is None else t.to(torch.float32, copy=True) for t in running]
@@ -68,7 +68,7 @@ def gradients(
 
 def _in_torch(gradient: Tensor, saved: Saved, norm: Norm) -> list[Any]:
     input, weight, bias, slopes, mean, variance, kept = saved
-    if kept is not None and what_is_kept(norm, slopes, kept) == "output":
+    if kept is not None and saved_for_activation(norm, slopes, kept) == "output":
         gradient, kept = norm.activation.gradient_by_result(gradient, kept), None
         norm = norm._replace(activation=IDENTITY)
     running = Running() if mean is None else Running(mean, variance, None)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from voxkern.norm import backward_kernels as kernels
-from voxkern.norm.problem import Backward, what_is_kept
+from voxkern.norm.problem import Backward, saved_for_activation
 from voxkern.norm.tiling import NormTiling, add_launch, has_images, split_statistics, tiling
 from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
@@ -79,7 +79,7 @@ def _add_sums(
     channels, terms = problem.input.shape[norm.dim], 2 + bool(slopes)
     images, splits = summing.images, _splits(summing, gpu)
     sums = _floats(plan, images * splits * terms * channels)
-    keeps_output = what_is_kept(norm, slopes, kept) == "output"
+    keeps_output = saved_for_activation(norm, slopes, kept) == "output"
     known = constants(KEEPS_OUTPUT=keeps_output, STAGES=_SUMMING_STAGES)
     arguments = summing.arguments | {"splits": splits} | known
     buffers = [sums, of_residual, input, gradient, weight, bias, slopes, kept, *statistics]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from voxkern.norm import backward, reference
-from voxkern.norm.problem import Norm, Problem, output_layout, statistics_layout
+from voxkern.norm.problem import Norm, Problem, output_layout, statistics_meta
 from voxkern.norm.reference import Operands, Running
 from voxkern.norm.statistics import statistics_unless_given, update_running
 from voxkern.runtime import routing, trace
@@ -15,7 +15,7 @@ from voxkern.runtime.arguments import all_contiguous
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.precompile import compile_ahead, plan_cache
 from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
@@ -112,7 +112,7 @@ class _Differentiable(torch.autograd.Function):
         return None, None, None, *found
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 class _DifferentiableInTorch(torch.autograd.Function):
@@ -135,7 +135,7 @@ class _DifferentiableInTorch(torch.autograd.Function):
 def _fake(operands: Operands, given: _Given, request: Request) -> list[Tensor]:
     input, device = TensorMeta.of_fake(operands.input), operands.input.device
     compile_ahead(_cached_plan, (*operands, *given), request, device)
-    results = [output_layout(input, request.dtype), statistics_layout(request.norm.op, input.shape)]
+    results = [output_layout(input, request.dtype), statistics_meta(request.norm.op, input.shape)]
     return [result.empty(device) for result in results[: 1 + request.keeps_statistics]]
 
 

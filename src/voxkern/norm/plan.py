@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from voxkern.norm import portable
-from voxkern.norm.problem import Norm, Problem, statistics_layout
+from voxkern.norm.problem import Norm, Problem, statistics_meta
 from voxkern.norm.tiling import add_launch, has_images, split_statistics, tiling
 from voxkern.reduce.plan import add_reduction
 from voxkern.reduce.problem import Problem as Reduction
@@ -27,7 +27,7 @@ def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
     output = plan.output(problem.output)
     if not (statistics or mean or norm.op == "rms_norm"):
         allocate = plan.output if problem.keeps_statistics else plan.scratch
-        statistics = allocate(statistics_layout(norm.op, input.layout.shape))
+        statistics = allocate(statistics_meta(norm.op, input.layout.shape))
         _add_statistics(plan, norm, statistics, gpu)
     given: list[Any] = [mean, variance, None]
     mean, variance, remainder = split_statistics(statistics) if statistics else given
@@ -45,9 +45,9 @@ def plan(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
 
 
 def plan_statistics(input: TensorMeta, norm: Norm, gpu: GpuSpec) -> LaunchPlan:
-    """Plan to compute only the input's statistics, laid out as `statistics_layout` says."""
+    """Plan to compute only the input's statistics, laid out as `statistics_meta` says."""
     plan = LaunchPlan("triton", input)
-    _add_statistics(plan, norm, plan.output(statistics_layout(norm.op, input.shape)), gpu)
+    _add_statistics(plan, norm, plan.output(statistics_meta(norm.op, input.shape)), gpu)
     plan.kernel = plan.steps[0][0].name
     return plan
 
@@ -61,7 +61,7 @@ def plan_running_update(
     plan = LaunchPlan("triton", *operands)
     input, statistics, *running = plan.inputs
     if not statistics:
-        statistics = plan.output(statistics_layout(norm.op, input.layout.shape))
+        statistics = plan.output(statistics_meta(norm.op, input.layout.shape))
         _add_statistics(plan, norm, statistics, gpu)
     computed, channels = split_statistics(statistics)[:2], input.layout.shape[1]
     images = computed[0].layout.numel // channels

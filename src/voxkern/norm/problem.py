@@ -45,7 +45,7 @@ class Grouping(NamedTuple):
         return Norm(op, 0.0, groups=self.channel_groups)
 
     def statistics(self, shape: Sequence[int]) -> TensorMeta:
-        return statistics_layout(self.norm.op, shape)
+        return statistics_meta(self.norm.op, shape)
 
 
 class Problem(NamedTuple):
@@ -53,7 +53,7 @@ class Problem(NamedTuple):
 
     norm: Norm
     output: TensorMeta
-    keeps_statistics: bool  # the computed statistics are a second output: see `statistics_layout`
+    keeps_statistics: bool  # the computed statistics are a second output: see `statistics_meta`
     input: TensorMeta
     weight: TensorMeta | None = None  # contiguous (channels,), as are bias, mean and variance
     bias: TensorMeta | None = None
@@ -99,7 +99,7 @@ class Backward(NamedTuple):
         return [*wanted, self.kept and output_layout(self.input, self.gradient.dtype)]
 
 
-def what_is_kept(
+def saved_for_activation(
     norm: Norm, slopes: object, residual: object
 ) -> Literal["output", "residual", None]:
     """Which tensor the backward pass needs as `Backward.kept`, for a norm with these operands."""
@@ -113,7 +113,7 @@ def output_layout(input: TensorMeta, dtype: torch.dtype) -> TensorMeta:
     return TensorMeta.dense(input.shape, dtype, channels_last=channels_last)
 
 
-def statistics_layout(op: str, shape: Sequence[int]) -> TensorMeta:
+def statistics_meta(op: str, shape: Sequence[int]) -> TensorMeta:
     """Means, variances, and what the means lost in rounding, for each channel of each image."""
     images = () if op == "batch_norm" else shape[:1]
     return TensorMeta.dense((3, *images, shape[1]), torch.float32, channels_last=False)

@@ -13,15 +13,14 @@ from voxkern.runtime.precompile import compile_ahead, plan_cache
 from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
 
-def fake_statistics(input: Tensor, channel_groups: int, whole_batch: bool) -> Tensor:
-    grouping = Grouping(channel_groups, whole_batch)
+def fake_statistics(input: Tensor, grouping: Grouping) -> Tensor:
     compile_ahead(_cached_plan, [input], grouping, input.device)
     return grouping.statistics(input.shape).empty(input.device)
 
 
 @custom_op(
     "statistics(Tensor input, SymInt channel_groups, bool whole_batch) -> Tensor",
-    lambda input, grouping: fake_statistics(input, *grouping),
+    fake_statistics,
 )
 def compute_statistics(input: Tensor, grouping: Grouping) -> Tensor:
     return _cached_plan(cache_keys([input]), grouping, input.device)(input)[0]

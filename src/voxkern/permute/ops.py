@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import check_tensor, distinct_dims
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
@@ -66,7 +66,7 @@ class _Differentiable(torch.autograd.Function):
         return _permute(gradient, context.inverse, False), None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def contiguous(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.runtime import routing, trace
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, is_compiling
+from voxkern.runtime.library import fast_apply, is_compiling
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
@@ -47,7 +47,7 @@ class _Differentiable(torch.autograd.Function):
         return reordered(gradient, context.inner_first), None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _copied(tensor: Tensor, inner_first: Sequence[int], in_torch: bool = False) -> Tensor:

@@ -14,7 +14,7 @@ from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor
 from voxkern.runtime.backend import Fallback, current_backend, fall_back
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 Shape = tuple[int, ...]
@@ -104,7 +104,7 @@ class _Differentiable(torch.autograd.Function):
         return found, None, None, None, None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _fake(input: Tensor, window: Window, taps: bool, indices: bool) -> list[Tensor]:

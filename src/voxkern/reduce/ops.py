@@ -14,7 +14,7 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.arguments import Sizes, autocast_dtype, check_tensor, distinct_dims, real
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 Dims = tuple[int, ...]
@@ -210,7 +210,7 @@ class _Differentiable(torch.autograd.Function):
         return _backward(operands, dims, correction), None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _fake(input: Tensor, request: Request, needs_gradient: bool) -> list[Tensor]:

@@ -13,7 +13,7 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 Shape = tuple[int, ...]
@@ -80,7 +80,7 @@ class _Differentiable(torch.autograd.Function):
         return found, None, None, None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _fake(input: Tensor, shape: Shape, **_: object) -> Tensor:

@@ -11,7 +11,7 @@ from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.library import applier, custom_op
+from voxkern.runtime.library import custom_op, fast_apply
 from voxkern.runtime.tensor_meta import CacheKey, TensorMeta, cache_key
 
 
@@ -50,7 +50,7 @@ class _Differentiable(torch.autograd.Function):
         return _resample(gradient, True, request), None
 
 
-_differentiable = applier(_Differentiable)
+_differentiable = fast_apply(_Differentiable)
 
 
 def _result(input: TensorMeta, request: Request) -> TensorMeta:

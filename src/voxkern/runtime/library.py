@@ -95,7 +95,7 @@ def _nested(types: Mapping[str, Any], flat: Mapping[str, Any]) -> dict[str, Any]
     return values
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The function's `apply`, without the part for functorch, which `routing` has ruled out."""
     bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 

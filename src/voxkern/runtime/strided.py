@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 
-class Run(NamedTuple):
+class AxisRun(NamedTuple):
     size: int
     stride: int  # 0 repeats one element
 
@@ -21,13 +21,17 @@ class Step(NamedTuple):
 
 
 class Strided(NamedTuple):
-    axes: tuple[tuple[Run, ...], ...]  # each axis's runs, innermost first. A unit axis has none.
+    axes: tuple[
+        tuple[AxisRun, ...], ...
+    ]  # each axis's runs, innermost first. A unit axis has none.
     offset: int = 0
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Self:
         axes = zip(shape, strides, strict=True)
-        return cls(tuple([(Run(size, step),) if size > 1 else () for size, step in axes]), offset)
+        return cls(
+            tuple([(AxisRun(size, step),) if size > 1 else () for size, step in axes]), offset
+        )
 
     @classmethod
     def contiguous(cls, shape: Sequence[int]) -> Self:
@@ -38,7 +42,7 @@ class Strided(NamedTuple):
         return tuple([math.prod([run.size for run in axis]) for axis in self.axes])
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[AxisRun]:
         return [run for axis in self.axes for run in axis]
 
     @property
@@ -72,8 +76,10 @@ class Strided(NamedTuple):
     ) -> Self:
         """Build a view from the result of `in_digits`, with a new stride for each digit."""
 
-        def run_of(step: Step) -> Run:
-            return Run(step.size, 0 if step.digit is None else step.distance * strides[step.digit])
+        def run_of(step: Step) -> AxisRun:
+            return AxisRun(
+                step.size, 0 if step.digit is None else step.distance * strides[step.digit]
+            )
 
         offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
         return cls(tuple([merged(map(run_of, axis)) for axis in axes]), offset)
@@ -104,12 +110,12 @@ class Strided(NamedTuple):
         return axes, starts
 
 
-def merged(runs: Iterable[Run]) -> tuple[Run, ...]:
+def merged(runs: Iterable[AxisRun]) -> tuple[AxisRun, ...]:
     """As few runs as visit the same offsets."""
-    result: list[Run] = []
+    result: list[AxisRun] = []
     for run in runs:
         if result and result[-1].size * result[-1].stride == run.stride:
-            result[-1] = Run(result[-1].size * run.size, result[-1].stride)
+            result[-1] = AxisRun(result[-1].size * run.size, result[-1].stride)
         elif run.size > 1:
             result.append(run)
     return tuple(result)

@@ -16,7 +16,7 @@ from voxkern.conv.forward import Request
 from voxkern.fusion import differentiable
 from voxkern.fusion.convolution import grouping_for
 from voxkern.fusion.graph import Graph, Node, Origin, ancestors
-from voxkern.norm.problem import what_is_kept
+from voxkern.norm.problem import saved_for_activation
 from voxkern.permute.join import join_channels
 from voxkern.runtime.activation import NAMES
 from voxkern.runtime.device import describe
@@ -174,4 +174,4 @@ class Segment:
 
 
 def _saved_by(norm: Node) -> str | None:
-    return what_is_kept(norm.settings.norm, *norm.inputs[5:])
+    return saved_for_activation(norm.settings.norm, *norm.inputs[5:])
