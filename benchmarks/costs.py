@@ -165,7 +165,8 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     """Least squares on the logarithms of the times, and of what each wrong ranking would lose.
 
     A sample's first kernel is the one that was chosen when it was measured. Leaving it for a slower
-    one counts for more than missing a faster one. Outliers are discounted, as cuDNN is erratic.
+    one counts for more than missing a faster one. So does leaving cuDNN for a slower Triton kernel,
+    which is the choice on other GPUs. Outliers are discounted, as cuDNN is erratic.
     """
     costs: list[Cost] = []
     cycles: list[float] = []
@@ -173,8 +174,10 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     for problem, times in samples:
         offered = {offer.cost.kernel: offer.cost for offer in rank(problem, gpu, "auto")[0]}
         for i, j in itertools.permutations(range(len(times)), 2):
-            if [*times.values()][i] < 0.98 * [*times.values()][j]:
-                pairs.append((len(costs) + i, len(costs) + j, 10 if i else 500))
+            (faster, time), (slower, other) = ([*times.items()][each] for each in (i, j))
+            weight = 500 if i == 0 else 100 if faster == "cudnn" and "gemm" in slower else 10
+            if time < 0.98 * other:
+                pairs.append((len(costs) + i, len(costs) + j, weight))
         costs += map(offered.__getitem__, times)
         cycles += (time * gpu.gigahertz * 1e3 for time in times.values())
     names = sorted({cost.key for cost in costs} | set(_PASSES))
@@ -205,7 +208,7 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     # Only split-K's sums, which stay in L2, move bytes much faster than DRAM.
     floor = numpy.ravel([(-3, -3, -3 if name == "sum_splits" else -0.4) for name in names])
     best = floor * 0
-    for ranking, outliers in (0, 1), (0.03, 0.3), (0.2, 0.2), (1, 0.2):  # the times first
+    for ranking, outliers in (0, 1), (0.03, 0.3), (0.2, 0.2), *[(1, 0.2)] * 5:  # the times first
         best = least_squares(
             lambda logs, ranking: errors(logs[:, None], ranking)[:, 0],
             *(best, slopes, (floor, 8)),
@@ -214,6 +217,9 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
             max_nfev=60,
             args=(ranking,),
         ).x
+        if ranking == 1:  # and then, ever more, each first kernel that still loses to a slower one
+            misranked = errors(best[:, None], 1)[len(costs) : -len(best), 0] > 0.01 * lost
+            lost *= 1 + 3 * (misranked & (weights == 500))
     return {name: Fit(*numpy.ravel(found).tolist()) for name, found in fits(best).items()}
 
 

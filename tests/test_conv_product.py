@@ -79,6 +79,7 @@ def test_a_transposed_layer_in_both_passes(taps, last):
     assert ["cuBLAS" in call.reason for call in calls] == [True] * 3
     truths = pytorch_gradients(theirs, operands, gradient, stride=taps)
     assert_identical(found, [truth.half() for truth in truths])
+    ours(operands[0], operands[1].requires_grad_(), stride=taps).relu_()  # it is no view
 
 
 def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):

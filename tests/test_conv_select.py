@@ -7,11 +7,13 @@ from statistics import geometric_mean
 from types import SimpleNamespace
 
 import pytest
-from support import F32, H100, PACKAGE, problem_of
+from support import F32, H100, OTHER_GPUS, PACKAGE, problem_of
+from test_conv_plans import backward_of
 
 from voxkern.conv import select as selector
 from voxkern.conv.cost import Cost
 from voxkern.conv.select import Candidate, rank, select
+from voxkern.runtime.activation import SILU
 from voxkern.runtime.backend import Refusal
 from voxkern.runtime.launch_plan import LaunchPlan
 
@@ -65,3 +67,33 @@ def test_a_fallback_gives_both_times():
 def test_a_forced_backend_gives_each_kernels_reason():
     with pytest.raises(Refusal, match=r"halo_conv takes float32 only .*; im2col_conv takes"):
         select(WIDE._replace(dtype=F32), H100, "hopper")
+
+
+@pytest.mark.parametrize("gpu", OTHER_GPUS, ids=lambda gpu: gpu.architecture)
+@pytest.mark.parametrize("taps", [7, 31])
+def test_pytorchs_depthwise_kernel_beats_a_gemm_of_one_channel(taps, gpu):
+    layer = problem_of((32, 96, 56, 56), (96, 1, taps, taps), last=False, groups=96, padding="same")
+    assert "cuDNN should take" in select(layer, gpu, "auto").reason
+
+
+def test_a_candidate_with_too_large_a_grid_leaves_the_layer_to_another():
+    layer = problem_of((70000, 2000, 33, 33, 33), (24000, 2, 33, 33, 33), stride=33, groups=1000)
+    offers, refusals = rank(backward_of(layer).dgrad(layer.dtype), H100, "auto")
+    assert offers
+    assert any("thread blocks" in reason for reason in refusals)
+
+
+@pytest.mark.parametrize("fused", [{"activation": SILU}, {"gain": WIDE.bias}, {"shuffle": (2, 2)}])
+def test_no_kernel_for_transposed_strides_ignores_a_fusion(fused):
+    dgrad = backward_of(problem_of((2, 32, 64, 64), (32, 32, 2, 2), stride=2)).dgrad(WIDE.dtype)
+    kernels = {offer.cost.kernel for offer in rank(dgrad._replace(**fused), H100, "auto")[0]}
+    assert len(rank(dgrad, H100, "auto")[0]) == 5
+    assert kernels <= {"cudnn", "cublas"}
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_a_tf32_dgrad_copies_its_weight_once(backend):
+    layer = problem_of((2, 64, 16, 16), (64, 64, 3, 3), F32, tf32=True)
+    plan = select(backward_of(layer).dgrad(F32), H100, backend)
+    (copy,) = (launch for launch, _ in plan.steps if launch.name == "copy_tiles")
+    assert copy.arguments["ROUND_TO_TF32"]

@@ -10,7 +10,7 @@ import sys
 import tempfile
 
 import torch
-from support import BF16, F32, H100, OTHER_GPUS, problem_of
+from support import BF16, F32, H100, OTHER_GPUS, preferring, problem_of
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
@@ -172,8 +172,10 @@ def build_all(architecture):
         if device.kind == "hip"
         else GPUTarget("cuda", int(architecture[3:]), 32)
     )
+    with preferring("few_channels", "few_channels_wgrad"):
+        all_plans = list(plans(device))
     turns, built = itertools.cycle([*ARCHITECTURES, None, None]), set()
-    for name, plan in plans(device):
+    for name, plan in all_plans:
         for launch, _ in plan.steps:
             # CI has time for each kernel on every GPU, and for most further variants on one.
             wanted = next(turns) == architecture or name == "wide" or torch.cuda.is_available()

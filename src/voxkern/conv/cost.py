@@ -29,7 +29,7 @@ class Cost(NamedTuple):
 
     @property
     def key(self) -> str:
-        """In `GpuSpec.fits`."""
+        """The key of its constants in `GpuSpec.fits`."""
         return f"{self.kernel} {self.regime}".strip()
 
     def cycles(self, gpu: GpuSpec) -> float:
@@ -96,9 +96,8 @@ class Gemm(NamedTuple):
         tiles = self.batch * ceil_div(self.m, tile[0]) * ceil_div(self.n, tile[1])
         waves = ceil_div(tiles * splits, gpu.sms)
         adding = loop.split_launch + splits * self.batch * self.m * self.n / loop.split_sums
-        return waves * (self.k / splits * step + loop.store * math.prod(tile)) + adding * (
-            splits > 1
-        )
+        each = self.k / splits * step + loop.store * math.prod(tile)
+        return waves * each + adding * (splits > 1)
 
     def library_cycles(self, problem: Problem | WgradProblem, gpu: GpuSpec, splits: int) -> float:
         """The time with the best of cuDNN's and cuBLAS's tiles, and split-K of up to `splits`."""

@@ -46,9 +46,7 @@ def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> str | None:
 
 def _unless_tiled(input: TensorMeta, weight: TensorMeta, params: ConvParams) -> str | None:
     axes = zip(input.shape[2:], weight.shape[2:], params.stride, strict=True)
-    tiles = all(
-        size == taps or (taps == stride and size % taps == 0) for size, taps, stride in axes
-    )
+    tiles = all(size == n or (n == stride and size % n == 0) for size, n, stride in axes)
     if tiles and not any(params.before + params.after):
         return None
     return "takes only unpadded filters whose patches tile the input"
@@ -73,9 +71,8 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
     copied = [patches] * (not is_view) + [rows] * (not rows.is_dense(channels_last=True))
     copied += [problem.weight] * (not problem.weight.is_dense(channels_last=is_last))
     passes += [("copy_tiles", 2 * operand.nbytes) for operand in copied]
-    regime = gemm_regime(problem, k % 8 == channels % 8 == 0) or "thin" * (
-        min(sides[1], sides[2] // 4) < 64
-    )
+    is_thin = min(sides[1], sides[2] // 4) < 64
+    regime = gemm_regime(problem, k % 8 == channels % 8 == 0) or "thin" * is_thin
     return Cost("cublas", compute, f"{'wgrad' * is_wgrad} {regime}".strip(), tuple(passes))
 
 
@@ -108,7 +105,7 @@ def _dgrad(gradient: Tensor, weight: Tensor, result: TensorMeta) -> Tensor:
     order = _patch_order(len(taps), last)
     split = _split_shape(result.shape, taps)
     patches = rows.view([split[axis] for axis in order]).movedim(list(range(len(order))), order)
-    return _dense(patches.movedim(1, -1) if last else patches).as_strided(*result[:2])
+    return _dense(patches.movedim(1, -1) if last else patches).as_strided(*result[:2]).detach()
 
 
 def wgrad(gradient: Tensor, input: Tensor, result: TensorMeta) -> Tensor:

@@ -26,22 +26,16 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
     if isinstance(problem, WgradProblem):
         kind, weight, output = "wgrad", problem.weight, problem.gradient
     else:
-        kind, weight, output = (
-            "dgrad" * (phases > 1),
-            problem.untransposed().weight,
-            problem.output(),
-        )
-    outputs, inputs = weight.shape[0] // params.groups, weight.shape[1]
-    pixels, k = (
-        output.numel // weight.shape[0],
-        math.prod(weight.shape[2:]) * _padded(inputs, problem),
-    )
+        kind = "dgrad" * (phases > 1)
+        weight, output = problem.untransposed().weight, problem.output()
+    outputs, inputs, pixels = weight.shape[0], weight.shape[1], output.numel // weight.shape[0]
+    outputs, k = outputs // params.groups, math.prod(weight.shape[2:]) * _padded(inputs, problem)
     passes = *torch_passes(problem), *_layout_changes(problem, output)
 
     if params.groups > 1 and inputs < 16:
-        compute = problem.flops / gpu.fma_flops / gpu.sms
-        regime = "tuned" if _has_grouped_kernel(problem) else "slow"
-        return Cost("cudnn", compute, f"{kind} grouped {regime}".strip(), passes)
+        compute, regime = problem.flops / gpu.fma_flops / gpu.sms, _grouped_regime(problem, inputs)
+        passes = tuple(each for each in passes if each[0] != "cudnn_copy" or regime != "native")
+        return Cost("cudnn", compute, f"{'wgrad' * (kind == 'wgrad')} {regime}".strip(), passes)
     if kind == "wgrad":
         compute = Gemm(k, outputs, pixels, params.groups).library_cycles(problem, gpu, 128)
     else:
@@ -51,11 +45,16 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
     return Cost("cudnn", compute, f"{kind} {regime}".strip(), passes)
 
 
-def _has_grouped_kernel(problem: Problem | WgradProblem) -> bool:
-    """Whether cuDNN has a kernel for these small groups. Otherwise it is tens of times slower."""
-    params, last = problem.params, problem.input.is_dense(channels_last=True)
+def _grouped_regime(problem: Problem | WgradProblem, inputs: int) -> str:
+    """PyTorch has a native kernel for contiguous depthwise layers. cuDNN has tuned ones for a few
+    other small groups, and is tens of times slower on the rest.
+    """
+    params, last = problem.params, problem.input.looks_channels_last()
+    if inputs == 1 and not (last or problem.weight.looks_channels_last()):
+        return "native"
     plain = len(params.stride) == 2 and max(*params.dilation, *params.in_dilation) == 1
-    return plain and last and problem.dtype.itemsize == 2 and problem.weight.shape[1] in (1, 4, 8)
+    is_tuned = plain and last and problem.dtype.itemsize == 2 and inputs in (1, 4, 8)
+    return "grouped tuned" if is_tuned else "grouped slow"
 
 
 def _regime(params: ConvParams, weight: TensorMeta) -> str:
@@ -97,9 +96,8 @@ def torch_passes(problem: Problem | WgradProblem) -> Iterator[Pass]:
 
 def _layout_changes(problem: Problem | WgradProblem, output: TensorMeta) -> Iterator[Pass]:
     """Tensor cores take channels-last operands, in whole vectors. cuDNN copies any others."""
-    pointwise = (
-        max(*problem.weight.shape[2:], *problem.params.stride, *problem.params.in_dilation) == 1
-    )
+    params = problem.params
+    pointwise = max(*problem.weight.shape[2:], *params.stride, *params.in_dilation) == 1
     for operand in (problem.input, problem.weight, output):
         is_last = operand.is_dense(channels_last=True)
         if not (pointwise or is_last) or (is_last and operand.shape[1] % 8 and not pointwise):

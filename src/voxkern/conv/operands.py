@@ -59,23 +59,23 @@ def after_flipping(problem: Problem, rest: LaunchPlan) -> LaunchPlan:
     plan = LaunchPlan(rest.backend, *problem.operands)
     input, weight, *others = plan.inputs
     flipped = plan.scratch(problem.untransposed().weight)
-    launch = _flipping_launch(flipped.layout, weight.layout, problem.params.groups)
-    plan.add(launch, flipped, weight)
+    plan.add(_flipping_launch(flipped.layout, problem), flipped, weight)
     plan.include(rest, input, flipped, *others)
     plan.kernel = rest.kernel
     return plan
 
 
-def _flipping_launch(target: TensorMeta, weight: TensorMeta, groups: int) -> Launch:
+def _flipping_launch(target: TensorMeta, problem: Problem) -> Launch:
     """Copies a transposed convolution's weight to that of the ordinary one that equals it."""
     out_channels, in_channels, *size = target.shape
+    weight, groups = problem.weight, problem.params.groups
     shape = (groups, out_channels // groups, in_channels, *size)
     written = (target.strides[0] * shape[1], *target.strides)
     in_step, out_step, *steps = weight.strides
     read = (in_step * in_channels, out_step, in_step, *steps)
     source = weight._replace(shape=shape, strides=read)
-    destination = TensorMeta(shape, written, target.dtype)
-    return copy_launch(destination, source, flipped=range(3, len(shape)))
+    destination, axes = TensorMeta(shape, written, target.dtype), range(3, len(shape))
+    return copy_launch(destination, source, flipped=axes, round_to_tf32=problem.tf32)
 
 
 class KernelOperands:
@@ -101,12 +101,13 @@ class KernelOperands:
     def _repack_weight(self) -> None:
         """This runs on every call: no cache key could see `weight.data += ...`."""
         volume, plan, weight = self._volume, self._plan, self._volume.weight
+        must_round = volume.tf32 and not volume.is_weight_rounded
         if volume.params.phases > 1:
             launch, source = fold_launch(volume), self.weight
             self.weight, self.scales = (plan.scratch(out) for out in launch.tensors[:2] if out)
             plan.add(launch, self.weight, self.scales, source)
-        elif volume.tf32 or weight.shape[1] % self._vector or not self._is_dense(weight):
-            self.weight = self._copy(self.weight, round_to_tf32=volume.tf32)
+        elif must_round or weight.shape[1] % self._vector or not self._is_dense(weight):
+            self.weight = self._copy(self.weight, round_to_tf32=must_round)
 
     @property
     def channels_last_output(self) -> TensorMeta:

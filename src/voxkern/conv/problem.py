@@ -44,9 +44,8 @@ class Problem(NamedTuple):
     # A pixel shuffle's factor for each axis. The filters count the result's channels fastest, then
     # columns, rows and planes. The residual has the shuffled shape.
     shuffle: tuple[int, ...] = ()
-    grouping: Grouping | None = (
-        None  # a kernel that can also returns a norm's statistics, grouped so
-    )
+    grouping: Grouping | None = None  # a kernel that can also returns these statistics, for a norm
+    is_weight_rounded: bool = False  # to TF32, by the copy that has flipped it
 
     @property
     def operands(self) -> tuple[TensorMeta | None, ...]:
@@ -80,9 +79,8 @@ class Problem(NamedTuple):
         """The bytes that any kernel must read and write."""
         output = self.output()
         read = _elements_read(self.joined_shape, self.weight, output)
-        return (read + self.weight.numel) * self.dtype.itemsize + output.nbytes * (
-            1 + bool(self.residual)
-        )
+        written = output.nbytes * (1 + bool(self.residual))
+        return (read + self.weight.numel) * self.dtype.itemsize + written
 
     @property
     def summed(self) -> TensorMeta | None:
@@ -96,6 +94,12 @@ class Problem(NamedTuple):
         if fused or self.params.phases > 1:
             return "fuses no cat, replicate or reflect padding, upsampling, shuffle or RMS norm"
         return None
+
+    @property
+    def unsupported_in_phases(self) -> str | None:
+        """Why a kernel for transposed strides, which adds only a bias and a residual, cannot."""
+        fused = self.gain or self.activation != IDENTITY
+        return "fuses no gain and no activation" if fused else self.unsupported_without_halos
 
     @property
     def unsupported_join(self) -> str | None:
@@ -147,6 +151,7 @@ class Problem(NamedTuple):
             weight=TensorMeta.dense(shape, self.dtype, channels_last=True),
             params=self.params._replace(transposed=False),
             channels_last=self.is_channels_last,
+            is_weight_rounded=self.tf32,
         )
 
 

@@ -3,8 +3,7 @@
 An input gradient (dgrad) is a forward problem too: see `ConvParams.for_dgrad`.
 """
 
-import importlib
-from collections.abc import Iterator
+from importlib import import_module
 from typing import NamedTuple, Protocol, TypeVar
 
 from voxkern.conv.cost import Cost, with_launches
@@ -22,7 +21,7 @@ class Kernel(Protocol[_Problem]):
     """What a kernel's module defines. All three are pure functions."""
 
     def unsupported(self, problem: _Problem, gpu: GpuSpec) -> str | None:
-        """Why it cannot give this problem's result. Being slow is no reason."""
+        """Why it would miss a limit, or ignore a field of the problem. Being slow is no reason."""
 
     def cost(self, problem: _Problem, gpu: GpuSpec) -> Cost:
         """The cost of the kernel alone. The copies around it are read from its launches."""
@@ -89,28 +88,23 @@ def rank(
 ) -> tuple[list[Offer], list[str]]:
     """The offers of a backend's candidates, cheapest first, and why each other one made none."""
     offers, refusals = [], []
-    for candidate in _candidates(problem, gpu, backend):
+    for candidate in FORWARD if isinstance(problem, Problem) else WGRAD:
+        is_ours = candidate.backend != "torch"
+        is_barred = is_ours and unsupported_gpu(gpu, candidate.backend)
+        if is_barred or backend not in ("auto", candidate.backend):
+            continue
         offer = _offer(candidate, problem, gpu)
         if isinstance(offer, Offer):
             offers.append(offer)
-        elif candidate.backend != "torch":
+        elif is_ours:
             refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {offer}")
     return sorted(offers, key=lambda offer: offer.cycles), refusals
-
-
-def _candidates(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Iterator[Candidate]:
-    for candidate in FORWARD if isinstance(problem, Problem) else WGRAD:
-        runs_here = candidate.backend == "torch" or not unsupported_gpu(gpu, candidate.backend)
-        if runs_here and backend in ("auto", candidate.backend):
-            yield candidate
 
 
 def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) -> Offer | str:
     from voxkern.conv.operands import after_flipping  # it imports Triton
 
-    kernel: Kernel[Problem | WgradProblem] = importlib.import_module(
-        f"{__package__}.{candidate.module}"
-    )
+    kernel: Kernel[Problem | WgradProblem] = import_module(f".{candidate.module}", __package__)
     flipped = problem if isinstance(problem, Problem) and not candidate.flips_weight else None
     seen = flipped.untransposed() if flipped else problem
     if reason := kernel.unsupported(seen, gpu):
@@ -119,7 +113,8 @@ def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) 
     if flipped and isinstance(plan, LaunchPlan):
         plan = after_flipping(flipped, plan)
     cost = with_launches(cost, problem, plan)
-    return Offer(cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
+    margin = gpu.margin if isinstance(plan, LaunchPlan) else 1
+    return Offer(margin * cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
 
 
 def _comparison(best: Offer, ours: Offer, gpu: GpuSpec) -> str:

@@ -9,13 +9,16 @@ MAX_BLOCKS = 2**31 - 1  # along a grid's x axis, the only one that we use
 MAX_COUNT = 2**31 - 2**16
 
 
+def unsupported_grid(blocks: int) -> str | None:
+    if blocks > MAX_BLOCKS:
+        return f"needs {blocks:,} thread blocks, but a GPU launches at most {MAX_BLOCKS:,}"
+    return None
+
+
 def check_grid(blocks: int) -> None:
     """Refuse too large a grid while planning, which is before any launch."""
-    if blocks > MAX_BLOCKS:
-        raise RuntimeError(
-            f"this call needs {blocks:,} thread blocks, but a GPU launches at most "
-            f"{MAX_BLOCKS:,}: split the batch"
-        )
+    if reason := unsupported_grid(blocks):
+        raise RuntimeError(f"this call {reason}: split the batch")
 
 
 def require(condition: bool, limit: str, subject: object) -> None:

@@ -12,7 +12,7 @@ KIB = 1024
 
 
 class Fit(NamedTuple):
-    """Turns a kernel's modelled time into a measured one. `benchmarks/fit_costs.py` prints them."""
+    """Turns a kernel's modelled time into a measured one. `benchmarks/costs.py` prints them."""
 
     launch: float = 10_000  # cycles that even a tiny problem takes
     compute: float = 1.5  # times the cycles of the kernel's own model
@@ -46,6 +46,7 @@ class GpuSpec:
     fma_flops: float  # of an SM in a cycle, in fp32 without tensor cores
     dram_bytes: float  # for each SM in a cycle
     dispatch_cycles: float = 0  # charged for each op of PyTorch's that a fallback adds on the host
+    margin: float = 1  # by which a kernel of ours must beat PyTorch's cost
     cuda_target: str = ""  # what NVRTC builds for
     has_tf32: bool = True  # in PyTorch's own convolutions, whose precision ours must match
     # Why a backend runs no kernel here, or why `auto` picks none though a forced backend may.
@@ -76,80 +77,83 @@ SM90 = GpuSpec(
     cuda_target="sm_90a",
     no_hopper=None,
     fits={
-        "copy_tiles": Fit(3300, 1.50, 0.81),
-        "cublas": Fit(11400, 0.44, 1.10),
-        "cublas thin": Fit(12800, 0.47, 1.16),
-        "cublas unaligned": Fit(12200, 1.83, 2.01),
-        "cublas wgrad": Fit(12000, 0.66, 1.22),
-        "cublas wgrad thin": Fit(15700, 0.64, 0.94),
-        "cublas wgrad unaligned": Fit(20200, 0.97, 2.54),
-        "cudnn": Fit(7100, 0.79, 1.93),
-        "cudnn 1x1": Fit(7800, 0.57, 0.99),
-        "cudnn dgrad": Fit(21100, 1.01, 1.53),
-        "cudnn dgrad 1x1": Fit(19000, 1.09, 0.95),
-        "cudnn dgrad erratic": Fit(20300, 1.18, 1.17),
-        "cudnn dgrad fp32": Fit(22600, 4.32, 1.20),
-        "cudnn dgrad grouped slow": Fit(4300, 1.49, 27.23),
-        "cudnn dgrad tf32": Fit(27300, 1.03, 1.16),
-        "cudnn erratic": Fit(12700, 0.98, 1.08),
-        "cudnn fp32": Fit(17500, 1.24, 4.65),
-        "cudnn grouped slow": Fit(7000, 95.28, 12.90),
-        "cudnn grouped tuned": Fit(4900, 2.03, 2.43),
-        "cudnn strided": Fit(14000, 0.70, 1.05),
-        "cudnn tf32": Fit(12200, 0.76, 0.80),
-        "cudnn wgrad": Fit(11600, 0.73, 1.95),
-        "cudnn wgrad 1x1": Fit(11900, 0.67, 1.12),
-        "cudnn wgrad erratic": Fit(15900, 1.34, 2.34),
-        "cudnn wgrad fp32": Fit(20200, 2.95, 11.32),
-        "cudnn wgrad grouped slow": Fit(53000, 16.23, 45.33),
-        "cudnn wgrad grouped tuned": Fit(10500, 1.15, 3.89),
-        "cudnn wgrad strided": Fit(18100, 0.55, 2.07),
-        "cudnn wgrad tf32": Fit(20300, 1.87, 1.01),
-        "cudnn_copy": Fit(8000, 1.50, 1.04),
-        "depthwise": Fit(9700, 1.11, 0.89),
-        "depthwise_wgrad": Fit(12900, 1.26, 0.86),
-        "few_channels": Fit(10500, 1.43, 1.04),
-        "few_channels_wgrad": Fit(12600, 1.68, 1.22),
-        "halo_conv": Fit(7400, 0.99, 0.80),
-        "halo_conv 1x1": Fit(11900, 0.69, 1.07),
-        "halo_conv ragged": Fit(10300, 1.23, 1.14),
-        "halo_transposed": Fit(10600, 0.82, 0.91),
-        "halo_wgrad": Fit(15100, 0.75, 1.08),
-        "head": Fit(7800, 0.82, 1.00),
-        "im2col_conv": Fit(8700, 1.00, 0.93),
-        "im2col_conv 1x1": Fit(11800, 0.78, 1.05),
-        "im2col_transposed": Fit(12300, 0.73, 0.96),
-        "im2col_wgrad": Fit(16600, 0.80, 1.04),
-        "implicit_gemm": Fit(10600, 1.01, 1.16),
-        "implicit_gemm fp32": Fit(7800, 4.99, 0.80),
-        "implicit_gemm grouped": Fit(12800, 3.95, 1.60),
-        "implicit_gemm tf32": Fit(11600, 0.87, 1.10),
-        "implicit_gemm unaligned": Fit(9500, 2.16, 0.80),
-        "phased_gemm": Fit(14500, 0.95, 1.26),
+        "copy_tiles": Fit(3200, 1.50, 0.81),
+        "cublas": Fit(11700, 0.45, 1.10),
+        "cublas thin": Fit(13300, 0.49, 1.17),
+        "cublas unaligned": Fit(12300, 1.94, 1.90),
+        "cublas wgrad": Fit(12300, 0.67, 1.29),
+        "cublas wgrad thin": Fit(15900, 0.82, 0.93),
+        "cublas wgrad unaligned": Fit(20400, 0.88, 2.47),
+        "cudnn": Fit(7100, 0.80, 1.97),
+        "cudnn 1x1": Fit(7700, 0.58, 0.98),
+        "cudnn dgrad": Fit(21600, 1.02, 1.42),
+        "cudnn dgrad 1x1": Fit(19700, 1.11, 0.97),
+        "cudnn dgrad erratic": Fit(20000, 1.13, 1.00),
+        "cudnn dgrad fp32": Fit(23600, 4.32, 1.20),
+        "cudnn dgrad tf32": Fit(27600, 1.06, 1.15),
+        "cudnn erratic": Fit(13300, 0.86, 1.10),
+        "cudnn fp32": Fit(18300, 1.21, 4.58),
+        "cudnn grouped slow": Fit(6700, 43.54, 24.43),
+        "cudnn grouped tuned": Fit(5800, 2.11, 2.14),
+        "cudnn native": Fit(12700, 24.59, 8.10),
+        "cudnn strided": Fit(13700, 0.71, 1.07),
+        "cudnn tf32": Fit(12300, 0.75, 0.82),
+        "cudnn wgrad": Fit(11800, 0.69, 1.62),
+        "cudnn wgrad 1x1": Fit(12300, 0.68, 1.22),
+        "cudnn wgrad erratic": Fit(17200, 1.11, 2.32),
+        "cudnn wgrad fp32": Fit(20700, 2.96, 11.33),
+        "cudnn wgrad grouped slow": Fit(18100, 14.96, 34.99),
+        "cudnn wgrad grouped tuned": Fit(10600, 1.11, 3.91),
+        "cudnn wgrad native": Fit(5100, 153.06, 1.19),
+        "cudnn wgrad strided": Fit(19300, 0.63, 1.44),
+        "cudnn wgrad tf32": Fit(21000, 1.89, 0.84),
+        "cudnn_copy": Fit(6300, 1.50, 1.03),
+        "depthwise": Fit(9700, 1.12, 0.89),
+        "depthwise_wgrad": Fit(12700, 1.29, 0.87),
+        "few_channels": Fit(11000, 1.42, 1.03),
+        "few_channels_wgrad": Fit(12200, 1.68, 1.22),
+        "halo_conv": Fit(7800, 0.98, 0.80),
+        "halo_conv 1x1": Fit(12100, 0.73, 1.07),
+        "halo_conv ragged": Fit(10400, 1.17, 1.20),
+        "halo_transposed": Fit(10000, 0.78, 0.93),
+        "halo_wgrad": Fit(14600, 0.79, 1.08),
+        "head": Fit(8200, 0.83, 1.00),
+        "im2col_conv": Fit(9000, 0.99, 0.92),
+        "im2col_conv 1x1": Fit(12100, 0.81, 1.05),
+        "im2col_transposed": Fit(12800, 0.73, 0.96),
+        "im2col_wgrad": Fit(16600, 0.84, 1.10),
+        "implicit_gemm": Fit(10800, 1.07, 1.15),
+        "implicit_gemm fp32": Fit(8000, 5.15, 0.80),
+        "implicit_gemm grouped": Fit(14000, 6.70, 1.47),
+        "implicit_gemm tf32": Fit(10700, 1.07, 1.25),
+        "implicit_gemm unaligned": Fit(10000, 2.10, 0.80),
+        "phased_gemm": Fit(14400, 0.97, 1.46),
         "phased_gemm fp32": Fit(18700, 1.53, 2.75),
-        "phased_gemm grouped": Fit(54300, 1.61, 1.14),
-        "phased_gemm tf32": Fit(9700, 1.03, 1.08),
-        "phased_gemm unaligned": Fit(8400, 1.05, 1.04),
-        "scattered_gemm": Fit(15700, 0.34, 1.94),
-        "scattered_gemm fp32": Fit(10800, 7.63, 1.20),
-        "scattered_gemm tf32": Fit(7800, 1.96, 0.80),
-        "scattered_gemm unaligned": Fit(7100, 0.71, 0.81),
-        "stem": Fit(10500, 0.77, 1.12),
-        "sum_splits": Fit(500, 1.50, 0.41),
-        "thin_wgrad": Fit(13000, 1.31, 0.94),
-        "torch_broadcast": Fit(6100, 1.50, 2.17),
-        "torch_op": Fit(5000, 1.50, 0.81),
-        "torch_pad": Fit(3300, 1.50, 15.70),
-        "weight_gemm": Fit(16100, 0.83, 1.12),
-        "weight_gemm fp32": Fit(5800, 2.73, 1.00),
-        "weight_gemm grouped": Fit(18000, 3.46, 2.39),
-        "weight_gemm tf32": Fit(1300, 4.47, 0.81),
-        "weight_gemm unaligned": Fit(17900, 2.07, 0.89),
+        "phased_gemm grouped": Fit(40300, 8.02, 1.20),
+        "phased_gemm tf32": Fit(13200, 1.04, 1.09),
+        "phased_gemm unaligned": Fit(8300, 1.08, 0.99),
+        "scattered_gemm": Fit(16200, 0.39, 1.95),
+        "scattered_gemm fp32": Fit(10700, 7.63, 1.20),
+        "scattered_gemm tf32": Fit(11600, 1.96, 0.80),
+        "scattered_gemm unaligned": Fit(7000, 0.71, 0.81),
+        "stem": Fit(10100, 0.80, 1.08),
+        "sum_splits": Fit(800, 1.50, 0.29),
+        "thin_wgrad": Fit(13300, 1.36, 0.91),
+        "torch_broadcast": Fit(6200, 1.50, 2.24),
+        "torch_op": Fit(5100, 1.50, 0.81),
+        "torch_pad": Fit(3400, 1.50, 15.65),
+        "weight_gemm": Fit(15600, 0.91, 1.22),
+        "weight_gemm fp32": Fit(5500, 2.74, 0.97),
+        "weight_gemm grouped": Fit(22100, 5.02, 1.83),
+        "weight_gemm tf32": Fit(1200, 4.28, 0.95),
+        "weight_gemm unaligned": Fit(15000, 2.88, 0.86),
     },
     loops={
         "halo_conv": MainLoop(40, 1.7, stall_row=0.17, barrier=350, epilogue=300, store=17),
         "im2col_conv": MainLoop(
-            *(33, 2, 1.4, 0.08),
+            tma_row=2,
+            tma_weight_row=1.4,
+            stall_row=0.08,
             epilogue=300,
             store=19,
             split_store=30,
@@ -164,24 +168,19 @@ SM90 = GpuSpec(
 )
 
 
-def _unmeasured(
-    architecture: str, sms: int, shared_kib: int, gigahertz: float, flops: float, dram: float
-) -> GpuSpec:
-    spec = replace(SM90, architecture=architecture, cuda_target=architecture, sms=sms)
-    spec = replace(spec, gigahertz=gigahertz, tensor_flops=flops, dram_bytes=dram)
-    return replace(spec, shared_bytes=shared_kib * KIB, no_hopper=GpuSpec.no_hopper)
+def _unmeasured(name: str, sms: int, kib: int, clock: float, flops: float, dram: float) -> GpuSpec:
+    spec = replace(SM90, architecture=name, cuda_target=name, sms=sms, shared_bytes=kib * KIB)
+    spec = replace(spec, gigahertz=clock, tensor_flops=flops, dram_bytes=dram)
+    return replace(spec, no_hopper=GpuSpec.no_hopper, margin=1.25)
 
 
 SPECS = {
-    spec.architecture: spec
-    for spec in (
-        replace(_unmeasured("sm_80", 108, 163, 1.41, 2048, 13), fma_flops=128),  # A100
-        _unmeasured("sm_86", 82, 99, 1.70, 512, 6.7),  # RTX 3090
-        _unmeasured("sm_89", 128, 99, 2.52, 512, 3.1),  # RTX 4090
-        SM90,  # H100
-        _unmeasured("sm_100", 148, 227, 1.85, 8192, 28),  # B200
-        _unmeasured("sm_120", 170, 99, 2.41, 512, 4.4),  # RTX 5090
-    )
+    "sm_80": replace(_unmeasured("sm_80", 108, 163, 1.41, 2048, 13), fma_flops=128),  # A100
+    "sm_86": _unmeasured("sm_86", 82, 99, 1.70, 512, 6.7),  # RTX 3090
+    "sm_89": _unmeasured("sm_89", 128, 99, 2.52, 512, 3.1),  # RTX 4090
+    "sm_90": SM90,  # H100
+    "sm_100": _unmeasured("sm_100", 148, 227, 1.85, 8192, 28),  # B200
+    "sm_120": _unmeasured("sm_120", 170, 99, 2.41, 512, 4.4),  # RTX 5090
 }
 
 

@@ -12,6 +12,7 @@ from voxkern.conv.operands import KernelOperands
 from voxkern.conv.params import ConvParams
 from voxkern.conv.portable.implicit_gemm import implicit_gemm
 from voxkern.conv.problem import Problem
+from voxkern.runtime.launch import unsupported_grid
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div, next_power_of_two
@@ -36,7 +37,8 @@ class GemmTile(NamedTuple):
 def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
     if max(problem.params.in_dilation) > 1 or problem.rms_norm:
         return "takes no transposed stride, and fuses no RMS norm"
-    return problem.unsupported_join
+    programs = _programs(choose_tile(problem, gpu), problem)
+    return problem.unsupported_join or unsupported_grid(programs)
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:

@@ -14,6 +14,7 @@ from voxkern.conv.portable.implicit_gemm_plan import (
 )
 from voxkern.conv.portable.transposed_gemm import phased_gemm, scattered_gemm
 from voxkern.conv.problem import Problem
+from voxkern.runtime.launch import unsupported_grid
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
@@ -37,7 +38,10 @@ def tiles(problem: Problem) -> list[GemmTile]:
 
 
 def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
-    return None if max(problem.params.in_dilation) > 1 else "takes only transposed strides"
+    if max(problem.params.in_dilation) == 1:
+        return "takes only transposed strides"
+    programs = _programs(_choose_tile(problem, gpu), problem)
+    return problem.unsupported_in_phases or unsupported_grid(programs)
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:

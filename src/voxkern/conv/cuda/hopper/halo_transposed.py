@@ -52,7 +52,7 @@ def tiles(problem: Problem) -> list[WgmmaTile]:
 def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
     if not tiles(problem):
         return "takes only dense transposed layers of stride 2, from at most 128 bytes of channels"
-    return unsupported_size(problem)
+    return unsupported_size(problem) or problem.unsupported_in_phases
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:

@@ -57,7 +57,7 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
         return reason
     if _work(problem).tile_pairs(TILES[0]) * 2 * math.prod(params.in_dilation) > MAX_COUNT:
         return "counts this layer's tiles in 32 bits, and they are too many"
-    return _gather(problem).unsupported()
+    return _gather(problem).unsupported() or problem.unsupported_in_phases
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
