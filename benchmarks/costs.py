@@ -208,7 +208,7 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     # Only split-K's sums, which stay in L2, move bytes much faster than DRAM.
     floor = numpy.ravel([(-3, -3, -3 if name == "sum_splits" else -0.4) for name in names])
     best = floor * 0
-    for ranking, outliers in (0, 1), (0.03, 0.3), (0.2, 0.2), *[(1, 0.2)] * 5:  # the times first
+    for ranking, outliers in (0, 1), (0.03, 0.3), (0.2, 0.2), (1, 0.2):  # the times first
         best = least_squares(
             lambda logs, ranking: errors(logs[:, None], ranking)[:, 0],
             *(best, slopes, (floor, 8)),
@@ -217,15 +217,44 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
             max_nfev=60,
             args=(ranking,),
         ).x
-        if ranking == 1:  # and then, ever more, each first kernel that still loses to a slower one
-            misranked = errors(best[:, None], 1)[len(costs) : -len(best), 0] > 0.01 * lost
-            lost *= 1 + 3 * (misranked & (weights == 500))
     return {name: Fit(*numpy.ravel(found).tolist()) for name, found in fits(best).items()}
+
+
+def polished(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
+    """Nudge one constant at a time, while that makes the selector's own choices better.
+
+    `fit` cannot see the candidates that were not timed, and only approximates a choice.
+    """
+    rows = []
+    for problem, times in samples:
+        costs = [offer.cost for offer in rank(problem, gpu, "auto")[0]]
+        felt = {
+            c.kernel: times[c.kernel] * gpu.gigahertz * 1e3 + c.host_cycles(gpu)
+            for c in costs
+            if c.kernel in times
+        }
+        best, first = min(felt.values()), felt[next(iter(times))]
+        slower = numpy.log([felt.get(cost.kernel, 1.2 * first) / first for cost in costs])
+        rows.append((costs, slower + math.log(first / best) + 20 * numpy.maximum(slower - 0.02, 0)))
+    start = values = numpy.array(list(gpu.fits.values()), float).ravel()
+    for step in (0.2, 0.05, 0.1, 0.02) * 30:
+        nudges = numpy.c_[values * 0, numpy.eye(len(values)), -numpy.eye(len(values))]
+        tried = values[:, None] * numpy.exp(step * nudges)
+        columns = zip(gpu.fits, tried.reshape(len(gpu.fits), 3, -1), strict=True)
+        spec = replace(gpu, fits={name: Fit(*row) for name, row in columns})
+        total = 3 * (numpy.log(tried / start[:, None]) ** 2).sum(0)
+        for costs, losses in rows:
+            total += losses[numpy.argmin([c.cycles(spec) + c.host_cycles(gpu) for c in costs], 0)]
+        values = tried[:, total.argmin()]
+    return {
+        name: Fit(*row) for name, row in zip(gpu.fits, values.reshape(-1, 3).tolist(), strict=True)
+    }
 
 
 def main(command: str, path: Path) -> None:
     if command == "fit":
-        for name, found in fit(*read(path)).items():
+        gpu, samples = read(path)
+        for name, found in polished(replace(gpu, fits=fit(gpu, samples)), samples).items():
             rounded = int(round(found.launch, -2)), round(found.compute, 2), round(found.memory, 2)
             print(f'"{name}": Fit{rounded},')
         return
