@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import unets
-from support import BF16, DEVICE, channels_last, randn
+from support import BF16, DEVICE, channels_last, preferring, randn
 from torch import nn
 
 import voxkern
@@ -127,10 +127,11 @@ def pooling_step():
     return [*torch.autograd.grad(loss, [*network.parameters()]), network[1].running_var]
 
 
-def few_channels():
-    """Only a large batch takes these kernels."""
-    sample = conv("triton", 2, 2)
-    return sample.run(sample.operands(size=(8, 64, 64)))
+@preferring("few_channels", "few_channels_wgrad", "halo_transposed")
+def kernels_of_large_layers():
+    """At these sizes, the selector might choose others."""
+    samples = conv("triton", 2, 2), SAMPLES["transposed on hopper"]
+    return [result for sample in samples for result in sample.run(sample.operands())]
 
 
 @torch.no_grad()
@@ -160,7 +161,7 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        others = unet_step, pooling_step, few_channels, prediction
+        others = unet_step, pooling_step, kernels_of_large_layers, prediction
         print(*map(run, SAMPLES), *(digest(more()) for more in others))
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.

@@ -241,9 +241,10 @@ def test_an_untested_triton_is_launched_through_its_public_interface(monkeypatch
     monkeypatch.setattr(triton_launch, "is_tested_build", lambda: False)
     monkeypatch.setattr("triton.knobs.runtime.launch_enter_hook", hook := mock.Mock())
     input = integers(33, 65).T
-    assert torch.equal(plan(TensorMeta.of(input))(input)[0], input)
+    copy = plan(TensorMeta.of(input))
+    assert torch.equal(copy(input)[0], input)
     assert hook.call_count == 1  # which our shortcut skips
-    assert plan.steps[0][0].for_driver(0, 512, 512) is None
+    assert copy.steps[0][0].for_driver(0, 512, 512) is None
 
 
 def test_importing_and_cpu_calls_need_no_triton_and_no_gpu():
