@@ -92,6 +92,21 @@ def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
     assert_identical(result, pytorch_conv(*operands).to(BF16))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "autocast", "scale"), [(BF16, F16, 2**20), (F16, BF16, 257)])
+def test_a_backward_pass_under_another_autocast_keeps_its_type(dtype, autocast, scale, transposed):
+    operands = [integers(*shape, dtype=dtype) for shape in ((2, 8, 4, 4), (8, 8, 2, 2))]
+    ours, theirs = ops_for(operands[1], transposed=transposed)
+    leaves = [operand.clone().requires_grad_() for operand in operands]
+    output, found = ours(*leaves, stride=2), []
+    gradient = integers(*output.shape, dtype=dtype) * scale  # which the other type cannot hold
+    with torch.autocast(output.device.type, autocast):
+        calls = voxkern.explain(lambda: found.extend(torch.autograd.grad(output, leaves, gradient)))
+    assert ["cuBLAS" in call.reason for call in calls] == [True] * 2
+    truths = pytorch_gradients(theirs, operands, gradient, stride=2)[-2:]
+    assert_identical(found, [truth.to(dtype) for truth in truths])
+
+
 def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
     def both_passes():
         operands = [integers(*s, dtype=F16) for s in ((2, 3, 32, 48), (136, 3, 16, 16))]
