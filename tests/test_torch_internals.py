@@ -17,11 +17,11 @@ PACKAGE = Path(voxkern.__file__).parent
 SOURCES = {
     path: ast.parse(path.read_text())
     for path in sorted(PACKAGE.rglob("*.py"))
-    if path != Path(internals.__file__) and not path.is_relative_to(PACKAGE / "bench")
+    if path != Path(internals.__file__)
 }
 ONLY_IN_CUDA_BUILDS = {"current_stream"}
 OF_THE_STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace"}
-OF_THE_STANDARD_LIBRARY |= {"_GeneratorContextManager", "_reconstructor"}
+OF_THE_STANDARD_LIBRARY |= {"_GeneratorContextManager", "_reconstructor", "_exit"}
 
 IMPORT_WITH_EVERY_PATH_MISSING = """
 import importlib.util, sys

@@ -77,7 +77,7 @@ class Traced:
             kwargs = {name: plain if v is subclassed else v for name, v in kwargs.items()}
         with ExitStack() as before:
             before.enter_context(_settings_lock)
-            before.enter_context(internals.patch_dynamo_config(_SETTINGS))
+            before.enter_context(internals.dynamo_config.patch(_SETTINGS))
             before.callback(setattr, outermost.thread, "capturing", None)
             outermost.thread.capturing = _CallState(self, before, subclassed, plain, recomputations)
             try:

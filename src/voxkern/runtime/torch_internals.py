@@ -53,8 +53,9 @@ PATHS = {
     "select_conv_backend": "torch._C:_select_conv_backend",
     "conv_memory_format": "torch._C:_conv_determine_backend_memory_format",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",  # other libraries subclass it directly
+    "spin_gpu": "torch.cuda:_sleep",  # nothing public delays a stream and touches no memory
     # Dynamo, Inductor and fake tensors have no public interface for a backend such as ours.
-    "patch_dynamo_config": "torch._dynamo:config.patch",
+    "dynamo_config": "torch._dynamo:config",
     "dynamo_backends": "torch._dynamo.eval_frame:cached_backends",
     "dynamo_callbacks": "torch._dynamo.callback:callback_handler",
     "dynamo_rules": "torch._dynamo.trace_rules:get_torch_obj_rule_map",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from voxkern.bench.results import Limits
+from voxkern.runtime import torch_internals as internals
 
 Prepare = Callable[[], Callable[[], object]]  # does what is not timed, and returns what is
 
@@ -26,7 +27,7 @@ def take(prepare: Prepare, spins: int = 1) -> Sample:
     """Time one call. The GPU first spins, so that every launch is queued before the call starts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     l2_flush = _l2_flush_buffer()
-    torch.cuda._sleep(spins * _SPIN_CYCLES)
+    internals.spin_gpu(spins * _SPIN_CYCLES)
     call = prepare()
     l2_flush.sum()  # a read: a write would leave dirty lines for the call to evict
     start.record()

@@ -8,6 +8,8 @@ from pathlib import Path
 import filelock
 import torch
 
+from voxkern.runtime import torch_internals as internals
+
 
 class Turns:
     """A lock that its holder gives up while PyTorch compiles. It is a file, so a crash frees it.
@@ -22,8 +24,7 @@ class Turns:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        from torch._dynamo.callback import callback_handler as compiler  # slow to import
-
+        compiler = internals.dynamo_callbacks
         compiler.register_start_callback(self._give_up)
         compiler.register_end_callback(self._take_again)
         try:

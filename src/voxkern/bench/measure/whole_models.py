@@ -20,6 +20,7 @@ from voxkern.bench.measure.sampling import Budget, sample
 from voxkern.bench.measure.turns import Turns
 from voxkern.bench.measure.worker import Failure, WorkerProcess
 from voxkern.bench.results import Measurement, Result
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import Refusal
 
 
@@ -37,7 +38,7 @@ class ModelWorker:
                 weight.data = weight.data.to(memory_format=order)
         if mode.compiled:
             # After a graph break, blocks compile for each shape, and past the limit run eager.
-            dynamo = torch._dynamo.config
+            dynamo = internals.dynamo_config
             dynamo.recompile_limit = dynamo.accumulated_recompile_limit
             case.compiled_part(self.model).compile(
                 backend="voxkern" if mode.backend else "inductor",
