@@ -1,7 +1,7 @@
 """The copies around a channels-last convolution kernel, for the CUDA and the Triton backend."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -82,10 +82,17 @@ class KernelOperands:
     """Builds a convolution's launch plan. The plan's inputs are `Problem.operands`."""
 
     def __init__(
-        self, backend: str, problem: Problem, vector: int = 1, *, repacks_weight: bool = True
+        self,
+        backend: str,
+        problem: Problem,
+        *,
+        pads_channels: bool = False,  # copies of the input and the weight get whole vectors a pixel
+        repacks_weight: bool = True,
+        reads_vectors: bool = True,  # the input's channels must be whole, aligned vectors
+        reads_any_input: bool = False,  # of any type and strides, so it is never copied
+        needs_border: bool = False,  # the padding of rows and columns is written out in a copy
     ) -> None:
-        """Copies of the input and the weight begin each pixel at a multiple of `vector`."""
-        self._vector = vector
+        self._vector = VECTOR_BYTES // problem.dtype.itemsize if pads_channels else 1
         self._output, self._dtype = problem.shuffled_output(), problem.dtype
         self._volume = volume = problem.as_volume()
         self._plan = plan = LaunchPlan(backend, *volume.operands)
@@ -97,6 +104,11 @@ class KernelOperands:
             self._repack_weight()
         if volume.residual and not self._is_dense(volume.residual):
             self.residual = channels_last_copy(plan, self.residual, self._dtype)
+        if needs_border:
+            self._copy_with_border()
+        elif not reads_any_input:
+            self._input = self._readable(self._input, reads_vectors)
+            self._earlier = self._earlier and self._readable(self._earlier, reads_vectors)
 
     def _repack_weight(self) -> None:
         """This runs on every call: no cache key could see `weight.data += ...`."""
@@ -125,17 +137,11 @@ class KernelOperands:
     def scratch(self, layout: TensorMeta) -> Buffer:
         return self._plan.scratch(layout)
 
-    def copy_inputs_unless(self, readable: Callable[[TensorMeta], bool]) -> None:
-        """Copy the input and the earlier planes, unless they are readable and of the right type."""
+    def _readable(self, source: Buffer, in_vectors: bool) -> Buffer:
+        fits = source.layout.has_channel_vectors() or not in_vectors
+        return source if fits and source.layout.dtype == self._dtype else self._copy(source)
 
-        def prepared(source: Buffer) -> Buffer:
-            usable = source.layout.dtype == self._dtype and readable(source.layout)
-            return source if usable or source.role == "scratch" else self._copy(source)
-
-        self._input = prepared(self._input)
-        self._earlier = self._earlier and prepared(self._earlier)
-
-    def copy_with_border(self) -> None:
+    def _copy_with_border(self) -> None:
         """Write out the replicate padding of rows and columns."""
         params = self._volume.params
         written = (False, *params.replicate[1:])

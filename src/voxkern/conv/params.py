@@ -60,6 +60,15 @@ class ConvParams(NamedTuple):
             self.in_dilation, tuple(before), tuple(after), *kept, self.stride, not self.transposed
         )
 
+    def for_torch(self, filter_size: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+        """The stride, padding and output padding, as PyTorch counts them."""
+        axes = range(len(self.stride))
+        if not self.transposed:
+            return self.stride, self.before, (0,) * len(axes)
+        padding = [self.dilation[i] * (filter_size[i] - 1) - self.before[i] for i in axes]
+        output_padding = [self.after[i] - self.before[i] for i in axes]
+        return self.in_dilation, tuple(padding), tuple(output_padding)
+
     def as_volume(self) -> "ConvParams":
         if len(self.stride) == 3:
             return self

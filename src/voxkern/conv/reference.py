@@ -24,8 +24,7 @@ def convolve(
         bias = bias.to(dtype)
     if params.transposed:
         transposed = ops.conv_transpose2d if weight.dim() == 4 else ops.conv_transpose3d
-        stride, cropped, added = _transposed_arguments(weight, params)
-        geometry = stride, cropped, added, params.groups, params.dilation
+        geometry = *params.for_torch(weight.shape[2:]), params.groups, params.dilation
         return cast(Tensor, transposed(input, weight, bias, *geometry))
     input, padding = upsampled(input, params), params.before
     if params.needs_padded_copy:
@@ -42,20 +41,20 @@ def gradients(
     """The differentiable input, weight and bias gradients of a layer that pads with zeros."""
     zeros, given = (0,) * len(params.stride), gradient
     padded = params.needs_padded_copy and not params.transposed
-    stride, padding, output_padding = params.stride, zeros if padded else params.before, zeros
-    if params.transposed:
-        stride, padding, output_padding = _transposed_arguments(weight, params)
-        if min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride)):
-            # PyTorch takes the result with no padding, of which this one is a crop or an extension.
-            crops = zip(padding[::-1], output_padding[::-1], strict=True)
-            gradient = aten.pad(gradient, [n for crop, more in crops for n in (crop, crop - more)])
-            padding = output_padding = zeros
+    stride, padding, output_padding = params.for_torch(weight.shape[2:])
+    is_refused = min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride))
+    if params.transposed and is_refused:
+        # PyTorch takes the result with no padding, of which this one is a crop or an extension.
+        crops = zip(padding[::-1], output_padding[::-1], strict=True)
+        gradient = aten.pad(gradient, [n for crop, more in crops for n in (crop, crop - more)])
+        padding = output_padding = zeros
     found = torch.ops.aten.convolution_backward(
         gradient,
         (pad(input, params) if padded else input).to(gradient.dtype),
         weight.to(gradient.dtype),
         [gradient.shape[1]],
-        *(stride, padding, params.dilation, params.transposed, output_padding, params.groups),
+        *(stride, zeros if padded else padding, params.dilation),
+        *(params.transposed, output_padding, params.groups),
         wanted,
     )
     results: list[Any] = [
@@ -116,11 +115,3 @@ def reflected(input: Tensor, params: ConvParams) -> tuple[Tensor, ConvParams]:
             before[i], after[i], replicate[i] = 0, 0, False
     moves = params.stride, tuple(before), tuple(after), params.dilation, params.groups
     return input, ConvParams(*moves, tuple(replicate), (1,) * rank, params.in_dilation)
-
-
-def _transposed_arguments(weight: Tensor, params: ConvParams) -> tuple[tuple[int, ...], ...]:
-    """A transposed layer's stride, padding and output padding, as PyTorch counts them."""
-    axes = range(len(params.in_dilation))
-    padding = [params.dilation[i] * (weight.shape[2 + i] - 1) - params.before[i] for i in axes]
-    output_padding = [params.after[i] - params.before[i] for i in axes]
-    return params.in_dilation, tuple(padding), tuple(output_padding)

@@ -125,12 +125,7 @@ def _is_channels_last(
         return True
     make = functools.partial(internals.make_wrapper_subclass, dtype=dtype, device=call.device)
     tensors = [make(_WithoutData, *layout[:2]) for layout in (batch, weight.meta.layout)]
-    padding, added = params.before, (0,) * len(params.stride)
-    if params.transposed:
-        axes = zip(params.dilation, weight.shape[2:], params.before, strict=True)
-        padding = tuple([gap * (taps - 1) - before for gap, taps, before in axes])
-        added = tuple([after - before for before, after in params.padding])
-    stride = params.in_dilation if params.transposed else params.stride
+    stride, padding, added = params.for_torch(weight.shape[2:])
     geometry = stride, padding, params.dilation, params.transposed, added, params.groups
     kernel = _parsed(internals.select_conv_backend, *tensors, None, *geometry)
     memory_format = _parsed(internals.conv_memory_format, *tensors, kernel)

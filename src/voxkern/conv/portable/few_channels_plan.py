@@ -40,8 +40,7 @@ def scalar_cycles(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:
 
 
 def launches(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
-    operands = KernelOperands("triton", problem._replace(tf32=False))
-    operands.copy_inputs_unless(lambda _: True)
+    operands = KernelOperands("triton", problem._replace(tf32=False), reads_vectors=False)
     volume, output = operands.problem, problem.output().as_volume()
     arguments = kernel_arguments(volume.input, output, volume.weight, volume.params, _TILE)
     arguments |= {"output_strides": output.strides, "slope": problem.activation.slope}

@@ -105,9 +105,7 @@ def padded_size(shape: Sequence[int], params: ConvParams) -> list[int]:
 
 def gemm_operands(problem: Problem) -> KernelOperands:
     """Every input element is read once per tap, so one copy into vectors pays for itself."""
-    operands, vectors = KernelOperands("triton", problem), has_vectors(problem)
-    operands.copy_inputs_unless(lambda input: not vectors or input.has_channel_vectors())
-    return operands
+    return KernelOperands("triton", problem, reads_vectors=has_vectors(problem))
 
 
 def _programs(tile: GemmTile, problem: Problem) -> int:

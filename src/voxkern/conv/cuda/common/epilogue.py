@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
+from typing import NamedTuple
 
 from voxkern.conv.cuda.common.statistics import stats_scale
 from voxkern.conv.problem import Problem
@@ -26,6 +27,25 @@ class Epilogue(ctypes.Structure):
         ("prefetches", c_int),
         ("shuffle", Shuffle),
     )
+
+
+class Addresses(NamedTuple):
+    """A forward launch's buffers, in the order of `KernelOperands.finish`."""
+
+    output: int
+    input: int
+    weight: int
+    bias: int | None
+    earlier: int | None
+    residual: int | None
+    gain: int | None
+    shift: int | None
+    scales: int | None = None
+    partials: int | None = None
+
+    def epilogue(self, *rest: object) -> Epilogue:
+        output, _, _, bias, _, residual, gain, shift, scales, partials = self
+        return Epilogue(output, residual, bias, scales, gain, shift, partials, *rest)
 
 
 def epilogue_settings(problem: Problem) -> dict[str, Setting]:

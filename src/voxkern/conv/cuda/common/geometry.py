@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from voxkern.conv.cuda.common.epilogue import epilogue_settings
+from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings
 from voxkern.conv.cuda.common.limits import unsupported_size
 from voxkern.conv.params import ConvParams
 from voxkern.conv.problem import Problem
@@ -154,21 +154,9 @@ class DirectArguments:
         offset = first_tap * weight.dtype.itemsize
         return cls(output.as_volume(), input, offset, steps, volume.activation.slope, rest)
 
-    def __call__(
-        self,
-        output: int,
-        input: int,
-        weight: int,
-        bias: int | None,
-        earlier: None,
-        residual: int | None,
-        gain: int | None,
-        shift: int | None,
-    ) -> tuple[Any, ...]:
-        return (
-            volume_argument(self.output, output),
-            self.input(input),
-            _Filter(weight + self.first_tap, *self.filter_steps),
-            _DirectEpilogue(bias, residual, gain, shift, self.slope),
-            *self.rest,
-        )
+    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
+        at = Addresses(*addresses)
+        weight = _Filter(at.weight + self.first_tap, *self.filter_steps)
+        epilogue = _DirectEpilogue(at.bias, at.residual, at.gain, at.shift, self.slope)
+        output = volume_argument(self.output, at.output)
+        return output, self.input(at.input), weight, epilogue, *self.rest

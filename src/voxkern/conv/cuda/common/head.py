@@ -16,7 +16,7 @@ from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Source
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import ceil_div
 
 _SIDE = 16  # pixels along each side of an input tile
 _CHUNK_COLUMNS = 16
@@ -100,7 +100,6 @@ def choose_tile(problem: Problem, gpu: GpuSpec) -> HeadTile:
 def launches(problem: Problem, gpu: GpuSpec, tile: HeadTile | None = None) -> LaunchPlan:
     tile = tile or choose_tile(problem, gpu)
     operands = KernelOperands("hopper", problem, repacks_weight=False)
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
     volume, output, depth = operands.problem, problem.output(), tile.axes[0]
 
     images, _, *size = output.as_volume().shape

@@ -41,9 +41,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: DepthwiseTile | None = None) -> LaunchPlan:
     tile = tile or best_tile(problem, gpu)
-    vector = VECTOR_BYTES // problem.dtype.itemsize
-    operands = KernelOperands("hopper", problem, vector, repacks_weight=False)
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
+    operands = KernelOperands("hopper", problem, pads_channels=True, repacks_weight=False)
     volume, splits = operands.problem, tile.splits(gpu.sms)
     arguments = DirectArguments.of(
         volume,

@@ -15,7 +15,7 @@ from voxkern.conv.problem import Problem
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec, MainLoop
-from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, ceil_div
 
 # Few tiles mean few compiles. Each of these is the fastest on some range of channels and sizes.
 _DENSE_TILES = (
@@ -115,11 +115,8 @@ def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> L
     chosen = schedule(problem, gpu, tile)
     if not statistics.can_fuse(problem, chosen):
         problem = problem._replace(grouping=None)
-    operands = KernelOperands("hopper", problem, VECTOR_BYTES // problem.dtype.itemsize)
-    if _needs_border(operands.problem):
-        operands.copy_with_border()
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
-
+    border = _needs_border(problem.as_volume())
+    operands = KernelOperands("hopper", problem, pads_channels=True, needs_border=border)
     launch = halo_launch(operands.problem, operands.weight.layout, chosen, gpu.sms)
     name = f"halo_conv {chosen.tile}" + " with rms_norm" * (problem.rms_norm is not None)
     if not problem.grouping:

@@ -5,7 +5,7 @@ from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any
 
-from voxkern.conv.cuda.common.epilogue import Epilogue, Shuffle, is_ragged
+from voxkern.conv.cuda.common.epilogue import Addresses, Shuffle, is_ragged
 from voxkern.conv.cuda.common.schedule import Schedule, Work
 from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
 from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, THREADS, forward_source
@@ -46,27 +46,13 @@ class _HaloArguments:
     schedule: _Schedule
     params: _ConvParams
 
-    def __call__(
-        self,
-        output: int,
-        input: int,
-        weight: int,
-        bias: int | None,
-        earlier: int,
-        residual: int | None,
-        gain: int | None,
-        shift: int | None,
-        scales: int | None,
-        partials: int | None,
-    ) -> tuple[Any, ...]:
-        input_map, weight_map = self.input_map.at(input), self.weight_map.at(weight)
-        earlier_map = self.earlier_map.at(earlier) if self.earlier_map else input_map
-        residual_map = input_map
-        if self.residual_map and residual:
-            residual_map = self.residual_map.at(residual)
-        epilogue = Epilogue(output, residual, bias, scales, gain, shift, partials, *self.epilogue)
-        maps = input_map, earlier_map, weight_map, residual_map
-        return *maps, epilogue, self.schedule, self.params
+    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
+        at = Addresses(*addresses)
+        input, weight = self.input_map.at(at.input), self.weight_map.at(at.weight)
+        earlier = self.earlier_map.at(at.earlier) if self.earlier_map and at.earlier else input
+        residual = self.residual_map.at(at.residual) if self.residual_map and at.residual else input
+        epilogue = at.epilogue(*self.epilogue)
+        return input, earlier, weight, residual, epilogue, self.schedule, self.params
 
 
 def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: int) -> CudaLaunch:

@@ -23,7 +23,7 @@ from voxkern.runtime.cuda.nvrtc import Source
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import SM90, GpuSpec
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import ceil_div
 
 _WARPGROUPS = 4
 _MAX_SIDE = 4  # of the filter, whose taps are unrolled
@@ -70,7 +70,6 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
 def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> LaunchPlan:
     tile = tile or tiles(problem)[0]
     operands = KernelOperands("hopper", problem)
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
     volume, (out_channels, in_channels, *size) = operands.problem, problem.weight.shape
     images, (deep, down, across) = volume.input.shape[0], axes_of(problem)
 

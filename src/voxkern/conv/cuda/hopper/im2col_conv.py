@@ -27,7 +27,7 @@ from voxkern.runtime.cuda.nvrtc import Source
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import SM90, GpuSpec, MainLoop
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import ceil_div
 
 # (output channels, patches, bytes of input channels per stage)
 _NARROW = (32, 2, 64), (64, 1, 128), (64, 2, 64), (64, 2, 128), (96, 2, 64), (96, 2, 128)
@@ -97,7 +97,6 @@ def launches(
     best = schedule(problem, gpu, tile)
     tile, splits = best.tile, splits or best.splits
     operands, work = KernelOperands("hopper", problem), Im2colWork.of(problem)
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
     gather, work_tiles = _gather(problem), work.tile_pairs(tile) * splits
     divisors = map(Divisor.of, (work.channel_tiles(tile), splits))
     k_loop = work.channel_blocks(tile), work.taps, ceil_div(work.taps, splits)

@@ -22,7 +22,7 @@ from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import ceil_div
 
 # (output channels, patches, bytes of input channels per stage)
 _NARROW = (16, 2, 64), (32, 2, 64), (32, 2, 128), (64, 1, 128), (64, 2, 128)
@@ -85,7 +85,6 @@ def best_schedule(problem: Problem, gpu: GpuSpec, tiles: Sequence[WgmmaTile]) ->
 def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> LaunchPlan:
     _, tile, clusters = best_schedule(problem, gpu, [tile] if tile else TILES)
     operands, work, gather = KernelOperands("hopper", problem), _work(problem), _gather(problem)
-    operands.copy_inputs_unless(TensorMeta.has_channel_vectors)
     axes = (_PhasedAxis(Divisor.of(a.stride), a.taps, a.lag, a.size) for a in axes_of(problem))
     work_tiles = work.tile_pairs(tile) * math.prod(problem.params.in_dilation)
     counts = work_tiles, work.pixels, work.channel_blocks(tile)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from voxkern.conv.cuda.common.epilogue import Epilogue, epilogue_settings
+from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings
 from voxkern.conv.cuda.common.tile import CONSUMERS, WgmmaTile
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
@@ -34,19 +34,10 @@ class ForwardArguments:
         epilogue = *volume.output().shape[1:], volume.activation.slope, 0.0, 0.0, False
         return cls(input_map, weight_map, epilogue, work)
 
-    def __call__(
-        self,
-        output: int,
-        input: int,
-        weight: int,
-        bias: int | None,
-        earlier: None,
-        residual: int | None,
-        gain: int | None,
-        shift: int | None,
-    ) -> tuple[Any, ...]:
-        epilogue = Epilogue(output, residual, bias, None, gain, shift, None, *self.epilogue)
-        return self.input_map.at(input), self.weight_map.at(weight), epilogue, self.work
+    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
+        at = Addresses(*addresses)
+        maps = self.input_map.at(at.input), self.weight_map.at(at.weight)
+        return *maps, at.epilogue(*self.epilogue), self.work
 
 
 @dataclass(frozen=True)
