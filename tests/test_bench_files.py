@@ -288,7 +288,10 @@ DAMAGED = {
     "samples_ms.0.: Expected `float` [<>]": spoiled(
         lambda f, c, r: r.update(samples_ms=[float("nan")])
     ),
-    "case 1: results.0..samples_ms.0.: Expected `float`, got `str`": spoiled(
+    "case 1: result 1: status: must be one of right, wrong, .* not 'fine'": spoiled(
+        lambda f, c, result: result.update(status="fine")
+    ),
+    "case 1: result 1: samples_ms.0.: Expected `float`, got `str`": spoiled(
         lambda f, c, result: result.update(samples_ms=["1"])
     ),
     "is wrong cannot have samples": spoiled(lambda f, c, result: result.update(status="wrong")),

@@ -35,7 +35,7 @@ class _StoredMeasurement(msgspec.Struct):
     """The keys that a row has besides its case's."""
 
     suite: str
-    results: list[Result]
+    results: list[Row]
     baseline: str | None = None
     throttled: list[str] = []
 
@@ -58,11 +58,13 @@ def run_of(document: Any) -> Run:
 
 
 def _measurement(row: Row) -> Measurement:
-    found = decode(_StoredMeasurement, row)
-    for result in found.results:
-        if result.samples_ms and result.status not in ("right", "unchecked"):
-            raise BadInput(f"a result that is {result.status} cannot have samples_ms")
-    return Measurement(case=stored_case(row), **msgspec.structs.asdict(found))
+    found, results = decode(_StoredMeasurement, row), []
+    for number, stored in enumerate(found.results, 1):
+        with within(f"result {number}"):
+            results.append(result := decode(Result, stored))
+            if result.samples_ms and result.status not in ("right", "unchecked"):
+                raise BadInput(f"a result that is {result.status} cannot have samples_ms")
+    return Measurement(found.suite, stored_case(row), results, found.baseline, found.throttled)
 
 
 def _row(found: Measurement) -> Row:
