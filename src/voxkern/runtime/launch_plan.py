@@ -140,13 +140,10 @@ class LaunchPlan:
             addresses = addresses + [addresses[slot] + offset for slot, offset in parts]
         return [(launch, pick(addresses)) for launch, pick in launches]
 
-    @property
-    def _scratch(self) -> TensorMeta:
-        return TensorMeta((self.scratch_bytes,), (1,), torch.uint8)
-
     @functools.cached_property
     def _allocated(self) -> list[TensorMeta]:
-        return self.outputs + [self._scratch] * (self.scratch_bytes > 0)
+        scratch = TensorMeta((self.scratch_bytes,), (1,), torch.uint8)
+        return self.outputs + [scratch] * (self.scratch_bytes > 0)
 
     @functools.cached_property
     def _program(self) -> tuple[list[tuple[int, int]], list[tuple[Launch, Any]]]:

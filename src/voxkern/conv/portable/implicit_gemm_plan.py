@@ -88,7 +88,9 @@ def tiles(problem: Problem) -> Iterator[GemmTile]:
 
 
 def has_vectors(problem: Problem) -> bool:
-    """Whether a group's input channels are whole vectors."""
+    """Whether a group's input channels are whole vectors. Then a copy into that form pays for
+    itself, as every element is read once per tap.
+    """
     return problem.weight.shape[1] * problem.dtype.itemsize % VECTOR_BYTES == 0
 
 
@@ -101,11 +103,6 @@ def phase_pixels(problem: Problem) -> int:
 def padded_size(shape: Sequence[int], params: ConvParams) -> list[int]:
     """The spatial extent that masked loads may point into."""
     return [n + abs(a) + abs(b) for n, (a, b) in zip(shape[2:], params.padding, strict=True)]
-
-
-def gemm_operands(problem: Problem) -> KernelOperands:
-    """Every input element is read once per tap, so one copy into vectors pays for itself."""
-    return KernelOperands("triton", problem, reads_vectors=has_vectors(problem))
 
 
 def _programs(tile: GemmTile, problem: Problem) -> int:
@@ -124,7 +121,8 @@ def strides_of(input: TensorMeta, vectors: bool) -> tuple[object, ...]:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:
     tile = tile or choose_tile(problem, gpu)
-    operands, output, vectors = gemm_operands(problem), problem.output(), has_vectors(problem)
+    output, vectors = problem.output(), has_vectors(problem)
+    operands = KernelOperands("triton", problem, reads_vectors=vectors)
     problem, weight = operands.problem, operands.weight.layout
     input, earlier, params = problem.input, problem.earlier, problem.params
     out_channels, group_in_channels = problem.weight.shape[:2]

@@ -5,13 +5,8 @@ import math
 import torch
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
-from voxkern.conv.portable.implicit_gemm_plan import (
-    GemmTile,
-    gemm_operands,
-    has_vectors,
-    phase_pixels,
-    strides_of,
-)
+from voxkern.conv.operands import KernelOperands
+from voxkern.conv.portable.implicit_gemm_plan import GemmTile, has_vectors, phase_pixels, strides_of
 from voxkern.conv.portable.transposed_gemm import phased_gemm, scattered_gemm
 from voxkern.conv.problem import Problem
 from voxkern.runtime.launch import unsupported_grid
@@ -63,7 +58,8 @@ def _choose_tile(problem: Problem, gpu: GpuSpec) -> GemmTile:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:
     chosen = tile or _choose_tile(problem, gpu)
-    operands, output, vectors = gemm_operands(problem), problem.output(), has_vectors(problem)
+    output, vectors = problem.output(), has_vectors(problem)
+    operands = KernelOperands("triton", problem, reads_vectors=vectors)
     problem, weight = operands.problem, operands.weight.layout
     input, params, filter_size = problem.input, problem.params, tuple(weight.shape[2:])
     strides, out_size = params.in_dilation, output.as_volume().shape[2:]
