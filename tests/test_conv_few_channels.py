@@ -4,9 +4,21 @@ import random
 
 import pytest
 import torch
-from support import BF16, F16, F32, assert_identical, channels_last, integers, preferring
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_identical,
+    channels_last,
+    integers,
+    preferring,
+    problem_of,
+)
+from test_conv_plans import backward_of
 
 import voxkern
+from voxkern.conv.select import select
+from voxkern.runtime.device import describe
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +66,12 @@ def test_an_activation_and_an_infinite_pixel():
     with torch.backends.cudnn.flags(enabled=False):
         truth = torch.conv3d(input.double(), weight.double(), padding=1).relu()
     assert_identical(result, truth.half())
+
+
+def test_its_dgrad_keeps_every_bit_of_the_weight_where_tf32_is_allowed():
+    layer = problem_of((1, 2, 6, 6), (3, 2, 3, 3), F32, last=False, tf32=True)
+    gradient, weight = integers(*layer.output().shape), integers(3, 2, 3, 3) * (1 + 2**-14)
+    plan = select(backward_of(layer).dgrad(F32), describe(weight.device), "triton")
+    assert plan.family == "few_channels"
+    truth = torch.conv_transpose2d(gradient.double(), weight.double())
+    assert_identical(plan(gradient, weight, None, None, None), [truth.float()])

@@ -10,8 +10,10 @@ import pytest
 from support import F32, H100, OTHER_GPUS, PACKAGE, problem_of
 from test_conv_plans import backward_of
 
+from voxkern.conv import cudnn
 from voxkern.conv import select as selector
 from voxkern.conv.cost import Cost
+from voxkern.conv.problem import RmsNorm
 from voxkern.conv.select import Candidate, rank, select
 from voxkern.runtime.activation import SILU
 from voxkern.runtime.backend import Refusal
@@ -97,3 +99,25 @@ def test_a_tf32_dgrad_copies_its_weight_once(backend):
     plan = select(backward_of(layer).dgrad(F32), H100, backend)
     (copy,) = (launch for launch, _ in plan.steps if launch.name == "copy_tiles")
     assert copy.arguments["ROUND_TO_TF32"]
+
+
+@pytest.mark.parametrize(
+    ("weight", "regime"), [((16, 1), "native"), ((128, 1), "native"), ((8, 2), "grouped slow")]
+)
+def test_every_pass_of_a_grouped_layer_agrees_on_pytorchs_kernel(weight, regime):
+    layer = problem_of((2, 8 * weight[1], 32, 32), (*weight, 3, 3), last=False, groups=8)
+    backward = backward_of(layer)
+    passes = layer, backward.dgrad(layer.dtype), backward.wgrad(layer.weight, None)
+    assert [cudnn.cost(each, H100).regime for each in passes] == [regime, regime, f"wgrad {regime}"]
+
+
+def test_the_few_channels_kernel_refuses_too_large_a_grid():
+    layer = problem_of((2**20, 1, 2**10, 2**10), (1, 1, 1, 1))
+    assert any(re.match("few_channels .* blocks", each) for each in rank(layer, H100, "auto")[1])
+
+
+def test_no_kernel_of_ours_takes_a_residual_beside_an_rms_norm():
+    normed = problem_of((8, 96, 64, 64), (96, 96, 3, 3))._replace(rms_norm=RmsNorm(1e-6))
+    assert rank(normed, H100, "hopper")[0]
+    offers, _ = rank(normed._replace(residual=normed.output()), H100, "auto")
+    assert [offer.cost.kernel for offer in offers] == ["cudnn"]

@@ -32,8 +32,8 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
     outputs, k = outputs // params.groups, math.prod(weight.shape[2:]) * _padded(inputs, problem)
     passes = *torch_passes(problem), *_layout_changes(problem, output)
 
-    if params.groups > 1 and inputs < 16:
-        compute, regime = problem.flops / gpu.fma_flops / gpu.sms, _grouped_regime(problem, inputs)
+    if params.groups > 1 and (regime := _grouped_regime(problem, inputs)):
+        compute = problem.flops / gpu.fma_flops / gpu.sms
         passes = tuple(each for each in passes if each[0] != "cudnn_copy" or regime != "native")
         return Cost("cudnn", compute, f"{'wgrad' * (kind == 'wgrad')} {regime}".strip(), passes)
     if kind == "wgrad":
@@ -47,14 +47,14 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
 
 def _grouped_regime(problem: Problem | WgradProblem, inputs: int) -> str:
     """PyTorch has a native kernel for contiguous depthwise layers. cuDNN has tuned ones for a few
-    other small groups, and is tens of times slower on the rest.
+    other groups of under 16 `inputs`, and is tens of times slower on the rest.
     """
     params, last = problem.params, problem.input.looks_channels_last()
-    if inputs == 1 and not (last or problem.weight.looks_channels_last()):
+    if problem.weight.shape[1] == 1 and not (last or problem.weight.looks_channels_last()):
         return "native"
     plain = len(params.stride) == 2 and max(*params.dilation, *params.in_dilation) == 1
     is_tuned = plain and last and problem.dtype.itemsize == 2 and inputs in (1, 4, 8)
-    return "grouped tuned" if is_tuned else "grouped slow"
+    return "grouped tuned" if is_tuned else "grouped slow" * (inputs < 16)
 
 
 def _regime(params: ConvParams, weight: TensorMeta) -> str:

@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     backend: str
     module: str  # in this package, imported on first use: Triton and cuda-bindings may be missing
     flips_weight: bool = False  # it reads a transposed layer's weight as it is. Others get a copy.
+    is_exact: bool = False  # it never multiplies in TF32, so no copy may round its weight
 
 
 FORWARD = (
@@ -45,7 +46,7 @@ FORWARD = (
     Candidate("hopper", "cuda.common.head", flips_weight=True),
     Candidate("triton", "portable.implicit_gemm_plan"),
     Candidate("triton", "portable.transposed_gemm_plan"),
-    Candidate("triton", "portable.few_channels_plan"),
+    Candidate("triton", "portable.few_channels_plan", is_exact=True),
     Candidate("torch", "cudnn", flips_weight=True),
     Candidate("torch", "cublas", flips_weight=True),
 )
@@ -105,6 +106,7 @@ def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) 
     from voxkern.conv.operands import after_flipping  # it imports Triton
 
     kernel: Kernel[Problem | WgradProblem] = import_module(f".{candidate.module}", __package__)
+    problem = problem._replace(tf32=False) if candidate.is_exact else problem
     flipped = problem if isinstance(problem, Problem) and not candidate.flips_weight else None
     seen = flipped.untransposed() if flipped else problem
     if reason := kernel.unsupported(seen, gpu):

@@ -6,9 +6,10 @@ from voxkern.conv.cost import Cost
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.params import ConvParams
 from voxkern.conv.portable.few_channels import few_channels
-from voxkern.conv.portable.implicit_gemm_plan import padded_size
+from voxkern.conv.portable.implicit_gemm_plan import padded_size, phase_pixels
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.axes import divisor
+from voxkern.runtime.launch import unsupported_grid
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
@@ -24,9 +25,10 @@ def unsupported(problem: Problem | WgradProblem, gpu: GpuSpec) -> str | None:
         return f"takes up to {_MAX_CHANNELS} channels, and filters of up to {_MAX_SIDE}"
     if max(*params.stride, *params.in_dilation, *params.dilation, params.groups) > 1:
         return "takes only one group, with stride 1 and dilation 1"
-    if isinstance(problem, Problem):
-        return "fuses no gain" if problem.gain else problem.unsupported_without_halos
-    return None
+    if isinstance(problem, WgradProblem):
+        return None
+    reason = "fuses no gain" if problem.gain else problem.unsupported_without_halos
+    return reason or unsupported_grid(ceil_div(phase_pixels(problem), _TILE))
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
@@ -40,7 +42,7 @@ def scalar_cycles(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:
 
 
 def launches(problem: Problem, gpu: GpuSpec) -> LaunchPlan:
-    operands = KernelOperands("triton", problem._replace(tf32=False), reads_vectors=False)
+    operands = KernelOperands("triton", problem, reads_vectors=False)
     volume, output = operands.problem, problem.output().as_volume()
     arguments = kernel_arguments(volume.input, output, volume.weight, volume.params, _TILE)
     arguments |= {"output_strides": output.strides, "slope": problem.activation.slope}

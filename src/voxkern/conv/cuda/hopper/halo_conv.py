@@ -72,6 +72,8 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
         params.upsample[-2:] != (2, 2) or plane != [3, 3] or _needs_border(volume)
     ):
         return "upsamples rows and columns only together, under a 3x3 filter padded alike"
+    if problem.rms_norm and problem.residual:
+        return "fuses an RMS norm or a residual, but not both"
     if not tiles(problem):
         return "has no tile for the channels of these groups, or of this cat, shuffle or norm"
     if _max_work_tiles(Work.of(problem)) > MAX_COUNT:
