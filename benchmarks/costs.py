@@ -78,7 +78,8 @@ def random_problems(draw: random.Random) -> Iterator[AnyProblem]:
         input = TensorMeta.dense((images, inputs, *[side] * rank), dtype, channels_last=last)
         layer = Problem(input, weight, bias, params, dtype, tf32)
         backward = Backward(layer.output(), input, weight, params, (), tf32)
-        yield from (layer, backward.dgrad(dtype), backward.wgrad(weight, None))
+        dgrad = backward.dgrad(dtype)._replace(is_dgrad=False)  # `runner` makes a transposed call
+        yield from (layer, dgrad, backward.wgrad(weight, None))
 
 
 def runner(problem: AnyProblem, offer: Offer) -> Callable[[], torch.Tensor]:

@@ -12,6 +12,7 @@ from test_conv_plans import backward_of
 
 from voxkern.conv import cudnn
 from voxkern.conv import select as selector
+from voxkern.conv.arguments import parse_transposed_params
 from voxkern.conv.cost import Cost
 from voxkern.conv.problem import RmsNorm
 from voxkern.conv.select import Candidate, rank, select
@@ -109,6 +110,15 @@ def test_every_pass_of_a_grouped_layer_agrees_on_pytorchs_kernel(weight, regime)
     backward = backward_of(layer)
     passes = layer, backward.dgrad(layer.dtype), backward.wgrad(layer.weight, None)
     assert [cudnn.cost(each, H100).regime for each in passes] == [regime, regime, f"wgrad {regime}"]
+
+
+@pytest.mark.parametrize("inputs", [8, 16])
+def test_no_pass_of_a_transposed_layer_is_priced_as_pytorchs_depthwise_kernel(inputs):
+    layer = problem_of((2, inputs, 32, 32), (inputs, 1, 4, 4), last=False, bias=False)
+    layer = layer._replace(params=parse_transposed_params((4, 4), 2, 1, 0, 8, 1))
+    backward = backward_of(layer)
+    passes = layer, backward.dgrad(layer.dtype), backward.wgrad(layer.weight, None)
+    assert all(cudnn.cost(each, H100).regime.endswith("grouped slow") for each in passes)
 
 
 def test_the_few_channels_kernel_refuses_too_large_a_grid():

@@ -43,7 +43,7 @@ class Backward(NamedTuple):
 
     def dgrad(self, dtype: torch.dtype) -> Problem:
         operands = self.gradient, self.weight, None, self._dgrad_params
-        return Problem(*operands, dtype, self.tf32, self.is_channels_last)
+        return Problem(*operands, dtype, self.tf32, self.is_channels_last, is_dgrad=True)
 
     def wgrad(self, weight: TensorMeta, bias: TensorMeta | None) -> WgradProblem:
         if self.params.transposed:

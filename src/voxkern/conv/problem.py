@@ -46,6 +46,12 @@ class Problem(NamedTuple):
     shuffle: tuple[int, ...] = ()
     grouping: Grouping | None = None  # a kernel that can also returns these statistics, for a norm
     is_weight_rounded: bool = False  # to TF32, by the copy that has flipped it
+    is_dgrad: bool = False
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the layer is. A plain layer's dgrad has transposed `params`, and the reverse."""
+        return self.params.transposed != self.is_dgrad
 
     @property
     def operands(self) -> tuple[TensorMeta | None, ...]:
