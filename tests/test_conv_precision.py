@@ -13,6 +13,7 @@ from support import (
     H100,
     OUR_BACKENDS,
     assert_fused_exact,
+    assert_identical,
     integers,
     pytorch_conv,
     pytorch_gradients,
@@ -73,6 +74,43 @@ def test_both_passes_are_planned_in_tf32_only_where_pytorchs_are(
         input = randn(1, 16, 5, 5).requires_grad_()
         getattr(voxkern, op)(input, randn(*weight), **options).sum().backward()
     assert [planner.call_args[0][0].tf32 for planner in planners] == [tf32] * 2
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+def test_an_upsampled_depthwise_layers_gradients_keep_fp32s_precision(mode, backend, monkeypatch):
+    torch.backends.cudnn.allow_tf32 = True
+    monkeypatch.setattr(precision, "describe", lambda _: H100)
+    monkeypatch.setattr(backward, "plan_backward", planner := mock.Mock(wraps=plan_backward))
+    backward._cached_plan.cache_clear()
+    operands, gradient = (randn(1, 8, 6, 6), randn(8, 1, 3, 3)), randn(1, 8, 12, 12)
+    options = {"padding": 1, "padding_mode": mode, "groups": 8, "upsample": 2}
+    leaves = [operand.clone().requires_grad_() for operand in operands]
+    with voxkern.backend(backend):
+        found = torch.autograd.grad(voxkern.conv2d(*leaves, **options), leaves, gradient)
+    (planned, *_), _ = planner.call_args
+    assert not planned.tf32
+    assert not planned.params.transposed  # a fallback would give that kind to cuDNN, in TF32
+    truths = pytorch_gradients(pytorch_conv, operands, gradient, **options)[-2:]
+    assert all(accuracy.measure(*pair).rms < 1e-6 for pair in zip(found, truths, strict=True))
+
+
+FUSED_INPUTS = [{"padding_mode": "reflect"}, {"padding_mode": "replicate"}, {"upsample": 2}, {}]
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(("dtype", "autocast"), [(BF16, F16), (F16, BF16), (F32, BF16)], ids=str)
+@pytest.mark.parametrize("options", FUSED_INPUTS, ids=str)
+def test_another_autocast_changes_no_gradient_of_a_fused_input(options, dtype, autocast, backend):
+    shapes = (1, 8, 2, 3, 3), (8, 8, 3, 3, 3), (1, 8, 1, 3, 3)
+    input, weight, earlier = leaves = [
+        randn(*each, dtype=dtype).requires_grad_() for each in shapes
+    ]
+    with voxkern.backend(backend):
+        output = voxkern.conv3d(input, weight, padding=1, earlier=earlier, **options)
+    plain = torch.autograd.grad(output, leaves, output.detach(), retain_graph=True)
+    with torch.autocast(output.device.type, autocast):
+        assert_identical(torch.autograd.grad(output, leaves, output.detach()), plain)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,6 @@ from voxkern.conv.params import ConvParams
 from voxkern.conv.precision import cublas_sums_in_fp32
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.permute.ops import contiguous
-from voxkern.runtime.arguments import autocast_dtype
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import ops
 from voxkern.runtime.specs import GpuSpec
@@ -96,13 +95,13 @@ def convolve(
     if params.transposed:
         return _dgrad(input.to(dtype), weight, output)
     rows, filters = _rows(input.to(dtype), weight.shape[2:], last), _filters(weight, dtype, last)
-    sums = _matmul(rows, filters.T) if bias is None else ops.addmm(bias.to(dtype), rows, filters.T)
+    sums = rows @ filters.T if bias is None else ops.addmm(bias.to(dtype), rows, filters.T)
     return _as(output, sums.view(output.shape[0], *output.shape[2:], -1).movedim(-1, 1))
 
 
 def _dgrad(gradient: Tensor, weight: Tensor, result: TensorMeta) -> Tensor:
     last, taps = result.looks_channels_last(), weight.shape[2:]
-    rows = _matmul(_pixels(gradient), _filters(weight, gradient.dtype, last))
+    rows = _pixels(gradient) @ _filters(weight, gradient.dtype, last)
     order = _patch_order(len(taps), last)
     split = _split_shape(result.shape, taps)
     patches = rows.view([split[axis] for axis in order]).movedim(list(range(len(order))), order)
@@ -111,18 +110,10 @@ def _dgrad(gradient: Tensor, weight: Tensor, result: TensorMeta) -> Tensor:
 
 def wgrad(gradient: Tensor, input: Tensor, result: TensorMeta) -> Tensor:
     last, (out_channels, in_channels, *taps) = _is_last(input), result.shape
-    sums = _matmul(_pixels(gradient).T, _rows(input, taps, last)).to(result.dtype)
+    sums = (_pixels(gradient).T @ _rows(input, taps, last)).to(result.dtype)
     if last:
         return _as(result, sums.view(out_channels, *taps, in_channels).movedim(-1, 1))
     return _as(result, sums.view(result.shape))
-
-
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    """In the operands' type, even if a backward pass runs under an autocast to another."""
-    if autocast_dtype(left) in (None, left.dtype):
-        return left @ right
-    with torch.autocast(left.device.type, enabled=False):
-        return left @ right
 
 
 def _is_last(tensor: Tensor) -> bool:

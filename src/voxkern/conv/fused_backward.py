@@ -31,7 +31,7 @@ def gradients(
     `added` are the input's and the earlier frames' gradients from their other readers.
     """
     params = layer.params
-    if _writes_upsampling(params):
+    if _writes_upsampling(params, weight.shape, input.dtype):
         input = reference.upsampled(input, params)
         earlier = None if earlier is None else reference.upsampled(earlier, params)
         plain = layer._replace(params=params._replace(upsample=(1,) * len(params.stride)))
@@ -66,9 +66,10 @@ def _of_upsampled(
     return found
 
 
-def _writes_upsampling(params: ConvParams) -> bool:
-    """Whether to write the upsampled input out: no transposed layer can also take a stride."""
-    return params.phases > 1 and max(params.stride) > 1
+def _writes_upsampling(params: ConvParams, weight: Sequence[int], dtype: torch.dtype) -> bool:
+    """A transposed layer could not also take a stride, and would use TF32 even if depthwise."""
+    is_exact = dtype == torch.float32 and not always_runs_on_cudnn(weight, params)
+    return params.phases > 1 and (is_exact or max(params.stride) > 1)
 
 
 def _of_bordered(
@@ -142,7 +143,7 @@ def planned_backends(
     """The backends that dgrad and wgrad will run on, for `explain`."""
     (padding, params), weight = borders.split(forward.params), forward.weight
     shape = borders.bordered_shape(forward.joined_shape, padding)
-    if _writes_upsampling(params):
+    if _writes_upsampling(params, weight.shape, forward.dtype):
         sizes = map(int.__mul__, forward.joined_shape[2:], params.upsample)
         padding, params = borders.split(forward.params._replace(upsample=padding.upsample))
         shape = borders.bordered_shape((*shape[:2], *sizes), padding)

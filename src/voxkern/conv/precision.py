@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, Self
 
 import torch
 
 from voxkern.conv.params import ConvParams
 from voxkern.runtime import torch_internals as internals
+from voxkern.runtime.arguments import autocast_dtype
 from voxkern.runtime.device import describe
 
 
@@ -65,6 +66,12 @@ def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
         return params.groups == 1 or weight[1] > 1  # not depthwise
     axes = zip(params.padding, params.in_dilation, strict=True)
     return all(after - before < stride for (before, after), stride in axes)  # the output padding
+
+
+def in_own_type(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Suspend an autocast to another type, under which a program may call `backward`."""
+    is_kept = autocast_dtype(tensor) in (None, tensor.dtype)
+    return nullcontext() if is_kept else torch.autocast(tensor.device.type, enabled=False)
 
 
 def cublas_sums_in_fp32(dtype: torch.dtype) -> bool:
