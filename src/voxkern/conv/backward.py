@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.conv import cublas, reference
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
 from voxkern.conv.params import PARAMS_SCHEMA, ConvParams, op_name
-from voxkern.conv.precision import always_runs_on_cudnn, in_own_type, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32, without_other_autocast
 from voxkern.conv.select import Plan
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import Fallback
@@ -117,9 +117,13 @@ def _gradients(
                 trace.note(f"{op_name(params)} {name} gradient", part, input, weight, fused=fused)
     results = plan(gradient, input, weight, *[added] * adds) if plan.steps else []
     if needs_torch:
-        with in_own_type(gradient):  # a compiled backward pass calls this op directly
-            pairs = zip(problem.results(), _in_torch(tensors, problem, parts), strict=True)
-        results = [results.pop(0) if t is None else meta.holding(t) for meta, t in pairs if meta]
+        with without_other_autocast(gradient):  # a compiled backward pass calls this op directly
+            from_torch = _in_torch(tensors, problem, parts)
+        results = [
+            results.pop(0) if found is None else result.holding(found)
+            for result, found in zip(problem.results(), from_torch, strict=True)
+            if result
+        ]
     if added is not None and not adds:
         results[0].add_(added)
     return results

@@ -45,17 +45,19 @@ def cost(problem: Problem | WgradProblem, gpu: GpuSpec) -> Cost:
     return Cost("cudnn", compute, f"{kind} {regime}".strip(), passes)
 
 
-def _grouped_regime(problem: Problem | WgradProblem, inputs: int) -> str:
+def _grouped_regime(problem: Problem | WgradProblem, inputs: int) -> str | None:
     """PyTorch has a native kernel for contiguous depthwise layers that are not transposed. cuDNN
-    has tuned ones for a few groups of under 16 `inputs`, and is tens of times slower on the rest.
+    has tuned ones for a few other small groups, and is tens of times slower on the rest.
     """
     params, last = problem.params, problem.input.looks_channels_last()
     is_depthwise = problem.weight.shape[1] == 1 and not problem.is_transposed
     if is_depthwise and not (last or problem.weight.looks_channels_last()):
         return "native"
+    if inputs >= 16:  # such groups run as GEMMs
+        return None
     plain = len(params.stride) == 2 and max(*params.dilation, *params.in_dilation) == 1
     is_tuned = plain and last and problem.dtype.itemsize == 2 and inputs in (1, 4, 8)
-    return "grouped tuned" if is_tuned else "grouped slow" * (inputs < 16)
+    return "grouped tuned" if is_tuned else "grouped slow"
 
 
 def _regime(params: ConvParams, weight: TensorMeta) -> str:

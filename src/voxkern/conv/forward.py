@@ -13,7 +13,7 @@ from torch import Tensor
 from voxkern.conv import backward, cublas, fused_backward, reference
 from voxkern.conv.fused_backward import of_channel_parts
 from voxkern.conv.params import PARAMS_SCHEMA, ConvParams, op_name, output_shape
-from voxkern.conv.precision import always_runs_on_cudnn, in_own_type, uses_tf32
+from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32, without_other_autocast
 from voxkern.conv.problem import Problem
 from voxkern.conv.select import Plan, select
 from voxkern.norm.problem import Grouping
@@ -207,7 +207,7 @@ class _Differentiable(torch.autograd.Function):
         )
         wanted = [needed[0], needed[1], needed[2] and not request.bias_cancels, needed[3]]
         of_parts = of_channel_parts if request.joins_channels else fused_backward.gradients
-        with in_own_type(gradient):
+        with without_other_autocast(gradient):
             found = of_parts(gradient, input, weight, earlier, wanted, added, layer)
         if needed[2] and request.bias_cancels:
             found[2] = weight.new_zeros(gradient.shape[1], dtype=bias_dtype)

@@ -67,9 +67,14 @@ def _of_upsampled(
 
 
 def _writes_upsampling(params: ConvParams, weight: Sequence[int], dtype: torch.dtype) -> bool:
-    """A transposed layer could not also take a stride, and would use TF32 even if depthwise."""
-    is_exact = dtype == torch.float32 and not always_runs_on_cudnn(weight, params)
-    return params.phases > 1 and (is_exact or max(params.stride) > 1)
+    """Whether to write the upsampled input out, in place of taking the layer as a transposed one.
+
+    That one could not also have a stride, and would use TF32 where a depthwise layer keeps fp32.
+    """
+    if params.phases == 1:
+        return False
+    keeps_fp32 = dtype == torch.float32 and not always_runs_on_cudnn(weight, params)
+    return keeps_fp32 or max(params.stride) > 1
 
 
 def _of_bordered(

@@ -86,10 +86,10 @@ class KernelOperands:
         backend: str,
         problem: Problem,
         *,
-        pads_channels: bool = False,  # copies of the input and the weight get whole vectors a pixel
+        pads_channels: bool = False,  # pad a copied input's or weight's channels to 16 bytes
         repacks_weight: bool = True,
         reads_vectors: bool = True,  # the input's channels must be whole, aligned vectors
-        reads_any_input: bool = False,  # of any type and strides, so it is never copied
+        reads_any_input: bool = False,  # the kernel takes any type and strides, so needs no copy
         needs_border: bool = False,  # the padding of rows and columns is written out in a copy
     ) -> None:
         self._vector = VECTOR_BYTES // problem.dtype.itemsize if pads_channels else 1

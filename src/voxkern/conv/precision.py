@@ -64,14 +64,14 @@ def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
     """Whether PyTorch gives this layer to cuDNN. If not, it may take a full-precision kernel."""
     if not params.transposed:
         return params.groups == 1 or weight[1] > 1  # not depthwise
-    axes = zip(params.padding, params.in_dilation, strict=True)
-    return all(after - before < stride for (before, after), stride in axes)  # the output padding
+    stride, _, output_padding = params.for_torch(weight[2:])
+    return all(added < step for added, step in zip(output_padding, stride, strict=True))
 
 
-def in_own_type(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """Suspend an autocast to another type, under which a program may call `backward`."""
-    is_kept = autocast_dtype(tensor) in (None, tensor.dtype)
-    return nullcontext() if is_kept else torch.autocast(tensor.device.type, enabled=False)
+def without_other_autocast(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Suspend an autocast to any type but the tensor's. A program may call `backward` under one."""
+    is_harmless = autocast_dtype(tensor) in (None, tensor.dtype)
+    return nullcontext() if is_harmless else torch.autocast(tensor.device.type, enabled=False)
 
 
 def cublas_sums_in_fp32(dtype: torch.dtype) -> bool:

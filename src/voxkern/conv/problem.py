@@ -46,11 +46,11 @@ class Problem(NamedTuple):
     shuffle: tuple[int, ...] = ()
     grouping: Grouping | None = None  # a kernel that can also returns these statistics, for a norm
     is_weight_rounded: bool = False  # to TF32, by the copy that has flipped it
-    is_dgrad: bool = False
+    is_dgrad: bool = False  # it computes a layer's input gradient, from the output's
 
     @property
     def is_transposed(self) -> bool:
-        """Whether the layer is. A plain layer's dgrad has transposed `params`, and the reverse."""
+        """Whether the user's layer is transposed. A dgrad's `params` say the opposite."""
         return self.params.transposed != self.is_dgrad
 
     @property

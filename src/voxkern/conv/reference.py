@@ -42,8 +42,11 @@ def gradients(
     zeros, given = (0,) * len(params.stride), gradient
     padded = params.needs_padded_copy and not params.transposed
     stride, padding, output_padding = params.for_torch(weight.shape[2:])
-    is_refused = min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride))
-    if params.transposed and is_refused:
+    if padded:
+        padding = zeros
+    elif params.transposed and (
+        min(*padding, *output_padding) < 0 or any(map(operator.ge, output_padding, stride))
+    ):
         # PyTorch takes the result with no padding, of which this one is a crop or an extension.
         crops = zip(padding[::-1], output_padding[::-1], strict=True)
         gradient = aten.pad(gradient, [n for crop, more in crops for n in (crop, crop - more)])
@@ -53,8 +56,7 @@ def gradients(
         (pad(input, params) if padded else input).to(gradient.dtype),
         weight.to(gradient.dtype),
         [gradient.shape[1]],
-        *(stride, zeros if padded else padding, params.dilation),
-        *(params.transposed, output_padding, params.groups),
+        *(stride, padding, params.dilation, params.transposed, output_padding, params.groups),
         wanted,
     )
     results: list[Any] = [

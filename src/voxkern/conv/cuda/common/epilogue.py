@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from voxkern.conv.cuda.common.statistics import stats_scale
 from voxkern.conv.problem import Problem
@@ -36,7 +36,7 @@ class Addresses(NamedTuple):
     input: int
     weight: int
     bias: int | None
-    earlier: int | None
+    earlier: Any  # an address exactly where the launch has a tensor map for it
     residual: int | None
     gain: int | None
     shift: int | None

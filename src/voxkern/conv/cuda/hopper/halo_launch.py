@@ -49,7 +49,7 @@ class _HaloArguments:
     def __call__(self, *addresses: Any) -> tuple[Any, ...]:
         at = Addresses(*addresses)
         input, weight = self.input_map.at(at.input), self.weight_map.at(at.weight)
-        earlier = self.earlier_map.at(at.earlier) if self.earlier_map and at.earlier else input
+        earlier = self.earlier_map.at(at.earlier) if self.earlier_map else input
         residual = self.residual_map.at(at.residual) if self.residual_map and at.residual else input
         epilogue = at.epilogue(*self.epilogue)
         return input, earlier, weight, residual, epilogue, self.schedule, self.params
