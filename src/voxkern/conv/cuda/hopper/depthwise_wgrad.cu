@@ -60,8 +60,8 @@ DEVICE void add_tile(float (&acc)[TAPS], Planes& ring, const unsigned char* shar
 
 // `splits` holds the split-K partial results, dense: split, out channel, depth, height, width, in channel.
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise_wgrad(
-    float* splits, const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
-    const __grid_constant__ Tiles tiles, int channels) {
+    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
+    float* splits, const __grid_constant__ Tiles tiles, int channels) {
   extern __shared__ __align__(1024) unsigned char shared[];
   Planes ring = open_ring(shared);
   const Block block(channels);

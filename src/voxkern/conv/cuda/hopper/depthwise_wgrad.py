@@ -1,8 +1,6 @@
 """depthwise_wgrad.cu as a candidate. It supports the layers that the forward kernel does."""
 
-from ctypes import c_int, c_void_p
-from dataclasses import dataclass
-from typing import Any
+from ctypes import c_int
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry
@@ -10,25 +8,13 @@ from voxkern.conv.cuda.common.geometry import tiles_argument
 from voxkern.conv.cuda.hopper.depthwise import box_map
 from voxkern.conv.cuda.hopper.depthwise import unsupported as unsupported
 from voxkern.conv.cuda.hopper.depthwise_tile import DepthwiseTile, best_tile
-from voxkern.conv.cuda.hopper.launch import source
+from voxkern.conv.cuda.hopper.launch import WgradArguments, source
 from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.problem import WgradProblem
 from voxkern.conv.split_k import finish_wgrad, max_splits
-from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
 from voxkern.runtime.cuda.launch import CudaLaunch
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
-
-
-@dataclass(frozen=True)
-class _DepthwiseWgradArguments:
-    input_map: TensorMap
-    gradient_map: TensorMap
-    rest: tuple[Any, ...]
-
-    def __call__(self, splits: int, input: int, gradient: int) -> tuple[Any, ...]:
-        maps = self.input_map.at(input), self.gradient_map.at(gradient)
-        return c_void_p(splits), *maps, *self.rest
 
 
 def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
@@ -40,7 +26,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: DepthwiseTile | None = N
     splits = min(tile.splits(gpu.sms), max_splits(problem.weight))
     plan = LaunchPlan("hopper", volume.input, volume.gradient)
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
-    arguments = _DepthwiseWgradArguments(
+    arguments = WgradArguments(
         box_map(input.layout, tile.input_box),
         box_map(gradient.layout, tile.gradient_box),
         (tiles_argument(tile.counts, splits, volume.params), c_int(volume.weight.shape[0])),

@@ -161,7 +161,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = N
         blocks=math.prod(weight_tiles) * splits,
         threads=128 * tile.consumers + 32,
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
-        arguments=WgradArguments(*maps, work),
+        arguments=WgradArguments(*maps, (work,)),
     )
     return finish_wgrad(plan, problem, f"halo_wgrad {tile}", splits, launch, input, gradient)
 

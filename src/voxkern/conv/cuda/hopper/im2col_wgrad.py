@@ -104,12 +104,13 @@ def launches(
         strides=(out_channels, 0),
         box=(_SLICE, _RUN // CLUSTER, 1),
     )
+    input_map = gather.input_map(input.layout, _SLICE, _RUN)
     launch = CudaLaunch(
         tile_source(tile, dtype),
         blocks=_blocks(problem, tile) * splits,
         threads=THREADS,
         shared_bytes=tile.stages * tile.stage_bytes,
-        arguments=WgradArguments(gather.input_map(input.layout, _SLICE, _RUN), gradient_map, work),
+        arguments=WgradArguments(input_map, gradient_map, (work,)),
     )
     return finish_wgrad(plan, problem, f"im2col_wgrad {tile}", splits, launch, input, gradient)
 

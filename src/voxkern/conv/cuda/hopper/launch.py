@@ -42,14 +42,15 @@ class ForwardArguments:
 
 @dataclass(frozen=True)
 class WgradArguments:
-    """The arguments of halo_wgrad.cu and im2col_wgrad.cu."""
+    """The arguments of a wgrad kernel that has two tensor maps, and writes split-K sums."""
 
     input_map: TensorMap
     gradient_map: TensorMap
-    work: ctypes.Structure
+    work: tuple[ctypes.Structure | ctypes.c_int, ...]
 
     def __call__(self, splits: int, input: int, gradient: int) -> tuple[Any, ...]:
-        return self.input_map.at(input), self.gradient_map.at(gradient), c_void_p(splits), self.work
+        maps = self.input_map.at(input), self.gradient_map.at(gradient)
+        return *maps, c_void_p(splits), *self.work
 
 
 def source(kernel: str, wgmma: str = "", /, **settings: Setting) -> Source:
