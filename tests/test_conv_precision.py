@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import (
     BF16,
+    DEVICE,
     F16,
     F32,
     H100,
@@ -23,9 +24,10 @@ from support import (
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.conv import backward, forward, precision
+from voxkern.conv import backward, cublas, forward, precision
 from voxkern.conv.backward_plan import plan_backward
 from voxkern.conv.select import select
+from voxkern.runtime.backend import Fallback
 
 
 @contextmanager
@@ -93,6 +95,44 @@ def test_an_upsampled_depthwise_layers_gradients_keep_fp32s_precision(mode, back
     assert not planned.params.transposed  # a fallback would give that kind to cuDNN, in TF32
     truths = pytorch_gradients(pytorch_conv, operands, gradient, **options)[-2:]
     assert all(accuracy.measure(*pair).rms < 1e-6 for pair in zip(found, truths, strict=True))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("groups", "stride"), [(8, 1), (1, (1, 2))])
+def test_a_written_upsampling_keeps_the_gradients_format(groups, stride, layout):
+    input = randn(2, 8, 6, 6).contiguous(memory_format=layout).requires_grad_()
+    with voxkern.backend("triton"):
+        output = voxkern.conv2d(
+            input, randn(8, 8 // groups, 3, 3), None, stride, 1, 1, groups, upsample=(2, 1)
+        )
+    (found,) = torch.autograd.grad(output, input, torch.randn_like(output))
+    assert found.stride() == input.stride()
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), [(BF16, F16), (F16, BF16)], ids=str)
+def test_written_reflect_padding_takes_an_input_of_the_other_16_bit_type(dtype, autocast):
+    input, weight = integers(2, 8, 4, 4, dtype=dtype), integers(8, 8, 3, 3, dtype=autocast)
+    options = {"padding": 1, "padding_mode": "reflect", "upsample": 2}
+    expected = voxkern.conv2d(input.to(autocast), weight, **options)
+    with torch.autocast(input.device.type, autocast):
+        assert_identical(voxkern.conv2d(input, weight, **options), expected)
+
+
+@pytest.mark.parametrize("plan", [cublas.AS_GEMM, Fallback("cuDNN")], ids=["cublas", "cudnn"])
+def test_an_exported_layer_keeps_its_type_under_another_autocast(plan, monkeypatch):
+    class Layer(torch.nn.Module):
+        def forward(self, input, weight):
+            return voxkern.conv2d(input, weight, stride=2)
+
+    operands = [
+        torch.full(shape, value, dtype=BF16, device=DEVICE)
+        for shape, value in (((2, 8, 4, 4), 2.0**17), ((8, 8, 2, 2), 1.0))
+    ]
+    with voxkern.backend("triton"):
+        exported = torch.export.export(Layer(), tuple(operands), strict=True).module()
+    monkeypatch.setattr(forward, "_cached_plan", lambda *_: plan)
+    with torch.autocast(operands[0].device.type, F16):
+        assert (exported(*operands) == 2.0**22).all()
 
 
 FUSED_INPUTS = [{"padding_mode": "reflect"}, {"padding_mode": "replicate"}, {"upsample": 2}, {}]

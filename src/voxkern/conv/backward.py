@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.conv import cublas, reference
 from voxkern.conv.backward_plan import Backward, BackwardPlan, plan_backward
 from voxkern.conv.params import PARAMS_SCHEMA, ConvParams, op_name
-from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32, without_other_autocast
+from voxkern.conv.precision import always_runs_on_cudnn, autocast_only_to, uses_tf32
 from voxkern.conv.select import Plan
 from voxkern.runtime import routing, trace
 from voxkern.runtime.backend import Fallback
@@ -117,7 +117,7 @@ def _gradients(
                 trace.note(f"{op_name(params)} {name} gradient", part, input, weight, fused=fused)
     results = plan(gradient, input, weight, *[added] * adds) if plan.steps else []
     if needs_torch:
-        with without_other_autocast(gradient):  # a compiled backward pass calls this op directly
+        with autocast_only_to(gradient.dtype, gradient):  # compiled code calls this op directly
             from_torch = _in_torch(tensors, problem, parts)
         results = [
             results.pop(0) if found is None else result.holding(found)

@@ -13,7 +13,7 @@ from torch import Tensor
 from voxkern.conv import backward, cublas, fused_backward, reference
 from voxkern.conv.fused_backward import of_channel_parts
 from voxkern.conv.params import PARAMS_SCHEMA, ConvParams, op_name, output_shape
-from voxkern.conv.precision import always_runs_on_cudnn, uses_tf32, without_other_autocast
+from voxkern.conv.precision import always_runs_on_cudnn, autocast_only_to, uses_tf32
 from voxkern.conv.problem import Problem
 from voxkern.conv.select import Plan, select
 from voxkern.norm.problem import Grouping
@@ -127,7 +127,8 @@ def _run(operands: Operands, request: Request) -> list[Tensor]:
     device = input.device
     chosen = _cached_plan(cache_keys(operands), request, uses_tf32(request.dtype, device), device)
     if isinstance(chosen, Fallback):
-        return [run_fallback(operands, request, chosen)]
+        with autocast_only_to(request.dtype, input):
+            return [run_fallback(operands, request, chosen)]
     _note(operands, request, chosen)
     return chosen(*operands)
 
@@ -201,16 +202,16 @@ class _Differentiable(torch.autograd.Function):
             return added[0], None, None, added[1], None, None, None
         if request.channels_last and is_compiling():  # the compiler's own kernel then writes it so
             gradient = gradient.movedim(1, -1).contiguous().movedim(-1, 1)
-        input, weight, earlier = context.saved_tensors
+        given = fused_backward.Given(gradient, *context.saved_tensors)
         layer = backward.Layer(
             request.params, request.backend, bias_dtype, bool(request.channels_last)
         )
         wanted = [needed[0], needed[1], needed[2] and not request.bias_cancels, needed[3]]
         of_parts = of_channel_parts if request.joins_channels else fused_backward.gradients
-        with without_other_autocast(gradient):
-            found = of_parts(gradient, input, weight, earlier, wanted, added, layer)
+        with autocast_only_to(gradient.dtype, gradient):
+            found = of_parts(given, wanted, added, layer)
         if needed[2] and request.bias_cancels:
-            found[2] = weight.new_zeros(gradient.shape[1], dtype=bias_dtype)
+            found[2] = given.weight.new_zeros(gradient.shape[1], dtype=bias_dtype)
         return *found, gradient if needed[4] else None, None, None
 
 

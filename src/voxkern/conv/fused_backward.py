@@ -1,7 +1,7 @@
 """The backward pass of a convolution with a fused cat, padding or upsampling, from plain layers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,32 +16,31 @@ from voxkern.runtime.builtin import ops
 from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
 
+# The gradients of the input and of `earlier` from their other readers.
+Added = Sequence[Tensor | None]
 
-def gradients(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    earlier: Tensor | None,
-    needed: Sequence[bool],
-    added: Sequence[Tensor | None],
-    layer: Layer,
-) -> list[Tensor | None]:
-    """The gradients of the input, the weight, the bias and the earlier frames, where `needed`.
 
-    `added` are the input's and the earlier frames' gradients from their other readers.
-    """
-    params = layer.params
+class Given(NamedTuple):
+    gradient: Tensor  # of the output
+    input: Tensor
+    weight: Tensor
+    earlier: Tensor | None = None
+
+
+def gradients(given: Given, needed: Sequence[bool], added: Added, layer: Layer) -> list[Any]:
+    """The gradients of the input, the weight, the bias and the earlier frames, where `needed`."""
+    (gradient, input, weight, earlier), params = given, layer.params
     if _writes_upsampling(params, weight.shape, input.dtype):
         input = reference.upsampled(input, params)
         earlier = None if earlier is None else reference.upsampled(earlier, params)
         plain = layer._replace(params=params._replace(upsample=(1,) * len(params.stride)))
-        found = gradients(gradient, input, weight, earlier, needed, (None, None), plain)
+        found = gradients(Given(gradient, input, weight, earlier), needed, (None, None), plain)
         for position, other in zip((0, 3), added, strict=True):
             if (large := found[position]) is not None:
                 found[position] = plus(upsampled.pair_sums(large, params), other)
         return found
     if earlier is not None or any(params.replicate):
-        return _of_bordered(gradient, input, weight, earlier, needed, added, layer)
+        return _of_bordered(given, needed, added, layer)
     of_layer = _of_upsampled if params.phases > 1 else of_plain
     return [*of_layer(gradient, input, weight, needed[:3], added[0], layer), None]
 
@@ -77,15 +76,8 @@ def _writes_upsampling(params: ConvParams, weight: Sequence[int], dtype: torch.d
     return keeps_fp32 or max(params.stride) > 1
 
 
-def _of_bordered(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    earlier: Tensor | None,
-    needed: Sequence[bool],
-    added: Sequence[Tensor | None],
-    layer: Layer,
-) -> list[Tensor | None]:
+def _of_bordered(given: Given, needed: Sequence[bool], added: Added, layer: Layer) -> list[Any]:
+    gradient, input, weight, earlier = given
     padding, rest = borders.split(layer.params)
     frames = 0 if earlier is None else earlier.shape[2]
     in_parts = needed[1] and borders.are_thin(gradient, input, earlier, layer.params)
@@ -120,24 +112,18 @@ def _of_bordered(
     ]
 
 
-def of_channel_parts(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    earlier: Tensor,
-    needed: Sequence[bool],
-    added: Sequence[Tensor | None],
-    layer: Layer,
-) -> list[Tensor | None]:
+def of_channel_parts(given: Given, needed: Sequence[bool], added: Added, layer: Layer) -> list[Any]:
     """Like `gradients`, for an `earlier` that holds the first channels.
 
     Each part is a layer of its own, so the cat is never written, and a skip connection's gradient
     keeps no other alive.
     """
+    gradient, input, weight, earlier = given
+    assert earlier is not None
     count = earlier.shape[1]
     wanted = (needed[3], needed[1], False, False), (*needed[:3], False)
-    first = gradients(gradient, earlier, weight[:, :count], None, wanted[0], added[::-1], layer)
-    last = gradients(gradient, input, weight[:, count:], None, wanted[1], added, layer)
+    first = gradients(Given(gradient, earlier, weight[:, :count]), wanted[0], added[::-1], layer)
+    last = gradients(Given(gradient, input, weight[:, count:]), wanted[1], added, layer)
     of_weight = ops.cat([first[1], last[1]], 1) if needed[1] else None
     return [last[0], of_weight, last[2], first[0]]
 

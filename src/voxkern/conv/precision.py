@@ -68,9 +68,9 @@ def always_runs_on_cudnn(weight: Sequence[int], params: ConvParams) -> bool:
     return all(added < step for added, step in zip(output_padding, stride, strict=True))
 
 
-def without_other_autocast(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """Suspend an autocast to any type but the tensor's. A program may call `backward` under one."""
-    is_harmless = autocast_dtype(tensor) in (None, tensor.dtype)
+def autocast_only_to(dtype: torch.dtype, tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Suspend an autocast to another type, as around `backward` or an exported program."""
+    is_harmless = autocast_dtype(tensor) in (None, dtype)
     return nullcontext() if is_harmless else torch.autocast(tensor.device.type, enabled=False)
 
 

@@ -74,7 +74,7 @@ def joined(
     input: Tensor, earlier: Tensor | None, dtype: torch.dtype, joins_channels: bool = False
 ) -> Tensor:
     if earlier is None:
-        return input
+        return input if input.dtype == dtype else input.to(dtype)
     return cast(Tensor, ops.cat([earlier.to(dtype), input.to(dtype)], 1 if joins_channels else 2))
 
 

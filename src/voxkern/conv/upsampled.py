@@ -10,6 +10,7 @@ from torch import Tensor
 
 from voxkern.conv.params import ConvParams
 from voxkern.runtime.builtin import aten
+from voxkern.runtime.tensor_meta import TensorMeta
 
 
 def transposed(
@@ -56,12 +57,14 @@ def weight_gradient(of_transposed: Tensor, params: ConvParams) -> Tensor:
 
 def pair_sums(gradient: Tensor, params: ConvParams) -> Tensor:
     """Backpropagate through an upsampling that was written out."""
+    is_last = TensorMeta.of_fake(gradient).looks_channels_last()
     gradient = gradient.movedim(1, -1)  # so that the sum is channels-last
     for axis in reversed(range(len(params.upsample))):
         outer, inner = gradient.shape[: 1 + axis], gradient.shape[2 + axis :]
         pairs = gradient.shape[1 + axis] // params.upsample[axis]
         gradient = gradient.reshape(*outer, pairs, params.upsample[axis], *inner)
-    return gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
+    summed = gradient.sum(tuple(range(2, gradient.dim() - 1, 2))).movedim(-1, 1)
+    return summed if is_last else summed.contiguous()
 
 
 def _flipped(weight: Tensor, groups: int) -> Tensor:
