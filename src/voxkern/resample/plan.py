@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import triton.language as tl
-
 from voxkern.resample import portable
 from voxkern.resample.problem import Average, Linear
 from voxkern.runtime.axes import divisor, tile_side
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
-from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
+from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type, strides_of
 
 _TILE_ELEMENTS = 1024  # one 16-bit vector for each thread and tap
 
@@ -74,16 +72,12 @@ def _plan(
     images, channels, *out_size = output.shape
     pixels, across = images * math.prod(out_size), tile_side(channels, 128)
     tile = _TILE_ELEMENTS // across, across
-    strides: tuple[object, ...] = input.strides
-    if input.has_channel_vectors():
-        image, _, *spatial = (Multiple(step, input.vector) for step in input.as_volume().strides)
-        strides = image, tl.constexpr(1), *spatial
     arguments = {
         "pixels": pixels,
         "channels": Multiple(channels, math.gcd(channels, 8)),
         "out_size": tuple(map(divisor, out_size)),
         "in_size": input.shape[2:],
-        "strides": strides,
+        "strides": strides_of(input, input.has_channel_vectors()),
     } | constants(TILE=tile, INDEX=index_type(2 * input.span, output.span + _TILE_ELEMENTS))
 
     plan = LaunchPlan("triton", input, *others)

@@ -52,6 +52,12 @@ class Multiple:
     of: int
 
 
+def strides_of(volume: TensorMeta, vectors: bool) -> tuple[object, ...]:
+    """A volume's strides. With `vectors`, the compiler learns that its channels are aligned."""
+    image, _, *spatial = (Multiple(step, volume.vector) for step in volume.as_volume().strides)
+    return (image, tl.constexpr(1), *spatial) if vectors else volume.strides
+
+
 @dataclass(frozen=True)
 class TritonLaunch:
     """The kernel's parameters are its tensors, outputs first, and then `arguments`.

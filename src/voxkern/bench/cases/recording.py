@@ -23,12 +23,12 @@ def record_layers(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> li
     Saved as JSON, the list is a file for `voxkern bench --cases`. Where gradients would flow, it
     has the backward pass too. A model on the meta device is recorded without running a kernel.
     """
-    with backend("torch"), _Recorder() as recorder:
+    with backend("torch"), _CaseCollector() as recorder:
         model(*args, **kwargs)
     return [json.loads(row) | {"count": count} for row, count in recorder.counts.items()]
 
 
-class _Recorder(TorchFunctionMode):
+class _CaseCollector(TorchFunctionMode):
     def __init__(self) -> None:
         self.counts = collections.Counter[str]()
 

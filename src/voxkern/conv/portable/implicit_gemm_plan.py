@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
 from voxkern.conv.operands import KernelOperands
@@ -16,7 +15,7 @@ from voxkern.runtime.launch import unsupported_grid
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div, next_power_of_two
-from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type
+from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type, strides_of
 
 
 class GemmTile(NamedTuple):
@@ -110,13 +109,6 @@ def _programs(tile: GemmTile, problem: Problem) -> int:
     channel_tiles = ceil_div(problem.weight.shape[0] // params.groups, tile.channels)
     pixel_tiles = ceil_div(phase_pixels(problem), tile.pixels)
     return pixel_tiles * params.phases * params.groups * channel_tiles
-
-
-def strides_of(input: TensorMeta, vectors: bool) -> tuple[object, ...]:
-    if not vectors:
-        return input.strides
-    image, _, *spatial = (Multiple(step, input.vector) for step in input.strides)
-    return image, tl.constexpr(1), *spatial
 
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:

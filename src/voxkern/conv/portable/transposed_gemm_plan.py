@@ -6,14 +6,14 @@ import torch
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
 from voxkern.conv.operands import KernelOperands
-from voxkern.conv.portable.implicit_gemm_plan import GemmTile, has_vectors, phase_pixels, strides_of
+from voxkern.conv.portable.implicit_gemm_plan import GemmTile, has_vectors, phase_pixels
 from voxkern.conv.portable.transposed_gemm import phased_gemm, scattered_gemm
 from voxkern.conv.problem import Problem
 from voxkern.runtime.launch import unsupported_grid
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div, next_power_of_two
-from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type
+from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type, strides_of
 
 
 def tiles(problem: Problem) -> list[GemmTile]:

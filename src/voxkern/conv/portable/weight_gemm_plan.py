@@ -7,7 +7,7 @@ import torch
 
 from voxkern.conv.cost import Cost, Gemm, gemm_regime
 from voxkern.conv.operands import channels_last_copy
-from voxkern.conv.portable.implicit_gemm_plan import GemmTile, padded_size, strides_of
+from voxkern.conv.portable.implicit_gemm_plan import GemmTile, padded_size
 from voxkern.conv.portable.weight_gemm import weight_gemm
 from voxkern.conv.problem import WgradProblem
 from voxkern.conv.split_k import finish_wgrad, max_splits, splits_layout
@@ -17,7 +17,7 @@ from voxkern.runtime.axes import axes_of, divisor, walk
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div, next_power_of_two
-from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type
+from voxkern.runtime.triton_launch import TritonLaunch, constants, index_type, strides_of
 
 _MIN_STEPS = 4  # of a split: a shorter one costs more to store than to compute
 
