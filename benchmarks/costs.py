@@ -9,11 +9,12 @@ import json
 import math
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import numpy
 import torch
@@ -26,7 +27,7 @@ from voxkern.conv.arguments import parse_params
 from voxkern.conv.backward_plan import Backward
 from voxkern.conv.cost import Cost
 from voxkern.conv.problem import Problem, WgradProblem
-from voxkern.conv.select import Offer, rank
+from voxkern.conv.select import FORWARD, Offer, rank
 from voxkern.norm.statistics import compute_statistics
 from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import LaunchPlan
@@ -34,7 +35,13 @@ from voxkern.runtime.specs import SPECS, Fit, GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta
 
 AnyProblem = Problem | WgradProblem
-Sample = tuple[AnyProblem, dict[str, float]]  # microseconds, by `Cost.kernel`
+
+
+class Sample(NamedTuple):
+    problem: AnyProblem
+    times: dict[str, float]  # microseconds, by `Cost.kernel`
+    is_pinned: bool = False  # a layer of the suites: it must get no slower kernel than its first
+
 
 SAMPLES = Path(__file__).with_name("results") / "h100-costs.jsonl"
 _PASSES = "copy_tiles", "sum_splits", "cudnn_copy", "torch_broadcast", "torch_op", "torch_pad"
@@ -131,7 +138,7 @@ def timed(problem: AnyProblem, offers: list[Offer]) -> Sample:
         assert next(norms) <= 0.02 * next(norms), (problem, offer.cost.kernel)
         samples = (timer.device_time(lambda run=run: run).ms for _ in range(3))  # type: ignore[misc]
         times[offer.cost.kernel] = round(1e3 * median(samples), 1)
-    return problem, times
+    return Sample(problem, times)
 
 
 def line(sample: Sample) -> str:
@@ -142,7 +149,7 @@ def read(path: Path) -> tuple[GpuSpec, list[Sample]]:
     architecture, *rows = map(json.loads, path.read_text("utf-8").splitlines())
     kinds = {kind.__name__: kind for kind in (Problem, WgradProblem)}
     return SPECS[architecture], [
-        (typed(kinds[kind], fields), times) for kind, fields, times in rows
+        Sample(typed(kinds[kind], fields), *rest) for kind, fields, *rest in rows
     ]
 
 
@@ -158,8 +165,13 @@ def typed(hint: Any, value: Any) -> Any:
 
 def losses(gpu: GpuSpec, samples: list[Sample]) -> list[float]:
     """The time of the selector's choice over the best time, wherever that choice was timed."""
-    chosen = ((rank(problem, gpu, "auto")[0][0].cost.kernel, times) for problem, times in samples)
+    chosen = ((rank(each.problem, gpu, "auto")[0][0].cost.kernel, each.times) for each in samples)
     return [times[kernel] / min(times.values()) for kernel, times in chosen if kernel in times]
+
+
+def rounded(launch: float, compute: float, memory: float) -> Fit:
+    """As the spec will hold it, since rounding afterwards would overturn close choices."""
+    return Fit(int(round(launch, -2)), round(compute, 2), round(memory, 2))
 
 
 def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
@@ -172,7 +184,7 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     costs: list[Cost] = []
     cycles: list[float] = []
     pairs = []
-    for problem, times in samples:
+    for problem, times, _ in samples:
         offered = {offer.cost.kernel: offer.cost for offer in rank(problem, gpu, "auto")[0]}
         for i, j in itertools.permutations(range(len(times)), 2):
             (faster, time), (slower, other) = ([*times.items()][each] for each in (i, j))
@@ -218,46 +230,58 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
             max_nfev=60,
             args=(ranking,),
         ).x
-    return {name: Fit(*numpy.ravel(found).tolist()) for name, found in fits(best).items()}
+    return {name: rounded(*numpy.ravel(found)) for name, found in fits(best).items()}
 
 
-def polished(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
-    """Nudge one constant at a time, while that makes the selector's own choices better.
+def penalties(gpu: GpuSpec, sample: Sample, costs: list[Cost]) -> Any:
+    """What choosing each candidate would lose. One that was not timed is taken to be slow."""
+    cycles = {kernel: time * gpu.gigahertz * 1e3 for kernel, time in sample.times.items()}
+    felt = {c.kernel: cycles[c.kernel] + c.host_cycles(gpu) for c in costs if c.kernel in cycles}
+    first = next(iter(cycles))
+    slower = numpy.log([felt.get(cost.kernel, 1.2 * felt[first]) / felt[first] for cost in costs])
+    over = numpy.array([cycles.get(cost.kernel, math.inf) / cycles[first] - 1.02 for cost in costs])
+    regressed = sample.is_pinned * (over > 0) * (50 + 400 * numpy.minimum(over, 0.1))
+    return slower + 20 * numpy.maximum(slower - 0.02, 0) + regressed
 
-    `fit` cannot see the candidates that were not timed, and only approximates a choice.
+
+def polished(gpu: GpuSpec, samples: list[Sample], steps: int = 1_000_000) -> dict[str, Fit]:
+    """Anneal each kernel's constants towards better choices, without straying far from `fit`'s.
+
+    That cannot see the candidates that were not timed, and only approximates a choice.
     """
-    rows = []
-    for problem, times in samples:
-        costs = [offer.cost for offer in rank(problem, gpu, "auto")[0]]
-        felt = {
-            c.kernel: times[c.kernel] * gpu.gigahertz * 1e3 + c.host_cycles(gpu)
-            for c in costs
-            if c.kernel in times
-        }
-        best, first = min(felt.values()), felt[next(iter(times))]
-        slower = numpy.log([felt.get(cost.kernel, 1.2 * first) / first for cost in costs])
-        rows.append((costs, slower + math.log(first / best) + 20 * numpy.maximum(slower - 0.02, 0)))
-    start = values = numpy.array(list(gpu.fits.values()), float).ravel()
-    for step in (0.2, 0.05, 0.1, 0.02) * 30:
-        nudges = numpy.c_[values * 0, numpy.eye(len(values)), -numpy.eye(len(values))]
-        tried = values[:, None] * numpy.exp(step * nudges)
-        columns = zip(gpu.fits, tried.reshape(len(gpu.fits), 3, -1), strict=True)
-        spec = replace(gpu, fits={name: Fit(*row) for name, row in columns})
-        total = 3 * (numpy.log(tried / start[:, None]) ** 2).sum(0)
-        for costs, losses in rows:
-            total += losses[numpy.argmin([c.cycles(spec) + c.host_cycles(gpu) for c in costs], 0)]
-        values = tried[:, total.argmin()]
-    return {
-        name: Fit(*row) for name, row in zip(gpu.fits, values.reshape(-1, 3).tolist(), strict=True)
-    }
+    cycles, lost = numpy.full((2, len(samples), len(FORWARD)), numpy.inf)
+    places = defaultdict(list)
+    for row, sample in enumerate(samples):
+        offers = rank(sample.problem, gpu, "auto")[0]
+        lost[row, : len(offers)] = penalties(gpu, sample, [offer.cost for offer in offers])
+        for column, (total, cost, _) in enumerate(offers):
+            cycles[row, column] = total
+            others = total - cost._replace(passes=()).cycles(gpu)
+            places[cost.key].append((row, column, cost.compute, cost.traffic, others))
+    tables = {key: numpy.array(places[key]).T for key in gpu.fits if key in places}
+    drifts, draw = dict.fromkeys(tables, numpy.zeros(3)), numpy.random.default_rng(0)
+
+    def moved(key: str, drift: Any) -> Fit:
+        return rounded(*gpu.fits[key] * numpy.exp(drift))
+
+    for step, key in enumerate(draw.choice(list(tables), steps)):
+        (rows, columns), (compute, traffic, others) = tables[key][:2].astype(int), tables[key][2:]
+        nudge = draw.normal(size=3) * draw.choice([0.02, 0.06, 0.15]) * (draw.random(3) < 0.6)
+        drift, tried = drifts[key] + nudge, cycles[rows]
+        before = lost[rows, tried.argmin(1)].sum() + 20 * drifts[key] @ drifts[key]
+        spec = replace(gpu, fits={key: moved(key, drift)})
+        tried[range(len(rows)), columns] = Cost(key, compute, traffic=traffic).cycles(spec) + others
+        after = lost[rows, tried.argmin(1)].sum() + 20 * drift @ drift
+        if after - before <= draw.exponential(5 * (1 - step / steps) ** 2):
+            cycles[rows], drifts[key] = tried, drift
+    return {**gpu.fits, **{key: moved(key, drift) for key, drift in drifts.items()}}
 
 
 def main(command: str, path: Path) -> None:
     if command == "fit":
         gpu, samples = read(path)
         for name, found in polished(replace(gpu, fits=fit(gpu, samples)), samples).items():
-            rounded = int(round(found.launch, -2)), round(found.compute, 2), round(found.memory, 2)
-            print(f'"{name}": Fit{rounded},')
+            print(f'"{name}": Fit({found.launch}, {found.compute:.2f}, {found.memory:.2f}),')
         return
     gpu = describe(torch.device("cuda", 0))
     with path.open("w") as file:

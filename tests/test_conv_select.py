@@ -1,5 +1,6 @@
 """The selector: how well it chooses, and what it takes to add a kernel."""
 
+import importlib
 import re
 import sys
 from dataclasses import replace
@@ -23,10 +24,22 @@ from voxkern.runtime.launch_plan import LaunchPlan
 WIDE = problem_of((8, 256, 64, 64), (256, 256, 3, 3), padding=1)
 
 
-def test_its_choices_are_near_the_fastest_in_the_published_times(monkeypatch):
+@pytest.fixture
+def costs(monkeypatch):
     monkeypatch.syspath_prepend(PACKAGE.parents[1] / "benchmarks")
-    import costs
+    return importlib.import_module("costs")
 
+
+def test_no_pinned_layer_gets_a_slower_kernel(costs):
+    gpu, samples = costs.read(costs.SAMPLES)
+    pinned = [sample for sample in samples if sample.is_pinned]
+    assert len(pinned) > 800
+    for problem, times, _ in pinned:
+        chosen = rank(problem, gpu, "auto")[0][0].cost.kernel
+        assert times[chosen] <= 1.02 * next(iter(times.values())), problem
+
+
+def test_its_choices_are_near_the_fastest_in_the_published_times(costs):
     gpu, samples = costs.read(costs.SAMPLES)
     losses = costs.losses(gpu, samples[::4])
     assert len(losses) > 0.97 * len(samples[::4])  # the rest chose a kernel that was not timed
@@ -110,6 +123,15 @@ def test_every_pass_of_a_grouped_layer_agrees_on_pytorchs_kernel(weight, regime)
     backward = backward_of(layer)
     passes = layer, backward.dgrad(layer.dtype), backward.wgrad(layer.weight, None)
     assert [cudnn.cost(each, H100).regime for each in passes] == [regime, regime, f"wgrad {regime}"]
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_depthwise_dgrad_is_priced_by_the_layout_of_the_layers_input(last):
+    layers = [problem_of((2, 8, 32, 32), (8, 1, 3, 3), last=x, groups=8) for x in (False, True)]
+    layer = layers[last]._replace(weight=layers[False].weight)
+    backward = backward_of(layer)._replace(gradient=layers[not last].output())
+    regime = cudnn.cost(backward.dgrad(layer.dtype), H100).regime
+    assert regime == ("grouped tuned" if last else "native")
 
 
 @pytest.mark.parametrize("inputs", [8, 16])

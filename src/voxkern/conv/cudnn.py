@@ -50,6 +50,8 @@ def _grouped_regime(problem: Problem | WgradProblem, inputs: int) -> str | None:
     has tuned ones for a few other small groups, and is tens of times slower on the rest.
     """
     params, last = problem.params, problem.input.looks_channels_last()
+    if isinstance(problem, Problem) and problem.is_dgrad:  # the layer's input is the result here
+        last = problem.is_channels_last
     is_depthwise = problem.weight.shape[1] == 1 and not problem.is_transposed
     if is_depthwise and not (last or problem.weight.looks_channels_last()):
         return "native"
@@ -66,7 +68,7 @@ def _regime(params: ConvParams, weight: TensorMeta) -> str:
     is_thin = min(in_channels, out_channels // params.groups) < 64
     is_oblong = size[-1] < size[0]
     if is_thin or is_oblong or max(params.dilation) > 1:
-        return "erratic"
+        return "thin 1x1" if is_thin and max(size) == 1 else "erratic"
     return "strided" if max(params.stride) > 1 else "1x1" * (max(size) == 1)
 
 

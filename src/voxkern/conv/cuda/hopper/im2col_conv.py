@@ -73,8 +73,9 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
-    taps = math.prod(problem.weight.shape[2:])
-    return Cost("im2col_conv", schedule(problem, gpu, None).cycles, "1x1" * (taps == 1))
+    is_1x1, is_strided = max(problem.weight.shape[2:]) == 1, max(problem.params.stride) > 1
+    regime = "1x1" if is_1x1 else "strided" * is_strided
+    return Cost("im2col_conv", schedule(problem, gpu, None).cycles, regime)
 
 
 @functools.lru_cache(maxsize=1)  # `cost` and `launches` both ask

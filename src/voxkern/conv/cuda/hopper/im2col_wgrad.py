@@ -66,7 +66,9 @@ def unsupported(problem: WgradProblem, gpu: GpuSpec) -> str | None:
 
 
 def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
-    return Cost("im2col_wgrad", schedule(problem, gpu, TILES).cycles)
+    stride = problem.params.stride
+    reads_once = max(stride) > 1 and stride == problem.weight.shape[2:]
+    return Cost("im2col_wgrad", schedule(problem, gpu, TILES).cycles, "patches" * reads_once)
 
 
 def schedule(
