@@ -65,7 +65,7 @@ def test_other_types_go_to_pytorch_unless_a_backend_is_forced(dtype):
 
 
 def test_hopper_says_why_it_cannot():
-    with voxkern.backend("hopper"), pytest.raises(RuntimeError, match=r"H100|16 bits"):
+    with voxkern.backend("hopper"), pytest.raises(RuntimeError, match=r"H100|allows TF32"):
         voxkern.conv3d(**call_with())
 
 

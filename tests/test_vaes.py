@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cogvideox
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
-from support import BF16, DEVICE, channels_last, randn
+from support import BF16, DEVICE, channels_last, preferring, randn
 from vaes import VARIANTS, randomized, run, tiny
 
 import voxkern
@@ -69,7 +69,8 @@ def test_in_bf16_a_family_is_as_accurate_as_stock(autocast, variant, op):
     stock, input = (stock, input.float()) if autocast else (stock.to(BF16), input)
     with torch.autocast(DEVICE, BF16, enabled=autocast):
         expected = run(stock, op, input)
-        result, calls = accelerated(stock, lambda model: run(model, op, input), "auto")
+        with preferring("halo_conv"):  # such thin, small layers would otherwise go to Triton
+            result, calls = accelerated(stock, lambda model: run(model, op, input), "auto")
     assert any(call.fused and call.backend == "hopper" for call in calls)
     assert result.dtype == expected.dtype
     assert accuracy.measure(result, truth).rms < 1.5 * accuracy.measure(expected, truth).rms
