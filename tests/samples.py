@@ -47,7 +47,9 @@ class Sample(NamedTuple):
         return [result.detach(), *torch.autograd.grad(result, leaves, result.detach())]
 
     def check(self, results, operands):
-        truths = self.run([operand.double() for operand in operands], backend="torch")
+        is_winograd = "algorithm" in getattr(self.op, "keywords", ())  # which takes only bf16
+        direct = partial(self.op, algorithm="direct") if is_winograd else None
+        truths = self.run([operand.double() for operand in operands], direct, "torch")
         for result, truth in zip(results, truths, strict=True):
             assert accuracy.measure(result, truth).is_within(accuracy.Error(2**-6, 2**-5))
 
@@ -84,6 +86,7 @@ SAMPLES = {
             "strided": conv(backend, 64, 128, stride=2),
             "upsampling": conv(backend, 16, 16, upsample=(1, 2, 2)),
             "fused": Sample(fused, 16, ((16, 16, 3, 3, 3),), backend),
+            "winograd": conv(backend, 16, 16, algorithm="winograd"),
             "depthwise": conv(backend, 16, 16, groups=16),
             "stem": conv(backend, 2, 16),
             "transposed": Sample(transposed, 16, ((16, 8, 2, 2, 2),), backend),

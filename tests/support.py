@@ -20,6 +20,7 @@ from voxkern.conv.arguments import parse_params
 from voxkern.conv.cost import Cost
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.problem import Problem
+from voxkern.fusion import convolution
 from voxkern.runtime.specs import SPECS, spec_for
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -53,6 +54,7 @@ def preferring(*kernels):
 
     def forget_plans():
         forward._cached_plan.cache_clear(), backward._cached_plan.cache_clear()
+        convolution._select.cache_clear(), convolution._best_offer.cache_clear()
 
     forget_plans()
     try:

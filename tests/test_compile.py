@@ -24,6 +24,7 @@ from voxkern.conv.cuda.hopper import (
     im2col_conv,
     im2col_transposed,
     im2col_wgrad,
+    winograd_products,
 )
 from voxkern.conv.cuda.hopper.halo_conv import TILES
 from voxkern.conv.cuda.hopper.halo_launch import tile_source
@@ -100,6 +101,11 @@ def test_hopper_weight_gradient_tile(kernel, tile):
 def test_im2col_tile(tile, variant):
     parked = parked_with_a_gain(tile) * (variant == "gain")
     assert_builds_cleanly(im2col_conv.tile_source(tile, VARIANTS[variant]), spilled_bytes=parked)
+
+
+@pytest.mark.parametrize("tile", winograd_products.TILES, ids=str)
+def test_winograd_tile(tile):
+    assert_builds_cleanly(winograd_products.tile_source(tile))
 
 
 @pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)

@@ -58,6 +58,7 @@ PROBLEMS = {
     "few": problem_of((8, 4, 96, 96, 96), (4, 4, 5, 5, 5), padding=2),
     "causal": CAUSAL._replace(earlier=EARLIER, residual=CAUSAL.input, activation=SILU),
 }
+PROBLEMS["winograd"] = PROBLEMS["causal"]._replace(algorithm="winograd")
 
 
 BACKWARD = {

@@ -176,6 +176,25 @@ def check_fused(
             )
 
 
+def check_algorithm(
+    algorithm: str, weight: Sequence[int], params: ConvParams, dtype: torch.dtype
+) -> None:
+    if algorithm == "direct":
+        return
+    if algorithm != "winograd":
+        raise ValueError(f"algorithm must be 'direct' or 'winograd', but got {algorithm!r}")
+    if dtype != torch.bfloat16:  # its error is about bf16's own
+        raise RuntimeError(f"algorithm='winograd' computes only in bfloat16, but got {dtype}")
+    if tuple(weight[-2:]) != (3, 3):
+        raise RuntimeError(
+            f"algorithm='winograd' needs a 3x3 filter, but weight has shape {tuple(weight)}"
+        )
+    steps = {"stride": params.stride, "dilation": params.dilation, "upsample": params.upsample}
+    for name, values in (*steps.items(), ("groups", (params.groups,))):
+        if max(values) > 1:
+            raise RuntimeError(f"algorithm='winograd' needs {name}=1, but got {name}={max(values)}")
+
+
 def working_dtype(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cast_weight: bool
 ) -> torch.dtype:

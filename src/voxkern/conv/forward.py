@@ -41,6 +41,7 @@ class Request(NamedTuple):
     # Only a norm that subtracts each channel's mean reads the result, so the bias's gradient is
     # exactly zero, and needs no pass over memory.
     bias_cancels: bool = False
+    algorithm: str = "direct"  # of the forward pass
 
 
 class Operands(NamedTuple):
@@ -152,6 +153,7 @@ def _problem(layouts: Sequence[Any], request: Request, tf32: bool = False) -> Pr
         activation=request.activation,
         joins_channels=request.joins_channels,
         grouping=request.grouping,
+        algorithm=request.algorithm,
     )
 
 
@@ -242,7 +244,7 @@ _FIELDS = {"spread": "in_dilation", "activation": "name"}
 
 
 @custom_op(
-    f"convolution({_SCHEMA}) -> Tensor",
+    f'convolution({_SCHEMA}, str algorithm="direct") -> Tensor',
     lambda operands, request: _fakes(operands, request)[0],
     **_FIELDS,
 )

@@ -134,6 +134,12 @@ class KernelOperands:
             residual=self.residual and self.residual.layout,
         )
 
+    @property
+    def scratch_bytes(self) -> int:
+        """What the copies take, with any of the output."""
+        is_in_place = self._output.is_dense(channels_last=True)
+        return self._plan.scratch_bytes + self._output.nbytes * (not is_in_place)
+
     def scratch(self, layout: TensorMeta) -> Buffer:
         return self._plan.scratch(layout)
 
@@ -157,7 +163,7 @@ class KernelOperands:
     def finish(
         self,
         kernel: str,
-        launch: Launch,
+        launch: Launch | LaunchPlan,
         *more: Buffer | None,
         fused: bool = True,
         writes_any_layout: bool = False,
@@ -176,7 +182,9 @@ class KernelOperands:
             written = plan.scratch(self.channels_last_output)
         others = (self._earlier, self.residual, self._gain, self._shift) if fused else ()
         operands = self._input, self.weight, self._bias, *others, *more
-        if splits > 1:
+        if isinstance(launch, LaunchPlan):
+            plan.include(launch, *operands, outputs=[written])
+        elif splits > 1:
             flat = TensorMeta.dense((1, self._output.numel), self._dtype, channels_last=False)
             add_split_k(plan, written.part(flat, 0), splits, launch, *operands)
         else:

@@ -7,6 +7,7 @@ from voxkern.conv import forward
 from voxkern.conv.arguments import (
     Padding,
     PaddingMode,
+    check_algorithm,
     check_fused,
     check_tensors,
     parse_params,
@@ -35,6 +36,7 @@ def conv2d(
     upsample: Sizes = 1,
     residual: Tensor | None = None,
     activation: ActivationArgument = None,
+    algorithm: str = "direct",
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, with the additions that `conv3d` describes."""
     check_tensors(2, input, weight, bias)
@@ -42,7 +44,7 @@ def conv2d(
         weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
     )
     operands = Operands(input, weight, bias, None, residual)
-    return _convolve(operands, params, parse_activation(activation), cast_weight)
+    return _convolve(operands, params, parse_activation(activation), cast_weight, algorithm)
 
 
 def conv3d(
@@ -60,6 +62,7 @@ def conv3d(
     upsample: Sizes = 1,
     residual: Tensor | None = None,
     activation: ActivationArgument = None,
+    algorithm: str = "direct",
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, with additions. They apply in this order:
 
@@ -70,13 +73,15 @@ def conv3d(
     cast_weight: accept a weight and bias of another floating type, and compute in the input's.
     residual: a tensor of the result's shape, to add to it.
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
+
+    algorithm: "direct", or "winograd" for a bf16 layer of 3x3 filters, which is faster if wide.
     """
     check_tensors(3, input, weight, bias)
     params = parse_params(
         weight.shape[2:], stride, padding, dilation, groups, padding_mode, upsample
     )
     operands = Operands(input, weight, bias, earlier, residual)
-    return _convolve(operands, params, parse_activation(activation), cast_weight)
+    return _convolve(operands, params, parse_activation(activation), cast_weight, algorithm)
 
 
 def conv_transpose2d(
@@ -114,7 +119,11 @@ def conv_transpose3d(
 
 
 def _convolve(
-    operands: Operands, params: ConvParams, activation: Activation, cast_weight: bool
+    operands: Operands,
+    params: ConvParams,
+    activation: Activation,
+    cast_weight: bool,
+    algorithm: str = "direct",
 ) -> Tensor:
     """Finish the checks, give an unbatched call its batch axis, and run it."""
     input, weight, bias, earlier, residual = operands
@@ -129,7 +138,11 @@ def _convolve(
         operands = Operands(input[None], weight, bias, earlier, residual)
 
     dtype, backend = working_dtype(input, weight, bias, cast_weight), current_backend()
-    request = forward.Request(params, activation, dtype, backend, routing.needs_gradient(*operands))
+    check_algorithm(algorithm, weight.shape, params, dtype)
+    needs_gradient = routing.needs_gradient(*operands)
+    request = forward.Request(
+        params, activation, dtype, backend, needs_gradient, algorithm=algorithm
+    )
     reason = routing.unsupported(*operands)
     if not reason and torch.compiler.is_compiling():
         reason = routing.unsupported_on(input.device, backend)

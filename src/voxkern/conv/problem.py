@@ -47,6 +47,7 @@ class Problem(NamedTuple):
     grouping: Grouping | None = None  # a kernel that can also returns these statistics, for a norm
     is_weight_rounded: bool = False  # to TF32, by the copy that has flipped it
     is_dgrad: bool = False  # it computes a layer's input gradient, from the output's
+    algorithm: str = "direct"  # or "winograd"
 
     @property
     def is_transposed(self) -> bool:

@@ -3,6 +3,7 @@
 An input gradient (dgrad) is a forward problem too: see `ConvParams.for_dgrad`.
 """
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -34,6 +35,7 @@ class Candidate(NamedTuple):
     module: str  # in this package, imported on first use: Triton and cuda-bindings may be missing
     flips_weight: bool = False  # it reads a transposed layer's weight as it is. Others get a copy.
     is_exact: bool = False  # it never multiplies in TF32, so no copy may round its weight
+    algorithm: str = "direct"
 
 
 FORWARD = (
@@ -47,6 +49,8 @@ FORWARD = (
     Candidate("triton", "portable.implicit_gemm_plan"),
     Candidate("triton", "portable.transposed_gemm_plan"),
     Candidate("triton", "portable.few_channels_plan", is_exact=True),
+    Candidate("hopper", "cuda.hopper.winograd_products", algorithm="winograd"),
+    Candidate("triton", "portable.winograd_gemm_plan", algorithm="winograd"),
     Candidate("torch", "cudnn", flips_weight=True),
     Candidate("torch", "cublas", flips_weight=True),
 )
@@ -89,7 +93,7 @@ def rank(
 ) -> tuple[list[Offer], list[str]]:
     """The offers of a backend's candidates, cheapest first, and why each other one made none."""
     offers, refusals = [], []
-    for candidate in FORWARD if isinstance(problem, Problem) else WGRAD:
+    for candidate in _candidates(problem):
         is_ours = candidate.backend != "torch"
         is_barred = is_ours and unsupported_gpu(gpu, candidate.backend)
         if is_barred or backend not in ("auto", candidate.backend):
@@ -100,6 +104,12 @@ def rank(
         elif is_ours:
             refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {offer}")
     return sorted(offers, key=lambda offer: offer.cycles), refusals
+
+
+def _candidates(problem: Problem | WgradProblem) -> Sequence[Candidate]:
+    if isinstance(problem, WgradProblem):
+        return WGRAD
+    return [candidate for candidate in FORWARD if candidate.algorithm == problem.algorithm]
 
 
 def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) -> Offer | str:

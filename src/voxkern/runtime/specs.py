@@ -167,6 +167,7 @@ SM90 = GpuSpec(
         ),
         "halo_wgrad": MainLoop(28, 1.7, stall_row=0.17, epilogue=3000, store=1 / 8, split_sums=400),
         "im2col_wgrad": MainLoop(tma_row=2.8, store=1 / 5, split_sums=380),
+        "winograd_products": MainLoop(33, store=0.02),
         "depthwise": MainLoop(28, instructions=3.4),
         "gemm": MainLoop(33, store=0.1, split_launch=4000, split_sums=400, instructions=16),
     },

@@ -30,6 +30,7 @@ def implicit_gemm(
     gain,  # this and the next two have a value for each out channel
     shift,
     scales,  # of folded filters
+    only_if,  # a flag that an earlier kernel sets, if this one is to run at all
     pixels,  # of one phase of the output, over the whole batch
     groups,
     group_out_channels,
@@ -59,6 +60,9 @@ def implicit_gemm(
 ):
     K: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * GROUP_IN_CHANNELS
     PHASES: tl.constexpr = UPSAMPLE[0] * UPSAMPLE[1] * UPSAMPLE[2]
+
+    if only_if is not None and tl.load(only_if) == 0:
+        return
 
     # Channel tiles vary fastest, then phases, so programs that run together share input in L2.
     program = tl.program_id(0).to(INDEX)

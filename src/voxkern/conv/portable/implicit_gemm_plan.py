@@ -113,9 +113,22 @@ def _programs(tile: GemmTile, problem: Problem) -> int:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:
     tile = tile or choose_tile(problem, gpu)
+    operands = KernelOperands("triton", problem, reads_vectors=has_vectors(problem))
+    scales = operands.scales and operands.scales.layout
+    gemm = launch(operands.problem, operands.weight.layout, tile, scales=scales)
+    return operands.finish(f"implicit_gemm {tile}", gemm, operands.scales, None)
+
+
+def launch(
+    problem: Problem,
+    weight: TensorMeta,
+    tile: GemmTile,
+    *,
+    scales: TensorMeta | None = None,
+    only_if: TensorMeta | None = None,
+) -> TritonLaunch:
+    """`problem` is 3D, and its operands need no more copies. `weight` is the repacked one."""
     output, vectors = problem.output(), has_vectors(problem)
-    operands = KernelOperands("triton", problem, reads_vectors=vectors)
-    problem, weight = operands.problem, operands.weight.layout
     input, earlier, params = problem.input, problem.earlier, problem.params
     out_channels, group_in_channels = problem.weight.shape[:2]
 
@@ -156,8 +169,6 @@ def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> La
     )
     bias = problem.bias and TensorMeta((out_channels,), (1,), problem.bias.dtype, aligned=False)
     gain, shift = (each and each._replace(aligned=False) for each in (problem.gain, problem.shift))
-    scales = operands.scales and operands.scales.layout
-    tensors = (output, input, weight, bias, earlier, problem.residual, gain, shift, scales)
+    tensors = output, input, weight, bias, earlier, problem.residual, gain, shift, scales, only_if
     programs = _programs(tile, problem)
-    launch = TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)
-    return operands.finish(f"implicit_gemm {tile}", launch, operands.scales)
+    return TritonLaunch(implicit_gemm, programs, tensors, arguments, tile.warps, tile.stages)

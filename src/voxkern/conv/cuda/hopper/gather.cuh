@@ -4,13 +4,6 @@
 #include "numbers.cuh"
 #include "sm90.cuh"
 
-constexpr int CLUSTER = 2;  // blocks that share the operand which is not gathered
-
-// Releases a stage that the producers of the whole cluster write to. Zero means no barrier.
-DEVICE void release_in_cluster(u32 empty) {
-  if (empty && lane_index() < CLUSTER) barrier_arrive_in_block(empty, lane_index());
-}
-
 struct Im2col {
   struct Slide {
     int stride, dilation, padding;

@@ -13,8 +13,6 @@ from voxkern.runtime.cuda.launch import fields
 from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.tensor_meta import TensorMeta
 
-CLUSTER = 2  # blocks that share the operand which is not gathered
-
 
 class Im2colArgument(ctypes.Structure):
     _fields_ = (

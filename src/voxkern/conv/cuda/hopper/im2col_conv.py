@@ -9,9 +9,10 @@ from typing import NamedTuple, Self
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
 from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
-from voxkern.conv.cuda.hopper.gather import CLUSTER, Im2col, Im2colArgument
+from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
 from voxkern.conv.cuda.hopper.launch import (
     BARRIER_BYTES,
+    CLUSTER,
     THREADS,
     ForwardArguments,
     forward_source,

@@ -10,8 +10,9 @@ from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
 from voxkern.conv.cuda.common.tile import WgmmaTile
 from voxkern.conv.cuda.hopper import im2col_conv
-from voxkern.conv.cuda.hopper.gather import CLUSTER, Im2col, Im2colArgument
+from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
 from voxkern.conv.cuda.hopper.im2col_conv import Im2colWork
+from voxkern.conv.cuda.hopper.launch import CLUSTER
 from voxkern.conv.cuda.hopper.phases import axes_of
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.problem import Problem

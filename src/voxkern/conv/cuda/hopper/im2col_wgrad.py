@@ -11,8 +11,8 @@ import torch
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common.limits import unsupported_size
 from voxkern.conv.cuda.common.tile import CONSUMERS
-from voxkern.conv.cuda.hopper.gather import CLUSTER, Im2col, Im2colArgument
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, THREADS, WgradArguments, source
+from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
+from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, CLUSTER, THREADS, WgradArguments, source
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
 from voxkern.conv.problem import WgradProblem, is_ready
 from voxkern.conv.split_k import SplitK, finish_wgrad, split_counts

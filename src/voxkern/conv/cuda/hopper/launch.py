@@ -16,6 +16,7 @@ from voxkern.runtime.specs import SM90
 
 THREADS = (CONSUMERS + 1) * 128
 BARRIER_BYTES = 24  # for each stage of a ring
+CLUSTER = 2  # blocks that share an operand, in the kernels that have clusters
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,13 @@
 #pragma once
 #include "sm90.cuh"
 
+constexpr int CLUSTER = 2;  // blocks that share an operand, in the kernels that have clusters
+
+// Releases a stage that the producers of the whole cluster write to. Zero means no barrier.
+DEVICE void release_in_cluster(u32 empty) {
+  if (empty && lane_index() < CLUSTER) barrier_arrive_in_block(empty, lane_index());
+}
+
 template <int STAGES, int STAGE_BYTES>
 struct Ring {
   static constexpr int DATA_BYTES = STAGES * STAGE_BYTES;
@@ -29,10 +36,12 @@ struct Ring {
   }
 
   // Sets up a kernel's only ring, which two tensors fill. All threads call this, then synchronize.
+  // The kernel may keep SPARE_BYTES for itself, between the stages and the barriers.
+  template <int SPARE_BYTES = 0>
   static DEVICE Ring open(int consumer_warps, const TensorMap& first, const TensorMap& second) {
     extern __shared__ __align__(1024) unsigned char shared[];
     const u32 data = __cvta_generic_to_shared(shared);
-    const Ring ring{data, data + DATA_BYTES};
+    const Ring ring{data, data + DATA_BYTES + SPARE_BYTES};
     if (threadIdx.x == 0) {
       tma_prefetch_map(first);
       tma_prefetch_map(second);

@@ -60,6 +60,11 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, in
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
 }
+DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c) : "memory");
+}
 // An im2col load: a run of pixels in the order of the output, each moved by one tap's offset (x, y, z).
 DEVICE void tma_gather(u32 to, const TensorMap& map, u32 barrier, int a, int b, int c, int d, int e, u16 x, u16 y, u16 z) {
   asm volatile(
@@ -77,6 +82,24 @@ DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, u32 barrier, int a, 
 DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                ::"l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e));
+}
+
+// Each store is a group of its own. The thread that issued it must also be the one to wait.
+DEVICE void tma_store(const TensorMap& map, u32 from, int a, int b, int c) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; cp.async.bulk.commit_group;"
+      ::"l"(&map), "r"(from), "r"(a), "r"(b), "r"(c) : "memory");
+}
+// Waits until all but this thread's latest PENDING stores have read their shared memory.
+template <int PENDING>
+DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8x8 matrices, from an accumulator's layout. Each lane gives the address of one row.
+DEVICE void store_matrices(u32 row, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }
 
 // Where TMA puts the 16 bytes that would lie at `address` if its rows were not swizzled.

@@ -1,0 +1,329 @@
+"""`algorithm="winograd"`: its accuracy, its guard on fp16's range, and its slabs."""
+
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+from support import (
+    BF16,
+    DEVICE,
+    F16,
+    H100,
+    OTHER_GPUS,
+    OUR_BACKENDS,
+    assert_identical,
+    channels_last,
+    problem_of,
+    pytorch_conv,
+    randn,
+    run_on,
+    scattered,
+)
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.conv import forward
+from voxkern.conv.cuda.hopper import winograd_products
+from voxkern.conv.portable import winograd_gemm_plan as winograd_gemm
+from voxkern.conv.select import select
+from voxkern.conv.winograd import plan as winograd
+from voxkern.runtime import launch_plan
+from voxkern.runtime.device import describe
+
+GPU = DEVICE == "cuda"
+CHANNELS = 128 if GPU else 32
+every_backend = pytest.mark.parametrize("backend", OUR_BACKENDS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    forward._cached_plan.cache_clear()
+    yield
+    forward._cached_plan.cache_clear()
+
+
+def run(backend, input, weight, bias=None, **options):
+    """The result, and whether it is Winograd's own and not the direct kernel's."""
+    allocated, allocate = [], launch_plan.allocate
+
+    def keep(layout, device):
+        allocated.append(allocate(layout, device))
+        return allocated[-1]
+
+    with (
+        mock.patch.object(launch_plan, "allocate", keep),
+        mock.patch.object(forward, "_note", wraps=forward._note) as note,
+    ):
+        result = run_on(backend, input, weight, bias, algorithm="winograd", **options)
+    plan = note.call_args[0][2]
+    assert plan.family == "winograd"
+    (flag,) = (buffers[-1] for launch, buffers in plan.steps if launch.name == "implicit_gemm")
+    return result, allocated[-1][flag.offset : flag.offset + 4].view(torch.int32).item() == 0
+
+
+def truth_of(*operands, **options):
+    def widen(value):
+        return value.double() if isinstance(value, torch.Tensor) else value
+
+    with torch.backends.cudnn.flags(enabled=False):
+        return pytorch_conv(*map(widen, operands), **{k: widen(v) for k, v in options.items()})
+
+
+def loss(result, truth):
+    """The error, over that of one rounding to bf16, which is the direct kernel's."""
+    scale = truth.abs().max()  # squares of the extremes would leave any range
+    errors = ((each.double() - truth) / scale for each in (result, truth.to(BF16)))
+    return (next(errors).norm() / next(errors).norm()).item()
+
+
+def layer(size=(3, 12, 16), images=1):
+    input = channels_last(randn(images, CHANNELS, *size, dtype=BF16))
+    return input, randn(CHANNELS, CHANNELS, *[3] * len(size), dtype=BF16)
+
+
+@every_backend
+@pytest.mark.parametrize("activated", [False, True])
+@pytest.mark.parametrize("size", [(3, 12, 16), (21, 18)])
+def test_its_error_is_at_most_half_more_than_the_direct_kernels(size, activated, backend):
+    input, weight = layer(size)
+    input = torch.nn.functional.silu(input) if activated else input
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert is_winograd
+    assert 1.1 < loss(result, truth_of(input, weight, padding=1)) < 1.5
+
+
+def random_call(draw):
+    rank, most = draw.choice([2, 3, 3]), 40 if GPU else 9
+    counts = [3, 8, 20, 24] + [64, 72, 136, 200, 256, 384] * GPU
+    inputs, outputs, depth = *draw.choices(counts, k=2), draw.choice([1, 2, 3, 3, 5])
+    size = [draw.randint(depth, depth + 2), draw.randint(3, most), draw.randint(3, most)][-rank:]
+    modes = draw.choices(["zeros", "zeros", "replicate", "reflect"], k=rank)
+    padding = [[min(draw.choice([0, 1, 1, 2]), n - 1) for _ in "ab"] for n in size]
+    options = {"padding": padding, "padding_mode": modes}
+    input = randn(draw.randint(1, 3), inputs, *size, dtype=BF16)
+    weight = randn(outputs, inputs, *(depth, 3, 3)[-rank:], dtype=BF16)
+    bias = randn(outputs, dtype=BF16) if draw.random() < 0.6 else None
+    if rank == 3 and draw.random() < 0.4:
+        options["earlier"] = torch.randn_like(input[:, :, : draw.randint(1, 2)])
+    if draw.random() < 0.4:
+        options["residual"] = torch.randn_like(truth_of(input, weight, **options), dtype=BF16)
+    options["activation"] = draw.choice([None, None, "silu"])
+
+    def laid_out(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return channels_last(value) if draw.random() < 0.5 else scattered(value, draw)
+
+    return (laid_out(input), laid_out(weight), bias), {k: laid_out(v) for k, v in options.items()}
+
+
+@every_backend
+@pytest.mark.seeds(40, cpu=8)
+def test_random_calls(seed, backend):
+    operands, options = random_call(random.Random(seed))
+    result, is_winograd = run(backend, *operands, **options)
+    # A plane that reads only padding has zero products, which the guard takes for an underflow.
+    assert is_winograd or max(options["padding"][0]) >= operands[1].shape[2]
+    assert accuracy.measure(result, truth_of(*operands, **options)).is_within(
+        accuracy.Error(2**-8, 2**-6)
+    )
+    assert result.stride() == run_on("triton", *operands, **options).stride()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tile"),
+    [
+        *(pytest.param(winograd_gemm, tile, marks=pytest.mark.gpu) for tile in winograd_gemm.TILES),
+        *(
+            pytest.param(winograd_products, tile, marks=pytest.mark.hopper)
+            for tile in winograd_products.TILES
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)).rpartition(".")[2],
+)
+@pytest.mark.usefixtures("guard_bands")
+def test_every_tile_on_ragged_rows_and_channels(kernel, tile):
+    shapes = (2, 136, 3, 45, 50), (584, 136, 3, 3, 3)
+    input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
+    problem = problem_of(*shapes, bias=False, padding=1)
+    (result,) = kernel.launches(problem, describe(input.device), tile)(input, weight, *[None] * 3)
+    assert 1.1 < loss(result, truth_of(input, weight, padding=1)) < 1.5
+
+
+@every_backend
+@pytest.mark.parametrize(("windows", "filters"), [(7, 136), (18, 128), (7, 128)])
+@pytest.mark.usefixtures("guard_bands")
+def test_slabs_give_the_same_result(windows, filters, backend, monkeypatch):
+    input, weight, bias = (
+        randn(*shape, dtype=BF16) for shape in ((2, 8, 12, 10), (136, 8, 3, 3), (136,))
+    )
+    options = {"padding": 1, "residual": randn(2, 136, 12, 10, dtype=BF16)}
+    whole, _ = run(backend, input, weight, bias, **options)
+    forward._cached_plan.cache_clear()
+    slab = {"windows": windows, "filters": filters}  # of 18 and 136
+    monkeypatch.setattr(winograd, "largest_slab", lambda whole, _: whole._replace(**slab))
+    result, is_winograd = run(backend, input, weight, bias, **options)
+    assert is_winograd
+    assert accuracy.measure(result, whole).is_within(accuracy.Error(1e-4, 2**-8))
+
+
+SCALES = [1e-15, 1e-4, 1, 1e6, 1e15] if GPU else [1e-15, 1e15]
+
+
+@every_backend
+@pytest.mark.parametrize("of_input", SCALES)
+@pytest.mark.parametrize("of_weight", SCALES)
+def test_any_scale_stays_with_winograd(of_input, of_weight, backend):
+    input, weight = layer((10, 12))
+    input, weight = input * of_input, weight * of_weight
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert is_winograd
+    assert loss(result, truth_of(input, weight, padding=1)) < 1.5
+
+
+@every_backend
+def test_filters_of_any_sizes_stay_with_winograd(backend):
+    input, weight = layer((16, 20))
+    weight *= torch.logspace(-15, 15, CHANNELS, device=DEVICE).view(-1, 1, 1, 1)
+    weight[3] = 0
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert is_winograd
+    assert not result[:, 3].any()
+    truth = truth_of(input, weight, padding=1)
+    assert max(loss(result[:, c], truth[:, c]) for c in range(CHANNELS) if c != 3) < 2
+
+
+@every_backend
+@pytest.mark.parametrize("factor", [30, 1e3, 1e6, 1e12] if GPU else [30, 1e12])
+@pytest.mark.parametrize("pixel", [0, 1])  # the sample has the first, and not the second
+def test_one_huge_pixel_spoils_no_other_window(pixel, factor, backend):
+    input, weight = layer((24, 24))
+    input[..., 0, pixel] *= factor
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert factor > 30 or is_winograd
+    assert loss(result[..., 4:], truth_of(input, weight, padding=1)[..., 4:]) < 1.5
+
+
+@every_backend
+@pytest.mark.parametrize("decades", [1, 3, 6, 12] if GPU else [1, 6])
+@pytest.mark.parametrize("weights", ["plain", "inverse", "diagonal"])
+def test_channels_of_very_different_sizes(weights, decades, backend):
+    input, weight = layer((16, 20))
+    sizes = torch.logspace(-decades, decades, CHANNELS, device=DEVICE).view(-1, 1, 1)
+    factors = {"plain": 1, "inverse": 1 / sizes}
+    weight *= factors.get(weights, torch.eye(CHANNELS, device=DEVICE)[..., None, None])
+    input *= sizes
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert decades > 1 or is_winograd
+    truth = truth_of(input, weight, padding=1)
+    each = truth.square().mean((0, 2, 3), keepdim=True).sqrt()  # so that every channel counts
+    errors = [((found.double() - truth) / each).norm() for found in (result, truth.to(BF16))]
+    assert errors[0] < 1.5 * errors[1]
+
+
+@every_backend
+@pytest.mark.parametrize("factor", [1e-3, 1e-5, 1e-8, 1e-20] if GPU else [1e-5])
+def test_a_faint_image_beside_a_bright_one(factor, backend):
+    input, weight = layer((12, 16), images=2)
+    input[1] *= factor
+    result, _ = run(backend, input, weight, padding=1)
+    assert loss(result[1], truth_of(input, weight, padding=1)[1]) < 1.5
+
+
+@every_backend
+@pytest.mark.parametrize("mean", [3, 100])
+def test_where_a_filter_cancels_a_mean_it_loses_less_than_the_inputs_own_rounding(mean, backend):
+    input, weight = randn(1, CHANNELS, 18, 18) + mean, layer((3, 3))[1]
+    weight[:, 1::2] = -weight[:, ::2]
+    result, is_winograd = run(backend, input.to(BF16), weight)
+    unrounded, truth = truth_of(input, weight), truth_of(input.to(BF16), weight)
+    assert is_winograd
+    assert accuracy.measure(result, truth).rms < accuracy.measure(truth, unrounded).rms
+
+
+@every_backend
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+@pytest.mark.parametrize("operand", [0, 1])
+def test_an_infinity_or_a_nan_reaches_the_outputs_that_it_would_have(operand, value, backend):
+    operands = layer((9, 10))
+    operands[operand][0, 5, -1, -1] = value
+    result, is_winograd = run(backend, *operands)
+    assert not is_winograd
+    assert_identical(result, run_on("triton", *operands))
+    assert not result.isfinite().all()
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("of_input", "of_weight"), [(1e36, 1), (1e-20, 1e-19), (1e-38, 1e30), (0, 1)]
+)
+def test_the_ends_of_the_range(of_input, of_weight, backend):
+    input, weight = layer((8, 8))
+    input, weight = input * of_input, weight * of_weight
+    result, direct = (
+        run(backend, input, weight)[0].double(),
+        run_on("triton", input, weight).double(),
+    )
+    assert (result - direct).abs().max() <= 2**-5 * direct.abs().max()
+
+
+def test_gradients_are_the_direct_layers():
+    operands = [each.requires_grad_() for each in layer((6, 6))]
+    gradient = randn(1, CHANNELS, 4, 4, dtype=BF16)
+    found = [
+        torch.autograd.grad(run_on("triton", *operands, algorithm=name), operands, gradient)
+        for name in ("direct", "winograd")
+    ]
+    assert_identical(*found)
+
+
+def test_a_compiled_call_keeps_its_algorithm():
+    def call(input, weight):
+        return voxkern.conv2d(input, weight, algorithm="winograd")
+
+    operands = layer((8, 8))
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    with voxkern.backend("triton"):
+        results = compiled(*operands), call(*operands), voxkern.conv2d(*operands)
+    assert torch.equal(*results[:2])
+    assert not torch.equal(*results[1:])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"algorithm": "fft"}, ValueError, "'direct' or 'winograd', but got 'fft'"),
+        ({"dtype": F16}, RuntimeError, "only in bfloat16, but got torch.float16"),
+        (
+            {"weight": (8, 8, 3, 5)},
+            RuntimeError,
+            r"3x3 filter, but weight has shape \(8, 8, 3, 5\)",
+        ),
+        ({"stride": (1, 2)}, RuntimeError, "needs stride=1, but got stride=2"),
+        ({"dilation": 2}, RuntimeError, "needs dilation=1"),
+        ({"upsample": 2}, RuntimeError, "needs upsample=1"),
+        ({"weight": (8, 4, 3, 3), "groups": 2}, RuntimeError, "needs groups=1"),
+    ],
+)
+def test_layers_that_it_cannot_take(change, error, message):
+    options = {"algorithm": "winograd", "dtype": BF16, "weight": (8, 8, 3, 3)} | change
+    dtype, weight = options.pop("dtype"), options.pop("weight")
+    with pytest.raises(error, match=message):
+        voxkern.conv2d(randn(1, 8, 9, 9, dtype=dtype), randn(*weight, dtype=dtype), **options)
+
+
+@pytest.mark.parametrize("gpu", [H100, *OTHER_GPUS], ids=lambda gpu: gpu.architecture)
+def test_it_is_chosen_only_when_asked_for_and_keeps_the_promise_on_scratch(gpu):
+    draw = random.Random(0)
+    for _ in range(12):
+        inputs, outputs = draw.choices([20, 96, 256, 1024, 4096], k=2)
+        size = draw.choice([(1, 720, 1280), (17, 128, 128), (5, 15, 26), (300, 4, 4)])
+        shapes = (draw.choice([1, 3]), inputs, *size), (outputs, inputs, 3, 3, 3)
+        problem = problem_of(*shapes, last=draw.random() < 0.5, padding=1)
+        assert "winograd" not in getattr(select(problem, gpu, "auto"), "kernel", "")
+        plan = select(problem._replace(algorithm="winograd"), gpu, "auto")
+        assert plan.family == "winograd"
+        copies = sum(each.nbytes for each in (*problem[:3], problem.output()))
+        assert plan.scratch_bytes <= copies + 256 * 2**20
