@@ -202,3 +202,19 @@ def test_bad_arguments(arguments, message):
     outcome = bench(*arguments)
     assert outcome.exit_code == 2
     assert message in outcome.output
+
+
+def test_winograd_is_one_more_contender_on_forward_convolutions(tmp_path):
+    row = {"op": "conv2d", "input": [1, 8, 6, 9], "weight": [16, 8, 3, 3]}
+    rows = [row, row | {"stride": 2}, row | {"backward": True}]
+    (tmp_path / "cases.json").write_text(json.dumps(rows))
+    path = tmp_path / "run.json"
+    options = "--backend", "triton", "--winograd", "--rounds", 1, "--json", path
+    assert bench("--cases", tmp_path / "cases.json", *options).exit_code == 0
+    plain, strided, backward = read_run(path).measurements
+    direct, winograd = plain.results[:2]
+    assert (winograd.contender, winograd.status) == ("voxkern triton winograd", "right")
+    assert plain.case.flops_on(direct.kernel) == 2 * 4 * 7 * 9 * 16 * 8
+    assert plain.case.flops_on(winograd.kernel) == 2 * 2 * 36 * 16 * 8  # two windows
+    assert strided.results[1].status == "refused"
+    assert "winograd" not in " ".join(result.contender for result in backward.results)

@@ -70,6 +70,9 @@ def bench(
     backends: Annotated[
         Names, _who("--backend", f"Ours: {', '.join(BACKENDS)}.", "auto; with no GPU, triton")
     ] = None,
+    winograd: Annotated[
+        bool, _who("--winograd", 'Also ours with algorithm="winograd", on forward convolutions.')
+    ] = False,
     compiled: Annotated[
         bool | None, _who("--compile/--no-compile", "torch.compile, for ops.", "all but convs")
     ] = None,
@@ -95,8 +98,10 @@ def bench(
         _check_positive(rounds=rounds, seconds=seconds, timeout=timeout)
         timed = torch.cuda.is_available()
         ours = choices("backend", backends, BACKENDS) or ["auto" if timed else "triton"]
+        algorithms = ["direct", *["winograd"] * winograd]
+        built_in = [Contender.ours(name, each) for each in algorithms for name in ours]
         rules = Rules(
-            [*selection.user_kernels(contenders), *map(Contender.ours, ours)],
+            [*selection.user_kernels(contenders), *built_in],
             [MODES[name] for name in choices("mode", modes, MODES)] or MODEL_PEERS,
             compiled,
             baseline,

@@ -100,9 +100,10 @@ class Limits:
         """Tensor cores multiply TF32 at half the rate."""
         return self.matmul_flops_per_s / (2 if case.dtype == "float32" else 1)
 
-    def floor_ms(self, case: Case) -> float:
+    def floor_ms(self, case: Case, kernel: str = "") -> float:
         """The longer of the times for the bytes at a copy's rate and the FLOPs at cuBLAS's."""
-        return 1e3 * max(case.bytes / self.copy_bytes_per_s, case.flops / self.flops_per_s(case))
+        computing = case.flops_on(kernel) / self.flops_per_s(case)
+        return 1e3 * max(case.bytes / self.copy_bytes_per_s, computing)
 
 
 @dataclass(frozen=True)

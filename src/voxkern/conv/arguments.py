@@ -18,6 +18,7 @@ from voxkern.runtime.arguments import (
     is_plain,
     per_axis,
 )
+from voxkern.runtime.backend import Refusal
 
 Padding = int | str | Sequence[int | Sequence[int]]
 PaddingMode = str | Sequence[str]
@@ -184,15 +185,15 @@ def check_algorithm(
     if algorithm != "winograd":
         raise ValueError(f"algorithm must be 'direct' or 'winograd', but got {algorithm!r}")
     if dtype != torch.bfloat16:  # its error is about bf16's own
-        raise RuntimeError(f"algorithm='winograd' computes only in bfloat16, but got {dtype}")
+        raise Refusal(f"algorithm='winograd' computes only in bfloat16, but got {dtype}")
     if tuple(weight[-2:]) != (3, 3):
-        raise RuntimeError(
+        raise Refusal(
             f"algorithm='winograd' needs a 3x3 filter, but weight has shape {tuple(weight)}"
         )
     steps = {"stride": params.stride, "dilation": params.dilation, "upsample": params.upsample}
     for name, values in (*steps.items(), ("groups", (params.groups,))):
         if max(values) > 1:
-            raise RuntimeError(f"algorithm='winograd' needs {name}=1, but got {name}={max(values)}")
+            raise Refusal(f"algorithm='winograd' needs {name}=1, but got {name}={max(values)}")
 
 
 def working_dtype(

@@ -48,7 +48,7 @@ class Fallback:
 
 
 class Refusal(RuntimeError):
-    """A forced backend cannot run a valid call."""
+    """A forced backend or algorithm cannot run a valid call."""
 
 
 def fall_back(backend_name: str, reason: str) -> Fallback:

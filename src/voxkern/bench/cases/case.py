@@ -63,6 +63,10 @@ class Case(ABC):
         """The FLOPs that tensor cores can do: zero for all ops but convolutions."""
         return 0
 
+    def flops_on(self, kernel: str) -> int:
+        """The FLOPs that a kernel, as `explain` names it, really does."""
+        return self.flops
+
     @property
     @abstractmethod
     def bytes(self) -> int:

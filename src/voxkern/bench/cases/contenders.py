@@ -14,10 +14,12 @@ class Contender:
     compiled: bool = False
     graphs: bool = False  # compiled with `mode="reduce-overhead"`
     contiguous: bool = False  # its operands are made contiguous, whatever the case's layout
+    algorithm: str = "direct"  # of our convolutions
 
     @classmethod
-    def ours(cls, backend: str) -> "Contender":
-        return cls(f"voxkern {backend}", backend)
+    def ours(cls, backend: str, algorithm: str = "direct") -> "Contender":
+        name = f"voxkern {backend} {algorithm}".removesuffix(" direct")
+        return cls(name, backend, algorithm=algorithm)
 
 
 PYTORCH = Contender("pytorch default")

@@ -17,6 +17,7 @@ from voxkern.bench.cases.contenders import Contender
 from voxkern.bench.parsing import Int
 from voxkern.conv import arguments as conv_arguments
 from voxkern.conv.params import ConvParams, output_shape
+from voxkern.runtime.tensor_meta import ceil_div
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Convolution(Case):
     def flops(self) -> int:
         met = math.prod(self.input if self._transposed else self.output)
         return 2 * met * math.prod(self.weight[1:])
+
+    def flops_on(self, kernel: str) -> int:
+        """Winograd multiplies 36 points for each 4x4 outputs, and not 9 taps for each one."""
+        if not kernel.startswith("winograd"):
+            return self.flops
+        windows = math.prod(self.output[:-2]) * math.prod(ceil_div(n, 4) for n in self.output[-2:])
+        return 2 * 36 * windows * math.prod(self.weight[1:-2])
 
     @property
     def bytes(self) -> int:
@@ -83,8 +91,13 @@ class Convolution(Case):
     def call(self, op: Function, /, *tensors: Any) -> Any:
         return op(tensors[0], tensors[1], tensors[2] if tensors[2:] else None, *self._geometry)
 
-    def ours(self, *tensors: Any) -> Any:
-        op = getattr(voxkern, self.op)
+    def function(self, contender: Contender) -> Function:
+        if contender.algorithm == "direct":
+            return super().function(contender)
+        return functools.partial(self.ours, algorithm=contender.algorithm)
+
+    def ours(self, *tensors: Any, **options: str) -> Any:
+        op = functools.partial(getattr(voxkern, self.op), **options)
         if self.weight_dtype is None:
             return self.call(op, *tensors)
         if self._transposed:  # these ops have no `cast_weight`

@@ -50,6 +50,18 @@ _DENSE = (
     _layer("sdvae 2d", (1, 512, 256, 256), 512),
 )
 
+_WINOGRAD = (
+    _layer("hunyuan", (1, 256, 19, 128, 128), 256, causal=True),
+    _layer("wan", (1, 384, 6, 120, 208), 384, causal=True),
+    _layer("hunyuan", (1, 512, 11, 64, 64), 512, causal=True),
+    _layer("wan 2.2", (1, 1024, 6, 60, 104), 1024, causal=True),
+    _layer("wan", (1, 96, 10, 480, 832), 96, causal=True),
+    _layer("hunyuan", (1, 128, 19, 256, 256), 128, causal=True),
+    _layer("wan", (1, 192, 10, 240, 416), 192, causal=True),
+    _layer("sdvae 2d", (1, 256, 512, 512), 256),
+    _layer("sdvae 2d", (1, 512, 256, 256), 512),
+)
+
 _ENDS = (
     _layer("nnunet stem", (2, 1, 128, 128, 128), 32),
     _layer("wan stem", (1, 3, 6, 480, 832), 96, causal=True),
@@ -224,6 +236,7 @@ _GGML_3D = tuple(
 SUITES: dict[str, Sequence[AnyCase]] = {
     "conv-dense": _DENSE,
     "conv-contiguous": tuple(replace(case, layout="contiguous", bias=True) for case in _DENSE),
+    "conv-winograd": _WINOGRAD,
     "conv-ends": _ENDS,
     "conv-small": _SMALL,
     "conv-backward": _backward(*(case for case in _DENSE if case.name.startswith(("nn", "r3d")))),

@@ -12,7 +12,7 @@ import torch
 from voxkern.bench.cases import contenders as builtin
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import PYTORCH, SHIPPED, Contender
-from voxkern.bench.cases.rows import AnyCase
+from voxkern.bench.cases.rows import AnyCase, is_backward
 from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.sampling import LONG_MS, Budget, sample
@@ -36,14 +36,18 @@ class Rules:
     timeout_s: float = TIMEOUT_S  # for each request to a user kernel
 
     def lineup(self, case: AnyCase, timed: bool) -> list[Contender]:
+        has_algorithms = case.op in ("conv2d", "conv3d") and not is_backward(case)
+        contenders = [
+            each for each in self.contenders if has_algorithms or each.algorithm == "direct"
+        ]
         if not isinstance(case, Case):
-            ours = [contender for contender in self.contenders if not contender.is_user_kernel]
+            ours = [contender for contender in contenders if not contender.is_user_kernel]
             return list(dict.fromkeys([*ours, SHIPPED, *(self.model_peers if timed else ())]))
         peers = list(case.peers) if timed else [PYTORCH]
         if self.compiled is not None:
             compiled = builtin.COMPILED_BENCHMARK if case.flops else builtin.COMPILED
             peers = [peer for peer in peers if not peer.compiled] + [compiled] * self.compiled
-        return [*self.contenders, *peers]
+        return [*contenders, *peers]
 
 
 class _StartOver(Exception):

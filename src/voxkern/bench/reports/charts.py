@@ -67,8 +67,8 @@ def rooflines(run: Run) -> Iterator[Scatter]:
                 continue
             ms, name = result.median_ms, "baseline" if result is best else result.contender
             label = f"{words.title(case)}: {result.contender}, {words.milliseconds(ms)} ms"
-            if case.flops:
-                place = case.flops / case.bytes, case.flops / ms / 1e9
+            if flops := case.flops_on(result.kernel):
+                place = flops / case.bytes, flops / ms / 1e9
                 computing.append(Point(*place, name, result is best, label))
                 if run.limits:
                     precision = "TF32" if case.dtype == "float32" else "16-bit"

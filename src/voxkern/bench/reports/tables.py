@@ -42,7 +42,9 @@ def _timed(found: Measurement, result: Result, limits: Limits) -> dict[str, str]
     case, ms = found.case, result.median_ms if result.samples_ms else None
     measured, is_op = found.ratio(result), isinstance(case, Case)
     ratio, interval, _ = words.ratio_cells(measured) if measured else ("", "", "")
-    flops, moved = (case.flops / ms, case.bytes / ms) if ms and isinstance(case, Case) else (0, 0)
+    flops = moved = 0.0
+    if ms and isinstance(case, Case):
+        flops, moved = case.flops_on(result.kernel) / ms, case.bytes / ms
     shares = words.rate_shares(case, result, limits)
     return {
         "device ms" if is_op else "wall ms": words.milliseconds(ms) if ms else "",

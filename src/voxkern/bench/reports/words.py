@@ -63,8 +63,9 @@ def rate_shares(case: AnyCase, result: Result, limits: Limits | None) -> dict[st
     """By heading, an op's speed relative to cuBLAS if compute-bound, or to a copy if not."""
     shares: dict[str, float | None] = dict.fromkeys(_RATES)
     if limits and result.samples_ms and isinstance(case, Case):
-        memory_bound = case.bytes / limits.copy_bytes_per_s > case.flops / limits.flops_per_s(case)
-        shares[_RATES[memory_bound]] = limits.floor_ms(case) / result.median_ms
+        computing = case.flops_on(result.kernel) / limits.flops_per_s(case)
+        memory_bound = case.bytes / limits.copy_bytes_per_s > computing
+        shares[_RATES[memory_bound]] = limits.floor_ms(case, result.kernel) / result.median_ms
     return shares
 
 
