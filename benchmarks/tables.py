@@ -212,14 +212,32 @@ def dense() -> Rows:
         "`triton` ratio": lambda found: f"{ratio(found, triton):.2f}",
         "Contiguous ratio": lambda found: ratio_cell(case("conv-contiguous", found.case.name)),
     }
-    if not any(map(interval_cell, cases)):
-        del columns["99% interval"]
     means = {
         "Ratio": mean_ratio(cases),
         "`triton` ratio": mean_ratio(cases, triton),
         "Contiguous ratio": mean_ratio(suite("conv-contiguous")),
     }
     return listing(cases, columns, **means)
+
+
+def winograd() -> Rows:
+    cases, ours = suite("conv-winograd"), f"{AUTO} winograd"
+    columns = NAMED | {
+        "Best": best_cell,
+        "Direct": ms(),
+        "Winograd": ms(ours),
+        "Ratio": lambda found: f"{ratio(found, ours):.2f}",
+        "Over direct": lambda found: f"{ratio(found, ours) / ratio(found):.2f}",
+        "Error over direct's": lambda found: f"{error_ratio(found, ours):.2f}",
+    }
+    return listing(cases, columns)
+
+
+def error_ratio(found: Measurement, contender: str) -> float:
+    own, first = result(found, contender).rms_error, result(found).rms_error
+    assert own
+    assert first
+    return own / first
 
 
 def both_passes(suite_name: str) -> Rows:
@@ -420,6 +438,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "memory-and-error": memory_and_error,
     "dense": dense,
     "conv-small": lambda: versus(suite("conv-small")),
+    "winograd": winograd,
     "gradients": gradients,
     **{each: partial(both_passes, each) for each in ("conv-cliffs", "conv-varied")},
     "patches": patches,

@@ -210,7 +210,7 @@ def test_one_huge_pixel_spoils_no_other_window(pixel, factor, backend):
 @pytest.mark.parametrize("decades", [1, 3, 6, 12] if GPU else [1, 6])
 @pytest.mark.parametrize("weights", ["plain", "inverse", "diagonal"])
 def test_channels_of_very_different_sizes(weights, decades, backend):
-    input, weight = layer((16, 20))
+    input, weight = layer((64, 80) if GPU else (16, 20))  # two channels may carry the whole error
     sizes = torch.logspace(-decades, decades, CHANNELS, device=DEVICE).view(-1, 1, 1)
     factors = {"plain": 1, "inverse": 1 / sizes}
     weight *= factors.get(weights, torch.eye(CHANNELS, device=DEVICE)[..., None, None])
