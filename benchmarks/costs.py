@@ -21,6 +21,9 @@ import torch
 from scipy.optimize import least_squares
 
 import voxkern
+from voxkern.bench.cases.convolutions import Convolution
+from voxkern.bench.cases.rows import is_backward
+from voxkern.bench.cases.suites import SUITES
 from voxkern.bench.measure import timer
 from voxkern.conv import cublas, forward, reference
 from voxkern.conv.arguments import parse_params
@@ -84,9 +87,25 @@ def random_problems(draw: random.Random) -> Iterator[AnyProblem]:
         side = max(round((pixels / images) ** (1 / rank) / 4), 1) * 4
         input = TensorMeta.dense((images, inputs, *[side] * rank), dtype, channels_last=last)
         layer = Problem(input, weight, bias, params, dtype, tf32)
-        backward = Backward(layer.output(), input, weight, params, (), tf32)
-        dgrad = backward.dgrad(dtype)._replace(is_dgrad=False)  # `runner` makes a transposed call
-        yield from (layer, dgrad, backward.wgrad(weight, None))
+        yield from (layer, *gradients_of(layer))
+
+
+def gradients_of(layer: Problem) -> tuple[Problem, WgradProblem]:
+    backward = Backward(layer.output(), layer.input, layer.weight, layer.params, (), layer.tf32)
+    dgrad = backward.dgrad(layer.dtype)._replace(is_dgrad=False)  # `runner` makes a transposed call
+    return dgrad, backward.wgrad(layer.weight, None)
+
+
+def suite_problems() -> Iterator[AnyProblem]:
+    for case in itertools.chain(*SUITES.values()):
+        if isinstance(case, Convolution):
+            dtype, last = case.torch_dtype, case.layout == "channels_last"
+            input = TensorMeta.dense(case.input, dtype, channels_last=last)
+            stored = getattr(torch, case.weight_dtype or case.dtype)
+            weight = TensorMeta.dense(case.weight, stored, channels_last=last)
+            bias = TensorMeta(case.output[1:2], (1,), dtype) if case.bias else None
+            layer = Problem(input, weight, bias, case.params, dtype, dtype == torch.float32)
+            yield from gradients_of(layer) if is_backward(case) else [layer]
 
 
 def runner(problem: AnyProblem, offer: Offer) -> Callable[[], torch.Tensor]:
@@ -286,10 +305,11 @@ def main(command: str, path: Path) -> None:
     gpu = describe(torch.device("cuda", 0))
     with path.open("w") as file:
         print(json.dumps(gpu.architecture), file=file)
-        for problem in (
-            each for seed in range(120) for each in random_problems(random.Random(seed))
-        ):
-            print(line(timed(problem, rank(problem, gpu, "auto")[0])), file=file, flush=True)
+        drawn = (each for seed in range(120) for each in random_problems(random.Random(seed)))
+        are_pinned = dict.fromkeys(drawn, False) | dict.fromkeys(suite_problems(), True)
+        for problem, is_pinned in are_pinned.items():
+            sample = timed(problem, rank(problem, gpu, "auto")[0])._replace(is_pinned=is_pinned)
+            print(line(sample), file=file, flush=True)
 
 
 if __name__ == "__main__":

@@ -98,8 +98,9 @@ def bench(
         _check_positive(rounds=rounds, seconds=seconds, timeout=timeout)
         timed = torch.cuda.is_available()
         ours = choices("backend", backends, BACKENDS) or ["auto" if timed else "triton"]
-        algorithms = ["direct", *["winograd"] * winograd]
-        built_in = [Contender.ours(name, each) for each in algorithms for name in ours]
+        built_in = [Contender.ours(name) for name in ours]
+        if winograd:
+            built_in += [Contender.ours(name, "winograd") for name in ours if name != "torch"]
         rules = Rules(
             [*selection.user_kernels(contenders), *built_in],
             [MODES[name] for name in choices("mode", modes, MODES)] or MODEL_PEERS,

@@ -51,7 +51,8 @@ def restore(model: Model) -> Model:
 def _modules_of(model: object) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
-    modules = list(model.modules()) if "_modules" in vars(model) else [model]  # see `_Mark`
+    is_whole = internals.has_submodule_table(model)  # see `_Mark`
+    modules = list(model.modules()) if is_whole else [model]
     for migrate in MIGRATIONS:
         for module in modules:
             migrate(module)
@@ -117,5 +118,5 @@ def _needs_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bo
     return (
         any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
         or any(parameter.requires_grad for parameter in module.parameters())
-        or getattr(module, "_is_replica", False)
+        or internals.is_replica(module)
     )

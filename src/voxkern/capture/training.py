@@ -72,7 +72,7 @@ def _unsupported(model: nn.Module, args: Any, kwargs: dict[str, Any], given: lis
         return "several of its tensors have metadata, or one within a list"
     if outermost.has_compiled_part(model):
         return "a part of it is compiled"
-    if getattr(model, "_is_replica", False):
+    if internals.is_replica(model):
         return "it is a replica of DataParallel's, which lives for one call"
     if internals.has_global_module_hooks() and list(model.children()):
         with trace.recording.unhooked():

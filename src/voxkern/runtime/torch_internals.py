@@ -127,6 +127,16 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return bool(module._compiled_call_impl) or "_orig_mod" in module._modules
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether `DataParallel` has made this copy."""
+    return getattr(module, "_is_replica", False)
+
+
+def has_submodule_table(module: torch.nn.Module) -> bool:
+    """False while a module is still being unpickled or copied."""
+    return "_modules" in vars(module)
+
+
 def synchronize_functions() -> list[tuple[object, str]]:
     """Where to patch `synchronize`. A program may hold its own reference to the public function."""
     return [(torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice")]

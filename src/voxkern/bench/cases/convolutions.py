@@ -74,7 +74,7 @@ class Convolution(Case):
 
     @functools.cached_property
     def output(self) -> Sizes:
-        return output_shape(self.input, self.weight, None, self._params)
+        return output_shape(self.input, self.weight, None, self.params)
 
     def _validate_own(self) -> None:
         rank = 3 if self.op.endswith("3d") else 2
@@ -123,7 +123,7 @@ class Convolution(Case):
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         bias = tensors[2] if self.bias else None
-        return [exact.convolve(tensors[0], tensors[1], bias, self._params)]
+        return [exact.convolve(tensors[0], tensors[1], bias, self.params)]
 
     @property
     def _transposed(self) -> bool:
@@ -137,7 +137,7 @@ class Convolution(Case):
         return self.stride, self.padding, self.dilation, self.groups
 
     @property
-    def _params(self) -> ConvParams:
+    def params(self) -> ConvParams:
         names = "stride", "padding", "dilation", "groups", *["output_padding"] * self._transposed
         geometry = {name: getattr(self, name) for name in names}
         if self._transposed:
@@ -175,7 +175,7 @@ class ConvolutionGradients(Convolution):
 
     def truth(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         input, weight, gradient = (tensor.detach() for tensor in tensors)
-        return exact.gradients(gradient, input, weight, self._params)
+        return exact.gradients(gradient, input, weight, self.params)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 Powers of two bring each filter's largest weight, and the largest of a sample of the input, to a
 fixed size. Nothing rests on the sample being fair, since every product is checked afterwards. An
 overflow, or an infinity or NaN of the user's, arrives there as one. Underflow moves a product by a
-bounded amount, so it matters only if all 36 are small. After either, the direct kernel runs the
-layer again.
+bounded amount, so it matters only if all 36 are small. Outputs that are far smaller than their
+products would be mostly rounding error. After any of these, the direct kernel runs the layer again.
 """
 
 import triton
@@ -17,28 +17,37 @@ PRODUCT_SCALE = tl.constexpr(2.0**-20)  # from a GEMM's sums to fp16. Products a
 # The least sum of a window's 36 products, which is about 2^-13 of the usual one. Underflow then
 # costs under 2^-11 of an output.
 _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
+# The most for a window's sum of products over its sum of outputs. That is about 2 on Gaussian data,
+# and the error grows in proportion.
+_MOST_CANCELLATION = tl.constexpr(8.0)
 _SAMPLE_PIXELS, _SAMPLE_CHANNELS = tl.constexpr(128), tl.constexpr(32)
+_SAMPLE_STEPS = tl.constexpr((56144, 48097, 41203, 35298))  # in 2^-16 of each axis: no two align
 
 
 @triton.jit
-def has_failed(product_sum, filter_scale, scale):
-    """From the sum of 36 absolute products, and the factor that gives them their true size."""
+def has_failed(product_sum, output_sum, outputs, filter_scale, scale):
+    """For a tile of windows and channels, each with the sums of its 36 absolute products and of its
+    `outputs` absolute outputs. `scale` gives those their true size.
+
+    Cancellation is judged over the whole tile, as one flat window's outputs may vanish by chance.
+    """
+    excess = (product_sum * outputs / 16 - output_sum * _MOST_CANCELLATION) * scale
     is_large_enough = (product_sum >= _LEAST_PRODUCTS) & (scale > 0) | (filter_scale == 0)
-    return ~(is_large_enough & (product_sum < float("inf")) & (scale < float("inf")))
+    is_in_range = is_large_enough & (product_sum < float("inf")) & (scale < float("inf"))
+    excess = tl.where(outputs > 0, tl.where(is_in_range, excess, float("inf")), 0.0)
+    return ~(tl.sum(excess) <= 0)
 
 
 @triton.jit
 def largest_sampled(input, shape, strides, CHANNELS: tl.constexpr):
-    """The largest `magnitude` of some pixels, which the golden ratio spreads over all axes."""
+    """The largest `magnitude` of some pixels, which are spread evenly along every axis."""
     index = tl.arange(0, _SAMPLE_PIXELS).to(tl.int64)[:, None]
-    pixels = tl.cast(shape[0], tl.int64) * shape[1] * shape[2] * shape[3]
-    pixel = (index * 40503 % 65536 * pixels) >> 16
     channel = (index * _SAMPLE_CHANNELS + tl.arange(0, _SAMPLE_CHANNELS)[None, :]) % CHANNELS
     at = channel * strides[1]
-    for axis in tl.static_range(3, 0, -1):
-        at += pixel % shape[axis] * strides[1 + axis]
-        pixel //= shape[axis]
-    return tl.max(magnitude(tl.load(input + (pixel * strides[0] + at))))
+    for axis in tl.static_range(4):
+        position = (index * _SAMPLE_STEPS[axis] % 65536 * shape[axis]) >> 16
+        at += position * strides[axis + (axis > 0)]
+    return tl.max(magnitude(tl.load(input + at)))
 
 
 @triton.jit

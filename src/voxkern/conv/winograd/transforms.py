@@ -175,24 +175,26 @@ def transform_output(
 
     filter_scale = tl.load(filter_scales + channel, exists, 0.0)
     scale = filter_scale * (tl.load(input_scales + 1) * (1 / PRODUCT_SCALE))
-    fails = exists & has_failed(product_sum, filter_scale, scale)
-    tl.store(failed, 1, tl.max(fails.to(tl.int32)) > 0)
     offset = 0.0
     if bias is not None:
         offset = tl.load(bias + channel, exists).to(tl.float32)
     image, plane, top, left = _locate(row, first_window, windows, grid)
     corner = ((image * out_size[0] + plane) * out_size[1] + top) * out_size[2] + left
+    output_sum, outputs = 0.0, 0.0
     for j in tl.static_range(4):
         column = output_pixels(column_of(lines, j))
         for i in tl.static_range(4):
             at = (corner + i * tl.cast(out_size[2], INDEX) + j) * OUT_CHANNELS + channel
             inside = exists & (top + i < out_size[1]) & (left + j < out_size[2])
+            output_sum += tl.where(inside, tl.abs(column[i]), 0.0)
+            outputs += inside.to(tl.float32)
             value = column[i] * scale + offset
             if residual is not None:
                 value += tl.load(residual + at, inside).to(tl.float32)
             tl.store(
                 output + at, activate(value, slope, ACTIVATION).to(output.dtype.element_ty), inside
             )
+    tl.store(failed, 1, has_failed(product_sum, output_sum, outputs, filter_scale, scale))
 
 
 @triton.jit
