@@ -17,7 +17,7 @@ PRODUCT_SCALE = tl.constexpr(2.0**-20)  # from a GEMM's sums to fp16. Products a
 # The least sum of a window's 36 products, which is about 2^-13 of the usual one. Underflow then
 # costs under 2^-11 of an output.
 _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
-# The most for a window's sum of products over its sum of outputs. That is about 2 on Gaussian data,
+# The most for a window's sum of products over its sum of outputs. That is about 3 on Gaussian data,
 # and the error grows in proportion.
 _MOST_CANCELLATION = tl.constexpr(8.0)
 _SAMPLE_PIXELS, _SAMPLE_CHANNELS = tl.constexpr(128), tl.constexpr(32)
