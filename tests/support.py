@@ -249,15 +249,19 @@ def pytorch_conv(
     return activated(output if residual is None else output + residual, activation)
 
 
-def assert_fused_exact(result, *operands, **options):
-    """For small integers, whose sums fp32 holds exactly, and an activation that keeps them so."""
+def truth_of(*operands, **options):
+    """`pytorch_conv` in float64."""
 
     def widen(value):
         return value.double() if isinstance(value, torch.Tensor) else value
 
     with torch.backends.cudnn.flags(enabled=False):  # some of its algorithms are inexact
-        truth = pytorch_conv(*map(widen, operands), **{k: widen(v) for k, v in options.items()})
-    assert_identical(result, truth.to(result.dtype))
+        return pytorch_conv(*map(widen, operands), **{k: widen(v) for k, v in options.items()})
+
+
+def assert_fused_exact(result, *operands, **options):
+    """For small integers, whose sums fp32 holds exactly, and an activation that keeps them so."""
+    assert_identical(result, truth_of(*operands, **options).to(result.dtype))
 
 
 def triton_tiles():

@@ -16,10 +16,10 @@ from support import (
     assert_identical,
     channels_last,
     problem_of,
-    pytorch_conv,
     randn,
     run_on,
     scattered,
+    truth_of,
 )
 
 import voxkern
@@ -62,14 +62,6 @@ def run(backend, input, weight, bias=None, **options):
     assert plan.family == "winograd"
     (flag,) = (buffers[-1] for launch, buffers in plan.steps if launch.name == "implicit_gemm")
     return result, allocated[-1][flag.offset : flag.offset + 4].view(torch.int32).item() == 0
-
-
-def truth_of(*operands, **options):
-    def widen(value):
-        return value.double() if isinstance(value, torch.Tensor) else value
-
-    with torch.backends.cudnn.flags(enabled=False):
-        return pytorch_conv(*map(widen, operands), **{k: widen(v) for k, v in options.items()})
 
 
 def loss(result, truth):

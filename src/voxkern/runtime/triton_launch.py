@@ -54,8 +54,10 @@ class Multiple:
 
 def strides_of(volume: TensorMeta, vectors: bool) -> tuple[object, ...]:
     """A volume's strides. With `vectors`, the compiler learns that its channels are aligned."""
+    if not vectors:
+        return volume.strides
     image, _, *spatial = (Multiple(step, volume.vector) for step in volume.as_volume().strides)
-    return (image, tl.constexpr(1), *spatial) if vectors else volume.strides
+    return image, tl.constexpr(1), *spatial
 
 
 @dataclass(frozen=True)

@@ -94,10 +94,13 @@ class Convolution(Case):
     def function(self, contender: Contender) -> Function:
         if contender.algorithm == "direct":
             return super().function(contender)
-        return functools.partial(self.ours, algorithm=contender.algorithm)
+        op = functools.partial(getattr(voxkern, self.op), algorithm=contender.algorithm)
+        return functools.partial(self._call_ours, op)
 
-    def ours(self, *tensors: Any, **options: str) -> Any:
-        op = functools.partial(getattr(voxkern, self.op), **options)
+    def ours(self, *tensors: Any) -> Any:
+        return self._call_ours(getattr(voxkern, self.op), *tensors)
+
+    def _call_ours(self, op: Function, *tensors: Any) -> Any:
         if self.weight_dtype is None:
             return self.call(op, *tensors)
         if self._transposed:  # these ops have no `cast_weight`

@@ -104,6 +104,12 @@ def padded_size(shape: Sequence[int], params: ConvParams) -> list[int]:
     return [n + abs(a) + abs(b) for n, (a, b) in zip(shape[2:], params.padding, strict=True)]
 
 
+def input_spans(problem: Problem, size: Sequence[int]) -> list[int]:
+    """The spans of the input and of any `earlier`, if masked loads point into this spatial size."""
+    shape = *problem.joined_shape[:2], *size
+    return [each._replace(shape=shape).span for each in (problem.input, problem.earlier) if each]
+
+
 def _programs(tile: GemmTile, problem: Problem) -> int:
     params = problem.params
     channel_tiles = ceil_div(problem.weight.shape[0] // params.groups, tile.channels)
@@ -134,8 +140,7 @@ def launch(
 
     group_out_channels, in_size = out_channels // params.groups, problem.joined_shape[2:]
     padded = padded_size(problem.joined_shape, params)
-    padded_shape = *problem.joined_shape[:2], *padded
-    spans = [source._replace(shape=padded_shape).span for source in (input, earlier or input)]
+    spans = input_spans(problem, padded)
     spans += weight.span + tile.k, output.span + tile.pixels + tile.channels
     joined_multiple = input.vector if problem.joins_channels else 1
     arguments = {

@@ -26,8 +26,10 @@ _SAMPLE_STEPS = tl.constexpr((56144, 48097, 41203, 35298))  # in 2^-16 of each a
 
 @triton.jit
 def has_failed(product_sum, output_sum, outputs, filter_scale, scale):
-    """For a tile of windows and channels, each with the sums of its 36 absolute products and of its
-    `outputs` absolute outputs. `scale` gives those their true size.
+    """Whether a tile of windows and channels needs the direct kernel.
+
+    Each element has the sum of its 36 absolute products, and that of its absolute outputs, of which
+    `outputs` lie inside the image. `scale` gives both sums their true size.
 
     Cancellation is judged over the whole tile, as one flat window's outputs may vanish by chance.
     """

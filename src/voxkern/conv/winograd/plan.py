@@ -71,7 +71,7 @@ class _Planner:
 
     def __init__(self, volume: Problem, slab: Products, multiply: Multiply) -> None:
         self._volume, self._slab, self._multiply = volume, slab, multiply
-        self._plan = plan = LaunchPlan("", *volume.operands, None, None)
+        self._plan = plan = LaunchPlan("", *volume.operands, None, None)  # no gain or shift
         self._input, self._weight, self._bias, self._earlier, self._residual = plan.inputs[:5]
         self._output = plan.output(volume.output().as_volume())
         points = (plan.scratch(_flat(size, torch.float16)) for size in slab.sizes)
@@ -97,7 +97,7 @@ class _Planner:
 
         tile = direct.choose_tile(self._volume, gpu)
         again = direct.launch(self._volume, self._volume.weight, tile, only_if=self._failed.layout)
-        plan.add(again, self._output, *plan.inputs, None, self._failed)
+        plan.add(again, self._output, *plan.inputs, None, self._failed)  # no folded filters' scales
         return plan
 
     def _transform_weight(self, part: Products, first_filter: int, *, samples: bool) -> None:
@@ -110,18 +110,15 @@ class _Planner:
             "input_strides": input.strides,
         } | constants(DEPTH=part.depth, CHANNELS=channels, PITCH=part.in_channels, TILE=1024)
         results = self._weight_points, self._filter_scales, self._input_scales, self._failed
-        buffers = *results, weight, self._input
-        self._add(transforms.transform_weight, part.filters + samples, buffers, arguments, 4)
+        programs = part.filters + samples
+        self._add(transforms.transform_weight, programs, results, (weight, self._input), arguments)
 
     def _transform_input(self, part: Products, first_window: int) -> None:
         volume, vectors = self._volume, direct.has_vectors(self._volume)
         params, earlier = volume.params, volume.earlier
         # A last window may reach three pixels past the padding.
         padded = [size + 3 for size in direct.padded_size(volume.joined_shape, params)]
-        shape = *volume.joined_shape[:2], *padded
-        spans = [
-            each._replace(shape=shape).span for each in (volume.input, earlier or volume.input)
-        ]
+        spans = direct.input_spans(volume, padded)
         programs, arguments = self._walk(part, part.in_rows, part.in_channels, first_window, spans)
         arguments |= {
             "in_size": volume.joined_shape[2:],
@@ -130,13 +127,13 @@ class _Planner:
             "earlier_strides": earlier and strides_of(earlier, vectors),
             "earlier_size": earlier and volume.earlier_size,
         } | constants(
-            CHANNELS=shape[1],
+            CHANNELS=volume.input.shape[1],
             PITCH=part.in_channels,
             REPLICATE=params.replicate,
             REFLECT=params.reflect or (False,) * 3,
         )
-        buffers = self._input_points, self._input, self._earlier, self._input_scales
-        self._add(transforms.transform_input, programs, buffers, arguments, 1)
+        operands = self._input, self._earlier, self._input_scales
+        self._add(transforms.transform_input, programs, (self._input_points,), operands, arguments)
 
     def _transform_output(self, part: Products, first_window: int, first_filter: int) -> None:
         def from_first(buffer: Buffer | None) -> Buffer | None:
@@ -158,8 +155,8 @@ class _Planner:
         results = from_first(self._output), self._failed
         scales = self._filter_scales, self._input_scales
         added = from_first(self._bias), from_first(self._residual)
-        buffers = *results, self._products, *scales, *added
-        self._add(transforms.transform_output, programs, buffers, arguments, 2)
+        operands = self._products, *scales, *added
+        self._add(transforms.transform_output, programs, results, operands, arguments)
 
     def _walk(
         self, part: Products, rows: int, channels: int, first_window: int, spans: list[int]
@@ -179,10 +176,11 @@ class _Planner:
         self,
         kernel: object,
         programs: int,
-        buffers: tuple[Buffer | None, ...],
+        results: tuple[Buffer | None, ...],
+        operands: tuple[Buffer | None, ...],
         arguments: dict[str, object],
-        outputs: int,
     ) -> None:
+        buffers = *results, *operands
         tensors = tuple(buffer and buffer.layout for buffer in buffers)
-        launch = TritonLaunch(kernel, programs, tensors, arguments, _WARPS, outputs=outputs)
+        launch = TritonLaunch(kernel, programs, tensors, arguments, _WARPS, outputs=len(results))
         self._plan.add(launch, *buffers)

@@ -84,6 +84,9 @@ def largest_slab(whole: Products, budget: int) -> Products | None:
 
 
 def _repeated(whole: Products, slab: Products) -> int:
-    """Each slab of filters reads the input's points, and each slab of windows the weight's."""
+    """Each slab of filters reads the input's points, and each slab of windows the weight's.
+
+    Where the filters are cut too, each slab of windows must also write the weight's points anew.
+    """
     (of_windows, of_filters), (input, weight, _) = whole.slab_counts(slab), whole.sizes
     return input * of_filters + weight * of_windows * (2 if of_filters > 1 else 1)

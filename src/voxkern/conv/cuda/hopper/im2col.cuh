@@ -30,23 +30,13 @@ DEVICE void load_tap(Stages& ring, const TensorMap& input, const TensorMap& weig
 }
 
 DEVICE void accumulate(Accumulators& acc, Stages& ring, u32 rank, int steps) {
-  u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
-  pin(acc);
-#pragma unroll 1
-  do {
+  accumulate_in_cluster(acc, ring, steps, [&] {
     ring.wait_full();
     const u32 pixels = ring.stage() + rank % PIXEL_SHARES * HALO_STRIDE;
     const u32 weights = ring.stage() + RUN_BYTES + rank / PIXEL_SHARES * TAP_BYTES;
     Consumer::multiply<PATCHES, PIXEL_SHARES * HALO_STRIDE>(acc, matrix_descriptor<PIXEL_BYTES>(pixels, 8 * PIXEL_BYTES),
                                                             matrix_descriptor<PIXEL_BYTES>(weights, 8 * PIXEL_BYTES));
-    wgmma_wait<1>();
-    release_in_cluster(spent);
-    spent = ring.empty();
-    ring.advance();
-  } while (--steps);
-  wgmma_wait<0>();
-  release_in_cluster(spent);
-  pin(acc);
+  });
 }
 
 // The first of a lane's two pixels in a consumer's patch `p`. The second is eight further on.

@@ -75,10 +75,7 @@ DEVICE void load(Steps ring, const TensorMap& input, const TensorMap& weight, co
 }
 
 DEVICE void accumulate(Accumulators& acc, Steps& ring, int own_row, int steps) {
-  u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
-  pin(acc);
-#pragma unroll 1
-  do {
+  accumulate_in_cluster(acc, ring, steps, [&] {
     const u64 input = matrix_descriptor<ROW_BYTES>(ring.stage() + own_row * ROW_BYTES, 8 * ROW_BYTES);
     const u64 weight = matrix_descriptor<ROW_BYTES>(ring.stage() + INPUT_BYTES, 8 * ROW_BYTES);
     ring.wait_full();
@@ -88,14 +85,7 @@ DEVICE void accumulate(Accumulators& acc, Steps& ring, int own_row, int steps) {
 #pragma unroll
       for (int t = 0; t < OWN_TILES; ++t) wgmma(acc[t], shifted(input, t * 64 * ROW_BYTES + at), shifted(weight, at));
     wgmma_commit();
-    wgmma_wait<1>();
-    release_in_cluster(spent);
-    spent = ring.empty();
-    ring.advance();
-  } while (--steps);
-  wgmma_wait<0>();
-  release_in_cluster(spent);
-  pin(acc);
+  });
 }
 
 // Each warp stores its own rows, through its own boxes in turn, so no warp waits for another.

@@ -79,3 +79,22 @@ struct Ring {
     if (++slot == STAGES) slot = 0, phase ^= 1;
   }
 };
+
+// A consumer's main loop, where a cluster fills the ring. For each of one or more `steps`, `multiply`
+// waits for the current stage, and commits its wgmmas as one batch.
+template <typename Accumulators, typename Stages, typename Multiply>
+DEVICE void accumulate_in_cluster(Accumulators& acc, Stages& ring, int steps, Multiply multiply) {
+  u32 spent = 0;  // one batch of wgmmas stays in flight, so a stage is released one batch late
+  pin(acc);
+#pragma unroll 1
+  do {
+    multiply();
+    wgmma_wait<1>();
+    release_in_cluster(spent);
+    spent = ring.empty();
+    ring.advance();
+  } while (--steps);
+  wgmma_wait<0>();
+  release_in_cluster(spent);
+  pin(acc);
+}
