@@ -255,6 +255,48 @@ def test_large_taps_that_meet_only_padding(factor, backend):
     assert accuracy.measure(result, truth_of(input, weight, padding=1)).rms < 2**-7
 
 
+@every_backend
+@pytest.mark.parametrize("beside", ["a border", "a filter"])
+def test_large_outputs_beside_it_do_not_hide_a_cancellation(beside, backend):
+    input, weight = layer((18, 18))
+    input[:, 0], weight[:, 0] = 1e4, torch.tensor([-1.0, 0, 1])
+    if beside == "a filter":
+        weight[0, 0] = 1
+    padding, small = int(beside == "a border"), (0, slice(1, None), slice(4, 12), slice(4, 12))
+    result, _ = run(backend, input, weight, padding=padding)
+    assert loss(result[small], truth_of(input, weight, padding=padding)[small]) < 1.5
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["bias", "residual"])
+def test_a_bias_or_a_residual_that_cancels_the_products(name, backend):
+    input, weight = layer((18, 18))
+    input, weight = input + 100, weight.abs()
+    plain = truth_of(input, weight)
+    added = {name: -(plain.mean((0, 2, 3)) if name == "bias" else plain * 0.99).to(BF16)}
+    result, _ = run(backend, input, weight, **added)
+    assert accuracy.measure(result, truth_of(input, weight, **added)).rms < 2**-8
+
+
+@every_backend
+@pytest.mark.parametrize("filters", [16, CHANNELS + 9])
+def test_flat_windows_stay_with_winograd(filters, backend):
+    input = randn(40, CHANNELS, 1, 1, dtype=BF16).expand(-1, -1, 6, 6)
+    _, is_winograd = run(backend, input, randn(filters, CHANNELS, 3, 3, dtype=BF16))
+    assert is_winograd
+
+
+@pytest.mark.huge
+@every_backend
+def test_past_two_to_the_31_elements_it_stays_with_winograd(backend):
+    """A wrong address could set the flag, and the direct kernel would then hide the fault."""
+    plane, weight = layer((1, 64, 64))
+    input = channels_last(plane.expand(2**31 // plane.numel() + 1, -1, -1, -1, -1))
+    result, is_winograd = run(backend, input, weight, padding=1)
+    assert is_winograd
+    assert loss(result[-1:], truth_of(plane, weight, padding=1)) < 1.5
+
+
 def test_the_sample_finds_the_interior_of_a_volume_with_a_faint_border():
     column = torch.ones(256, dtype=BF16, device=DEVICE).index_fill_(
         0, torch.tensor(0, device=DEVICE), 1e-6

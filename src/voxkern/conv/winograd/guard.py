@@ -20,24 +20,28 @@ _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
 # The most for a window's sum of products over its sum of outputs. That is about 3 on Gaussian data,
 # and the error grows in proportion.
 _MOST_CANCELLATION = tl.constexpr(8.0)
+# One flat window's outputs may vanish by chance. So by itself it fails only at this ratio, and only
+# if the filters that pass the ratio outnumber the rest by this many.
+_MOST_IN_A_WINDOW, _MAJORITY = tl.constexpr(32.0), tl.constexpr(8)
 _SAMPLE_PIXELS, _SAMPLE_CHANNELS = tl.constexpr(128), tl.constexpr(32)
-_SAMPLE_STEPS = tl.constexpr((56144, 48097, 41203, 35298))  # in 2^-16 of each axis: no two align
+_SAMPLE_STEPS = tl.constexpr((1, 9, 11, 57))  # a lattice that is even in any two axes
 
 
 @triton.jit
 def has_failed(product_sum, output_sum, outputs, filter_scale, scale):
     """Whether a tile of windows and channels needs the direct kernel.
 
-    Each element has the sum of its 36 absolute products, and that of its absolute outputs, of which
-    `outputs` lie inside the image. `scale` gives both sums their true size.
-
-    Cancellation is judged over the whole tile, as one flat window's outputs may vanish by chance.
+    Each element has the sum of its 36 absolute products, to which `scale` gives its true size, and
+    that of its absolute outputs with the bias and residual. `outputs` of those lie in the image.
     """
-    excess = (product_sum * outputs / 16 - output_sum * _MOST_CANCELLATION) * scale
+    share = product_sum * outputs * (scale / 16)
+    excess = share - output_sum * _MOST_CANCELLATION
+    votes = tl.where(outputs > 0, tl.where(share > output_sum * _MOST_IN_A_WINDOW, 1, -1), 0)
     is_large_enough = (product_sum >= _LEAST_PRODUCTS) & (scale > 0) | (filter_scale == 0)
     is_in_range = is_large_enough & (product_sum < float("inf")) & (scale < float("inf"))
     excess = tl.where(outputs > 0, tl.where(is_in_range, excess, float("inf")), 0.0)
-    return ~(tl.sum(excess) <= 0)
+    of_windows = tl.where(tl.sum(votes, 1) > _MAJORITY, float("inf"), tl.sum(excess, 1))
+    return ~(tl.sum(of_windows) <= 0)
 
 
 @triton.jit
@@ -47,7 +51,7 @@ def largest_sampled(input, shape, strides, CHANNELS: tl.constexpr):
     channel = (index * _SAMPLE_CHANNELS + tl.arange(0, _SAMPLE_CHANNELS)[None, :]) % CHANNELS
     at = channel * strides[1]
     for axis in tl.static_range(4):
-        position = (index * _SAMPLE_STEPS[axis] % 65536 * shape[axis]) >> 16
+        position = index * _SAMPLE_STEPS[axis] % _SAMPLE_PIXELS * shape[axis] // _SAMPLE_PIXELS
         at += position * strides[axis + (axis > 0)]
     return tl.max(magnitude(tl.load(input + at)))
 

@@ -186,11 +186,11 @@ def transform_output(
         for i in tl.static_range(4):
             at = (corner + i * tl.cast(out_size[2], INDEX) + j) * OUT_CHANNELS + channel
             inside = exists & (top + i < out_size[1]) & (left + j < out_size[2])
-            output_sum += tl.where(inside, tl.abs(column[i]), 0.0)
-            outputs += inside.to(tl.float32)
             value = column[i] * scale + offset
             if residual is not None:
                 value += tl.load(residual + at, inside).to(tl.float32)
+            output_sum += tl.where(inside, tl.abs(value), 0.0)
+            outputs += inside.to(tl.float32)
             tl.store(
                 output + at, activate(value, slope, ACTIVATION).to(output.dtype.element_ty), inside
             )
