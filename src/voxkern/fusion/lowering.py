@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,8 +10,9 @@ from voxkern.conv.params import op_name
 from voxkern.fusion import fallback, passes
 from voxkern.fusion.convolution import Target, grouping_for
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
+from voxkern.fusion.outputs import Outputs
 from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
-from voxkern.fusion.program import Argument, Program, Stored
+from voxkern.fusion.program import Program, Stored
 from voxkern.fusion.scheduling import scheduled
 from voxkern.norm.plan import plan_statistics
 from voxkern.norm.problem import statistics_meta
@@ -27,7 +27,6 @@ from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.runtime import trace
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
-from voxkern.runtime.strided import Strided
 from voxkern.runtime.tensor_meta import TensorMeta
 
 _plan_statistics = functools.lru_cache(maxsize=4096)(plan_statistics)
@@ -43,17 +42,15 @@ class Lowering:
         device: torch.device,
     ) -> None:
         """`visible` has a layout for each output that the model is to get, or else None."""
-        self._graph, self._visible, self._target = graph, visible, target
+        self._graph, self._target = graph, target
         self._order = graph.nodes()
         self._placement = Placement(inputs, device)
-        outputs = list(zip(graph.outputs, visible, strict=True))
-        # A result that only the model reads is written as the model expects it.
-        self._wanted = {n: layout for n, layout in outputs if layout and graph.readers[n] == 1}
+        self._outputs = Outputs(graph, visible, self._placement)
         self._passes: dict[Node, passes.PointwisePass] = {}
+        outputs = zip(graph.outputs, visible, strict=True)
         # A 5D output that the model does not get most likely feeds a later program's convolution.
         self._feeding_convs = {n for n, layout in outputs if layout is None and len(n.shape) == 5}
         self._written_by_a_cat: set[Node] = set()
-        self._idle_elements = 0
         self._statistics_of = {n.inputs[0]: n for n in self._order if n.op == "statistics"}
 
     def program(self) -> Program:
@@ -61,8 +58,8 @@ class Lowering:
             lower = self._pass if node.op in IN_A_PASS else getattr(self, f"_{node.op}")
             self._placement.places[node] = lower(node)
             if node in self._graph.outputs:  # at once, so that a copy frees what it is a part of
-                self._settle(node)
-        outputs, placement = self._outputs(), self._placement
+                self._outputs.settle(node)
+        outputs, placement = self._outputs.arguments(), self._placement
         steps = scheduled(placement.steps, placement.tensors, [at.slot for at, _ in outputs])
         return Program(steps, outputs, tuple(placement.reports))
 
@@ -86,48 +83,6 @@ class Lowering:
         outputs, lazy = self._graph.outputs, ("input", "constant", "view")
         return [n for n in self._order if n in needed and (n.op not in lazy or n in outputs)]
 
-    def _settle(self, node: Node) -> None:
-        """Copy an output where needed. It may alias our other values, but none of the model's."""
-        placement, placed = self._placement, self._placement.places[node]
-        whole = placement.tensors[placed.slot]
-        if node in self._wanted:
-            placement.places[node] = placement.dense(node, self._wanted[node])
-        elif whole.borrowed or not placed.strided.is_plain or self._would_waste(node, whole):
-            placement.places[node] = placement.copy(node, channels_last(node))
-
-    def _would_waste(self, node: Node, whole: Stored) -> bool:
-        """Whether to copy a slice, such as a causal layer's cache, so that the rest can be freed.
-
-        Each copy is a pass over memory, but with none, a Wan decode's planned tensors outgrow the
-        stock model's peak. So a program keeps about as many idle elements as it frees.
-        """
-        idle = whole.capacity - math.prod(node.shape)
-        if node.op == "constant" or 2 * idle > whole.capacity:
-            return True
-        if 8 * idle <= whole.capacity:
-            return False
-        copies = self._idle_elements > 0
-        self._idle_elements += -idle if copies else idle
-        return copies
-
-    def _outputs(self) -> tuple[tuple[Argument, Stored], ...]:
-        placement = self._placement
-        users = Counter(placement.places[node].slot for node in self._graph.outputs)
-        outputs = []
-        for node, layout in zip(self._graph.outputs, self._visible, strict=True):
-            placed = placement.places[node]
-            whole = placement.tensors[placed.slot]
-            shared = whole.shared or users[placed.slot] > 1
-            if layout is None:
-                stored = Stored(placement.layout(placed), whole.capacity, shared)
-                outputs.append((placement.tensor(placed), stored))
-                continue
-            as_expected = placed.strided == Strided.of(*layout[:2])
-            if shared or whole.borrowed or not as_expected or whole.capacity != layout.numel:
-                placed = placement.copy(node, layout)
-            outputs.append((placement.tensor(placed, layout), Stored(layout, layout.numel)))
-        return tuple(outputs)
-
     def _input(self, node: Node) -> Placed:
         return self._placement.find(node)
 
@@ -139,7 +94,7 @@ class Lowering:
             source and (placement.plain(source) if len(source.shape) > 1 else self._packed(source))
             for source in node.inputs
         ]
-        wanted = self._wanted.get(node)
+        wanted = self._outputs.wanted.get(node)
         last = not (wanted and wanted.is_dense(channels_last=False))
         result = TensorMeta.dense(node.shape, node.dtype, channels_last=last)
         layouts = [placed and placement.layout(placed) for placed in places]
@@ -165,7 +120,7 @@ class Lowering:
 
     def _pass(self, node: Node) -> Placed:
         places = self._operands_of(node)
-        result = self._wanted.get(node) or self._layout_like(node, places)
+        result = self._outputs.wanted.get(node) or self._layout_like(node, places)
         plan, fused = self._planned_pass(node, places, result)
         described = trace.described(node.dtype, self._passes[node].shape)
         report = trace.Call("pointwise", described, "triton", plan.kernel, fused=fused)
@@ -215,8 +170,8 @@ class Lowering:
         """A pass that only the cat reads writes straight into its part."""
         placement, axis = self._placement, node.settings
         copied = [part for part in node.inputs if part not in self._written_by_a_cat]
-        result = self._wanted.get(node) or channels_last(node)
-        if copied and node not in self._wanted:
+        result = self._outputs.wanted.get(node) or channels_last(node)
+        if copied and node not in self._outputs.wanted:
             largest = max(copied, key=lambda part: math.prod(part.shape))
             result = self._layout_of_parts(node, placement.find(largest))
         writers, fused, start = [], [], 0
@@ -244,7 +199,9 @@ class Lowering:
 
     def _pad(self, node: Node) -> Placed:
         placement, (source,), (sides, mode, value) = self._placement, node.inputs, node.settings
-        result = self._wanted.get(node) or self._layout_of_parts(node, placement.find(source))
+        result = self._outputs.wanted.get(node) or self._layout_of_parts(
+            node, placement.find(source)
+        )
         described = trace.described(node.dtype, source.shape)
         if mode == "constant":
             first = sum(side[0] * step for side, step in zip(sides, result.strides, strict=True))
