@@ -141,7 +141,10 @@ FUSED_INPUTS = [{"padding_mode": "reflect"}, {"padding_mode": "replicate"}, {"up
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("dtype", "autocast"), [(BF16, F16), (F16, BF16), (F32, BF16)], ids=str)
 @pytest.mark.parametrize("options", FUSED_INPUTS, ids=str)
-def test_another_autocast_changes_no_gradient_of_a_fused_input(options, dtype, autocast, backend):
+def test_another_autocast_changes_no_gradient_of_a_fused_input(
+    options, dtype, autocast, backend, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # or its dgrad has atomics
     shapes = (1, 8, 2, 3, 3), (8, 8, 3, 3, 3), (1, 8, 1, 3, 3)
     input, weight, earlier = leaves = [
         randn(*each, dtype=dtype).requires_grad_() for each in shapes
