@@ -8,6 +8,8 @@ import torch
 
 # With AVX512-FP16, PyTorch's own fp16 convolution crashes on some strided, widely padded cases.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
+# On Python 3.12.3, Inductor's compile pool can deadlock if it is woken while it shuts down.
+os.environ.setdefault("TORCHINDUCTOR_QUIESCE_ASYNC_COMPILE_POOL", "0")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
     import any_cpu  # noqa: F401
