@@ -75,7 +75,16 @@ def triton_kernels():
     ]
     nodes = (node for function in functions for node in ast.walk(function))
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    helpers = {"load_channels", "load_pixels", "store_pixels", "sum_channels", "elu", "mish"}
+    helpers = {
+        "load_channels",
+        "load_pixels",
+        "store_pixels",
+        "sum_channels",
+        "elu",
+        "mish",
+        "load_at",
+        "quick_silu",
+    }
     return {function.name for function in functions} - called - helpers | {"pointwise"}
 
 

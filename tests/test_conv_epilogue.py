@@ -20,7 +20,7 @@ from support import (
     randn,
 )
 
-from voxkern.conv.cuda.common import statistics
+from voxkern.conv import statistics
 from voxkern.conv.cuda.common.schedule import Work
 from voxkern.conv.cuda.common.tile import WgmmaTile
 from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
@@ -157,7 +157,7 @@ def test_statistics_in_a_tile(tile):
         channels = tile.out_channels + 8
         problem, options, operands = layer(shape, channels, tile.side, dtype)
         problem = problem._replace(residual=problem.output(), grouping=Grouping(groups or channels))
-        if not statistics.can_fuse(problem, halo_conv.schedule(problem, H100, tile)):
+        if not halo_conv.schedule(problem, H100, tile).partials(Work.of(problem)).suit(problem):
             assert shape[0] == 7
             continue
         residual = channels_last(randn(*problem.residual.shape, dtype=dtype))
@@ -201,7 +201,7 @@ def test_statistics_of_a_spike_on_a_flat_channel(level, spike):
 def partials_of(stored, problem, schedule):
     """As the halo kernel deals out its work, with each warp's share lumped into the first's."""
     work, full = Work.of(problem), 2 * schedule.tile.patches
-    partials = statistics.partials_layout(problem, schedule).empty(DEVICE).fill_(math.nan)
+    partials = schedule.partials(Work.of(problem)).layout(problem).empty(DEVICE).fill_(math.nan)
     rows = partials.view(-1, work.out_size[0], 8, work.out_channels, 2)
     corners = itertools.product(*(range(0, size, 8) for size in stored.shape[3:]))
     tile_columns = list(itertools.product(range(work.images), list(corners)))
@@ -225,8 +225,8 @@ def test_partials_add_up_to_each_images_statistics(size, full_groups, groups):
     schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
     schedule = schedule._replace(full_groups=full_groups)
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
-    plan = LaunchPlan("triton", statistics.partials_layout(problem, schedule))
-    statistics.add_statistics(plan, plan.inputs[0], problem, schedule)
+    plan = LaunchPlan("triton", schedule.partials(Work.of(problem)).layout(problem))
+    statistics.add_statistics(plan, plan.inputs[0], schedule.partials(Work.of(problem)), problem)
     (found,) = plan(partials_of(stored, problem, schedule))
     assert_statistics_of(stored, found, groups)
 
@@ -237,7 +237,7 @@ def test_partials_add_up_to_a_batchs_statistics(images):
     problem = problem._replace(grouping=Grouping(8, whole_batch=True))
     schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
-    plan = LaunchPlan("triton", statistics.partials_layout(problem, schedule))
-    statistics.add_statistics(plan, plan.inputs[0], problem, schedule)
+    plan = LaunchPlan("triton", schedule.partials(Work.of(problem)).layout(problem))
+    statistics.add_statistics(plan, plan.inputs[0], schedule.partials(Work.of(problem)), problem)
     (found,) = plan(partials_of(stored, problem, schedule))
     assert_statistics_of(stored.transpose(0, 1)[None], found[:, None], 8)

@@ -1,11 +1,11 @@
-"""`algorithm="winograd"`: its accuracy, its guard on fp16's range, and its slabs."""
+"""F(4x4, 3x3): its accuracy, its guard on fp16's range, and its slabs."""
 
 import math
 import random
-from unittest import mock
 
 import pytest
 import torch
+from guarded import loss, reruns
 from support import (
     BF16,
     DEVICE,
@@ -15,6 +15,7 @@ from support import (
     OUR_BACKENDS,
     assert_identical,
     channels_last,
+    preferring,
     problem_of,
     randn,
     run_on,
@@ -43,32 +44,15 @@ def fresh_plans():
     forward._cached_plan.cache_clear()
     yield
     forward._cached_plan.cache_clear()
+    winograd._slabs.cache_clear()
 
 
 def run(backend, input, weight, bias=None, **options):
     """The result, and whether it is Winograd's own and not the direct kernel's."""
-    allocated, allocate = [], launch_plan.allocate
-
-    def keep(layout, device):
-        allocated.append(allocate(layout, device))
-        return allocated[-1]
-
-    with (
-        mock.patch.object(launch_plan, "allocate", keep),
-        mock.patch.object(forward, "_note", wraps=forward._note) as note,
-    ):
+    with preferring("winograd_products", "winograd_gemm"), reruns() as has_rerun:
         result = run_on(backend, input, weight, bias, algorithm="winograd", **options)
-    plan = note.call_args[0][2]
-    assert plan.family == "winograd"
-    (flag,) = (buffers[-1] for launch, buffers in plan.steps if launch.name == "implicit_gemm")
-    return result, allocated[-1][flag.offset : flag.offset + 4].view(torch.int32).item() == 0
-
-
-def loss(result, truth):
-    """The error, over that of one rounding to bf16, which is the direct kernel's."""
-    scale = truth.abs().max()  # squares of the extremes would leave any range
-    errors = ((each.double() - truth) / scale for each in (result, truth.to(BF16)))
-    return (next(errors).norm() / next(errors).norm()).item()
+    assert len(has_rerun) == 1
+    return result, not has_rerun[0]
 
 
 def layer(size=(3, 12, 16), images=1):
@@ -157,7 +141,8 @@ def test_slabs_give_the_same_result(windows, filters, backend, monkeypatch):
     whole, _ = run(backend, input, weight, bias, **options)
     forward._cached_plan.cache_clear()
     slab = {"windows": windows, "filters": filters}  # of 18 and 136
-    monkeypatch.setattr(winograd, "largest_slab", lambda whole, _: whole._replace(**slab))
+    winograd._slabs.cache_clear()
+    monkeypatch.setattr(winograd, "fitting_slabs", lambda whole, _: [whole._replace(**slab)])
     result, is_winograd = run(backend, input, weight, bias, **options)
     assert is_winograd
     assert accuracy.measure(result, whole).is_within(accuracy.Error(1e-4, 2**-8))
@@ -268,6 +253,25 @@ def test_large_outputs_beside_it_do_not_hide_a_cancellation(beside, backend):
 
 
 @every_backend
+def test_a_huge_bias_in_one_channel_does_not_hide_a_cancellation(backend):
+    input, weight = layer((18, 18))
+    input[:, 0], weight[:, 0] = 1e4, torch.tensor([-1.0, 0, 1])
+    operands = input, weight[:8], torch.tensor([-1e6, *[0] * 7], device=DEVICE, dtype=BF16)
+    result, _ = run(backend, *operands, activation="relu")
+    assert accuracy.measure(result, truth_of(*operands, activation="relu")).rms < 2**-8
+
+
+@every_backend
+def test_a_blank_region_under_a_bias_stays_with_winograd(backend):
+    input, weight = layer((12, 24))
+    input[..., 10:] = 0
+    bias = randn(CHANNELS, dtype=BF16).abs() + 1
+    result, is_winograd = run(backend, input, weight, bias, padding=1)
+    assert is_winograd
+    assert (result[..., 12:] == bias.view(-1, 1, 1)).all()
+
+
+@every_backend
 @pytest.mark.parametrize("name", ["bias", "residual"])
 def test_a_bias_or_a_residual_that_cancels_the_products(name, backend):
     input, weight = layer((18, 18))
@@ -297,10 +301,10 @@ def test_past_two_to_the_31_elements_it_stays_with_winograd(backend):
     assert loss(result[-1:], truth_of(plane, weight, padding=1)) < 1.5
 
 
-def test_the_sample_finds_the_interior_of_a_volume_with_a_faint_border():
-    column = torch.ones(256, dtype=BF16, device=DEVICE).index_fill_(
-        0, torch.tensor(0, device=DEVICE), 1e-6
-    )
+@pytest.mark.parametrize("faint", [slice(1), slice(0, None, 2)], ids=["border", "even columns"])
+def test_the_sample_finds_the_bright_part_of_a_volume(faint):
+    column = torch.ones(256, dtype=BF16, device=DEVICE)
+    column[faint] = 1e-6
     input = column.expand(1, 3, 256, 256, 256)
     problem = problem_of(input.shape, (8, 3, 3, 3, 3), bias=False)._replace(
         input=TensorMeta.of(input)
@@ -308,7 +312,7 @@ def test_the_sample_finds_the_interior_of_a_volume_with_a_faint_border():
     sampling, buffers = winograd_gemm.launches(problem, describe(input.device)).steps[0]
     plan = launch_plan.LaunchPlan("triton", *sampling.tensors[4:])
     plan.add(sampling, *(plan.output(buffer.layout) for buffer in buffers[:4]), *plan.inputs)
-    assert plan(randn(8, 3, 3, 3, 3, dtype=BF16), input)[2].tolist() == [32, 1 / 32]
+    assert plan(randn(8, 3, 3, 3, 3, dtype=BF16), input, None)[2].tolist() == [32, 1 / 32]
 
 
 @every_backend

@@ -15,6 +15,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from voxkern.conv.backward_plan import Backward, plan_backward
+from voxkern.conv.cuda.hopper import halo_fp16
 from voxkern.conv.select import select
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
@@ -23,7 +24,7 @@ from voxkern.norm.problem import Grouping, Norm, statistics_meta
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.permute import plan as permute
 from voxkern.pointwise import plan as pointwise
-from voxkern.pointwise.problem import Instruction, Operand
+from voxkern.pointwise.problem import Instruction, Operand, Prologue
 from voxkern.pointwise.problem import Problem as Pass
 from voxkern.pointwise.source import FORMULAS
 from voxkern.pool import plan as pool
@@ -33,7 +34,7 @@ from voxkern.reduce import plan as reduce
 from voxkern.reduce.problem import Problem as Reduction
 from voxkern.resample import plan as resample
 from voxkern.resample.problem import Average, Linear
-from voxkern.runtime.activation import SILU, Activation
+from voxkern.runtime.activation import IDENTITY, SILU, Activation
 from voxkern.runtime.strided import Strided
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -59,6 +60,18 @@ PROBLEMS = {
     "causal": CAUSAL._replace(earlier=EARLIER, residual=CAUSAL.input, activation=SILU),
 }
 PROBLEMS["winograd"] = PROBLEMS["causal"]._replace(algorithm="winograd")
+PER_CHANNEL = TensorMeta.dense((1, 128, 1, 1, 1), F32, channels_last=True)
+PER_PIXEL = TensorMeta.dense((1, 1, 4, 64, 64), F32, channels_last=True)
+NORM_AND_SILU = (
+    *(Instruction("operand", (position,)) for position in range(3)),
+    Instruction("scalar", (0,)),
+    *map(Instruction, ("mul", "mul", "add", "silu"), ((0, 1), (4, 2), (5, 3), (6,))),
+)
+PROBLEMS["winograd fused"] = PROBLEMS["winograd"]._replace(
+    prologue=Prologue((PER_CHANNEL, PER_PIXEL), ("0x1p0",), NORM_AND_SILU),
+    activation=IDENTITY,
+    grouping=Grouping(32),
+)
 
 
 BACKWARD = {
@@ -126,6 +139,9 @@ def plans(device):
     with_statistics = select(CAUSAL._replace(grouping=Grouping(32)), H100, "hopper")
     del with_statistics.steps[0]  # the convolution is no Triton kernel
     yield "partials", with_statistics
+    along_depth = halo_fp16.launches(CAUSAL, H100)
+    del along_depth.steps[1:]
+    yield "taps", along_depth
     yield "cat", select(JOINED, device, "triton")
     small, large = (TensorMeta.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))
     linear, average = Linear((0.5,) * 3, (-0.25,) * 3), Average((3,) * 3, (2,) * 3, (1,) * 3, False)

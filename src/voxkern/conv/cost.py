@@ -5,13 +5,14 @@ further pass over memory, such as a change of layout, adds its own launch and tr
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.backend import Fallback
-from voxkern.runtime.launch_plan import LaunchPlan
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import Fit, GpuSpec
 from voxkern.runtime.tensor_meta import ceil_div
 
@@ -25,7 +26,7 @@ class Cost(NamedTuple):
     compute: float  # cycles, by the kernel's own model
     regime: str = ""  # a kind of problem on which it runs other code, and so has its own constants
     passes: tuple[Pass, ...] = ()
-    traffic: float = 0  # the bytes that the kernel itself moves
+    traffic: float = 0  # the bytes that the kernel itself moves, by default the problem's
 
     @property
     def key(self) -> str:
@@ -46,21 +47,30 @@ class Cost(NamedTuple):
 
 
 def pass_cycles(gpu: GpuSpec, size: float, kernel: str = "copy_tiles") -> float:
-    fit = gpu.fits.get(kernel) or gpu.fits["copy_tiles"]
+    """A launch that is "skipped" finds a guard's flag clear, and returns."""
+    key = "skipped" if kernel.endswith("skipped") else kernel
+    fit = gpu.fits.get(key) or gpu.fits["copy_tiles"]
     return fit.launch + fit.memory * gpu.dram_cycles(size)
 
 
 def with_launches(cost: Cost, problem: Problem | WgradProblem, plan: LaunchPlan | Fallback) -> Cost:
-    """Add the problem's traffic, the plan's other launches, and a pass for sums that it omits."""
+    """Add what the cost leaves out: the plan's other launches, and a pass for omitted sums."""
+    counted = {cost.kernel, *(name.partition(" ")[0] for name, _ in cost.passes)}
     steps, outputs = (plan.steps, len(plan.outputs)) if isinstance(plan, LaunchPlan) else ([], 1)
     passes = [
-        (launch.name, sum(buffer.layout.nbytes for buffer in buffers if buffer))
+        (launch.name, _bytes_moved(launch.name, buffers))
         for launch, buffers in steps
-        if launch.name != cost.kernel
+        if launch.name not in counted
     ]
     if (summed := problem.summed) and outputs == 1:
         passes.append(("moments", summed.nbytes))
-    return cost._replace(passes=(*cost.passes, *passes), traffic=problem.traffic)
+    return cost._replace(passes=(*cost.passes, *passes))
+
+
+def _bytes_moved(kernel: str, buffers: Sequence[Buffer | None]) -> int:
+    """`sum_partials` reads its further buffers only after a rerun."""
+    used = buffers[:2] if kernel == "sum_partials" else buffers
+    return sum(buffer.layout.nbytes for buffer in used if buffer)
 
 
 def flops_rate(problem: Problem | WgradProblem, gpu: GpuSpec) -> float:

@@ -253,8 +253,8 @@ def _convolution(operands: Operands, request: Request) -> Tensor:
 
 
 @custom_op(
-    f"convolution_with_statistics({_SCHEMA}, int channel_groups=1, bool whole_batch=False) "
-    "-> Tensor[]",
+    f"convolution_with_statistics({_SCHEMA}, int channel_groups=1, bool whole_batch=False, "
+    'str algorithm="direct") -> Tensor[]',
     _fakes,
     **_FIELDS,
 )

@@ -98,6 +98,7 @@ class KernelOperands:
         self._plan = plan = LaunchPlan(backend, *volume.operands)
         self._input, self.weight, self._bias, self._earlier, self.residual = plan.inputs[:5]
         self._gain, self._shift = [*plan.inputs[5:], None, None][:2]
+        self.of_prologue = plan.inputs[7:]
         self.scales: Buffer | None = None  # of folded filters
 
         if repacks_weight:
@@ -172,8 +173,8 @@ class KernelOperands:
         """Add the kernel's launch, and any copy to the output's layout, and return the plan.
 
         `launch` takes output, input, weight, a contiguous bias, if `fused` the earlier planes, the
-        residual, the gain and the shift, and then `more`. Storing many channels in NCDHW from the
-        kernels measured no faster than the separate copy.
+        residual, the gain and the shift, and then `more`. A plan may have further outputs. Storing
+        many channels in NCDHW from the kernels measured no faster than the separate copy.
         """
         plan = self._plan
         plan.kernel = kernel
@@ -183,7 +184,8 @@ class KernelOperands:
         others = (self._earlier, self.residual, self._gain, self._shift) if fused else ()
         operands = self._input, self.weight, self._bias, *others, *more
         if isinstance(launch, LaunchPlan):
-            plan.include(launch, *operands, outputs=[written])
+            further = map(plan.output, launch.outputs[1:])
+            plan.include(launch, *operands, outputs=[written, *further])
         elif splits > 1:
             flat = TensorMeta.dense((1, self._output.numel), self._dtype, channels_last=False)
             add_split_k(plan, written.part(flat, 0), splits, launch, *operands)

@@ -8,6 +8,7 @@ import torch
 
 from voxkern.conv.params import ConvParams, output_shape
 from voxkern.norm.problem import Grouping
+from voxkern.pointwise.problem import Prologue
 from voxkern.runtime.activation import IDENTITY, Activation
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 
@@ -47,7 +48,10 @@ class Problem(NamedTuple):
     grouping: Grouping | None = None  # a kernel that can also returns these statistics, for a norm
     is_weight_rounded: bool = False  # to TF32, by the copy that has flipped it
     is_dgrad: bool = False  # it computes a layer's input gradient, from the output's
-    algorithm: str = "direct"  # or "winograd"
+    algorithm: str = (
+        "direct"  # or "winograd", or "any": whichever costs least, on fp16 operands too
+    )
+    prologue: Prologue | None = None  # a pass over the input, but not over `earlier` or the padding
 
     @property
     def is_transposed(self) -> bool:
@@ -58,6 +62,8 @@ class Problem(NamedTuple):
     def operands(self) -> tuple[TensorMeta | None, ...]:
         """The operands, in the order that a plan takes their tensors."""
         usual = self.input, self.weight, self.bias, self.earlier, self.residual
+        if self.prologue:
+            return *usual, self.gain, self.shift, *self.prologue.operands
         return (*usual, *filter(None, (self.gain, self.shift)))
 
     @property
@@ -146,6 +152,7 @@ class Problem(NamedTuple):
             earlier=self.earlier.as_volume() if self.earlier else None,
             residual=self.residual.as_volume() if self.residual else None,
             shuffle=self.shuffle and (1, *self.shuffle)[-3:],
+            prologue=self.prologue and self.prologue.as_volume(),
         )
 
     def untransposed(self) -> "Problem":

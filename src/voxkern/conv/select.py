@@ -3,7 +3,8 @@
 An input gradient (dgrad) is a forward problem too: see `ConvParams.for_dgrad`.
 """
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -36,6 +37,7 @@ class Candidate(NamedTuple):
     flips_weight: bool = False  # it reads a transposed layer's weight as it is. Others get a copy.
     is_exact: bool = False  # it never multiplies in TF32, so no copy may round its weight
     algorithm: str = "direct"
+    takes_prologue: bool = False
 
 
 FORWARD = (
@@ -49,8 +51,9 @@ FORWARD = (
     Candidate("triton", "portable.implicit_gemm_plan"),
     Candidate("triton", "portable.transposed_gemm_plan"),
     Candidate("triton", "portable.few_channels_plan", is_exact=True),
-    Candidate("hopper", "cuda.hopper.winograd_products", algorithm="winograd"),
-    Candidate("triton", "portable.winograd_gemm_plan", algorithm="winograd"),
+    Candidate("hopper", "cuda.hopper.halo_fp16", algorithm="winograd"),
+    Candidate("hopper", "cuda.hopper.winograd_products", algorithm="winograd", takes_prologue=True),
+    Candidate("triton", "portable.winograd_gemm_plan", algorithm="winograd", takes_prologue=True),
     Candidate("torch", "cudnn", flips_weight=True),
     Candidate("torch", "cublas", flips_weight=True),
 )
@@ -78,12 +81,12 @@ def select(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Plan:
         return Fallback("the result is empty, so no kernel runs")
     if reason := unsupported_gpu(gpu, backend):
         return fall_back(backend, reason)
-    offers, refusals = rank(problem, gpu, backend)
-    if not offers:
+    refusals: list[str] = []
+    ranked = offers(problem, gpu, backend, refusals)
+    if (best := next(ranked, None)) is None:
         return fall_back(backend, "; ".join(refusals))
-    best = offers[0]
     if best.cost.kernel == "cudnn":
-        ours = next((offer for offer in offers if isinstance(offer.plan, LaunchPlan)), None)
+        ours = next((offer for offer in ranked if isinstance(offer.plan, LaunchPlan)), None)
         return Fallback(_comparison(best, ours, gpu) if ours else "; ".join(refusals))
     return best.plan
 
@@ -92,27 +95,49 @@ def rank(
     problem: Problem | WgradProblem, gpu: GpuSpec, backend: str
 ) -> tuple[list[Offer], list[str]]:
     """The offers of a backend's candidates, cheapest first, and why each other one made none."""
-    offers, refusals = [], []
-    for candidate in _candidates(problem):
+    refusals: list[str] = []
+    return list(offers(problem, gpu, backend, refusals)), refusals
+
+
+def offers(
+    problem: Problem | WgradProblem, gpu: GpuSpec, backend: str, refusals: list[str]
+) -> Iterator[Offer]:
+    """Cheapest first. Launches only add to a cost, so they are built once it could be the least."""
+    waiting: list[tuple[float, int, Offer | Callable[[], Offer]]] = []
+    for order, candidate in enumerate(_candidates(problem)):
         is_ours = candidate.backend != "torch"
         is_barred = is_ours and unsupported_gpu(gpu, candidate.backend)
         if is_barred or backend not in ("auto", candidate.backend):
             continue
-        offer = _offer(candidate, problem, gpu)
-        if isinstance(offer, Offer):
-            offers.append(offer)
-        elif is_ours:
-            refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {offer}")
-    return sorted(offers, key=lambda offer: offer.cycles), refusals
+        bid = _bid(candidate, problem, gpu)
+        if not isinstance(bid, str):
+            heapq.heappush(waiting, (bid[0], order, bid[1]))
+        elif is_ours and not _is_optional(candidate, problem):
+            refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {bid}")
+    while waiting:
+        _, order, found = heapq.heappop(waiting)
+        if isinstance(found, Offer):
+            yield found
+        else:
+            heapq.heappush(waiting, ((offer := found()).cycles, order, offer))
 
 
 def _candidates(problem: Problem | WgradProblem) -> Sequence[Candidate]:
     if isinstance(problem, WgradProblem):
         return WGRAD
-    return [candidate for candidate in FORWARD if candidate.algorithm == problem.algorithm]
+    fitting = (each for each in FORWARD if each.takes_prologue or not problem.prologue)
+    return [each for each in fitting if problem.algorithm in ("any", each.algorithm)]
 
 
-def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) -> Offer | str:
+def _is_optional(candidate: Candidate, problem: Problem | WgradProblem) -> bool:
+    """Nobody needs to be told why a layer that runs on cuDNN does not suit Winograd either."""
+    return isinstance(problem, Problem) and candidate.algorithm not in ("direct", problem.algorithm)
+
+
+def _bid(
+    candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec
+) -> tuple[float, Callable[[], Offer]] | str:
+    """The least that its offer can cost, and a function that makes it. Or why there is none."""
     from voxkern.conv.operands import after_flipping  # it imports Triton
 
     kernel: Kernel[Problem | WgradProblem] = import_module(f".{candidate.module}", __package__)
@@ -121,12 +146,18 @@ def _offer(candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec) 
     seen = flipped.untransposed() if flipped else problem
     if reason := kernel.unsupported(seen, gpu):
         return reason
-    cost, plan = kernel.cost(seen, gpu), kernel.launches(seen, gpu)
-    if flipped and isinstance(plan, LaunchPlan):
-        plan = after_flipping(flipped, plan)
-    cost = with_launches(cost, problem, plan)
-    margin = gpu.margin if isinstance(plan, LaunchPlan) else 1
-    return Offer(margin * cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
+    own = kernel.cost(seen, gpu)
+    own = own._replace(traffic=own.traffic or problem.traffic)
+
+    def offer() -> Offer:
+        plan = kernel.launches(seen, gpu)
+        if flipped and isinstance(plan, LaunchPlan):
+            plan = after_flipping(flipped, plan)
+        cost = with_launches(own, problem, plan)
+        margin = gpu.margin if isinstance(plan, LaunchPlan) else 1
+        return Offer(margin * cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
+
+    return own.cycles(gpu), offer
 
 
 def _comparison(best: Offer, ours: Offer, gpu: GpuSpec) -> str:

@@ -164,4 +164,4 @@ def _with_rms_norm(graph: Graph, target: Target, node: Node) -> Node | None:
     gain = gain and _along_channels(gain)
     rms_norm = norm.settings.norm
     fused = changed(conv, "rms_norm", "silu", rms_norm=rms_norm, activation=SILU, gain=gain)
-    return fused if target.takes(fused) else None
+    return fused if target.prefers(fused, conv) else None

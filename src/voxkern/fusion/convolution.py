@@ -1,6 +1,7 @@
 """A convolution in the graph, and whether a fusion would keep it on a good kernel."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ from voxkern.conv.cost import pass_cycles
 from voxkern.conv.params import ConvParams
 from voxkern.conv.precision import CudnnSettings, always_runs_on_cudnn
 from voxkern.conv.problem import Problem, RmsNorm
-from voxkern.conv.select import Offer, Plan, rank, select
+from voxkern.conv.select import Offer, Plan, offers, select
 from voxkern.fusion.graph import Node
 from voxkern.norm.problem import Grouping, Norm
+from voxkern.pointwise.problem import Instruction, Prologue
 from voxkern.runtime.activation import IDENTITY, Activation
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.routing import unsupported_gpu
@@ -33,6 +35,8 @@ class Conv(NamedTuple):
     joins_channels: bool = False
     shuffle: tuple[int, ...] = ()
     fused: tuple[str, ...] = ()  # the names of the ops fused into it, for `explain`
+    # `Prologue` without its operands, which follow the node's other inputs
+    prologue: tuple[tuple[str, ...], tuple[Instruction, ...]] | None = None
 
 
 class Target(NamedTuple):
@@ -57,25 +61,27 @@ class Target(NamedTuple):
         best = self._best_offer(node)
         return best is not None and isinstance(best.plan, LaunchPlan)
 
-    def prefers(self, fused: Node, plain: Node) -> bool:
-        """Whether our kernel for `fused` beats the best for `plain`, and the pass that it saves."""
+    def prefers(self, fused: Node, plain: Node, passes: float = 1) -> bool:
+        """Whether our kernel for `fused` beats the best for `plain`, and the passes it saves."""
         with_fusion, without = self._best_offer(fused), self._best_offer(plain)
         if with_fusion is None or not isinstance(with_fusion.plan, LaunchPlan):
             return False
         unwritten = plain if fused.inputs[0] is plain.inputs[0] else plain.inputs[0]
-        saved = pass_cycles(self.gpu, 2 * math.prod(unwritten.shape) * plain.dtype.itemsize)
+        saved = passes * pass_cycles(
+            self.gpu, 2 * math.prod(unwritten.shape) * plain.dtype.itemsize
+        )
         return without is None or with_fusion.cycles <= without.cycles + saved
 
     def _best_offer(self, node: Node) -> Offer | None:
         operands = [
             source
             and TensorMeta.dense(source.shape, source.dtype, channels_last=name not in PER_FILTER)
-            for name, source in zip(OPERANDS, node.inputs, strict=True)
+            for name, source in itertools.zip_longest(OPERANDS, node.inputs)
         ]
         return _best_offer(self._problem(node, operands), self.gpu, self._backend_for(node))
 
     def _problem(self, node: Node, operands: Sequence[Any]) -> Problem:
-        conv, given = node.settings, dict(zip(OPERANDS, operands, strict=True))
+        conv, given = node.settings, dict(zip(OPERANDS, operands, strict=False))
         tf32 = node.dtype == torch.float32 and conv.cudnn.allows_tf32 and self.gpu.has_tf32
         return Problem(
             **given,
@@ -87,6 +93,8 @@ class Target(NamedTuple):
             rms_norm=conv.rms_norm,
             joins_channels=conv.joins_channels,
             shuffle=conv.shuffle,
+            algorithm="any",
+            prologue=conv.prologue and Prologue(tuple(operands[len(OPERANDS) :]), *conv.prologue),
         )
 
     def _backend_for(self, node: Node) -> str:
@@ -101,7 +109,7 @@ _select = functools.lru_cache(maxsize=4096)(select)
 def _best_offer(problem: Problem, gpu: GpuSpec, backend: str) -> Offer | None:
     if problem.is_empty or unsupported_gpu(gpu, backend):
         return None
-    return next(iter(rank(problem, gpu, backend)[0]), None)
+    return next(offers(problem, gpu, backend, []), None)
 
 
 def operand(node: Node, name: str) -> Node | None:

@@ -50,7 +50,7 @@ class _OurOps(Target):
                 return False
         return True
 
-    def prefers(self, fused: Node, plain: Node) -> bool:
+    def prefers(self, fused: Node, plain: Node, passes: float = 1) -> bool:
         return self.takes(fused)
 
 

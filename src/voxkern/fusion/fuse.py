@@ -13,6 +13,7 @@ from voxkern.fusion.lowering import Lowering
 from voxkern.fusion.movement import share_views, simplify_movement
 from voxkern.fusion.passes import split_norms
 from voxkern.fusion.program import Program, Stored
+from voxkern.fusion.prologue import absorb_passes
 from voxkern.fusion.spelling import permute_last, simplify_arithmetic
 from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
@@ -34,4 +35,5 @@ def fuse(
     graph.rewrite(partial(absorb_inputs, target))
     graph.rewrite(partial(absorb_readers, graph, target))
     graph.rewrite(split_norms)
+    absorb_passes(graph, target)
     return Lowering(graph, inputs, visible, target, device).program()

@@ -143,9 +143,8 @@ class Lowering:
         )
         code, scalars = found.code()
         problem = PassProblem(found.shape, result, operands, scalars, code, found.summed_axis)
-        calls = sorted({member.origin for member in found.members if member.origin})
         signs = tuple([math.copysign(1, scalar) for scalar in scalars])
-        return _plan_pass(problem, signs), _names(call.name for call in calls)
+        return _plan_pass(problem, signs), _names(found.calls)
 
     def _readable(self, node: Node) -> Placed:
         """Place a pass's operand. Pixel shuffles are copied, as a pass would not read vectors."""

@@ -21,6 +21,12 @@ class PointwisePass(NamedTuple):
     members: list[Node]  # each after its inputs, so the result is the last
     operands: list[Node]
 
+    @property
+    def calls(self) -> list[str]:
+        """The names of the model's calls that it runs."""
+        calls = sorted({member.origin for member in self.members if member.origin})
+        return [call.name for call in calls]
+
     def code(self) -> tuple[tuple[Instruction, ...], tuple[float, ...]]:
         """The pass's instructions, and the scalars that they refer to."""
         code = [Instruction("operand", (position,)) for position in range(len(self.operands))]

@@ -23,6 +23,19 @@ def load_pixels(tensor, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr
 
 
 @triton.jit
+def load_at(tensor, strides, at, has_channel):
+    """Load a prologue's operand at an image, channel, plane, row and column, which broadcast.
+
+    A stride is None on a unit axis. Only the channel may lie outside.
+    """
+    for axis in tl.static_range(5):
+        if strides[axis] is not None:
+            tensor += at[axis] * strides[axis]
+    values = tl.load(tensor) if strides[1] is None else tl.load(tensor, has_channel, 0.0)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def store_pixels(tensor, values, at, space, axes, WHICH: tl.constexpr, TILE: tl.constexpr):
     tensor += _pixel_offsets(at, axes, WHICH, TILE)[:, None]
     tl.store(tensor, values, (at[0] < space[0])[:, None])
@@ -44,6 +57,13 @@ def tanh(x):
     s = x * x
     series = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
     return tl.where(s < 0.0625, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def quick_silu(x):
+    """Half the instructions of a division and `exp`, for a few more units of fp32's last place."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return x * root * root
 
 
 @triton.jit

@@ -36,5 +36,16 @@ class Problem(NamedTuple):
     summed_axis: int | None
 
 
+class Prologue(NamedTuple):
+    """A pass with no sum, which another kernel runs as it loads the first operand."""
+
+    operands: tuple[TensorMeta, ...]  # the others. Their unit axes broadcast.
+    scalars: tuple[str, ...]  # as `float.hex` gives them: a cache would take -0.0 for 0.0
+    instructions: tuple[Instruction, ...]
+
+    def as_volume(self) -> "Prologue":
+        return self._replace(operands=tuple([operand.as_volume() for operand in self.operands]))
+
+
 MAX_SUMMED = 8192  # elements on the summed axis, which one tile must hold
 MAX_OPERANDS = 24

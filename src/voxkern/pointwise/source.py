@@ -13,6 +13,7 @@ Sizes, strides and scalars are arguments, so the text depends only on the ops.
 import functools
 import hashlib
 import linecache
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -47,30 +48,54 @@ FORMULAS = {
     "float16": "{0}.to(tl.float16).to(tl.float32)",
     "bfloat16": "{0}.to(tl.bfloat16).to(tl.float32)",
 }
+_IN_A_KERNEL = {"scalar": "tl.full((1, 1), scalars[{0}], tl.float32)"}
+# A prologue is bound by instructions, and its result is rounded to 16 bits.
+_IN_A_PROLOGUE = {"scalar": "tl.cast(scalars[{0}], tl.float32)", "silu": "quick_silu({0})"}
 
 
 @functools.cache
 def kernel(instructions: tuple[Instruction, ...], accesses: tuple[str, ...]) -> Any:
     """`accesses` names the function that stores the output, and those that load the operands."""
-    operands = "".join(f"x{position}, " for position in range(len(accesses) - 1))
-    lines = [
-        f"def pointwise(output, {operands}scalars, space, axes, TILE: tl.constexpr):",
-        "at = locate(tl.program_id(0).to(TILE.index), space, TILE)",
+    operands = [f"x{position}" for position in range(len(accesses) - 1)]
+    loads = [
+        f"{accesses[which]}({operand}, at, space, axes, {which}, TILE)"
+        for which, operand in enumerate(operands, 1)
     ]
+    return _defined(
+        f"def pointwise(output, {', '.join(operands)}, scalars, space, axes, TILE: tl.constexpr):",
+        "at = locate(tl.program_id(0).to(TILE.index), space, TILE)",
+        *_statements(instructions, loads, FORMULAS | _IN_A_KERNEL),
+        f"{accesses[0]}(output, v{len(instructions) - 1}, at, space, axes, 0, TILE)",
+    )
+
+
+@functools.cache
+def prologue(instructions: tuple[Instruction, ...]) -> Any:
+    """A function of the first operand's values. See `load_at` for its other arguments."""
+    others = range(sum(op == "operand" for op, _ in instructions) - 1)
+    loads = ["values", *(f"load_at(operands[{i}], strides[{i}], at, exists)" for i in others)]
+    return _defined(
+        "def pointwise(values, operands, strides, scalars, at, exists):",
+        *_statements(instructions, loads, FORMULAS | _IN_A_PROLOGUE),
+        f"return v{len(instructions) - 1}",
+    )
+
+
+def _statements(
+    instructions: Sequence[Instruction], loads: Sequence[str], formulas: Mapping[str, str]
+) -> Iterator[str]:
     for number, (op, arguments) in enumerate(instructions):
         if op == "operand":
-            which = 1 + arguments[0]
-            value = f"{accesses[which]}(x{arguments[0]}, at, space, axes, {which}, TILE)"
+            value = loads[arguments[0]]
         elif op == "scalar":
-            value = f"tl.full((1, 1), scalars[{arguments[0]}], tl.float32)"
+            value = formulas[op].format(*arguments)
         else:
-            value = FORMULAS[op].format(*(f"v{argument}" for argument in arguments))
-        lines.append(f"v{number} = {value}")
-    lines.append(f"{accesses[0]}(output, v{len(instructions) - 1}, at, space, axes, 0, TILE)")
-    return _defined("\n    ".join(lines) + "\n")
+            value = formulas[op].format(*(f"v{argument}" for argument in arguments))
+        yield f"v{number} = {value}"
 
 
-def _defined(text: str) -> Any:
+def _defined(*lines: str) -> Any:
+    text = "\n    ".join(lines) + "\n"
     name = f"<voxkern pointwise {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     # Triton reads a kernel's source through `inspect`. An entry with no date is never checked.
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name

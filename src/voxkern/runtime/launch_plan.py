@@ -1,7 +1,8 @@
 """A launch plan: the kernels that one op runs, in order, and the buffers that they use."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -72,6 +73,13 @@ class LaunchPlan:
         self._held_bytes += scratch_size(layout.span_bytes)
         self.scratch_bytes = max(self.scratch_bytes, self._held_bytes)
         return buffer
+
+    @contextlib.contextmanager
+    def temporary_scratch(self) -> Iterator[None]:
+        """What `scratch` gives out meanwhile is free again for the steps that are added later."""
+        held = self._held_bytes
+        yield
+        self._held_bytes = held
 
     def add(self, launch: Launch, *buffers: Buffer | None) -> None:
         self.steps.append((launch, buffers))

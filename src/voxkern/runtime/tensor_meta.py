@@ -102,6 +102,10 @@ class TensorMeta(NamedTuple):
             and all(n == 1 or (step > 0 and step % self.vector == 0) for n, step in axes)
         )
 
+    @classmethod
+    def flat(cls, count: int, dtype: torch.dtype) -> Self:
+        return cls((count,), (1,), dtype)
+
     def as_volume(self) -> Self:
         """The same memory as (batch, channels, depth, height, width). Unit axes get stride 0."""
         shape, strides = list(self.shape), list(self.strides)

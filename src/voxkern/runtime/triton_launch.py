@@ -75,6 +75,7 @@ class TritonLaunch:
     stages: int = 1
     outputs: int = 1
     registers: int | None = None  # the most for one thread; only NVIDIA's compiler reads it
+    bundled: int = 0  # so many of the last tensors are one parameter, a tuple
     _runners: dict[int, _Runner] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -110,22 +111,24 @@ class TritonLaunch:
 
     def driver_arguments(self, addresses: Sequence[int | None]) -> list[Any]:
         """Triton flattens tuples, drops constants, and adds two scratch addresses of its own."""
-        values = _c_values(self.variant.types, (*addresses, *self._values))
+        values = _c_values(self.variant.types, (*self._nested(addresses), *self._values))
         return [*values, ctypes.c_void_p(), ctypes.c_void_p()]
 
     def _load(self, device_index: int) -> _Runner:
         compiled = _loaded(self.variant, device_index)
         programs, values = self.programs, self._values
+        nested = self._nested if self.bundled else tuple
         if not is_tested_build():
             public_launch = compiled[programs, 1, 1]
-            return lambda addresses: public_launch(*addresses, *values)
+            return lambda addresses: public_launch(*nested(addresses), *values)
 
         # As Inductor does it: the public launcher doubles the host time.
         launch, current_stream = compiled.run, driver.active.get_current_stream
         kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
 
         def run(addresses: tuple[int | None, ...]) -> None:
-            launch(programs, 1, 1, current_stream(device_index), *kernel, *addresses, *values)
+            stream = current_stream(device_index)
+            launch(programs, 1, 1, stream, *kernel, *nested(addresses), *values)
 
         return run
 
@@ -150,13 +153,19 @@ class TritonLaunch:
                 divisors[path] = value.of
             return "i32" if abs(_plain(value)) < 2**31 else "i64"
 
-        types = type_of((*self.tensors, *self._arguments_in_order), ())
+        types = type_of((*self._nested(self.tensors), *self._arguments_in_order), ())
         frozen = tuple(constants.items()), tuple(divisors.items())
         return Variant(self.kernel, types, *frozen, self.warps, self.stages, self.registers)
 
+    def _nested(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if not self.bundled:
+            return tensors
+        return *tensors[: -self.bundled], tuple(tensors[-self.bundled :])
+
     @property
     def _arguments_in_order(self) -> tuple[Any, ...]:
-        return tuple(self.arguments[name] for name in self.kernel.arg_names[len(self.tensors) :])
+        names = self.kernel.arg_names[len(self._nested(self.tensors)) :]
+        return tuple(self.arguments[name] for name in names)
 
     @property
     def _values(self) -> tuple[Any, ...]:
@@ -179,7 +188,7 @@ class TritonLaunch:
             for tensor in memory
         ]
         with _interpreter_lock, numpy.errstate(all="ignore"):
-            self.kernel[(self.programs,)](*widened, *self._values)
+            self.kernel[(self.programs,)](*self._nested(widened), *self._values)
         for output, result in zip(memory[: self.outputs], widened, strict=False):
             if output is not None and output is not result:
                 output.copy_(result)

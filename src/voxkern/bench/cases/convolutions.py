@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -45,9 +46,15 @@ class Convolution(Case):
         return 2 * met * math.prod(self.weight[1:])
 
     def flops_on(self, kernel: str) -> int:
-        """Winograd multiplies 36 points for each 4x4 outputs, and not 9 taps for each one."""
+        """Winograd multiplies 36 points for each 4x4 outputs, and not 9 taps for each one.
+
+        Along depth, m planes take m + 2 points, or one fewer if the output cuts them short.
+        """
         if not kernel.startswith("winograd"):
             return self.flops
+        if along_depth := re.search(r"F\((\d),3\)", kernel):
+            (whole, left), planes = divmod(self.output[2], m := int(along_depth[1])), self.output[2]
+            return self.flops // (3 * planes) * (whole * (m + 2) + (left > 0) * (m + 1))
         windows = math.prod(self.output[:-2]) * math.prod(ceil_div(n, 4) for n in self.output[-2:])
         return 2 * 36 * windows * math.prod(self.weight[1:-2])
 

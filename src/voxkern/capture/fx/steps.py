@@ -42,7 +42,10 @@ def convolution(request: conv_forward.Request) -> Step:
     def convolve(*operands: Any, passes: tuple[bool, bool] = (False, False)) -> Any:
         key = backend, needs_gradient = chosen_backend(), routing.needs_gradient(*operands)
         if key not in requests:
-            requests[key] = request._replace(backend=backend, needs_gradient=needs_gradient)
+            algorithm = "direct" if needs_gradient else "any"
+            requests[key] = request._replace(
+                backend=backend, needs_gradient=needs_gradient, algorithm=algorithm
+            )
         return conv_forward.convolve(conv_forward.Operands(*operands), requests[key], passes)
 
     return convolve

@@ -12,7 +12,7 @@ from voxkern.conv.winograd.points import POINTS
 from voxkern.conv.winograd.slabs import Products
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import ceil_div
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 
 TILES = (
@@ -23,9 +23,15 @@ TILES = (
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
-    (slab, count), tile = plan.slabs(problem), choose_tile(problem, gpu)
-    gemm = Gemm(slab.out_rows, slab.filters, len(slab.taps) * slab.in_channels, POINTS)
-    return Cost("winograd_gemm", count * gemm.cycles(problem, gpu, tile[:2]))
+    return _cheapest(problem, gpu, choose_tile(problem, gpu))[0]
+
+
+def _cheapest(problem: Problem, gpu: GpuSpec, tile: GemmTile) -> tuple[Cost, Products]:
+    def cycles_of(slab: Products) -> float:
+        gemm = Gemm(slab.out_rows, slab.filters, len(slab.taps) * slab.in_channels, POINTS)
+        return gemm.cycles(problem, gpu, tile[:2])
+
+    return plan.cheapest("winograd_gemm", problem, gpu, cycles_of)
 
 
 def choose_tile(problem: Problem, gpu: GpuSpec) -> GemmTile:
@@ -38,7 +44,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> La
     chosen = tile or choose_tile(problem, gpu)
 
     def multiply(part: Products) -> TritonLaunch:
-        input, weight, products = (TensorMeta((n,), (1,), torch.float16) for n in part.sizes)
+        input, weight, products = part.layouts
         arguments = {
             "in_rows": part.in_rows,
             "out_rows": part.out_rows,
@@ -52,4 +58,5 @@ def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> La
         tensors = products, input, weight
         return TritonLaunch(winograd_gemm, POINTS * tiles, tensors, arguments, *chosen[3:])
 
-    return plan.launches("triton", str(chosen), problem, gpu, multiply)
+    _, slab = _cheapest(problem, gpu, chosen)
+    return plan.launches("triton", str(chosen), problem, gpu, slab, multiply)

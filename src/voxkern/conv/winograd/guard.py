@@ -17,6 +17,9 @@ PRODUCT_SCALE = tl.constexpr(2.0**-20)  # from a GEMM's sums to fp16. Products a
 # The least sum of a window's 36 products, which is about 2^-13 of the usual one. Underflow then
 # costs under 2^-11 of an output.
 _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
+# The least sum for the halo kernel, whose products stay in fp32: about 2^-15 of the usual one.
+# Underflow of its operands then costs under 2^-11 of an output.
+LEAST_OUTPUT = 2.0**7
 # The most for a window's sum of products over its sum of outputs. That is about 3 on Gaussian data,
 # and the error grows in proportion.
 _MOST_CANCELLATION = tl.constexpr(8.0)
@@ -28,16 +31,21 @@ _SAMPLE_STEPS = tl.constexpr((1, 9, 11, 57))  # a lattice that is even in any tw
 
 
 @triton.jit
-def has_failed(product_sum, output_sum, outputs, filter_scale, scale):
+def has_failed(sums, outputs, filter_scale, scale):
     """Whether a tile of windows and channels needs the direct kernel.
 
-    Each element has the sum of its 36 absolute products, to which `scale` gives its true size, and
-    that of its absolute outputs with the bias and residual. `outputs` of those lie in the image.
+    Each element has three sums of absolute values: of its 36 products, of the `outputs` that they
+    give within the image, and of those with the bias and the residual. `scale` gives the first two
+    their true size. A cancellation counts before those additions too: a large bias in some channels
+    must not hide it in others.
     """
+    product_sum, plain_sum, added_sum = sums
+    output_sum = tl.where(added_sum < plain_sum * scale, added_sum, plain_sum * scale)
     share = product_sum * outputs * (scale / 16)
     excess = share - output_sum * _MOST_CANCELLATION
     votes = tl.where(outputs > 0, tl.where(share > output_sum * _MOST_IN_A_WINDOW, 1, -1), 0)
-    is_large_enough = (product_sum >= _LEAST_PRODUCTS) & (scale > 0) | (filter_scale == 0)
+    is_large_enough = (product_sum >= _LEAST_PRODUCTS) | (added_sum >= scale * _LEAST_PRODUCTS)
+    is_large_enough = is_large_enough & (scale > 0) | (filter_scale == 0)
     is_in_range = is_large_enough & (product_sum < float("inf")) & (scale < float("inf"))
     excess = tl.where(outputs > 0, tl.where(is_in_range, excess, float("inf")), 0.0)
     of_windows = tl.where(tl.sum(votes, 1) > _MAJORITY, float("inf"), tl.sum(excess, 1))
@@ -45,15 +53,17 @@ def has_failed(product_sum, output_sum, outputs, filter_scale, scale):
 
 
 @triton.jit
-def largest_sampled(input, shape, strides, CHANNELS: tl.constexpr):
-    """The largest `magnitude` of some pixels, which are spread evenly along every axis."""
+def sample(input, shape, strides, channels):
+    """Some values, spread evenly along every axis, and their places on the five axes."""
     index = tl.arange(0, _SAMPLE_PIXELS).to(tl.int64)[:, None]
-    channel = (index * _SAMPLE_CHANNELS + tl.arange(0, _SAMPLE_CHANNELS)[None, :]) % CHANNELS
-    at = channel * strides[1]
+    channel = (index * _SAMPLE_CHANNELS + tl.arange(0, _SAMPLE_CHANNELS)[None, :]) % channels
+    offset, places = channel * strides[1], ()
     for axis in tl.static_range(4):
-        position = index * _SAMPLE_STEPS[axis] % _SAMPLE_PIXELS * shape[axis] // _SAMPLE_PIXELS
-        at += position * strides[axis + (axis > 0)]
-    return tl.max(magnitude(tl.load(input + at)))
+        cell, within = index * _SAMPLE_STEPS[axis] % _SAMPLE_PIXELS, index * 101 % shape[axis]
+        places += ((cell * shape[axis] + within) // _SAMPLE_PIXELS,)
+        offset += places[axis] * strides[axis + (axis > 0)]
+    values = tl.load(input + offset).to(tl.float32)
+    return values, (places[0], channel, places[1], places[2], places[3])
 
 
 @triton.jit

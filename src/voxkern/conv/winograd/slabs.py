@@ -1,12 +1,16 @@
 """Cutting a layer into slabs of windows and of filters, so that its points fit in memory."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
+
+import torch
 
 from voxkern.conv.problem import Problem
 from voxkern.conv.winograd.points import POINTS
-from voxkern.runtime.tensor_meta import ceil_div
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
 _VECTOR = 8  # fp16 values
+WINDOW_STEP = 4  # a slab of windows is whole tiles of the output transform, where that many fit
 _FILTER_STEP = 128  # a slab of filters is whole tiles of a GEMM
 
 
@@ -54,6 +58,10 @@ class Products(NamedTuple):
             POINTS * self.out_rows * self.columns,
         )
 
+    @property
+    def layouts(self) -> list[TensorMeta]:
+        return [TensorMeta.flat(size, torch.float16) for size in self.sizes]
+
     def slab_counts(self, slab: Self) -> tuple[int, int]:
         """How many such slabs cover the windows, and how many the filters."""
         return ceil_div(self.windows, slab.windows), ceil_div(self.filters, slab.filters)
@@ -70,23 +78,17 @@ class Products(NamedTuple):
         return cls(windows, in_planes, out_planes, depth, before, in_channels, filters)
 
 
-def largest_slab(whole: Products, budget: int) -> Products | None:
-    """Of the slabs whose points fit in `budget` bytes, the one that repeats the least traffic."""
-    options = []
+def fitting_slabs(whole: Products, budget: int) -> Iterator[Products]:
+    """For each even cut of the filters, the largest slab whose points fit in `budget` bytes."""
     steps = ceil_div(whole.filters, _FILTER_STEP)
     for even_share in sorted({ceil_div(steps, parts) for parts in range(1, steps + 1)}):
         filters = min(even_share * _FILTER_STEP, whole.filters)
         input, weight, products = whole._replace(windows=1, filters=filters).sizes
-        if (most := (budget // 2 - weight) // (input + products)) > 0:
-            count = ceil_div(whole.windows, most)
-            options.append(whole._replace(windows=ceil_div(whole.windows, count), filters=filters))
-    return min(options, key=lambda slab: _repeated(whole, slab), default=None)
-
-
-def _repeated(whole: Products, slab: Products) -> int:
-    """Each slab of filters reads the input's points, and each slab of windows the weight's.
-
-    Where the filters are cut too, each slab of windows must also write the weight's points anew.
-    """
-    (of_windows, of_filters), (input, weight, _) = whole.slab_counts(slab), whole.sizes
-    return input * of_filters + weight * of_windows * (2 if of_filters > 1 else 1)
+        most = (budget // 2 - weight) // (input + products)
+        if most >= whole.windows:
+            yield whole._replace(filters=filters)
+        elif most > 0:
+            step = WINDOW_STEP if most >= WINDOW_STEP else 1
+            count = ceil_div(whole.windows, most // step * step)
+            windows = ceil_div(whole.windows, count * step) * step
+            yield whole._replace(windows=windows, filters=filters)

@@ -29,6 +29,11 @@ struct bfloat16 {
     return pair;
   }
   static DEVICE bfloat16 from_float(float value) { return {u16(pack(value, 0))}; }
+  static DEVICE float2 unpack(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
+  static DEVICE u32 multiply(u32 pair, u32 by) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(by), "r"(0x80008000));
+    return pair;
+  }
   static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8X16("bf16", d, a, b0, b1); }
 };
 

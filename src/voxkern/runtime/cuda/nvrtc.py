@@ -17,7 +17,7 @@ from voxkern.runtime.specs import GpuSpec
 
 _FLAGS = ("-std=c++17", "--ptxas-options=-v")
 
-Setting = bool | int | float | torch.dtype | Activation | tuple[int, ...]
+Setting = bool | int | float | torch.dtype | Activation | tuple[float, ...]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 
 // A barrier that leaves out the block's other warps.
 template <int COUNT>
-DEVICE void sync_first_warps() {
+DEVICE void sync_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT * WARP) : "memory");
 }
 
@@ -39,15 +39,21 @@ DEVICE void store_pair(void* address, float low, float high) {
   asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high));
 }
 
-DEVICE uint4 load_shared(u32 address) {
-  uint4 v;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+// For a small table that is to stay in L1, however much else streams past.
+DEVICE float4 load_resident(const float4* address) {
+  float4 v;
+  asm volatile("ld.global.nc.L1::evict_last.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(address));
   return v;
 }
-DEVICE void store_shared(u32 address, uint4 v) {
+
+DEVICE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+               ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 // ---- Tensor cores, by the warp

@@ -4,8 +4,8 @@ import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
-from voxkern.conv.cuda.common.statistics import stats_scale
 from voxkern.conv.problem import Problem
+from voxkern.conv.statistics import stats_scale
 from voxkern.runtime.cuda.launch import fields
 from voxkern.runtime.cuda.nvrtc import Setting
 from voxkern.runtime.divisor import Divisor
@@ -42,9 +42,10 @@ class Addresses(NamedTuple):
     shift: int | None
     scales: int | None = None
     partials: int | None = None
+    only_if: int | None = None  # a flag on the GPU, without which the kernel returns at once
 
     def epilogue(self, *rest: object) -> Epilogue:
-        output, _, _, bias, _, residual, gain, shift, scales, partials = self
+        output, _, _, bias, _, residual, gain, shift, scales, partials, _ = self
         return Epilogue(output, residual, bias, scales, gain, shift, partials, *rest)
 
 

@@ -5,7 +5,10 @@ from typing import NamedTuple, Self
 
 from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
 from voxkern.conv.problem import Problem
+from voxkern.conv.statistics import Partials
 from voxkern.runtime.tensor_meta import ceil_div
+
+_WARPS = CONSUMERS * 4
 
 
 class Work(NamedTuple):
@@ -43,6 +46,12 @@ class Schedule(NamedTuple):
     segment_planes: int
     full_groups: int
     work_tiles: int
+
+    def partials(self, work: Work) -> Partials:
+        """A group's rows come in this order: plane, phase, warp."""
+        full_group, rows = CONSUMERS * self.tile.patches, work.out_size[0] * work.phases * _WARPS
+        of_an_image = work.tile_columns // work.images
+        return Partials(of_an_image, full_group, self.full_groups, CONSUMERS, rows)
 
 
 def tile_schedules(

@@ -11,7 +11,7 @@ struct Consumer {
   const Epilogue& epilogue;
   HaloRing halos;
   WeightRing weights;
-  const volatile bool& has_scales;  // in shared memory, as no register is free
+  const volatile bool* has_scales;  // if SCALED. In shared memory, as no register is free
 
   DEVICE void run() {
     Accumulators acc;
@@ -50,12 +50,12 @@ struct Consumer {
   template <int SLOT>
   DEVICE void start(Accumulators& acc, const WorkTile& work_tile) const {
     epilogue.start<SLOT>(acc, work_tile.first_channel);
-    if (SCALED && HAS_BIAS && has_scales) epilogue.rescale<SLOT, true>(acc, work_tile.first_channel);
+    if (SCALED && HAS_BIAS && *has_scales) epilogue.rescale<SLOT, true>(acc, work_tile.first_channel);
   }
 
   template <int SLOT>
   DEVICE void finish(Accumulators& acc, const WorkTile& work_tile, int plane) const {
-    if (SCALED && has_scales) epilogue.rescale<SLOT>(acc, work_tile.first_channel);
+    if (SCALED && *has_scales) epilogue.rescale<SLOT>(acc, work_tile.first_channel);
     if constexpr (HAS_GAIN) epilogue.apply_gain<SLOT>(acc, work_tile.first_channel);
     Rounded pairs;
 #pragma unroll
@@ -102,13 +102,10 @@ struct Consumer {
     do {
       halos.wait_full();
       if constexpr (FIXES_HALOS) halos.wait_fixed();
-      const u64 corner = matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_STRIDE, HALO * PIXEL_BYTES);
+      const u64 corner = own_halo();
 #pragma unroll 1
       for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS) {
-        weights.wait_full();
-        multiply<ACTIVE>(acc, shifted(corner, tap_offset(tap)),
-                         matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
-        wgmma_wait<1>();
+        multiply_stage<ACTIVE>(acc, corner, tap);
         release(spent_weights);
         if (tap == 0) release(spent_halos);
         spent_weights = weights.empty();
@@ -121,6 +118,16 @@ struct Consumer {
     release(spent_weights);
     release(spent_halos);
     pin(acc);
+  }
+
+  DEVICE u64 own_halo() const { return matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_STRIDE, HALO * PIXEL_BYTES); }
+
+  // Issues the batch for one stage of weights, and waits for the batch before it.
+  template <int ACTIVE>
+  DEVICE void multiply_stage(Accumulators& acc, u64 corner, int tap) const {
+    weights.wait_full();
+    multiply<ACTIVE>(acc, shifted(corner, tap_offset(tap)), matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
+    wgmma_wait<1>();
   }
 
   template <int ACTIVE, int PATCH_STRIDE = CONSUMERS * HALO_STRIDE>

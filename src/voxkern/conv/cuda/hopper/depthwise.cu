@@ -15,7 +15,7 @@ DEVICE void load_weights(float* weights, const Filter& filter, int first_channel
     const float weight = filter.at(channel / GROUP_OUT, channel % GROUP_OUT, k / TAPS, k % TAPS);
     weights[k * WEIGHT_PITCH + lane] = Element::from_float(weight).to_float();
   }
-  sync_first_warps<CONSUMER_WARPS>();
+  sync_warps<CONSUMER_WARPS>();
 }
 
 DEVICE void add_plane(Accumulators& acc, int plane, const Element* halo, const float* weights) {

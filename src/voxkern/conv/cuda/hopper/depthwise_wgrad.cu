@@ -79,12 +79,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise
     for (int tap = 0; tap < TAPS * TWO_LEVELS; ++tap) totals[tap] += acc[tap];
   }
 
-  sync_first_warps<CONSUMER_WARPS>();  // the ring is now free to hold each warp's totals
+  sync_warps<CONSUMER_WARPS>();  // the ring is now free to hold each warp's totals
   float* const staged = reinterpret_cast<float*>(shared) + lane_index();
   static_assert(CONSUMER_WARPS * TAPS * WARP * sizeof(float) <= Planes::DATA_BYTES);
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap) staged[(warp * TAPS + tap) * WARP] = totals[tap];
-  sync_first_warps<CONSUMER_WARPS>();
+  sync_warps<CONSUMER_WARPS>();
 
   const int channel = block.channel_tile * WARP + lane_index();
   const i64 first_tap = ((i64(block.split) * channels + channel) * DEPTH_TILES + block.depth_tile) * TAPS;

@@ -20,40 +20,27 @@
 
 extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void halo_conv(
     const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap earlier,
-    const __grid_constant__ TensorMap weight, const __grid_constant__ TensorMap residual,
-    const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
-    const __grid_constant__ ConvParams params) {
-  extern __shared__ __align__(1024) unsigned char shared[];
-  const u32 weight_data = __cvta_generic_to_shared(shared);
-  const u32 halo_data = weight_data + WeightRing::DATA_BYTES;
-  const u32 barriers = halo_data + HaloRing::DATA_BYTES;
-  const HaloRing halos{halo_data, barriers};
-  const WeightRing weights{weight_data, barriers + HaloRing::BARRIER_BYTES};
-  bool& has_scales = reinterpret_cast<bool*>(shared)[RING_BYTES];
+    const __grid_constant__ TensorMap residual, const __grid_constant__ Epilogue epilogue,
+    const __grid_constant__ Schedule schedule, const __grid_constant__ ConvParams params,
+    const __grid_constant__ TensorMap weight, const int* only_if) {
+  if (only_if && !*only_if) return;  // a flag that halo_fp16.cu sets, where its result will not do
 
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(input);
-    tma_prefetch_map(weight);
-    halos.init(CONSUMER_WARPS, FIXUP_WARPS);
-    weights.init(CONSUMER_WARPS);
-    fence_async_proxy();
-  }
+  const Rings rings = open_rings(input, CONSUMER_WARPS);
+  bool* const has_scales = reinterpret_cast<bool*>(shared_memory()) + RING_BYTES;
+  if (threadIdx.x == 0) tma_prefetch_map(weight);
   if (SCALED && warp_index() == 1) {
     const bool found = epilogue.has_scales();
-    if (lane_index() == 0) has_scales = found;
+    if (lane_index() == 0) *has_scales = found;
   }
   __syncthreads();
 
-  const int warp = warp_index();
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<40>();
-    const TensorMap* prefetched = epilogue.prefetches ? &residual : nullptr;
-    if (warp == CONSUMER_WARPS)
-      Producer{input, earlier, weight, prefetched, schedule, params, halos, weights}.run();
-    else if constexpr (FIXES_HALOS)
-      HaloFixup{warp - CONSUMER_WARPS - 1, schedule, params, halos}.run();
-  } else {
-    grow_registers<232>();
-    Consumer{warp * WARP / WARPGROUP, schedule, params, epilogue, halos, weights, has_scales}.run();
-  }
+  split_warps<CONSUMER_WARPS>(
+      [&](int warp) {
+        const TensorMap* prefetched = epilogue.prefetches ? &residual : nullptr;
+        if (warp == 0)
+          Producer{{input, earlier, prefetched, schedule, params, rings.halos}, weight, rings.weights}.run();
+        else if constexpr (FIXES_HALOS)
+          HaloFixup{warp - 1, schedule, params, rings.halos}.run();
+      },
+      [&](int rank) { Consumer{rank, schedule, params, epilogue, rings.halos, rings.weights, has_scales}.run(); });
 }

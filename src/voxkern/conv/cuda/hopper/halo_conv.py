@@ -2,9 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from voxkern.conv.cost import Cost
-from voxkern.conv.cuda.common import statistics
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
 from voxkern.conv.cuda.common.schedule import Schedule, Work, tile_schedules
 from voxkern.conv.cuda.common.tile import CONSUMERS, WgmmaTile
@@ -12,6 +12,7 @@ from voxkern.conv.cuda.hopper.halo_launch import halo_launch
 from voxkern.conv.cuda.hopper.launch import wgmma_cycles
 from voxkern.conv.operands import MAX_GAP_BYTES, KernelOperands, gap_bytes
 from voxkern.conv.problem import Problem
+from voxkern.conv.statistics import add_statistics
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec, MainLoop
@@ -115,27 +116,32 @@ def _pass_cycles(loop: MainLoop, work: Work, tile: WgmmaTile, patches: int) -> f
 
 def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> LaunchPlan:
     chosen = schedule(problem, gpu, tile)
-    if not statistics.can_fuse(problem, chosen):
+    partials = chosen.partials(Work.of(problem))
+    if not partials.suit(problem):
         problem = problem._replace(grouping=None)
-    border = _needs_border(problem.as_volume())
-    operands = KernelOperands("hopper", problem, pads_channels=True, needs_border=border)
+    operands = kernel_operands(problem)
     launch = halo_launch(operands.problem, operands.weight.layout, chosen, gpu.sms)
     name = f"halo_conv {chosen.tile}" + " with rms_norm" * (problem.rms_norm is not None)
     if not problem.grouping:
         return operands.finish(name, launch, operands.scales, None)
-    partials = operands.scratch(statistics.partials_layout(problem, chosen))
-    plan = operands.finish(name, launch, operands.scales, partials)
-    statistics.add_statistics(plan, partials, problem, chosen)
+    written = operands.scratch(partials.layout(problem))
+    plan = operands.finish(name, launch, operands.scales, written)
+    add_statistics(plan, written, partials, problem)
     return plan
 
 
-def tiles(problem: Problem) -> list[WgmmaTile]:
+def kernel_operands(problem: Problem) -> KernelOperands:
+    border = _needs_border(problem.as_volume())
+    return KernelOperands("hopper", problem, pads_channels=True, needs_border=border)
+
+
+def tiles(problem: Problem, among: Sequence[WgmmaTile] = TILES) -> list[WgmmaTile]:
     work = Work.of(problem)
     min_channels = 0 if problem.rms_norm is None else work.out_channels
     first_bytes = problem.joins_channels * problem.earlier_size * problem.dtype.itemsize
     return [
         tile
-        for tile in TILES
+        for tile in among
         if tile.side == work.filter_side
         and tile.out_channels >= min_channels
         and (not problem.shuffle or problem.shuffled_output().shape[1] % tile.out_channels == 0)

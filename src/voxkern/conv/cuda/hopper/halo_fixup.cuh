@@ -19,7 +19,6 @@ struct HaloFixup {
           for (int tile_column = rank; tile_column < work_tile.tile_columns; tile_column += FIXUP_WARPS)
             fix_up(halos.stage() + tile_column * HALO_STRIDE, params.corner(schedule.patch(work_tile, tile_column)));
           halos.declare_fixed();
-          halos.advance();
         }
     }
   }
@@ -39,7 +38,9 @@ struct HaloFixup {
       for (int byte = 0; byte < PIXEL_BYTES; byte += 32) {
         const u32 from = swizzled<PIXEL_BYTES>(halo + source * PIXEL_BYTES + byte);
         const u32 to = swizzled<PIXEL_BYTES>(halo + pixel * PIXEL_BYTES + byte);
-        const uint4 low = load_shared(from), high = load_shared(from ^ 16);
+        u32 low[4], high[4];
+        load_shared(low, from);
+        load_shared(high, from ^ 16);
         store_shared(to, low);
         store_shared(to ^ 16, high);
       }

@@ -1,7 +1,7 @@
-"""The halo kernel's rings, arguments and tensor maps."""
+"""The halo kernel's rings, arguments and tensor maps. halo_fp16.cu shares most of them."""
 
 import ctypes
-from ctypes import c_int
+from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,26 +37,44 @@ class _ConvParams(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class _HaloArguments:
+class HaloArguments:
+    """The arguments before the weight."""
+
     input_map: TensorMap
     earlier_map: TensorMap | None
-    weight_map: TensorMap
     residual_map: TensorMap | None  # only to prefetch by
     epilogue: tuple[Any, ...]  # its fields after the addresses
     schedule: _Schedule
     params: _ConvParams
 
-    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
-        at = Addresses(*addresses)
-        input, weight = self.input_map.at(at.input), self.weight_map.at(at.weight)
+    def __call__(self, at: Addresses) -> tuple[Any, ...]:
+        input = self.input_map.at(at.input)
         earlier = self.earlier_map.at(at.earlier) if self.earlier_map else input
         residual = self.residual_map.at(at.residual) if self.residual_map and at.residual else input
         epilogue = at.epilogue(*self.epilogue)
-        return input, earlier, weight, residual, epilogue, self.schedule, self.params
+        return input, earlier, residual, epilogue, self.schedule, self.params
+
+
+@dataclass(frozen=True)
+class _DirectArguments:
+    shared: HaloArguments
+    weight_map: TensorMap
+
+    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
+        at = Addresses(*addresses)
+        return *self.shared(at), self.weight_map.at(at.weight), c_void_p(at.only_if)
 
 
 def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: int) -> CudaLaunch:
     """`problem` is 3D, its inputs are already laid out for TMA, and so is `weight`."""
+    tile, blocks = schedule.tile, min(schedule.work_tiles, sms)
+    weight_map = _weight_map(weight, Work.of(problem), tile)
+    arguments = _DirectArguments(halo_arguments(problem, schedule), weight_map)
+    size = shared_bytes(tile, *_stages(tile))
+    return CudaLaunch(tile_source(tile, problem), blocks, THREADS, size, arguments)
+
+
+def halo_arguments(problem: Problem, schedule: Schedule) -> HaloArguments:
     tile, params, residual = schedule.tile, problem.params, problem.residual
     work = Work.of(problem)
     depth, height, width = work.out_size
@@ -81,7 +99,6 @@ def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: i
         replicate_depth=params.replicate[0],
         group_outputs=Divisor.of(work.out_channels // params.groups),
     )
-    blocks = min(schedule.work_tiles, sms)
     # A folded or shuffled patch's pixels are no box, and TMA cannot address ragged ones.
     prefetches = bool(residual) and work.phases == 1 and not (problem.shuffle or is_ragged(problem))
     planes, rows, columns = problem.shuffle or (1, 1, 1)
@@ -90,17 +107,14 @@ def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: i
     shuffle = Shuffle(*map(Divisor.of, (channels, columns, rows)), planes, row_stride)
     scalars = problem.activation.slope, *(problem.rms_norm or (0.0, 0.0)), prefetches
     patch_box = tile.out_channels, PATCH, PATCH, 1
-    arguments = _HaloArguments(
+    return HaloArguments(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
-        _weight_map(weight, work, tile),
         volume_map(residual, patch_box, swizzled=False) if residual and prefetches else None,
         (*problem.output().shape[1:], *scalars, shuffle),
         scheduler,
         params_struct,
     )
-    shared_bytes = _shared_bytes(tile, *_stages(tile))
-    return CudaLaunch(tile_source(tile, problem), blocks, THREADS, shared_bytes, arguments)
 
 
 def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
@@ -112,16 +126,16 @@ def _stages(tile: WgmmaTile) -> tuple[int, int]:
     halos = weights = 2
     while halos < _MAX_HALO_STAGES:
         halos_lead = (halos - 1) * tile.plane_taps > (weights - 1) * tile.stage_taps
-        if not halos_lead and _shared_bytes(tile, halos + 1, weights) <= SM90.shared_bytes:
+        if not halos_lead and shared_bytes(tile, halos + 1, weights) <= SM90.shared_bytes:
             halos += 1
-        elif _shared_bytes(tile, halos, weights + 1) <= SM90.shared_bytes:
+        elif shared_bytes(tile, halos, weights + 1) <= SM90.shared_bytes:
             weights += 1
         else:
             break
     return halos, weights
 
 
-def _shared_bytes(tile: WgmmaTile, halos: int, weights: int) -> int:
+def shared_bytes(tile: WgmmaTile, halos: int, weights: int) -> int:
     halo_stage = CONSUMERS * tile.patches * tile.halo_stride + BARRIER_BYTES
     weight_stage = tile.stage_taps * tile.tap_bytes + BARRIER_BYTES
     return halos * halo_stage + weights * weight_stage + _FLAG_BYTES

@@ -51,12 +51,6 @@ DEVICE void run_warps(const TensorMap& input, const TensorMap& weight, const Epi
   const auto ring = Stages::open(CLUSTER * CONSUMER_WARPS, input, weight);
   sync_cluster();
 
-  const int warp = warp_index();
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<40>();
-    if (warp == CONSUMER_WARPS) load(ring, input, weight, work);
-  } else {
-    grow_registers<232>();
-    consume(ring, warp * WARP / WARPGROUP, epilogue, work);
-  }
+  split_warps<CONSUMER_WARPS>([&](int warp) { if (warp == 0) load(ring, input, weight, work); },
+                              [&](int rank) { consume(ring, rank, epilogue, work); });
 }

@@ -117,16 +117,11 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
   const auto ring = Runs::open(CLUSTER * CONSUMER_WARPS, input, gradient);
   sync_cluster();
 
-  const int warp = warp_index();
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<40>();
-    if (warp == CONSUMER_WARPS) load(ring, input, gradient, work);
-  } else {
-    grow_registers<232>();
-    const int own_slice = warp * WARP / WARPGROUP * OWN_SLICES;
+  split_warps<CONSUMER_WARPS>([&](int warp) { if (warp == 0) load(ring, input, gradient, work); }, [&](int rank) {
+    const int own_slice = rank * OWN_SLICES;
     Accumulators acc = {};
     accumulate(acc, ring, own_slice, work);
 #pragma unroll
     for (int s = 0; s < OWN_SLICES; ++s) store(splits, acc[s], own_slice + s, work);
-  }
+  });
 }

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings
 from voxkern.conv.cuda.common.tile import CONSUMERS, WgmmaTile
 from voxkern.conv.problem import Problem
@@ -60,13 +62,21 @@ def source(kernel: str, wgmma: str = "", /, **settings: Setting) -> Source:
 
 
 def forward_source(
-    kernel: str, tile: WgmmaTile, problem: Problem, stages: tuple[int, int], **settings: Setting
+    kernel: str,
+    tile: WgmmaTile,
+    problem: Problem,
+    stages: tuple[int, int],
+    operands: torch.dtype | None = None,
+    /,
+    **settings: Setting,
 ) -> Source:
-    """A variant of a forward wgmma kernel. `stages` counts the input's and the weight's ring."""
+    """A variant of a forward wgmma kernel. `stages` counts the input's and the weight's ring, and
+    `operands` is the wgmmas' type, if it is not the problem's.
+    """
     in_depth, *in_plane = (mode == "reflect" for mode in problem.params.as_volume().modes)
     return source(
         kernel,
-        wgmma_header(tile.columns, problem.dtype),
+        wgmma_header(tile.columns, operands or problem.dtype),
         **settings | epilogue_settings(problem) | tile.settings,
         HALO_STAGES=stages[0],
         WEIGHT_STAGES=stages[1],

@@ -2,14 +2,37 @@
 #pragma once
 #include "halo_rings.cuh"
 
-struct Producer {
+struct HaloLoader {
   const TensorMap& input;     // channel, width, height, depth, image
   const TensorMap& earlier;   // the same, for the planes or channels that come before the input's
-  const TensorMap& weight;    // in channel, out channel, depth tap, plane tap, folded filter
   const TensorMap* residual;  // like the input. Null if there is none to prefetch.
   const Schedule& schedule;
   const ConvParams& params;
   HaloRing halos;
+
+  // One halo a lane. TMA fills what lies outside the input with zeros, which is the padding.
+  DEVICE void load_halos(int count, Patch corner, int plane, int channel) {
+    int& joined = JOINS_CHANNELS ? channel : plane;
+    const bool early = joined < params.earlier_size;
+    if (!early) joined -= params.earlier_size;
+    halos.acquire(count * HALO_BYTES);
+    if (lane_index() < count)
+      tma_load(halos.stage() + lane_index() * HALO_STRIDE, early ? earlier : input, halos.full(), channel,
+               corner.column, corner.row, plane, corner.image);
+    __syncwarp();
+    halos.advance();
+  }
+
+  // Tensor cores idle while the epilogue reads the residual. Any sooner, and L2 would evict it unread.
+  DEVICE void prefetch_residual(const WorkTile& work_tile, Patch patch, int plane) const {
+    if (lane_index() < work_tile.tile_columns && plane >= work_tile.first_plane)
+      tma_prefetch(*residual, work_tile.first_channel, patch.column, patch.row, plane, patch.image);
+    __syncwarp();
+  }
+};
+
+struct Producer : HaloLoader {
+  const TensorMap& weight;  // in channel, out channel, depth tap, plane tap, folded filter
   WeightRing weights;
 
   DEVICE void run() {
@@ -32,26 +55,6 @@ struct Producer {
           }
       }
     }
-  }
-
-  // One halo a lane. TMA fills what lies outside the input with zeros, which is the padding.
-  DEVICE void load_halos(int count, Patch corner, int plane, int channel) {
-    int& joined = JOINS_CHANNELS ? channel : plane;
-    const bool early = joined < params.earlier_size;
-    if (!early) joined -= params.earlier_size;
-    halos.acquire(count * HALO_BYTES);
-    if (lane_index() < count)
-      tma_load(halos.stage() + lane_index() * HALO_STRIDE, early ? earlier : input, halos.full(), channel,
-               corner.column, corner.row, plane, corner.image);
-    __syncwarp();
-    halos.advance();
-  }
-
-  // Tensor cores idle while the epilogue reads the residual. Any sooner, and L2 would evict it unread.
-  DEVICE void prefetch_residual(const WorkTile& work_tile, Patch patch, int plane) const {
-    if (lane_index() < work_tile.tile_columns && plane >= work_tile.first_plane)
-      tma_prefetch(*residual, work_tile.first_channel, patch.column, patch.row, plane, patch.image);
-    __syncwarp();
   }
 
   // `depth_tap` is the tap by which this input plane reaches the plane of the work tile's first pass.

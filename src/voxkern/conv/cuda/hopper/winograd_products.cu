@@ -118,14 +118,10 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
   auto ring = Steps::open<STORE_BYTES>(CLUSTER * CONSUMER_WARPS, input, weight);
   sync_cluster();
 
-  const int warp = warp_index();
-  if (warp >= CONSUMER_WARPS) {
-    shrink_registers<40>();
-    if (warp == CONSUMER_WARPS) load(ring, input, weight, work);
-  } else {
-    grow_registers<232>();
+  split_warps<CONSUMER_WARPS>([&](int warp) { if (warp == 0) load(ring, input, weight, work); }, [&](int rank) {
+    const int warp = warp_index();
     const u32 boxes = ring.data + Steps::DATA_BYTES + warp * BOXES * BOX_BYTES;
-    const int own_row = warp * WARP / WARPGROUP * OWN_TILES * 64;
+    const int own_row = rank * OWN_TILES * 64;
     const int steps = work.taps * ((work.channels + STEP - 1) / STEP);
     int turn = 0;
 #pragma unroll 1
@@ -138,5 +134,5 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
       for (int t = 0; t < OWN_TILES; ++t, tile.row += 64) store(products, acc[t], boxes, turn, tile, work.scale);
     }
     if (elect_one()) tma_store_wait<0>();
-  }
+  });
 }

@@ -1,6 +1,7 @@
 """Winograd with winograd_products.cu for its GEMMs, as a candidate: its cost and its tiles."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_float, c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,16 +76,24 @@ class _ProductsArguments:
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
-    slab, count = plan.slabs(problem)
-    return Cost("winograd_products", count * min(_cycles(slab, tile, gpu) for tile in TILES))
+    return _cheapest(problem, gpu, TILES)[0]
 
 
 def launches(problem: Problem, gpu: GpuSpec, tile: ProductsTile | None = None) -> LaunchPlan:
-    slab, _ = plan.slabs(problem)
+    _, slab = _cheapest(problem, gpu, [tile] if tile else TILES)
     chosen = tile or min(TILES, key=lambda tile: _cycles(slab, tile, gpu))
     return plan.launches(
-        "hopper", str(chosen), problem, gpu, lambda part: _launch(part, chosen, gpu)
+        "hopper", str(chosen), problem, gpu, slab, lambda part: _launch(part, chosen, gpu)
     )
+
+
+def _cheapest(
+    problem: Problem, gpu: GpuSpec, tiles: Sequence[ProductsTile]
+) -> tuple[Cost, Products]:
+    def cycles_of(slab: Products) -> float:
+        return min(_cycles(slab, tile, gpu) for tile in tiles)
+
+    return plan.cheapest("winograd_products", problem, gpu, cycles_of)
 
 
 def tile_source(tile: ProductsTile) -> Source:

@@ -65,14 +65,16 @@ struct Ring {
     for (int i = 0; i < STAGES; ++i, advance()) barrier_wait(empty(), phase ^ 1);
   }
 
+  DEVICE bool is_empty() const { return barrier_test(empty(), phase ^ 1); }
   DEVICE void wait_full() const { barrier_wait(full(), phase); }
   DEVICE void wait_fixed() const { barrier_wait(fixed(), phase); }
 
-  // Each fix-up warp calls this, with all its lanes, once it has written its part.
-  DEVICE void declare_fixed() const {
+  // Each fix-up warp calls this, with all its lanes, once it has written its part. It moves on.
+  DEVICE void declare_fixed(int stages = 1) {
     fence_async_proxy();
     __syncwarp();
-    if (elect_one()) barrier_arrive(fixed());
+    for (int i = 0; i < stages; ++i, advance())
+      if (elect_one()) barrier_arrive(fixed());
   }
 
   DEVICE void advance() {

@@ -11,13 +11,19 @@ DEVICE bool elect_one() {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-template <int COUNT>
-DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-template <int COUNT>
-DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+// Gives two consumer warpgroups most of the registers of the third, which loads for them.
+// `produce` gets a warp's rank in its warpgroup, and `consume` the warpgroup's own.
+template <int CONSUMER_WARPS, typename Produce, typename Consume>
+DEVICE void split_warps(Produce produce, Consume consume) {
+  static_assert(CONSUMER_WARPS * WARP == 2 * WARPGROUP);
+  const int warp = warp_index();
+  if (warp >= CONSUMER_WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    produce(warp - CONSUMER_WARPS);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(warp * WARP / WARPGROUP);
+  }
 }
 
 // ---- Barriers in shared memory
@@ -35,6 +41,13 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 block_of_cluster) {
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
+}
+// Whether `barrier_wait` would return at once. A whole warp asks, and gets one answer.
+DEVICE bool barrier_test(u32 barrier, u32 parity) {
+  u32 passes;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(passes) : "r"(barrier), "r"(parity) : "memory");
+  return __any_sync(~0u, passes);
 }
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
@@ -78,6 +91,12 @@ DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, u32 barrier, int a, 
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4, %5}], [%2], %6;"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "h"(u16(0b11)) : "memory");
+}
+// The same for plain bytes, which need no map.
+DEVICE void bulk_load_for_pair(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+      ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(u16(0b11)) : "memory");
 }
 DEVICE void tma_prefetch(const TensorMap& map, int a, int b, int c, int d, int e) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"

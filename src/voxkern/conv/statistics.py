@@ -1,30 +1,56 @@
-"""The next norm's statistics, from the partial statistics that the halo kernel's epilogue writes.
+"""The next norm's statistics, from the partial statistics that a kernel's epilogue writes.
 
 A partial is one channel's sum and sum of squares over the 64 or fewer pixels that a warp stored.
 Sums of squares usually lose a small variance under a large mean. These do not: the numbers have 8
 or 11 bits, so fp32 adds near ones almost exactly, and the partials are then added in fp64.
-
-Rows of partials come in this order: group of tile columns plus image, plane, phase, warp. So each
-image has one run of rows, also where a group reaches into two.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from voxkern.conv.cuda.common.schedule import Schedule, Work
-from voxkern.conv.cuda.common.tile import CONSUMERS
 from voxkern.conv.problem import Problem
 from voxkern.runtime.activation import IDENTITY
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 
-_WARPS = CONSUMERS * 4
 _ROWS, _COLUMNS = 64, 64  # of fp32 numbers that a program loads at once
 _MAX_PARTS = 128
+
+
+class Partials(NamedTuple):
+    """How a kernel deals out tile columns, which are positions in an image through all its planes.
+
+    A group of them writes `group_rows` rows for each image that it reaches into, from the row
+    (group + image) * group_rows on. So each image has one run of rows.
+    """
+
+    tile_columns: int  # of one image
+    full_group: int  # tile columns
+    full_groups: int
+    small_group: int  # the size of any further groups
+    group_rows: int
+
+    def layout(self, problem: Problem) -> TensorMeta:
+        images, channels = problem.output().shape[:2]
+        left = max(images * self.tile_columns - self.full_groups * self.full_group, 0)
+        rows = (self.full_groups + ceil_div(left, self.small_group) + images - 1) * self.group_rows
+        return TensorMeta.dense((rows, 2 * channels), torch.float32, channels_last=False)
+
+    def suit(self, problem: Problem) -> bool:
+        """Whether the epilogue should write them.
+
+        For tiny images they are more bytes than the output. With a gain, wide tiles spill.
+        """
+        output = problem.output()
+        plain = problem.activation == IDENTITY and not (problem.shuffle or problem.gain)
+        is_wanted = plain and problem.grouping and problem.dtype.itemsize == 2
+        fewer_bytes = 2 * self.layout(problem).numel <= output.numel
+        return bool(is_wanted and output.shape[1] % 8 == 0 and fewer_bytes)
 
 
 def stats_scale(dtype: torch.dtype) -> float:
@@ -32,67 +58,59 @@ def stats_scale(dtype: torch.dtype) -> float:
     return 2.0**-16 if dtype == torch.bfloat16 else 1.0
 
 
-def can_fuse(problem: Problem, schedule: Schedule) -> bool:
-    """Whether the epilogue should write partial statistics.
-
-    For tiny images they are more bytes than a separate pass reads. With a gain, wide tiles spill.
-    """
-    output = problem.output()
-    plain = problem.activation == IDENTITY and not (problem.shuffle or problem.gain)
-    fewer_bytes = 2 * partials_layout(problem, schedule).numel <= output.numel
-    return plain and output.shape[1] % 8 == 0 and problem.dtype.itemsize == 2 and fewer_bytes
-
-
-def partials_layout(problem: Problem, schedule: Schedule) -> TensorMeta:
-    work, size = Work.of(problem), CONSUMERS * schedule.tile.patches
-    small_groups = ceil_div(max(work.tile_columns - schedule.full_groups * size, 0), CONSUMERS)
-    rows = (schedule.full_groups + small_groups + work.images - 1) * _group_rows(work)
-    return TensorMeta.dense((rows, 2 * work.out_channels), torch.float32, channels_last=False)
-
-
-def _group_rows(work: Work) -> int:
-    return work.out_size[0] * work.phases * _WARPS
-
-
 def add_statistics(
-    plan: LaunchPlan, partials: Buffer, problem: Problem, schedule: Schedule
+    plan: LaunchPlan,
+    written: Buffer,
+    partials: Partials,
+    problem: Problem,
+    rerun: tuple[Buffer, Buffer] | None = None,
 ) -> None:
-    """Add launches that reduce the partials to a further output: see `Grouping.statistics`."""
-    work, shape, (rows, columns) = Work.of(problem), problem.output().shape, partials.layout.shape
-    parts = min(ceil_div(rows, 2 * _ROWS * work.images), _MAX_PARTS)
-    sums = TensorMeta.dense((work.images, parts, columns), torch.float64, channels_last=False)
-    full_group = CONSUMERS * schedule.tile.patches
+    """Add launches that reduce the partials to a further output: see `Grouping.statistics`.
+
+    `rerun` has the flag that says whether another kernel wrote the output again, and that output.
+    """
+    (images, channels, *size), (rows, columns) = problem.output().shape, written.layout.shape
+    parts = min(ceil_div(rows, 2 * _ROWS * images), _MAX_PARTS)
+    sums = TensorMeta.dense((images, parts, columns), torch.float64, channels_last=False)
     arguments = {
-        "tile_columns": (work.tile_columns // work.images, full_group, CONSUMERS),
-        "full_groups": schedule.full_groups,
-        "group_rows": _group_rows(work),
+        "pixels": math.prod(size),
+        "scale": stats_scale(problem.dtype),
+        "tile_columns": (partials.tile_columns, partials.full_group, partials.small_group),
+        "full_groups": partials.full_groups,
+        "group_rows": partials.group_rows,
         "parts": parts,
         "columns": Multiple(columns, 16),
     } | constants(ROWS=_ROWS, COLUMNS=_COLUMNS)
-    programs = work.images * parts * ceil_div(columns, _COLUMNS)
-    launch = TritonLaunch(sum_partials, programs, (sums, partials.layout), arguments, warps=8)
-    plan.add(launch, partial := plan.scratch(sums), partials)
+    buffers = (summed := plan.scratch(sums)), written, *(rerun or (None, None))
+    tensors = tuple(buffer and buffer.layout for buffer in buffers)
+    programs = images * parts * ceil_div(columns, _COLUMNS)
+    plan.add(TritonLaunch(sum_partials, programs, tensors, arguments, warps=8), *buffers)
 
     assert problem.grouping
-    result, (groups, whole_batch) = problem.grouping.statistics(shape), problem.grouping
-    together = work.images if whole_batch else 1  # their parts then count as those of one image
+    result = problem.grouping.statistics(problem.output().shape)
+    groups, whole_batch = problem.grouping
+    together = images if whole_batch else 1  # their parts then count as those of one image
     arguments = {
-        "images": work.images // together,
+        "images": images // together,
         "parts": parts * together,
         "groups": groups,
-        "members": shape[1] // groups,
-        "pixels": math.prod(shape[2:]) * together,
+        "members": channels // groups,
+        "pixels": math.prod(size) * together,
         "scale": stats_scale(problem.dtype),
     } | constants(PARTS=_MAX_PARTS, MEMBERS=16)
-    programs = work.images // together * groups
+    programs = images // together * groups
     launch = TritonLaunch(finish_statistics, programs, (result, sums), arguments, warps=4)
-    plan.add(launch, plan.output(result), partial)
+    plan.add(launch, plan.output(result), summed)
 
 
 @triton.jit
 def sum_partials(
     sums,  # image, part, column
     partials,
+    failed,  # if this flag is set, the partials are stale, and `output` itself is read
+    output,
+    pixels,
+    scale,
     tile_columns,  # of an image, of a full group and of a small one
     full_groups,
     group_rows,
@@ -108,6 +126,14 @@ def sum_partials(
     last_column = (image + 1) * tile_columns[0] - 1
     end = (_group(last_column, tile_columns, full_groups) + image + 1) * group_rows
     total = tl.zeros((ROWS, COLUMNS), tl.float64)
+    if failed is not None and tl.load(failed) != 0:
+        for start in range(part * ROWS, pixels, parts * ROWS):
+            pixel = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
+            source = output + (image * pixels + pixel) * (columns // 2) + column[None, :] // 2
+            stored = tl.load(source, (pixel < pixels) & (column < columns)[None, :], 0.0)
+            values = stored.to(tl.float32).to(tl.float64) * scale
+            total += tl.where(column[None, :] % 2 == 0, values, values * values)
+        end = first
     for start in range(first + part * ROWS, end, parts * ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         inside = (row < end) & (column < columns)[None, :]

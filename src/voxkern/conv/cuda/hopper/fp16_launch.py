@@ -1,0 +1,136 @@
+"""halo_fp16.cu's tiles, rings and arguments, and the launch that transforms its weight."""
+
+import ctypes
+from ctypes import c_void_p
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from voxkern.conv.cuda.common.epilogue import Addresses
+from voxkern.conv.cuda.common.schedule import Schedule
+from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, shared_bytes
+from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, forward_source
+from voxkern.conv.problem import Problem
+from voxkern.conv.winograd.depth import matrices
+from voxkern.conv.winograd.guard import LEAST_OUTPUT
+from voxkern.conv.winograd.taps import STEP_CHANNELS, transform_taps
+from voxkern.runtime.cuda.launch import CudaLaunch, fields
+from voxkern.runtime.cuda.nvrtc import Setting, Source
+from voxkern.runtime.launch_plan import Buffer, LaunchPlan
+from voxkern.runtime.specs import KIB, SM90, GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+from voxkern.runtime.triton_launch import TritonLaunch, constants
+
+_WEIGHT_RING_BYTES = 72 * KIB  # enough to hide L2's latency, in at least four stages
+
+
+class Fp16Tile(NamedTuple):
+    planes: int  # of a window's output. One means fp32, with no Winograd.
+    out_channels: int
+    patches: int  # per consumer
+
+    def __str__(self) -> str:
+        return f"F({self.planes},3) " * (self.planes > 1) + str(self.halo)
+
+    @property
+    def halo(self) -> WgmmaTile:
+        return WgmmaTile(self.out_channels, self.patches, 2 * STEP_CHANNELS.value)
+
+    @property
+    def edge_loads(self) -> int:
+        return 2 if self.planes == 1 else sum(map(bool, matrices(self.planes).edge))
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """The slots for halos, and the stages for weights."""
+        weights = max(ceil_div(_WEIGHT_RING_BYTES, self.halo.stage_taps * self.halo.tap_bytes), 4)
+        halos = 2
+        while shared_bytes(self.halo, halos + 1, weights) <= SM90.shared_bytes:
+            halos += 1
+        return halos, weights
+
+    def filters(self, weight: TensorMeta) -> int:
+        """With those that fill the last tile."""
+        return ceil_div(weight.shape[0], self.out_channels) * self.out_channels
+
+    def points_layout(self, weight: TensorMeta) -> TensorMeta:
+        points = weight.shape[2] if self.planes == 1 else self.planes + 2
+        channels = ceil_div(weight.shape[1], STEP_CHANNELS.value) * STEP_CHANNELS.value
+        return TensorMeta.flat(self.filters(weight) * points * 9 * channels, torch.float16)
+
+
+class _Guard(ctypes.Structure):
+    _fields_ = fields(c_void_p, "restoring input_scale failed")
+
+
+@dataclass(frozen=True)
+class _Fp16Arguments:
+    shared: HaloArguments
+
+    def __call__(self, *addresses: Any) -> tuple[Any, ...]:
+        at = Addresses(*addresses[:-3])
+        return *self.shared(at), c_void_p(at.weight), _Guard(*addresses[-3:])
+
+
+def add_launches(
+    plan: LaunchPlan,
+    results: tuple[Buffer, Buffer | None, Buffer],
+    volume: Problem,
+    tile: Fp16Tile,
+    schedule: Schedule,
+    gpu: GpuSpec,
+) -> None:
+    """The plan's inputs are the operands as the halo kernel reads them. `results` are the output,
+    any partial statistics, and the guard's flag.
+    """
+    (input, weight, bias, *fused), (output, partials, failed) = plan.inputs, results
+    (filters, channels, depth, *_), programs = weight.layout.shape, tile.filters(weight.layout)
+    points = plan.scratch(tile.points_layout(weight.layout))
+    restoring, scale = (
+        plan.scratch(TensorMeta.flat(count, torch.float32)) for count in (2 * programs, 1)
+    )
+    arguments = {
+        "filters": filters,
+        "channels": channels,
+        "pitch": ceil_div(channels, weight.layout.vector) * weight.layout.vector,
+        "in_shape": (volume.input.shape[0], *volume.input.shape[2:]),
+        "input_strides": volume.input.strides,
+    } | constants(
+        DEPTH=depth,
+        INNER=tile.planes * (tile.planes > 1),
+        FACTORS=matrices(tile.planes).weight if tile.planes > 1 else None,
+        TILE_FILTERS=tile.out_channels,
+        TILE=1024,
+    )
+    buffers = points, restoring, scale, failed, weight, bias, input
+    tensors = tuple(buffer and buffer.layout for buffer in buffers)
+    plan.add(TritonLaunch(transform_taps, programs, tensors, arguments, 8, outputs=4), *buffers)
+
+    launch = CudaLaunch(
+        tile_source(tile, volume),
+        blocks=CLUSTER * min(schedule.work_tiles, gpu.sms // CLUSTER),
+        threads=THREADS,
+        shared_bytes=shared_bytes(tile.halo, *tile.stages),
+        arguments=_Fp16Arguments(halo_arguments(volume, schedule)),
+    )
+    plan.add(launch, output, input, points, None, *fused, None, partials, restoring, scale, failed)
+
+
+def tile_source(tile: Fp16Tile, problem: Problem) -> Source:
+    mix, inner, edge = matrices(tile.planes)[:3] if tile.planes > 1 else ((0.0,),) * 3
+    planes = [plane for plane, factor in enumerate(edge) if factor] or [0, 0]
+    settings: dict[str, Setting] = {
+        "PLANES": tile.planes,
+        "MIX_FACTORS": mix,
+        "INNER_FACTORS": inner,
+        "EDGE_LOADS": tile.edge_loads,
+        "EDGE_PLANES": tuple(planes),
+        "EDGE_FACTORS": tuple(edge[plane] for plane in planes),
+        "LEAST_OUTPUT": LEAST_OUTPUT,
+    }
+    without_bias = problem._replace(bias=None)  # it comes with each filter's factor
+    return forward_source(
+        "halo_fp16", tile.halo, without_bias, tile.stages, torch.float16, **settings
+    )

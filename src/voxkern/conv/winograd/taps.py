@@ -1,0 +1,79 @@
+"""The weight's points for F(m, 3) along depth, laid out for halo_fp16.cu, and its scales."""
+
+import triton
+import triton.language as tl
+
+from voxkern.conv.winograd.guard import INPUT_EXPONENT, WEIGHT_EXPONENT, magnitude, sample, scales
+
+STEP_CHANNELS = tl.constexpr(32)  # 64 bytes of fp16
+
+
+@triton.jit
+def transform_taps(
+    points,  # as the kernel's shared memory will hold them, in the order that it asks for them
+    restoring,  # each filter's factor, which undoes both scales, and its bias
+    input_scale,
+    failed,
+    weight,  # channels-last
+    bias,
+    input,
+    filters,  # there is a program for each, and for those that fill the last tile
+    channels,
+    pitch,  # of the weight's taps
+    in_shape,
+    input_strides,
+    DEPTH: tl.constexpr,
+    INNER: tl.constexpr,  # the inner points
+    FACTORS: tl.constexpr,  # `Matrices.weight`, or None
+    TILE_FILTERS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    out_channel = tl.program_id(0).to(tl.int64)
+    is_real, size = out_channel < filters, DEPTH * 9 * pitch
+    weight += out_channel * size
+    largest = tl.zeros((TILE,), tl.int32)
+    for first in range(0, size, TILE):
+        at = first + tl.arange(0, TILE)
+        exists = is_real & (at < size) & (at % pitch < channels)
+        largest = tl.maximum(largest, magnitude(tl.load(weight + at, exists, 0.0)))
+    bits = tl.max(largest)
+    scale, inverse = scales(bits, WEIGHT_EXPONENT - 1)  # this transform grows a value by up to 3.4
+    sampled, _ = sample(input, in_shape, input_strides, channels)
+    of_input, input_inverse = scales(tl.max(magnitude(sampled)), INPUT_EXPONENT)
+    if out_channel == 0:
+        tl.store(input_scale, of_input)
+        tl.store(failed, 0)
+
+    # A NaN fails the kernel's checks, and zero passes them.
+    factor = inverse * input_inverse
+    is_usable = (bits < 0x7F800000) & (factor > 0) & (factor < float("inf"))
+    factor = tl.where(bits == 0, 0.0, tl.where(is_usable, factor, float("nan")))
+    offset = 0.0 if bias is None else tl.load(bias + out_channel, is_real, 0.0).to(tl.float32)
+    tl.store(restoring + 2 * out_channel, factor)
+    tl.store(restoring + 2 * out_channel + 1, offset)
+
+    SWEPT: tl.constexpr = DEPTH if FACTORS is None else INNER + 2
+    TAP: tl.constexpr = TILE_FILTERS * STEP_CHANNELS
+    row, steps = (out_channel % TILE_FILTERS).to(tl.int32), tl.cdiv(channels, STEP_CHANNELS)
+    points += out_channel // TILE_FILTERS * SWEPT * steps * 9 * TAP + row * STEP_CHANNELS
+    for first in range(0, steps * 9 * STEP_CHANNELS, TILE):
+        index = first + tl.arange(0, TILE)
+        place, tap = index % STEP_CHANNELS, index // STEP_CHANNELS % 9
+        step = index // (9 * STEP_CHANNELS)
+        channel = step * STEP_CHANNELS + place
+        if FACTORS is None:  # a vector takes four channels from each half of the step
+            channel = step * STEP_CHANNELS + place // 8 * 4 + place % 4 + place % 8 // 4 * 16
+        source, exists = weight + tap * pitch + channel, is_real & (channel < channels)
+        taps = ()
+        for plane in tl.static_range(DEPTH):
+            taps += (tl.load(source + plane * 9 * pitch, exists, 0.0).to(tl.float32) * scale,)
+        swizzled = (place // 8 ^ row // 2 % 4) * 8 + place % 8
+        for point in tl.static_range(SWEPT):
+            if FACTORS is None:
+                value = taps[point]
+            else:
+                value = taps[0] * FACTORS[3 * point] + taps[1] * FACTORS[3 * point + 1]
+                value += taps[2] * FACTORS[3 * point + 2]
+            order = step * INNER + point if point < INNER else point * steps + step
+            target = points + (order * 9 + tap).to(tl.int64) * TAP + swizzled
+            tl.store(target, value.to(tl.float16), step < steps)
