@@ -23,6 +23,7 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 Multiply = Callable[[Products], Launch]  # which takes the products, and then both sets of points
 
 _WARP_ELEMENTS, _WARPS = 128, 4  # of a transform's tile
+_REGISTERS = 168  # for three blocks on an SM
 
 
 class SlabPlanner:
@@ -223,7 +224,7 @@ class SlabPlanner:
         buffers = *results, *operands
         tensors = tuple(buffer and buffer.layout for buffer in buffers)
         launch = TritonLaunch(
-            kernel, programs, tensors, arguments, warps, outputs=len(results), bundled=bundled
+            kernel, programs, tensors, arguments, warps, 1, len(results), _REGISTERS, bundled
         )
         self._plan.add(launch, *buffers)
 

@@ -63,6 +63,12 @@ def transform_output(
     image, top, left = locate_window(first_window + window, grid)
     corner, down, right = _places(image, plane, top, left, out_size, OUT_CHANNELS, SHUFFLE)
     corner += _from_corner(first_filter + lane, out_size, OUT_CHANNELS, SHUFFLE)[None, :]
+    residuals = ()
+    if residual is not None:  # before any store, or each load would wait for the one before it
+        for pixel in tl.static_range(16):
+            inside = exists & (top + pixel % 4 < out_size[1]) & (left + pixel // 4 < out_size[2])
+            at = corner + (down * (pixel % 4) + right * (pixel // 4))
+            residuals += (tl.load(residual + at, inside),)
     plain_sum, added_sum, outputs, total, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     for j in tl.static_range(4):
         pixels = output_pixels(column_of(lines, j))
@@ -73,7 +79,7 @@ def transform_output(
             if gain is not None:
                 value = value * factor + term
             if residual is not None:
-                value += tl.load(residual + at, inside).to(tl.float32)
+                value += residuals[4 * j + i].to(tl.float32)
             plain_sum += tl.where(inside, tl.abs(pixels[i]), 0.0)
             added_sum += tl.where(inside, tl.abs(value), 0.0)
             outputs += inside.to(tl.float32)
