@@ -1,7 +1,8 @@
 """Time every candidate kernel of many convolutions, and fit the selector's constants to the times.
 
-python benchmarks/costs.py measure FILE    on the GPU
-python benchmarks/costs.py fit FILE        anywhere. It prints `fits` for the GPU's spec.
+python benchmarks/costs.py measure FILE       on the GPU
+python benchmarks/costs.py fit FILE           anywhere. It prints `fits` for the GPU's spec,
+python benchmarks/costs.py fit-guarded FILE   and then those of the kernels that compute in fp16.
 """
 
 import itertools
@@ -48,6 +49,7 @@ class Sample(NamedTuple):
 
 SAMPLES = Path(__file__).with_name("results") / "h100-costs.jsonl"
 _PASSES = "copy_tiles", "sum_splits", "cudnn_copy", "torch_broadcast", "torch_op", "torch_pad"
+_GUARDED = "halo_fp16", "winograd"
 _CHANNELS = 1, 3, 8, 14, 16, 20, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 256, 320, 512, 1024
 
 
@@ -88,6 +90,24 @@ def random_problems(draw: random.Random) -> Iterator[AnyProblem]:
         input = TensorMeta.dense((images, inputs, *[side] * rank), dtype, channels_last=last)
         layer = Problem(input, weight, bias, params, dtype, tf32)
         yield from (layer, *gradients_of(layer))
+
+
+def guarded_problems(draw: random.Random) -> Iterator[Problem]:
+    """A layer in inference that Winograd or fp16 operands could take, at several sizes."""
+    inputs = draw.choice([64, 96, 128, 192, 256, 384, 512, 1024])
+    outputs = min(inputs * draw.choice([2, 2, 2, 1, 4]) // 2, 1024)
+    dtype, depth = draw.choice([torch.bfloat16] * 3 + [torch.float32]), draw.choice([3, 3, 3, 1])
+    weight = TensorMeta.dense((outputs, inputs, depth, 3, 3), dtype, channels_last=False)
+    params = parse_params(weight.shape[2:], 1, (0, 1, 1), 1, 1, "zeros")
+    most, adds = min(1.5e8 / max(inputs, outputs), 5e11 / weight.numel), draw.random() < 0.5
+    for pixels in (most / 2 ** draw.uniform(low, low + 1.5) for low in (0, 1.5, 3, 4.5)):
+        planes = draw.choice([1, 2, 4, 4, 7, 13, 32]) if depth > 1 else 1
+        side = round((pixels / planes) ** 0.5)
+        shape = 1, inputs, planes + depth - 1, side, side
+        input = TensorMeta.dense(shape, dtype, channels_last=True)
+        bias = TensorMeta.flat(outputs, dtype)
+        layer = Problem(input, weight, bias, params, dtype, dtype == torch.float32, algorithm="any")
+        yield layer._replace(residual=layer.output() if adds else None)
 
 
 def gradients_of(layer: Problem) -> tuple[Problem, WgradProblem]:
@@ -296,10 +316,47 @@ def polished(gpu: GpuSpec, samples: list[Sample], steps: int = 1_000_000) -> dic
     return {**gpu.fits, **{key: moved(key, drift) for key, drift in drifts.items()}}
 
 
+def fit_guarded(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
+    """Fit each time as a multiple of the direct kernel's, whose own constants stay as they are.
+
+    Long layers run at the power limit, which the direct kernels' constants know little of.
+    """
+    costs, cycles = [], []
+    for problem, times, _ in samples:
+        offers = [each for each in rank(problem, gpu, "auto")[0] if each.cost.kernel in times]
+        direct = next(each for each in offers if not each.cost.kernel.startswith(_GUARDED))
+        for cost in (each.cost for each in offers if each.cost.kernel.startswith(_GUARDED)):
+            costs.append(cost)
+            cycles.append(direct.cost.cycles(gpu) * times[cost.kernel] / times[direct.cost.kernel])
+    names = sorted({cost.key for cost in costs})
+
+    def fits(logs: Any) -> dict[str, Fit]:
+        rows = numpy.exp(logs).reshape(-1, 3) * list(Fit())
+        return {name: Fit(*row) for name, row in zip(names, rows, strict=True)}
+
+    def errors(logs: Any) -> Any:
+        spec = replace(gpu, fits={**gpu.fits, **fits(logs)})
+        return numpy.r_[
+            numpy.log([cost.cycles(spec) for cost in costs]) - numpy.log(cycles), logs / 20
+        ]
+
+    best = least_squares(errors, numpy.zeros(3 * len(names)), loss="soft_l1", f_scale=0.1).x
+    return {name: rounded(*found) for name, found in fits(best).items()}
+
+
+def is_guarded(sample: Sample) -> bool:
+    return isinstance(sample.problem, Problem) and sample.problem.algorithm == "any"
+
+
 def main(command: str, path: Path) -> None:
-    if command == "fit":
+    if command != "measure":
         gpu, samples = read(path)
-        for name, found in polished(replace(gpu, fits=fit(gpu, samples)), samples).items():
+        samples = [each for each in samples if is_guarded(each) == (command == "fit-guarded")]
+        if command == "fit":
+            fits = polished(replace(gpu, fits={**gpu.fits, **fit(gpu, samples)}), samples)
+        else:
+            fits = fit_guarded(gpu, samples)
+        for name, found in fits.items():
             print(f'"{name}": Fit({found.launch}, {found.compute:.2f}, {found.memory:.2f}),')
         return
     gpu = describe(torch.device("cuda", 0))
@@ -307,6 +364,8 @@ def main(command: str, path: Path) -> None:
         print(json.dumps(gpu.architecture), file=file)
         drawn = (each for seed in range(120) for each in random_problems(random.Random(seed)))
         are_pinned = dict.fromkeys(drawn, False) | dict.fromkeys(suite_problems(), True)
+        for seed in range(40):
+            are_pinned |= dict.fromkeys(guarded_problems(random.Random(seed)), False)
         for problem, is_pinned in are_pinned.items():
             sample = timed(problem, rank(problem, gpu, "auto")[0])._replace(is_pinned=is_pinned)
             print(line(sample), file=file, flush=True)

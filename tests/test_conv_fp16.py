@@ -100,16 +100,21 @@ def test_the_matrices_convolve(planes):
 @every_window
 def test_the_weights_points_lie_as_the_kernel_reads_them(tile):
     input, weight = layer(tile, (2, 3, 4), channels=40)
-    weight, bias = channels_last(weight[:3]), randn(3)
+    weight, bias = channels_last(weight[:24]), randn(24)
     steps = halo_fp16.launches(problem_for(input, weight, bias, padding=1), H100, tile).steps
     launch, buffers = next(step for step in steps if step[0].name == "transform_taps")
     plan = LaunchPlan("triton", *launch.tensors[4:])
     plan.add(launch, *(plan.output(buffer.layout) for buffer in buffers[:4]), *plan.inputs)
     points, restoring, input_scale, failed = plan(weight, bias, input)
-    factors, biases = restoring.view(-1, 2).T
-    assert (failed.item(), biases.tolist()) == (0, F.pad(bias, (0, tile.out_channels - 3)).tolist())
+    run = 16 // input.element_size()  # neighbouring filters go to one lane's columns
+    order = torch.arange(tile.out_channels).view(-1, run // 2, 4, 2).transpose(1, 2).flatten()
+    factors, biases = restoring.view(-1, 2)[order].T
+    assert (failed.item(), biases.tolist()) == (
+        0,
+        F.pad(bias, (0, tile.out_channels - 24)).tolist(),
+    )
 
-    rows = torch.arange(tile.out_channels, device=DEVICE)[:, None]
+    rows = order.to(DEVICE)[:, None]
     vectors = points.view(-1, 9, tile.out_channels, 4, 8)[
         :, :, rows, torch.arange(4, device=DEVICE) ^ rows // 2 % 4
     ]
@@ -124,7 +129,7 @@ def test_the_weights_points_lie_as_the_kernel_reads_them(tile):
     found *= (factors * input_scale).view(-1, 1, 1, 1)
     matrix = matrices(tile.planes).weight if tile.planes > 1 else torch.eye(3).tolist()
     expected = torch.tensor(matrix, device=DEVICE).double().view(-1, 3) @ weight.double().flatten(3)
-    expected = F.pad(expected, (0, 0, 0, 0, 0, 24, 0, tile.out_channels - 3))
+    expected = F.pad(expected, (0, 0, 0, 0, 0, 24, 0, tile.out_channels - 24))
     torch.testing.assert_close(found, expected, rtol=2**-10, atol=1e-6)
 
 

@@ -84,6 +84,10 @@ BLOCKS = {
         lambda m, x: m.unpadded(F.pad(rms_norm(m, x), (1, 1) * (x.dim() - 2), "reflect")),
         ["pad normalize mul silu"],
     ),
+    "an RMS norm between two layers": (
+        lambda m, x: m.second(rms_norm(m, m.first(x) + x)),
+        ["add statistics", "normalize mul silu"],
+    ),
     "a mask of pixels": (lambda m, x: m.second(x * x[:1, :1]), ["mul"]),
     "two whole operands": (lambda m, x: m.second(x * m.pointwise(x)), [""]),
     "a result with another reader": (lambda m, x: (m.second(y := F.silu(x)), y + 1), [""]),
@@ -159,14 +163,13 @@ def convert_float(values, source, target, _):
     return torch.tensor(values).view(BF16).float().numpy()
 
 
-@pytest.mark.parametrize(("windows", "spike"), [(18, 1), (8, 1), (18, 1e9)])
-def test_the_next_norms_statistics(windows, spike, monkeypatch):
+def in_slabs(windows, spike, monkeypatch, **sums):
     """Tiles of four windows reach into two images, of six windows each."""
     shapes = (3, 8, 2, 7, 10), (248, 8, 1, 3, 3)
     input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
     input[1, :, 1, 3, 1] *= spike
     bias = randn(248, dtype=BF16) + 20
-    problem = problem_of(*shapes, padding=(0, 1, 1))._replace(grouping=Grouping(4))
+    problem = problem_of(*shapes, padding=(0, 1, 1))._replace(**sums)
     monkeypatch.setattr(interpreter, "_convert_float", convert_float)
     slab = {"windows": windows, "filters": 128}
     monkeypatch.setattr(winograd, "fitting_slabs", lambda whole, _: [whole._replace(**slab)])
@@ -176,7 +179,19 @@ def test_the_next_norms_statistics(windows, spike, monkeypatch):
         result, found = plan(input, weight, bias, None, None)
     assert has_rerun == [spike > 1]
     assert loss(result, truth_of(input, weight, bias, padding=(0, 1, 1))) < 1.5
-    assert_statistics_of(result, found, 4)
+    return result, found
+
+
+@pytest.mark.parametrize(("windows", "spike"), [(18, 1), (8, 1), (18, 1e9)])
+def test_the_next_norms_statistics(windows, spike, monkeypatch):
+    assert_statistics_of(*in_slabs(windows, spike, monkeypatch, grouping=Grouping(4)), 4)
+
+
+@pytest.mark.parametrize("spike", [1, 1e9])
+def test_each_pixels_sum_of_squares(spike, monkeypatch):
+    result, found = in_slabs(8, spike, monkeypatch, sums_squares=True)
+    expected = result.double().square().sum(1, keepdim=True)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.usefixtures("always_winograd")

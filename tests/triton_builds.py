@@ -72,6 +72,7 @@ PROBLEMS["winograd fused"] = PROBLEMS["winograd"]._replace(
     activation=IDENTITY,
     grouping=Grouping(32),
 )
+PROBLEMS["winograd squares"] = PROBLEMS["winograd"]._replace(sums_squares=True)
 
 
 BACKWARD = {

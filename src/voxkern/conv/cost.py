@@ -68,8 +68,8 @@ def with_launches(cost: Cost, problem: Problem | WgradProblem, plan: LaunchPlan 
 
 
 def _bytes_moved(kernel: str, buffers: Sequence[Buffer | None]) -> int:
-    """`sum_partials` reads its further buffers only after a rerun."""
-    used = buffers[:2] if kernel == "sum_partials" else buffers
+    """Two kernels read their further buffers only after a rerun."""
+    used = buffers[:2] if kernel in ("sum_partials", "sum_squares") else buffers
     return sum(buffer.layout.nbytes for buffer in used if buffer)
 
 

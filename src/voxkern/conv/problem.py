@@ -52,6 +52,8 @@ class Problem(NamedTuple):
         "direct"  # or "winograd", or "any": whichever costs least, on fp16 operands too
     )
     prologue: Prologue | None = None  # a pass over the input, but not over `earlier` or the padding
+    # A kernel that can also returns each pixel's sum of squares in fp32, for an RMS norm.
+    sums_squares: bool = False
 
     @property
     def is_transposed(self) -> bool:
@@ -98,7 +100,7 @@ class Problem(NamedTuple):
     @property
     def summed(self) -> TensorMeta | None:
         """What a further pass must read, after a kernel that returns no statistics."""
-        return self.output() if self.grouping else None
+        return self.output() if self.grouping or self.sums_squares else None
 
     @property
     def unsupported_without_halos(self) -> str | None:

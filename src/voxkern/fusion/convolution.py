@@ -51,15 +51,23 @@ class Target(NamedTuple):
         operands: Sequence[TensorMeta | None],
         channels_last: bool = True,
         grouping: Grouping | None = None,
+        sums_squares: bool = False,
     ) -> Plan:
         problem = self._problem(node, operands)
-        problem = problem._replace(channels_last=channels_last, grouping=grouping)
+        problem = problem._replace(
+            channels_last=channels_last, grouping=grouping, sums_squares=sums_squares
+        )
         return _select(problem, self.gpu, self._backend_for(node))
 
     def takes(self, node: Node) -> bool:
         """Whether one of our kernels would run the convolution, on channels-last activations."""
         best = self._best_offer(node)
         return best is not None and isinstance(best.plan, LaunchPlan)
+
+    def sums_squares(self, node: Node) -> bool:
+        """Whether the convolution's kernel would also give each pixel's sum of squares."""
+        best = self._best_offer(node, sums_squares=True)
+        return best is not None and isinstance(best.plan, LaunchPlan) and len(best.plan.outputs) > 1
 
     def prefers(self, fused: Node, plain: Node, passes: float = 1) -> bool:
         """Whether our kernel for `fused` beats the best for `plain`, and the passes it saves."""
@@ -72,13 +80,14 @@ class Target(NamedTuple):
         )
         return without is None or with_fusion.cycles <= without.cycles + saved
 
-    def _best_offer(self, node: Node) -> Offer | None:
+    def _best_offer(self, node: Node, sums_squares: bool = False) -> Offer | None:
         operands = [
             source
             and TensorMeta.dense(source.shape, source.dtype, channels_last=name not in PER_FILTER)
             for name, source in itertools.zip_longest(OPERANDS, node.inputs)
         ]
-        return _best_offer(self._problem(node, operands), self.gpu, self._backend_for(node))
+        problem = self._problem(node, operands)._replace(sums_squares=sums_squares)
+        return _best_offer(problem, self.gpu, self._backend_for(node))
 
     def _problem(self, node: Node, operands: Sequence[Any]) -> Problem:
         conv, given = node.settings, dict(zip(OPERANDS, operands, strict=False))

@@ -11,6 +11,7 @@ no aliases and no writes.
 | cast, and those in `POINTWISE` | operands of its rank, or constants | |
 | sum, rms_norm | source | The axis, which is kept; an `AxisNorm` |
 | normalize, statistics | source | A `Norm` |
+| squares | a conv, whose kernel may sum them over the channels | |
 | conv | input, weight, bias, earlier, residual, gain, shift | A `Conv` |
 | norm | input, weight, bias, mean, variance, slopes, residual | A `NormSettings` |
 | mean | source | The axes, which are kept |

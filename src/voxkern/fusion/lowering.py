@@ -52,6 +52,7 @@ class Lowering:
         self._feeding_convs = {n for n, layout in outputs if layout is None and len(n.shape) == 5}
         self._written_by_a_cat: set[Node] = set()
         self._statistics_of = {n.inputs[0]: n for n in self._order if n.op == "statistics"}
+        self._squares_of = {n.inputs[0]: n for n in self._order if n.op == "squares"}
 
     def program(self) -> Program:
         for node in self._written_nodes():
@@ -100,7 +101,8 @@ class Lowering:
         layouts = [placed and placement.layout(placed) for placed in places]
         statistics = self._statistics_of.get(node)
         grouping = grouping_for(statistics.settings, node.shape[1]) if statistics else None
-        chosen = self._target.plan(node, layouts, last, grouping)
+        summed = statistics if grouping else self._squares_of.get(node)
+        chosen = self._target.plan(node, layouts, last, grouping, bool(summed and not grouping))
         described = trace.described(node.dtype, node.inputs[0].shape, node.inputs[1].shape)
         op = op_name(conv.params)
         if isinstance(chosen, LaunchPlan):
@@ -108,8 +110,9 @@ class Lowering:
             fused = " ".join(conv.fused + ("statistics",) * (len(chosen.outputs) > 1))
             report = trace.Call(op, described, chosen.backend, chosen.kernel, fused=fused)
             placed = placement.add(node, chosen, arguments[: len(chosen.inputs)], result, report)
-            if statistics and len(chosen.outputs) > 1:
-                placement.places[statistics] = placement.add_result(chosen.outputs[1])
+            if summed and len(chosen.outputs) > 1:
+                layout = TensorMeta.dense(summed.shape, summed.dtype, channels_last=False)
+                placement.places[summed] = placement.add_result(layout)
             return placed
         run = functools.partial(fallback.convolve, conv, chosen, result)
         report = trace.Call(op, described, "torch", reason=chosen.reason)
@@ -227,6 +230,12 @@ class Lowering:
         layout = self._placement.layout(placed)
         plan = _plan_statistics(layout, norm, self._target.gpu)
         return self._unary(node, norm.op, plan, placed, statistics_meta(norm.op, layout.shape))
+
+    def _squares(self, node: Node) -> Placed:
+        if node in self._placement.places:  # as for statistics
+            return self._placement.places[node]
+        self._passes[node] = passes.sum_of_squares(node.inputs[0])
+        return self._pass(node)
 
     def _mean(self, node: Node) -> Placed:
         placed = self._placement.plain(node.inputs[0])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, reshaped
+from voxkern.fusion.graph import IN_A_PASS, Graph, Node, narrowed, pointwise, reshaped, summed
 from voxkern.norm.problem import Norm
 from voxkern.pointwise.problem import MAX_OPERANDS, Instruction
 
@@ -90,6 +90,12 @@ def grow(root: Node, graph: Graph, positions: Mapping[Node, int]) -> PointwisePa
         else:
             operands.append(node)
     return PointwisePass(shape, axis, members[::-1], operands[::-1])
+
+
+def sum_of_squares(node: Node) -> PointwisePass:
+    """The pass that sums a node's squares over its channels."""
+    squares = pointwise("mul", node, node)
+    return PointwisePass(node.shape, 1, [squares, summed(squares, 1)], [node])
 
 
 def statistics_of(node: Node, norm: Norm) -> list[Node]:

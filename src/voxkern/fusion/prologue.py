@@ -1,13 +1,13 @@
 """The rule that has a convolution run the pass before it, such as a norm and an activation.
 
 Winograd's input transform can: it reads every value and writes others in any case. An RMS norm
-leaves a small pass for each pixel's factor. Where the model also keeps a few of the pass's planes,
-as for a causal cache, those are computed a second time.
+leaves a pass for each pixel's factor, which is tiny if the layer before has summed the squares.
+Where the model also keeps a few planes of the result, as for a causal cache, they get their own.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from voxkern.fusion.convolution import Target, changed
@@ -36,6 +36,10 @@ def absorb_passes(graph: Graph, target: Target) -> None:
             readers[source].append(node)
 
     changes: dict[Node, Node] = {}
+
+    def has_squares(node: Node) -> bool:
+        return node.op == "conv" and target.sums_squares(changes.get(node, node))
+
     for conv in order:
         if conv.op != "conv" or (result := conv.inputs[0]).op not in IN_A_PASS:
             continue
@@ -43,13 +47,14 @@ def absorb_passes(graph: Graph, target: Target) -> None:
         if graph.readers[result] != 1 + len(slices) or not _are_few_planes(slices, result):
             continue
         whole = grow(result, graph, positions)
-        if (found := _without_sums(whole)) is None:
+        if (found := _without_sums(whole, has_squares)) is None:
             continue
         (input, *others), (code, scalars) = found.operands, found.code()
         prologue = tuple(map(float.hex, scalars)), code
         fused = changed(conv, *whole.calls, input=input, prologue=prologue)
         fused.inputs = [*fused.inputs, *others]
-        if target.prefers(fused, conv, passes=0.5 if whole.summed_axis else 1):
+        reads_twice = whole.summed_axis and not has_squares(input)
+        if target.prefers(fused, conv, passes=0.5 if reads_twice else 1):
             changes |= {conv: fused} | {planes: _of_planes(found, planes) for planes in slices}
     for node, new in changes.items():
         node.op, node.inputs, node.settings = new.op, new.inputs, new.settings
@@ -70,7 +75,9 @@ def _are_few_planes(slices: Sequence[Node], whole: Node) -> bool:
     return 2 * sum(planes.shape[2] for planes in slices) <= whole.shape[2]
 
 
-def _without_sums(found: PointwisePass) -> PointwisePass | None:
+def _without_sums(
+    found: PointwisePass, has_squares: Callable[[Node], bool]
+) -> PointwisePass | None:
     """The pass as a prologue, with its one whole operand first, and each RMS factor as another."""
     small = [each for each in found.operands if 1 in (each.shape[1], math.prod(each.shape[2:]))]
     whole = [each for each in found.operands if each not in small]
@@ -85,19 +92,22 @@ def _without_sums(found: PointwisePass) -> PointwisePass | None:
     for member in found.members:
         copy = member.over(*(copies.get(source, source) for source in member.inputs))
         if member.op == "rms_norm":
-            small.append(factor := _rms_factor(member, found.members))
+            small.append(factor := _rms_factor(member, found.members, has_squares))
             copy = replace(copy, op="mul", inputs=(*copy.inputs, factor), settings=None)
         copies[member] = copy
     return PointwisePass(found.shape, None, list(copies.values()), whole + small)
 
 
-def _rms_factor(norm: Node, members: Iterable[Node]) -> Node:
+def _rms_factor(norm: Node, members: Iterable[Node], has_squares: Callable[[Node], bool]) -> Node:
     """It gets its own copy of the ops before the norm, or their results would be stored."""
     copies: dict[Node, Node] = {}
     for member in members:
         copies[member] = member.over(*(copies.get(source, source) for source in member.inputs))
     (values,), (eps, floor) = copies[norm].inputs, norm.settings.norm
-    mean = pointwise("mul", summed(pointwise("mul", values, values), 1), 1 / norm.shape[1])
+    total = summed(pointwise("mul", values, values), 1)
+    if has_squares(stored := values.inputs[0] if values.is_widening() else values):
+        total = Node("squares", (stored,), total.shape, total.dtype)
+    mean = pointwise("mul", total, 1 / norm.shape[1])
     factor = pointwise("rsqrt", pointwise("add", pointwise("maximum", mean, floor), eps))
     return stamped(factor, norm.origin)
 

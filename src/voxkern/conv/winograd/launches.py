@@ -9,7 +9,7 @@ from voxkern.conv.portable import implicit_gemm_plan as direct
 from voxkern.conv.problem import Problem
 from voxkern.conv.statistics import Partials, add_statistics, stats_scale
 from voxkern.conv.winograd.input_transform import transform_input, write_input
-from voxkern.conv.winograd.output_transform import transform_output
+from voxkern.conv.winograd.output_transform import sum_squares, transform_output
 from voxkern.conv.winograd.slabs import WINDOW_STEP, Products
 from voxkern.conv.winograd.weight_transform import transform_weight
 from voxkern.pointwise import source
@@ -52,6 +52,10 @@ class SlabPlanner:
         self._written: Buffer | None = None
         if is_aligned and self._output_tile[0] == WINDOW_STEP and self._partials.suit(volume):
             self._written = plan.scratch(self._partials.layout(volume))
+        self._squares: Buffer | None = None
+        if volume.sums_squares and not (volume.shuffle or self._written):
+            count = self._channel_tiles * whole.out_rows * 16
+            self._squares = plan.scratch(TensorMeta.flat(count, torch.float32))
 
     def plan(self, gpu: GpuSpec) -> LaunchPlan:
         """The slabs, the rerun and the statistics use the same scratch memory in turn."""
@@ -66,6 +70,8 @@ class SlabPlanner:
             plan.add(again, self._output, input, *plan.inputs[1:7], None, failed)
         if self._written:
             add_statistics(plan, self._written, self._partials, volume, (failed, self._output))
+        if self._squares:
+            self._sum_squares()
         return plan
 
     def _add_slabs(self) -> None:
@@ -105,7 +111,10 @@ class SlabPlanner:
         spans = direct.input_spans(volume, padded)
         spans += (buffer.layout.span for buffer in self._plan.inputs[7:])
         tile = _tile(part.in_channels)
-        if volume.prologue and tile[1] == _WARP_ELEMENTS:
+        has_pixel_operands = any(
+            math.prod(each.layout.shape[2:]) > 1 for each in self._plan.inputs[7:]
+        )
+        if has_pixel_operands and tile[1] == _WARP_ELEMENTS:
             tile = 1, tile_side(part.in_channels, _WARPS * _WARP_ELEMENTS, _WARP_ELEMENTS)
         joined_multiple = volume.input.vector if volume.joins_channels else 1
         arguments = {
@@ -144,6 +153,7 @@ class SlabPlanner:
             "windows": part.windows,
             "grid": self._grid,
             "out_size": tuple(size),
+            "all_windows": self._whole.windows,
             "first_filter": Multiple(first_filter, 8),
             "filters": Multiple(part.filters, math.gcd(channels, 8)),
             "pitch": Multiple(part.columns, 8),
@@ -156,7 +166,7 @@ class SlabPlanner:
             TILE=tile,
             INDEX=index_type(self._output.layout.span, self._whole.windows + tile[0]),
         )
-        results = self._output, self._failed, self._written
+        results = self._output, self._failed, self._written, self._squares
         scales = self._filter_scales, self._input_scales
         operands = products, *scales, self._bias, *self._plan.inputs[4:7]
         tiles = ceil_div(part.windows, tile[0]) * ceil_div(part.columns, tile[1])
@@ -182,6 +192,21 @@ class SlabPlanner:
         operands = self._failed, self._input
         self._add_with_prologue(write_input, 4 * gpu.sms, (written,), operands, arguments, 8)
         return written
+
+    def _sum_squares(self) -> None:
+        images, channels, *size = self._volume.output().shape
+        sums = TensorMeta.dense((images, 1, *size), torch.float32, channels_last=False)
+        arguments = {
+            "pixels": sums.numel,
+            "out_size": tuple(size),
+            "all_windows": self._whole.windows,
+        } | constants(CHANNELS=channels, PARTS=self._channel_tiles, TILE=256)
+        results, operands = [self._plan.output(sums)], [self._squares, self._failed, self._output]
+        self._add(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, 8)
+
+    @property
+    def _channel_tiles(self) -> int:
+        return ceil_div(self._whole.columns, self._output_tile[1])
 
     @property
     def _grid(self) -> tuple[tuple[int, int, int], ...]:

@@ -17,6 +17,7 @@ def transform_output(
     output,  # dense and channels-last
     failed,
     partials,  # of the next norm's statistics: a tile's windows are a group, and a plane is a row
+    pixel_squares,  # tile of channels, plane, window, pixel: see `sum_squares`
     products,  # point, row, channel
     filter_scales,
     input_scales,
@@ -28,6 +29,7 @@ def transform_output(
     windows,
     grid,
     out_size,
+    all_windows,
     first_filter,
     filters,  # in this slab
     pitch,
@@ -69,7 +71,7 @@ def transform_output(
             inside = exists & (top + pixel % 4 < out_size[1]) & (left + pixel // 4 < out_size[2])
             at = corner + (down * (pixel % 4) + right * (pixel // 4))
             residuals += (tl.load(residual + at, inside),)
-    plain_sum, added_sum, outputs, total, squares = 0.0, 0.0, 0.0, 0.0, 0.0
+    plain_sum, added_sum, outputs, total, squares, of_pixels = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for j in tl.static_range(4):
         pixels = output_pixels(column_of(lines, j))
         for i in tl.static_range(4):
@@ -88,9 +90,18 @@ def transform_output(
             if partials is not None:
                 stored = tl.where(inside, _as_bfloat16(value) * STATS_SCALE, 0.0)
                 total, squares = total + stored, squares + stored * stored
+            if pixel_squares is not None:
+                stored = tl.where(inside, _as_bfloat16(value), 0.0)
+                of_pixel = tl.sum(stored * stored, 1, keep_dims=True)
+                of_pixels = tl.where(column % TILE[1] == 4 * j + i, of_pixel, of_pixels)
     sums = product_sum, plain_sum, added_sum / tl.abs(factor)
     tl.store(failed, 1, has_failed(sums, outputs, filter_scale, scale))
 
+    if pixel_squares is not None:
+        part = first_filter // TILE[1] + program % across
+        row = (tl.cast(part, tl.int64) * out_size[0] + plane) * all_windows + first_window + window
+        pixel = tl.arange(0, TILE[1])[None, :]
+        tl.store(pixel_squares + (row * 16 + pixel), of_pixels, (window < windows) & (pixel < 16))
     if partials is not None:
         first += first_window
         last = tl.minimum(first + TILE[0], first_window + windows) - 1
@@ -99,6 +110,38 @@ def transform_output(
             target = partials + 2 * (row * OUT_CHANNELS + first_filter + lane)
             tl.store(target, tl.sum(tl.where(image == each, total, 0.0), 0), lane < filters)
             tl.store(target + 1, tl.sum(tl.where(image == each, squares, 0.0), 0), lane < filters)
+
+
+@triton.jit
+def sum_squares(
+    sums,  # one for each pixel of the output
+    pixel_squares,
+    failed,  # if this flag is set, those are stale, and `output` itself is read
+    output,
+    pixels,
+    out_size,
+    all_windows,
+    CHANNELS: tl.constexpr,
+    PARTS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    pixel = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    exists, total = pixel < pixels, tl.zeros((TILE,), tl.float32)
+    if tl.load(failed) != 0:
+        for first in range(0, CHANNELS, 16):
+            channel = first + tl.arange(0, 16)[None, :]
+            source = output + (pixel[:, None] * CHANNELS + channel)
+            values = tl.load(source, exists[:, None] & (channel < CHANNELS), 0.0).to(tl.float32)
+            total += tl.sum(values * values, 1)
+    else:
+        line, x = pixel // out_size[2], pixel % out_size[2]
+        plane, y = line // out_size[1], line % out_size[1]
+        window = plane // out_size[0] * tl.cdiv(out_size[1], 4) + y // 4
+        row = plane % out_size[0] * all_windows + window * tl.cdiv(out_size[2], 4) + x // 4
+        for _ in range(PARTS):
+            total += tl.load(pixel_squares + (row * 16 + x % 4 * 4 + y % 4), exists, 0.0)
+            row += tl.cast(all_windows, tl.int64) * out_size[0]
+    tl.store(sums + pixel, total, exists)
 
 
 @triton.jit

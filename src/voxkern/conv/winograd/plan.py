@@ -52,7 +52,8 @@ def launches(
 ) -> LaunchPlan:
     operands = _operands(backend, problem)
     volume = operands.problem._replace(weight=operands.weight.layout, channels_last=True)
-    volume = volume._replace(grouping=problem.grouping if problem.is_channels_last else None)
+    if not _sums(problem):
+        volume = volume._replace(grouping=None, sums_squares=False)
     plan = SlabPlanner(volume, slab, multiply).plan(gpu)
     return operands.finish(f"winograd {kernel}", plan, *operands.of_prologue)
 
@@ -72,18 +73,20 @@ def _passes(problem: Problem, whole: Products, slab: Products) -> Iterator[Pass]
     yield "implicit_gemm skipped", 0
 
 
+def _sums(problem: Problem) -> bool:
+    """Whether partial sums may take the scratch memory that a copy of the output would."""
+    return bool(problem.summed) and problem.is_channels_last
+
+
 def _operands(backend: str, problem: Problem) -> KernelOperands:
     return KernelOperands(backend, problem, reads_vectors=direct.has_vectors(problem))
 
 
 @functools.lru_cache(maxsize=1)  # each function of both candidates asks
 def _slabs(problem: Problem) -> list[Products]:
-    """The points may take the scratch memory that copies of the operands have left.
-
-    Partial statistics take the place of a copy of the output.
-    """
+    """The points may take the scratch memory that copies of the operands have left."""
     copies = sum(tensor.numel for tensor in filter(None, problem.operands[:5]))
-    copies += problem.output().numel * (not (problem.grouping and problem.is_channels_last))
+    copies += problem.output().numel * (not _sums(problem))
     budget = _SPARE_BYTES + copies * problem.dtype.itemsize
     budget -= _operands("triton", problem).scratch_bytes
     return list(fitting_slabs(Products.of(problem.as_volume()), min(budget, _MAX_SLAB_BYTES)))

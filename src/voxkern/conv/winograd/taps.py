@@ -26,14 +26,15 @@ def transform_taps(
     INNER: tl.constexpr,  # the inner points
     FACTORS: tl.constexpr,  # `Matrices.weight`, or None
     TILE_FILTERS: tl.constexpr,
-    TILE: tl.constexpr,
+    LANE_RUN: tl.constexpr,  # as in epilogue.cuh
+    VECTORS: tl.constexpr,  # of eight channels, at a time
 ):
     out_channel = tl.program_id(0).to(tl.int64)
     is_real, size = out_channel < filters, DEPTH * 9 * pitch
     weight += out_channel * size
-    largest = tl.zeros((TILE,), tl.int32)
-    for first in range(0, size, TILE):
-        at = first + tl.arange(0, TILE)
+    largest = tl.zeros((8 * VECTORS,), tl.int32)
+    for first in range(0, size, 8 * VECTORS):
+        at = first + tl.arange(0, 8 * VECTORS)
         exists = is_real & (at < size) & (at % pitch < channels)
         largest = tl.maximum(largest, magnitude(tl.load(weight + at, exists, 0.0)))
     bits = tl.max(largest)
@@ -49,25 +50,27 @@ def transform_taps(
     is_usable = (bits < 0x7F800000) & (factor > 0) & (factor < float("inf"))
     factor = tl.where(bits == 0, 0.0, tl.where(is_usable, factor, float("nan")))
     offset = 0.0 if bias is None else tl.load(bias + out_channel, is_real, 0.0).to(tl.float32)
-    tl.store(restoring + 2 * out_channel, factor)
-    tl.store(restoring + 2 * out_channel + 1, offset)
+    lane, within = out_channel // LANE_RUN % 4, out_channel % LANE_RUN
+    column = out_channel - lane * LANE_RUN - within + within // 2 * 8 + lane * 2 + within % 2
+    tl.store(restoring + 2 * column, factor)
+    tl.store(restoring + 2 * column + 1, offset)
 
     SWEPT: tl.constexpr = DEPTH if FACTORS is None else INNER + 2
     TAP: tl.constexpr = TILE_FILTERS * STEP_CHANNELS
-    row, steps = (out_channel % TILE_FILTERS).to(tl.int32), tl.cdiv(channels, STEP_CHANNELS)
+    row, steps = (column % TILE_FILTERS).to(tl.int32), tl.cdiv(channels, STEP_CHANNELS)
     points += out_channel // TILE_FILTERS * SWEPT * steps * 9 * TAP + row * STEP_CHANNELS
-    for first in range(0, steps * 9 * STEP_CHANNELS, TILE):
-        index = first + tl.arange(0, TILE)
-        place, tap = index % STEP_CHANNELS, index // STEP_CHANNELS % 9
-        step = index // (9 * STEP_CHANNELS)
-        channel = step * STEP_CHANNELS + place
+    place = tl.arange(0, 8)[None, :]
+    for first in range(0, steps * 9 * 4, VECTORS):
+        index = first + tl.arange(0, VECTORS)[:, None]
+        vector, tap, step = index % 4, index // 4 % 9, index // (4 * 9)
+        channel = step * STEP_CHANNELS + vector * 8 + place
         if FACTORS is None:  # a vector takes four channels from each half of the step
-            channel = step * STEP_CHANNELS + place // 8 * 4 + place % 4 + place % 8 // 4 * 16
+            channel = step * STEP_CHANNELS + vector * 4 + place // 4 * 16 + place % 4
         source, exists = weight + tap * pitch + channel, is_real & (channel < channels)
         taps = ()
         for plane in tl.static_range(DEPTH):
             taps += (tl.load(source + plane * 9 * pitch, exists, 0.0).to(tl.float32) * scale,)
-        swizzled = (place // 8 ^ row // 2 % 4) * 8 + place % 8
+        swizzled = (vector ^ row // 2 % 4) * 8 + place
         for point in tl.static_range(SWEPT):
             if FACTORS is None:
                 value = taps[point]

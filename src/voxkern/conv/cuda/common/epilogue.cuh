@@ -30,10 +30,16 @@ struct Pixels {
 
 // A lane's accumulators come in fragments: two neighbouring channels, in one row and one group of eight.
 // It moves them to and from memory in vectors, as wide as the type and the channel count allow.
+// A kernel that packs its own weight orders the filters so that LANE_RUN neighbours, a whole vector, fall to one lane.
 constexpr int GROUPS = OUT_CHANNELS / 8;
-constexpr bool TRANSPOSED = !RAGGED && sizeof(Element) == 2;
-constexpr int VECTOR_SIZE = RAGGED ? 1 : TRANSPOSED ? 8 : 2;
+constexpr bool TRANSPOSED = !RAGGED && sizeof(Element) == 2 && LANE_RUN == 2;
+constexpr int VECTOR_SIZE = RAGGED ? 1 : TRANSPOSED ? 8 : LANE_RUN;
 constexpr int VECTORS = PLANE_REGISTERS / VECTOR_SIZE;
+static_assert(OUT_CHANNELS % (4 * LANE_RUN) == 0);
+
+// The channel of accumulator i, from the lane's first.
+DEVICE int channel_of(int i) { return i / (2 * LANE_RUN) * 4 * LANE_RUN + i / 4 * 2 % LANE_RUN + i % 2; }
+DEVICE int first_of_lane() { return lane_index() % 4 * LANE_RUN; }
 
 struct Vector {
   int row, channel;
@@ -42,7 +48,7 @@ struct Vector {
     const int lane = threadIdx.x % 4, first = index * VECTOR_SIZE;
     const int fragment = first / 2 + (TRANSPOSED ? lane : 0);
     row = fragment >= GROUPS;
-    channel = (fragment - row * GROUPS) * 8 + (TRANSPOSED ? 0 : lane * 2 + first % 2);
+    channel = (fragment - row * GROUPS) * 8 + (TRANSPOSED ? 0 : lane * LANE_RUN + first % 2);
   }
 
   // The accumulator that holds element i of vector `index`.
@@ -55,15 +61,17 @@ struct Vector {
   static DEVICE void load(const T* address, float (&values)[VECTOR_SIZE]) {
     if constexpr (RAGGED) {
       values[0] = address->to_float();
-    } else if constexpr (sizeof(T) == 4) {
+    } else if constexpr (VECTOR_SIZE == 2) {
       const float2 pair = __ldg(reinterpret_cast<const float2*>(address));
       values[0] = pair.x, values[1] = pair.y;
     } else {
       const uint4 vector = __ldg(reinterpret_cast<const uint4*>(address));
       u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
-      transpose_quads(words);
+      if constexpr (TRANSPOSED) transpose_quads(words);
 #pragma unroll
-      for (int i = 0; i < VECTOR_SIZE; ++i) values[i] = T{u16(words[i / 2] >> i % 2 * 16)}.to_float();
+      for (int i = 0; i < VECTOR_SIZE; ++i)
+        if constexpr (sizeof(T) == 4) values[i] = __uint_as_float(words[i]);
+        else values[i] = T{u16(words[i / 2] >> i % 2 * 16)}.to_float();
     }
   }
 
@@ -71,13 +79,15 @@ struct Vector {
   static DEVICE void store(T* address, const float (&values)[VECTOR_SIZE], bool exists) {
     if constexpr (RAGGED) {
       if (exists) *address = T::from_float(values[0]);
-    } else if constexpr (sizeof(T) == 4) {
+    } else if constexpr (VECTOR_SIZE == 2) {
       if (exists) store_pair(address, values[0], values[1]);
     } else {
       u32 words[4];
 #pragma unroll
-      for (int i = 0; i < VECTOR_SIZE; i += 2) words[i / 2] = T::pack(values[i], values[i + 1]);
-      transpose_quads(words);
+      for (int i = 0; i < 4; ++i)
+        if constexpr (sizeof(T) == 4) words[i] = __float_as_uint(values[i]);
+        else words[i] = T::pack(values[2 * i], values[2 * i + 1]);
+      if constexpr (TRANSPOSED) transpose_quads(words);
       if (exists) store_vector(address, words);
     }
   }
@@ -108,11 +118,11 @@ struct Epilogue {
   // Starting from the bias costs no more than starting from zero.
   template <int SLOT>
   DEVICE void start(Accumulators& acc, int first_channel) const {
-    const int lane_channel = first_channel + lane_index() % 4 * 2;
+    const int lane_channel = first_channel + first_of_lane();
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const int channel = i / 4 * 8 + i % 2;
-      const bool exists = RAGGED ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
+      const int channel = channel_of(i);
+      const bool exists = RAGGED || LANE_RUN > 2 ? channel < channels - lane_channel : i / 4 * 8 < channels - first_channel;
       const float value = HAS_BIAS && exists ? bias[lane_channel + channel].to_float() : 0;
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] = value;
@@ -161,10 +171,10 @@ struct Epilogue {
   // Multiplies one plane's accumulators by their channels' scales, or if INVERSE divides them.
   template <int SLOT, bool INVERSE = false>
   DEVICE void rescale(Accumulators& acc, int first_channel) const {
-    const int lane_channel = first_channel + lane_index() % 4 * 2;
+    const int lane_channel = first_channel + first_of_lane();
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const float scale = scales[min(lane_channel + i / 4 * 8 + i % 2, channels - 1)];
+      const float scale = scales[min(lane_channel + channel_of(i), channels - 1)];
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] *= INVERSE ? __fdividef(1, scale) : scale;
     }
@@ -172,10 +182,10 @@ struct Epilogue {
 
   template <int SLOT>
   DEVICE void apply_gain(Accumulators& acc, int first_channel) const {
-    const int lane_channel = first_channel + lane_index() % 4 * 2;
+    const int lane_channel = first_channel + first_of_lane();
 #pragma unroll
     for (int i = 0; i < PLANE_REGISTERS; ++i) {
-      const int channel = min(lane_channel + i / 4 * 8 + i % 2, channels - 1);
+      const int channel = min(lane_channel + channel_of(i), channels - 1);
       const float factor = gain[channel].to_float(), addend = HAS_SHIFT ? shift[channel].to_float() : -0.f;
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p) acc[p][SLOT * PLANE_REGISTERS + i] = acc[p][SLOT * PLANE_REGISTERS + i] * factor + addend;
@@ -201,7 +211,8 @@ struct Epilogue {
   DEVICE void write_partials(const Rounded& pairs, u32 counted, i64 row, int first_channel) const {
     const u32 ones = T::pack(1, 1);
     const int lane = lane_index(), own = lane / 4;  // the channel on the diagonal of this lane's row
-    float2* const target = partials + row * channels + first_channel + own;
+    const int own_channel = own / 2 * LANE_RUN + own % 2;
+    float2* const target = partials + row * channels + first_channel + own_channel;
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       float total[4] = {};
@@ -216,8 +227,9 @@ struct Epilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) total[i] += products[i];
       }
-      if (lane % 4 == own / 2 && group * 8 < channels - first_channel)
-        target[group * 8] = own % 2 ? float2{total[3], total[1]} : float2{total[2], total[0]};
+      const int channel = channel_of(4 * group);
+      if (lane % 4 == own / 2 && channel + (LANE_RUN > 2 ? own_channel : 0) < channels - first_channel)
+        target[channel] = own % 2 ? float2{total[3], total[1]} : float2{total[2], total[0]};
     }
   }
 
@@ -249,7 +261,7 @@ struct Epilogue {
   // The accumulator `i` of a plane, as it is stored.
   DEVICE float result(const float* acc, int i, const float (&factors)[2]) const {
     if constexpr (!NORMALIZED) return activate<ACTIVATION>(acc[i], slope);
-    const int channel = i / 4 * 8 + i % 2, lane_channel = lane_index() % 4 * 2;
+    const int channel = channel_of(i), lane_channel = first_of_lane();
     const float weight = gain && channel < channels - lane_channel ? (gain + lane_channel)[channel].to_float() : 1;
     return silu_near_one(acc[i] * factors[i / 2 % 2] * weight);
   }

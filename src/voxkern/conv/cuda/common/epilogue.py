@@ -64,6 +64,7 @@ def epilogue_settings(problem: Problem) -> dict[str, Setting]:
         "SCALED": problem.params.phases > 1,
         "SHUFFLED": bool(problem.shuffle),
         "RAGGED": is_ragged(problem),
+        "LANE_RUN": 2,
     }
 
 

@@ -17,6 +17,7 @@ class WgmmaTile(NamedTuple):
     pixel_bytes: int  # of input channels, per stage
     marching: bool = False
     side: int = 3  # of the filter in a plane, once folded
+    stage_limit: int = _WEIGHT_STAGE_LIMIT
 
     def __str__(self) -> str:
         pixels = CONSUMERS * self.patches * PATCH**2
@@ -51,7 +52,7 @@ class WgmmaTile(NamedTuple):
     @property
     def stage_taps(self) -> int:
         choices = self.plane_taps, self.side
-        return next((n for n in choices if n * self.tap_bytes <= _WEIGHT_STAGE_LIMIT), 1)
+        return next((n for n in choices if n * self.tap_bytes <= self.stage_limit), 1)
 
     @property
     def settings(self) -> dict[str, Setting]:

@@ -121,12 +121,13 @@ struct Consumer {
   }
 
   DEVICE u64 own_halo() const { return matrix_descriptor<PIXEL_BYTES>(halos.stage() + rank * HALO_STRIDE, HALO * PIXEL_BYTES); }
+  static DEVICE u64 taps_of(const WeightRing& ring) { return matrix_descriptor<PIXEL_BYTES>(ring.stage(), 8 * PIXEL_BYTES); }
 
   // Issues the batch for one stage of weights, and waits for the batch before it.
   template <int ACTIVE>
   DEVICE void multiply_stage(Accumulators& acc, u64 corner, int tap) const {
     weights.wait_full();
-    multiply<ACTIVE>(acc, shifted(corner, tap_offset(tap)), matrix_descriptor<PIXEL_BYTES>(weights.stage(), 8 * PIXEL_BYTES));
+    multiply<ACTIVE>(acc, shifted(corner, tap_offset(tap)), taps_of(weights));
     wgmma_wait<1>();
   }
 

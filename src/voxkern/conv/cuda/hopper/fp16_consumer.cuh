@@ -24,6 +24,7 @@ struct Guard {
       u32 small[PATCHES] = {};
 #pragma unroll
       for (int group = first; group < first + WORD_GROUPS; ++group) {
+        if (group % 4 == 0) __syncwarp();  // or ptxas starts all the loads at once, and spills
         const float4 loaded = load_resident(own + 4 * group);
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
@@ -56,19 +57,55 @@ struct SweepConsumer : Consumer {
     for (int pair = first_pair(); pair < schedule.work_tiles; pair = next_pair(pair)) {
       const WorkTile work_tile = own_half(schedule, pair);
       Window acc = {};
-      if constexpr (!NARROWS) {
+      if constexpr (NARROWS) {
+        sweep<EdgeSweep, 0>(acc, steps * params.filter_depth);
+      } else {
         sweep<InnerSweep, 0>(acc, steps);
         if (work_tile.tile_columns > 0) mix(acc);  // under a branch, ptxas leaves the accumulators where they are
-        if constexpr (PLANES > 2) finish_plane<1>(acc, work_tile);
-        if constexpr (PLANES > 3) finish_plane<2>(acc, work_tile);
+        int left = steps;
+        if constexpr (PLANES > 2) finish_beside_a_step<1, 0>(acc, work_tile, left);
+        if constexpr (PLANES > 3) finish_beside_a_step<2, 0>(acc, work_tile, left);
+        if (left) sweep<EdgeSweep, 0>(acc, left);
+        left = edge_sweeps(work_tile, params) == 2 ? steps : 0;
+        finish_beside_a_step<0, PLANES - 1>(acc, work_tile, left);
+        if (left) sweep<EdgeSweep, PLANES - 1>(acc, left);
       }
-      sweep<EdgeSweep, 0>(acc, NARROWS ? steps * params.filter_depth : steps);
-      finish_plane<0>(acc, work_tile);
-      if (!NARROWS && edge_sweeps(work_tile, params) == 2) {
-        sweep<EdgeSweep, PLANES - 1>(acc, steps);
-        finish_plane<PLANES - 1>(acc, work_tile);
-      }
+      finish_plane<PLANES - 1>(acc, work_tile);
     }
+  }
+
+  // Stores a plane while the tensor cores run a whole step of another plane's edge sweep, if any is left.
+  template <int PLANE, int OTHER>
+  DEVICE void finish_beside_a_step(Window& acc, const WorkTile& work_tile, int& left) {
+    constexpr int STAGES = PLANE_TAPS / STAGE_TAPS;
+    static_assert(WEIGHT_STAGES >= STAGES);
+    pin(acc[OTHER]);
+    if (left) {
+      release_spare_slots<EdgeSweep>();
+      halos.wait_fixed();
+    }
+    WeightRing ahead = weights;
+#pragma unroll 1
+    for (int stage = 0; stage < (left ? STAGES : 0); ++stage, ahead.advance()) {
+      ahead.wait_full();
+      multiply<PATCHES>(acc[OTHER], shifted(own_halo(), tap_offset(stage * STAGE_TAPS)), taps_of(ahead));
+    }
+    finish_plane<PLANE>(acc, work_tile);
+    wgmma_wait<0>();
+    pin(acc[OTHER]);
+    if (left) {
+      release(halos.empty());
+      halos.advance();
+#pragma unroll
+      for (int stage = 0; stage < STAGES; ++stage, weights.advance()) release_in_cluster(weights.empty());
+      --left;
+    }
+  }
+
+  template <typename Sweep>
+  DEVICE void release_spare_slots() {
+#pragma unroll
+    for (int load = Sweep::POINTS; load < Sweep::LOADS; ++load, halos.advance()) halos.wait_fixed(), release(halos.empty());
   }
 
   // Adds the sweep's points to the accumulators from FIRST on.
@@ -79,8 +116,7 @@ struct SweepConsumer : Consumer {
     for (int point = 0; point < Sweep::POINTS; ++point) pin(acc[FIRST + point]);
 #pragma unroll 1
     do {
-#pragma unroll
-      for (int load = Sweep::POINTS; load < Sweep::LOADS; ++load, halos.advance()) halos.wait_fixed(), release(halos.empty());
+      release_spare_slots<Sweep>();
 #pragma unroll
       for (int point = 0; point < Sweep::POINTS; ++point, halos.advance()) {
         halos.wait_fixed();

@@ -1,13 +1,14 @@
 """halo_fp16.cu's tiles, rings and arguments, and the launch that transforms its weight."""
 
 import ctypes
+import math
 from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from voxkern.conv.cuda.common.epilogue import Addresses
+from voxkern.conv.cuda.common.epilogue import Addresses, is_ragged
 from voxkern.conv.cuda.common.schedule import Schedule
 from voxkern.conv.cuda.common.tile import WgmmaTile
 from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, shared_bytes
@@ -20,10 +21,10 @@ from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Setting, Source
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import KIB, SM90, GpuSpec
-from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
-from voxkern.runtime.triton_launch import TritonLaunch, constants
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
+from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 
-_WEIGHT_RING_BYTES = 72 * KIB  # enough to hide L2's latency, in at least four stages
+_WEIGHT_RING_BYTES = 90 * KIB  # less makes the consumers wait for L2
 
 
 class Fp16Tile(NamedTuple):
@@ -36,7 +37,10 @@ class Fp16Tile(NamedTuple):
 
     @property
     def halo(self) -> WgmmaTile:
-        return WgmmaTile(self.out_channels, self.patches, 2 * STEP_CHANNELS.value)
+        """A stage of weights is a row of three taps."""
+        pixel_bytes = 2 * STEP_CHANNELS.value
+        stage_bytes = 3 * self.out_channels * pixel_bytes
+        return WgmmaTile(self.out_channels, self.patches, pixel_bytes, stage_limit=stage_bytes)
 
     @property
     def edge_loads(self) -> int:
@@ -44,9 +48,10 @@ class Fp16Tile(NamedTuple):
 
     @property
     def stages(self) -> tuple[int, int]:
-        """The slots for halos, and the stages for weights."""
-        weights = max(ceil_div(_WEIGHT_RING_BYTES, self.halo.stage_taps * self.halo.tap_bytes), 4)
-        halos = 2
+        """The slots for halos, at least four, and the stages for weights."""
+        halos, weights = 4, ceil_div(_WEIGHT_RING_BYTES, self.halo.stage_limit)
+        while shared_bytes(self.halo, halos, weights) > SM90.shared_bytes:
+            weights -= 1
         while shared_bytes(self.halo, halos + 1, weights) <= SM90.shared_bytes:
             halos += 1
         return halos, weights
@@ -91,10 +96,11 @@ def add_launches(
     restoring, scale = (
         plan.scratch(TensorMeta.flat(count, torch.float32)) for count in (2 * programs, 1)
     )
+    vector = weight.layout.vector
     arguments = {
         "filters": filters,
-        "channels": channels,
-        "pitch": ceil_div(channels, weight.layout.vector) * weight.layout.vector,
+        "channels": Multiple(channels, math.gcd(channels, 8)),
+        "pitch": Multiple(ceil_div(channels, vector) * vector, vector),
         "in_shape": (volume.input.shape[0], *volume.input.shape[2:]),
         "input_strides": volume.input.strides,
     } | constants(
@@ -102,7 +108,8 @@ def add_launches(
         INNER=tile.planes * (tile.planes > 1),
         FACTORS=matrices(tile.planes).weight if tile.planes > 1 else None,
         TILE_FILTERS=tile.out_channels,
-        TILE=1024,
+        LANE_RUN=_lane_run(volume),
+        VECTORS=256,
     )
     buffers = points, restoring, scale, failed, weight, bias, input
     tensors = tuple(buffer and buffer.layout for buffer in buffers)
@@ -118,6 +125,11 @@ def add_launches(
     plan.add(launch, output, input, points, None, *fused, None, partials, restoring, scale, failed)
 
 
+def _lane_run(problem: Problem) -> int:
+    """The neighbouring output channels that one lane holds: see epilogue.cuh."""
+    return 2 if is_ragged(problem) else VECTOR_BYTES // problem.dtype.itemsize
+
+
 def tile_source(tile: Fp16Tile, problem: Problem) -> Source:
     mix, inner, edge = matrices(tile.planes)[:3] if tile.planes > 1 else ((0.0,),) * 3
     planes = [plane for plane, factor in enumerate(edge) if factor] or [0, 0]
@@ -129,6 +141,7 @@ def tile_source(tile: Fp16Tile, problem: Problem) -> Source:
         "EDGE_PLANES": tuple(planes),
         "EDGE_FACTORS": tuple(edge[plane] for plane in planes),
         "LEAST_OUTPUT": LEAST_OUTPUT,
+        "LANE_RUN": _lane_run(problem),
     }
     without_bias = problem._replace(bias=None)  # it comes with each filter's factor
     return forward_source(

@@ -18,6 +18,8 @@ struct Transformer : HaloFixup {
   template <typename Sweep>
   DEVICE void sweep(const WorkTile& work_tile, int steps) {
     constexpr int LOADS = Sweep::LOADS, SPARE = LOADS - Sweep::POINTS;
+    constexpr int AT_ONCE = Sweep::POINTS == 1 ? 2 : 1, STRIDE = FIXUP_WARPS * WARP * 16;  // as registers allow
+    const u32 end = work_tile.tile_columns * HALO_BYTES;
 #pragma unroll 1
     for (; steps > 0; --steps) {
       HaloRing ahead = halos;
@@ -26,15 +28,21 @@ struct Transformer : HaloFixup {
       for (int load = 0; load < LOADS; ++load, ahead.advance()) ahead.wait_full(), slots[load] = ahead.stage();
 
 #pragma unroll 1
-      for (u32 at = (rank * WARP + lane_index()) * 16; at < work_tile.tile_columns * HALO_BYTES; at += FIXUP_WARPS * WARP * 16) {
+      for (u32 at = (rank * WARP + lane_index()) * 16; at < end; at += AT_ONCE * STRIDE) {
         asm volatile("" : "+r"(at));  // or the compiler keeps an address for each slot, and spills
-        u32 vectors[LOADS][4];
+        const u32 places[2] = {at, at + STRIDE < end ? at + STRIDE : at};
+        u32 vectors[AT_ONCE][LOADS][4];
 #pragma unroll
-        for (int load = 0; load < LOADS; ++load) load_shared(vectors[load], slots[load] + at);
-        if constexpr (NARROWS) narrow(vectors);
-        else combine<Sweep>(vectors);
+        for (int i = 0; i < AT_ONCE; ++i)
 #pragma unroll
-        for (int load = SPARE; load < LOADS; ++load) store_shared(slots[load] + at, vectors[load]);
+          for (int load = 0; load < LOADS; ++load) load_shared(vectors[i][load], slots[load] + places[i]);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+          if constexpr (NARROWS) narrow(vectors[i]);
+          else combine<Sweep>(vectors[i]);
+#pragma unroll
+          for (int load = SPARE; load < LOADS; ++load) store_shared(slots[load] + places[i], vectors[i][load]);
+        }
       }
       if constexpr (FIXES_HALOS) {
         sync_warps<FIXUP_WARPS>();

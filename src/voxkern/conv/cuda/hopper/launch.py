@@ -77,7 +77,7 @@ def forward_source(
     return source(
         kernel,
         wgmma_header(tile.columns, operands or problem.dtype),
-        **settings | epilogue_settings(problem) | tile.settings,
+        **epilogue_settings(problem) | tile.settings | settings,
         HALO_STAGES=stages[0],
         WEIGHT_STAGES=stages[1],
         REFLECTS_DEPTH=in_depth,
