@@ -4,7 +4,10 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from support import preferring
 
+from voxkern.capture import stretch
+from voxkern.fusion import convolution
 from voxkern.runtime import launch_plan
 from voxkern.runtime.launch_plan import LaunchPlan
 
@@ -33,6 +36,15 @@ def reruns():
         mock.patch.object(LaunchPlan, "_launch_graph", return_value=False),
     ):
         yield found
+
+
+@contextmanager
+def always(*kernels):
+    """A model gets these kernels and all their fusions, though it is too small to gain by them."""
+    stretch.plan.cache_clear()
+    with preferring(*kernels), mock.patch.object(convolution, "pass_cycles", return_value=1e9):
+        yield
+    stretch.plan.cache_clear()
 
 
 def loss(result, truth):

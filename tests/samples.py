@@ -9,15 +9,20 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import unets
-from support import BF16, DEVICE, channels_last, preferring, randn
+from guarded import always, reruns
+from support import BF16, DEVICE, F32, channels_last, preferring, randn
 from torch import nn
 
 import voxkern
 from voxkern.bench import accuracy
+from voxkern.conv.winograd import plan as winograd
+from voxkern.conv.winograd.slabs import Products
 
 THREADS = 8
 
@@ -151,6 +156,43 @@ def prediction():
     ]
 
 
+class Wide(nn.Module):
+    """Three layers, with an RMS norm and a group norm between them."""
+
+    def __init__(self):
+        super().__init__()
+        convs = (nn.Conv3d(128, 128, 3, padding=1, padding_mode="replicate") for _ in range(3))
+        self.first, self.second, self.third = convs
+
+    def forward(self, input):
+        hidden = self.second(F.silu(F.normalize(self.first(input), dim=1)))
+        return self.third(F.silu(F.group_norm(hidden, 8))) + hidden
+
+
+@torch.no_grad()
+def guarded_prediction():
+    """It has the kernels that compute in fp16, in two slabs, with and without a rerun."""
+    results = []
+    for kernel, dtype in ("halo_fp16", BF16), ("halo_fp16", F32), ("winograd_products", BF16):
+        torch.manual_seed(0)
+        model, input = (
+            voxkern.accelerate(Wide().to(DEVICE, dtype)),
+            randn(2, 128, 5, 9, 14, dtype=dtype),
+        )
+        with (
+            always(kernel),
+            mock.patch.object(
+                winograd, "_slabs", lambda problem: [Products.of(problem)._replace(windows=12)]
+            ),
+            reruns() as has_rerun,
+        ):
+            results.append(model(input))
+            input[1, :, 2, 3, 1] = torch.nan
+            results.append(model(input).nan_to_num())
+        assert has_rerun == [False] * 3 + [True] * 3
+    return results
+
+
 def digest(results):
     values = torch.cat([result.flatten().float() for result in results])
     return hashlib.sha256(values.cpu().numpy().tobytes()).hexdigest()
@@ -164,7 +206,7 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        others = unet_step, pooling_step, kernels_of_large_layers, prediction
+        others = unet_step, pooling_step, kernels_of_large_layers, prediction, guarded_prediction
         print(*map(run, SAMPLES), *(digest(more()) for more in others))
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.

@@ -19,6 +19,8 @@ from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.cuda.common import head, stem
 from voxkern.conv.cuda.common.epilogue import epilogue_settings
 from voxkern.conv.cuda.hopper import (
+    fp16_launch,
+    halo_fp16,
     halo_transposed,
     halo_wgrad,
     im2col_conv,
@@ -106,6 +108,23 @@ def test_im2col_tile(tile, variant):
 @pytest.mark.parametrize("tile", winograd_products.TILES, ids=str)
 def test_winograd_tile(tile):
     assert_builds_cleanly(winograd_products.tile_source(tile))
+
+
+def fp16_builds():
+    variants = [name for name in VARIANTS if name not in ("tf32", "scaled", "fused")]
+    for tile, turn in zip(halo_fp16.TILES, variants, strict=False):
+        for variant in variants:
+            if tile.planes > 1 or variant != "statistics":
+                marks = () if variant == turn else pytest.mark.gpu
+                yield pytest.param(tile, variant, marks=marks, id=f"{tile}-{variant}")
+
+
+@pytest.mark.parametrize(("tile", "variant"), list(fp16_builds()))
+def test_fp16_tile(tile, variant):
+    """Beside 192 accumulators, ptxas parks some while it loads each filter's factor and bias."""
+    problem = VARIANTS[variant]._replace(dtype=F32 if tile.planes == 1 else BF16)
+    parked = (256 if tile.planes == 1 else 128) * (3 if variant == "gain" else 1)
+    assert_builds_cleanly(fp16_launch.tile_source(tile, problem), spilled_bytes=parked)
 
 
 @pytest.mark.parametrize("tile", im2col_transposed.TILES, ids=str)
@@ -236,6 +255,9 @@ print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")
     builds = json.loads(python_without_interpreter(script, architecture))
-    assert [build for build in builds if build["spilled"] or not build["fits"]] == []
+    # Winograd's transforms are faster under a cap on registers, with a few of them parked.
+    parked = {"transform_input": 128, "transform_output": 128}
+    spilling = [build for build in builds if build["spilled"] > parked.get(build["kernel"], 0)]
+    assert spilling + [build for build in builds if not build["fits"]] == []
     assert {build["kernel"] for build in builds} == triton_kernels()
     assert "wide implicit_gemm" in [build["name"] for build in builds if build["tensor_cores"]]

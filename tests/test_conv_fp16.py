@@ -94,7 +94,7 @@ def test_the_matrices_convolve(planes):
     output[0] += edge @ input[:-1] * points[-2]
     output[-1] += edge @ input[1:] * points[-1]
     numpy.testing.assert_allclose(output, numpy.correlate(input, taps))
-    assert abs(numpy.reshape(weight, (-1, 3))).sum(1).max() * 2**14 < 65504
+    assert numpy.linalg.norm(numpy.reshape(weight, (-1, 3)), axis=1).max() * 2**14 < 65504
 
 
 @every_window

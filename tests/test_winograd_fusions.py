@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from guarded import loss, reruns
+from guarded import always, loss, reruns
 from recorded import CHANNELS, explained, pair
 from support import (
     BF16,
@@ -11,7 +11,6 @@ from support import (
     H100,
     OUR_BACKENDS,
     channels_last,
-    preferring,
     problem_of,
     randn,
     truth_of,
@@ -21,11 +20,9 @@ from torch import nn
 from triton.runtime import interpreter
 
 import voxkern
-from voxkern.capture import stretch
 from voxkern.conv.portable import winograd_gemm_plan
 from voxkern.conv.select import select
 from voxkern.conv.winograd import plan as winograd
-from voxkern.fusion import convolution
 from voxkern.norm.problem import Grouping
 from voxkern.runtime.device import describe
 
@@ -34,13 +31,9 @@ VOLUME, IMAGE = (2, CHANNELS, 4, 5, 7), (2, CHANNELS, 9, 10)
 
 
 @pytest.fixture
-def always_winograd(monkeypatch):
-    """And every fusion, though these layers are too small to gain by one."""
-    monkeypatch.setattr(convolution, "pass_cycles", lambda *_: 1e9)
-    stretch.plan.cache_clear()
-    with preferring("winograd_products", "winograd_gemm"):
+def always_winograd():
+    with always("winograd_products", "winograd_gemm"):
         yield
-    stretch.plan.cache_clear()
 
 
 def rms_norm(model, x):

@@ -1,25 +1,23 @@
 """Keeping Winograd within fp16's range, and telling when it was not.
 
-Powers of two bring each filter's largest weight, and the largest of a sample of the input, to a
-fixed size. Nothing rests on the sample being fair, since every product is checked afterwards. An
-overflow, or an infinity or NaN of the user's, arrives there as one. Underflow moves a product by a
-bounded amount, so it matters only if all 36 are small. Outputs that are far smaller than their
-products would be mostly rounding error. After any of these, the direct kernel runs the layer again.
+Powers of two bring each filter's norm, and the largest of a sample of the input, to a fixed size.
+Nothing rests on the sample being fair, since every product is checked afterwards. An overflow, or
+an infinity or NaN of the user's, arrives there as one. Underflow moves a product by a bounded
+amount, so it matters only if a whole window's are small. Outputs that are far smaller than their
+fp16 products would be mostly rounding error. After any of these, the direct kernel runs the layer
+again.
 """
 
 import triton
 import triton.language as tl
 
-# The exponents that the largest values get. The weight's transform grows a value by at most 1.8,
-# and the input's by about 9, which leaves room for 128 times the sample's largest.
+# The exponents that F(4x4, 3x3) gives them. Its input transform grows a value by about 9, which
+# leaves room for 128 times the sample's largest.
 WEIGHT_EXPONENT, INPUT_EXPONENT = tl.constexpr(14), tl.constexpr(5)
-PRODUCT_SCALE = tl.constexpr(2.0**-20)  # from a GEMM's sums to fp16. Products are then near 8.
+PRODUCT_SCALE = tl.constexpr(2.0**-15)  # from a GEMM's sums to fp16. Products are then near 8.
 # The least sum of a window's 36 products, which is about 2^-13 of the usual one. Underflow then
 # costs under 2^-11 of an output.
 _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
-# The least sum for the halo kernel, whose products stay in fp32: about 2^-15 of the usual one.
-# Underflow of its operands then costs under 2^-11 of an output.
-LEAST_OUTPUT = 2.0**7
 # The most for a window's sum of products over its sum of outputs. That is about 3 on Gaussian data,
 # and the error grows in proportion.
 _MOST_CANCELLATION = tl.constexpr(8.0)
@@ -67,14 +65,38 @@ def sample(input, shape, strides, channels):
 
 
 @triton.jit
+def norm_scales(weight, size, pitch, channels, EXPONENT: tl.constexpr, TILE: tl.constexpr):
+    """`scales` for a filter's 2-norm, and the `magnitude` of its largest weight."""
+    largest, squares = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.float32)
+    for first in range(0, size, TILE):
+        largest = tl.maximum(
+            largest, magnitude(_weights(weight, first, size, pitch, channels, TILE))
+        )
+    bits = tl.max(largest)
+    to_four, _ = scales(bits, 2)  # so that no square leaves fp32's range
+    for first in range(0, size, TILE):
+        values = _weights(weight, first, size, pitch, channels, TILE) * to_four
+        squares += values * values
+    above_largest = (magnitude(tl.sqrt(tl.sum(squares))) >> 23) - (127 + 2)
+    scale, inverse = scales(bits, EXPONENT - tl.minimum(tl.maximum(above_largest, 0), EXPONENT - 2))
+    return scale, inverse, bits
+
+
+@triton.jit
+def _weights(weight, first, size, pitch, channels, TILE: tl.constexpr):
+    at = first + tl.arange(0, TILE)
+    return tl.load(weight + at, (at < size) & (at % pitch < channels), 0.0).to(tl.float32)
+
+
+@triton.jit
 def magnitude(values):
     """The bits of the absolute values. Unlike floats, they have a maximum that keeps a NaN."""
     return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def scales(largest, EXPONENT: tl.constexpr):
+def scales(largest, exponent):
     """The power of two that gives a `magnitude` this exponent, and its inverse. Both are normal."""
-    excess = tl.maximum((largest >> 23) - 127, -100) - EXPONENT
+    excess = tl.maximum((largest >> 23) - 127, -100) - exponent
     scale, inverse = (127 - excess) << 23, (127 + excess) << 23
     return scale.to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)

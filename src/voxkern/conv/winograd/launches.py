@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,7 @@ from voxkern.conv.winograd.output_transform import sum_squares, transform_output
 from voxkern.conv.winograd.slabs import WINDOW_STEP, Products
 from voxkern.conv.winograd.weight_transform import transform_weight
 from voxkern.pointwise import source
+from voxkern.pointwise.problem import Prologue
 from voxkern.runtime.axes import divisor, tile_side
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
@@ -23,7 +25,13 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, ind
 Multiply = Callable[[Products], Launch]  # which takes the products, and then both sets of points
 
 _WARP_ELEMENTS, _WARPS = 128, 4  # of a transform's tile
-_REGISTERS = 168  # for three blocks on an SM
+# The transforms hide their loads better with more warps on an SM, though a few registers spill.
+_REGISTERS, _PROLOGUE_REGISTERS = 168, 96
+
+
+class _Block(NamedTuple):
+    warps: int
+    registers: int | None = None
 
 
 class SlabPlanner:
@@ -42,10 +50,8 @@ class SlabPlanner:
         self._input_scales = plan.scratch(TensorMeta.flat(2, torch.float32))
         self._failed = plan.scratch(TensorMeta.flat(1, torch.int32))
 
-        per_image, groups = (
-            whole.windows // volume.input.shape[0],
-            ceil_div(whole.windows, WINDOW_STEP),
-        )
+        per_image = whole.windows // volume.input.shape[0]
+        groups = ceil_div(whole.windows, WINDOW_STEP)
         self._partials = Partials(per_image, WINDOW_STEP, groups, WINDOW_STEP, whole.out_planes)
         is_aligned = slab.windows == whole.windows or slab.windows % WINDOW_STEP == 0
         self._output_tile = _tile(slab.columns)
@@ -101,7 +107,7 @@ class SlabPlanner:
         results = points, self._filter_scales, self._input_scales, self._failed
         operands = self._weight.part(layout, first_filter * terms), self._input
         kernel, programs = transform_weight, part.filters + samples
-        self._add_with_prologue(kernel, programs, results, operands, arguments, _WARPS)
+        self._add_with_prologue(kernel, programs, results, operands, arguments, _Block(_WARPS))
 
     def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
         volume, vectors = self._volume, direct.has_vectors(self._volume)
@@ -110,12 +116,7 @@ class SlabPlanner:
         padded = [size + 3 for size in direct.padded_size(volume.joined_shape, params)]
         spans = direct.input_spans(volume, padded)
         spans += (buffer.layout.span for buffer in self._plan.inputs[7:])
-        tile = _tile(part.in_channels)
-        has_pixel_operands = any(
-            math.prod(each.layout.shape[2:]) > 1 for each in self._plan.inputs[7:]
-        )
-        if has_pixel_operands and tile[1] == _WARP_ELEMENTS:
-            tile = 1, tile_side(part.in_channels, _WARPS * _WARP_ELEMENTS, _WARP_ELEMENTS)
+        tile, block = _input_tile(part.in_channels, volume.prologue)
         joined_multiple = volume.input.vector if volume.joins_channels else 1
         arguments = {
             "rows": part.in_rows,
@@ -137,11 +138,8 @@ class SlabPlanner:
             INDEX=index_type(*spans, self._whole.windows),
         )
         programs = ceil_div(part.in_rows, tile[0]) * ceil_div(part.in_channels, tile[1])
-        operands, warps = (
-            (self._input, self._earlier, self._input_scales),
-            math.prod(tile) // _WARP_ELEMENTS,
-        )
-        self._add_with_prologue(transform_input, programs, (points,), operands, arguments, warps)
+        operands = self._input, self._earlier, self._input_scales
+        self._add_with_prologue(transform_input, programs, (points,), operands, arguments, block)
 
     def _transform_output(
         self, products: Buffer, part: Products, first_window: int, first_filter: int
@@ -170,14 +168,8 @@ class SlabPlanner:
         scales = self._filter_scales, self._input_scales
         operands = products, *scales, self._bias, *self._plan.inputs[4:7]
         tiles = ceil_div(part.windows, tile[0]) * ceil_div(part.columns, tile[1])
-        self._add(
-            transform_output,
-            part.out_planes * tiles,
-            results,
-            operands,
-            arguments,
-            _WARPS,
-        )
+        programs, block = part.out_planes * tiles, _Block(_WARPS, _REGISTERS)
+        self._add(transform_output, programs, results, operands, arguments, block)
 
     def _write_input(self, gpu: GpuSpec) -> Buffer:
         input = self._volume.input
@@ -190,7 +182,9 @@ class SlabPlanner:
             "input_strides": strides_of(input, direct.has_vectors(self._volume)),
         } | constants(CHANNELS=channels, TILE=(16, 128))
         operands = self._failed, self._input
-        self._add_with_prologue(write_input, 4 * gpu.sms, (written,), operands, arguments, 8)
+        self._add_with_prologue(
+            write_input, 4 * gpu.sms, (written,), operands, arguments, _Block(8)
+        )
         return written
 
     def _sum_squares(self) -> None:
@@ -202,7 +196,7 @@ class SlabPlanner:
             "all_windows": self._whole.windows,
         } | constants(CHANNELS=channels, PARTS=self._channel_tiles, TILE=256)
         results, operands = [self._plan.output(sums)], [self._squares, self._failed, self._output]
-        self._add(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, 8)
+        self._add(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, _Block(8))
 
     @property
     def _channel_tiles(self) -> int:
@@ -219,22 +213,15 @@ class SlabPlanner:
         results: Sequence[Buffer | None],
         operands: Sequence[Buffer | None],
         arguments: dict[str, object],
-        warps: int,
+        block: _Block,
     ) -> None:
         prologue, bundle = self._volume.prologue, self._plan.inputs[7:]
         arguments |= {
             "operand_strides": tuple(_strides(buffer.layout) for buffer in bundle) or None,
             "scalars": (prologue and tuple(map(float.fromhex, prologue.scalars))) or None,
         } | constants(PROLOGUE=prologue and source.prologue(prologue.instructions))
-        self._add(
-            kernel,
-            programs,
-            results,
-            [*operands, *(bundle or [None])],
-            arguments,
-            warps,
-            len(bundle),
-        )
+        operands = [*operands, *(bundle or [None])]
+        self._add(kernel, programs, results, operands, arguments, block, len(bundle))
 
     def _add(
         self,
@@ -243,20 +230,32 @@ class SlabPlanner:
         results: Sequence[Buffer | None],
         operands: Sequence[Buffer | None],
         arguments: dict[str, object],
-        warps: int,
+        block: _Block,
         bundled: int = 0,
     ) -> None:
         buffers = *results, *operands
         tensors = tuple(buffer and buffer.layout for buffer in buffers)
-        launch = TritonLaunch(
-            kernel, programs, tensors, arguments, warps, 1, len(results), _REGISTERS, bundled
-        )
+        options = {"outputs": len(results), "bundled": bundled, **block._asdict()}
+        launch = TritonLaunch(kernel, programs, tensors, arguments, **options)
         self._plan.add(launch, *buffers)
 
 
 def _tile(channels: int) -> tuple[int, int]:
     across = tile_side(channels, _WARP_ELEMENTS)
     return _WARPS * _WARP_ELEMENTS // across, across
+
+
+def _input_tile(channels: int, prologue: Prologue | None) -> tuple[tuple[int, int], _Block]:
+    """An operand for each pixel is cheap to load only where a tile is one window."""
+    tile = _tile(channels)
+    if prologue is None:
+        return tile, _Block(_WARPS)
+    if tile[1] < _WARP_ELEMENTS or all(
+        math.prod(each.shape[2:]) == 1 for each in prologue.operands
+    ):
+        return tile, _Block(2 * _WARPS, _PROLOGUE_REGISTERS)
+    across = tile_side(channels, _WARPS * _WARP_ELEMENTS, _WARP_ELEMENTS)
+    return (1, across), _Block(across // _WARP_ELEMENTS, _REGISTERS)
 
 
 def _strides(operand: TensorMeta) -> tuple[object, ...]:

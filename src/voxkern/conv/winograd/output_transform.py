@@ -71,7 +71,7 @@ def transform_output(
             inside = exists & (top + pixel % 4 < out_size[1]) & (left + pixel // 4 < out_size[2])
             at = corner + (down * (pixel % 4) + right * (pixel // 4))
             residuals += (tl.load(residual + at, inside),)
-    plain_sum, added_sum, outputs, total, squares, of_pixels = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    plain_sum, added_sum, total, squares, of_pixels = 0.0, 0.0, 0.0, 0.0, 0.0
     for j in tl.static_range(4):
         pixels = output_pixels(column_of(lines, j))
         for i in tl.static_range(4):
@@ -84,7 +84,6 @@ def transform_output(
                 value += residuals[4 * j + i].to(tl.float32)
             plain_sum += tl.where(inside, tl.abs(pixels[i]), 0.0)
             added_sum += tl.where(inside, tl.abs(value), 0.0)
-            outputs += inside.to(tl.float32)
             value = activate(value, slope, ACTIVATION)
             tl.store(output + at, value.to(output.dtype.element_ty), inside)
             if partials is not None:
@@ -94,6 +93,8 @@ def transform_output(
                 stored = tl.where(inside, _as_bfloat16(value), 0.0)
                 of_pixel = tl.sum(stored * stored, 1, keep_dims=True)
                 of_pixels = tl.where(column % TILE[1] == 4 * j + i, of_pixel, of_pixels)
+    outputs = tl.minimum(out_size[1] - top, 4) * tl.minimum(out_size[2] - left, 4)
+    outputs = tl.where(exists, outputs.to(tl.float32), 0.0)
     sums = product_sum, plain_sum, added_sum / tl.abs(factor)
     tl.store(failed, 1, has_failed(sums, outputs, filter_scale, scale))
 

@@ -3,9 +3,15 @@
 import triton
 import triton.language as tl
 
-from voxkern.conv.winograd.guard import INPUT_EXPONENT, WEIGHT_EXPONENT, magnitude, sample, scales
+from voxkern.conv.winograd.guard import magnitude, norm_scales, sample, scales
 
 STEP_CHANNELS = tl.constexpr(32)  # 64 bytes of fp16
+# See guard.py. The transforms grow a filter by up to 2.1, and the input by up to 5.5. Either way,
+# there is room for about 100 times the sample's largest.
+_WEIGHT_EXPONENT, _INPUT_EXPONENT, _NARROWED_EXPONENT = map(tl.constexpr, (13, 6, 8))
+# The least size of a window's largest output, which is 2^-16 to 2^-18 of the usual one. The
+# underflow of operands then costs under 2^-11 of it. Products stay in fp32.
+LEAST_OUTPUT = 4.0
 
 
 @triton.jit
@@ -32,15 +38,13 @@ def transform_taps(
     out_channel = tl.program_id(0).to(tl.int64)
     is_real, size = out_channel < filters, DEPTH * 9 * pitch
     weight += out_channel * size
-    largest = tl.zeros((8 * VECTORS,), tl.int32)
-    for first in range(0, size, 8 * VECTORS):
-        at = first + tl.arange(0, 8 * VECTORS)
-        exists = is_real & (at < size) & (at % pitch < channels)
-        largest = tl.maximum(largest, magnitude(tl.load(weight + at, exists, 0.0)))
-    bits = tl.max(largest)
-    scale, inverse = scales(bits, WEIGHT_EXPONENT - 1)  # this transform grows a value by up to 3.4
+    scale, inverse, bits = norm_scales(
+        weight, tl.where(is_real, size, 0), pitch, channels, _WEIGHT_EXPONENT, 8 * VECTORS
+    )
     sampled, _ = sample(input, in_shape, input_strides, channels)
-    of_input, input_inverse = scales(tl.max(magnitude(sampled)), INPUT_EXPONENT)
+    of_input, input_inverse = scales(
+        tl.max(magnitude(sampled)), _NARROWED_EXPONENT if FACTORS is None else _INPUT_EXPONENT
+    )
     if out_channel == 0:
         tl.store(input_scale, of_input)
         tl.store(failed, 0)

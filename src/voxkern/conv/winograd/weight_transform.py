@@ -7,6 +7,7 @@ from voxkern.conv.winograd.guard import (
     INPUT_EXPONENT,
     WEIGHT_EXPONENT,
     magnitude,
+    norm_scales,
     sample,
     scales,
 )
@@ -45,12 +46,7 @@ def transform_weight(
     else:
         SIZE: tl.constexpr = DEPTH * 9 * CHANNELS
         weight += out_channel * SIZE
-        largest = tl.zeros((8 * TILE,), tl.int32)
-        for first in range(0, SIZE, 8 * TILE):
-            at = first + tl.arange(0, 8 * TILE)
-            largest = tl.maximum(largest, magnitude(tl.load(weight + at, at < SIZE, 0.0)))
-        bits = tl.max(largest)
-        scale, inverse = scales(bits, WEIGHT_EXPONENT)
+        scale, inverse, bits = norm_scales(weight, SIZE, 1, 1, WEIGHT_EXPONENT, 8 * TILE)
         tl.store(filter_scales + out_channel, tl.where(bits == 0, 0.0, inverse))
 
         tap_step = tl.cast(filters, tl.int64) * PITCH

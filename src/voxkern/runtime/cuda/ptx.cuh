@@ -42,8 +42,8 @@ DEVICE void store_pair(void* address, float low, float high) {
 // For a small table that is to stay in L1, however much else streams past.
 DEVICE float4 load_resident(const float4* address) {
   float4 v;
-  asm volatile("ld.global.L1::evict_last.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(address) : "memory");
+  asm volatile("ld.global.nc.L1::evict_last.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(address));
   return v;
 }
 

@@ -24,7 +24,6 @@ struct Guard {
       u32 small[PATCHES] = {};
 #pragma unroll
       for (int group = first; group < first + WORD_GROUPS; ++group) {
-        if (group % 4 == 0) __syncwarp();  // or ptxas starts all the loads at once, and spills
         const float4 loaded = load_resident(own + 4 * group);
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {

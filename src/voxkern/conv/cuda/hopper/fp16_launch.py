@@ -15,8 +15,7 @@ from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, 
 from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, forward_source
 from voxkern.conv.problem import Problem
 from voxkern.conv.winograd.depth import matrices
-from voxkern.conv.winograd.guard import LEAST_OUTPUT
-from voxkern.conv.winograd.taps import STEP_CHANNELS, transform_taps
+from voxkern.conv.winograd.taps import LEAST_OUTPUT, STEP_CHANNELS, transform_taps
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Setting, Source
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan

@@ -21,6 +21,7 @@ from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 TILES = (
     Fp16Tile(4, 96, 1),
     Fp16Tile(3, 128, 1),
+    Fp16Tile(2, 128, 1),
     Fp16Tile(2, 192, 1),
     Fp16Tile(1, 96, 3),
     Fp16Tile(1, 128, 2),
