@@ -74,7 +74,7 @@ def conv3d(
     residual: a tensor of the result's shape, to add to it.
     activation: "silu", "relu", "gelu", "leaky_relu" or ("leaky_relu", slope).
 
-    algorithm: "direct", or "winograd" for a bf16 layer of 3x3 filters, which is faster if wide.
+    algorithm: "direct", or "winograd" for a bf16 layer of 3x3 filters, which is faster if large.
     """
     check_tensors(3, input, weight, bias)
     params = parse_params(

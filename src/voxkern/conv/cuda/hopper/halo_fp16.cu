@@ -12,7 +12,7 @@
 // the points. Shared memory is the bound, as each tap of the weight serves few pixels. For the same
 // reason the two blocks of a cluster share the weight's loads.
 //
-// conv/winograd/depth.py has the matrices, and conv/winograd/guard.py the reasons for the checks.
+// conv/winograd/depth.py has the matrices, and guard.py and taps.py the reasons for the checks.
 #include "fp16_consumer.cuh"
 #include "fp16_producer.cuh"
 #include "fp16_transformer.cuh"
