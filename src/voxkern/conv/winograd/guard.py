@@ -68,24 +68,17 @@ def sample(input, shape, strides, channels):
 def norm_scales(weight, size, pitch, channels, EXPONENT: tl.constexpr, TILE: tl.constexpr):
     """`scales` for a filter's 2-norm, and the `magnitude` of its largest weight."""
     largest, squares = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.float32)
-    for first in range(0, size, TILE):
-        largest = tl.maximum(
-            largest, magnitude(_weights(weight, first, size, pitch, channels, TILE))
-        )
-    bits = tl.max(largest)
-    to_four, _ = scales(bits, 2)  # so that no square leaves fp32's range
-    for first in range(0, size, TILE):
-        values = _weights(weight, first, size, pitch, channels, TILE) * to_four
-        squares += values * values
-    above_largest = (magnitude(tl.sqrt(tl.sum(squares))) >> 23) - (127 + 2)
-    scale, inverse = scales(bits, EXPONENT - tl.minimum(tl.maximum(above_largest, 0), EXPONENT - 2))
+    for first in range(0, size, 8 * TILE):
+        at = first + tl.arange(0, 8)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+        values = tl.load(weight + at, (at < size) & (at % pitch < channels), 0.0).to(tl.float32)
+        largest = tl.maximum(largest, tl.max(magnitude(values), 0))
+        squares += tl.sum(values * values, 0)
+    bits, norm = tl.max(largest), tl.sqrt(tl.sum(squares))
+    # Where the squares leave fp32's range, take the norm of a long filter of equal weights.
+    is_known = (norm > 2.0**-50) & (norm < float("inf"))
+    above_largest = tl.where(is_known, (magnitude(norm) >> 23) - (bits >> 23), 7)
+    scale, inverse = scales(bits, EXPONENT - tl.minimum(above_largest, EXPONENT - 2))
     return scale, inverse, bits
-
-
-@triton.jit
-def _weights(weight, first, size, pitch, channels, TILE: tl.constexpr):
-    at = first + tl.arange(0, TILE)
-    return tl.load(weight + at, (at < size) & (at % pitch < channels), 0.0).to(tl.float32)
 
 
 @triton.jit

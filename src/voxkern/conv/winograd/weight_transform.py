@@ -46,7 +46,7 @@ def transform_weight(
     else:
         SIZE: tl.constexpr = DEPTH * 9 * CHANNELS
         weight += out_channel * SIZE
-        scale, inverse, bits = norm_scales(weight, SIZE, 1, 1, WEIGHT_EXPONENT, 8 * TILE)
+        scale, inverse, bits = norm_scales(weight, SIZE, 1, 1, WEIGHT_EXPONENT, TILE)
         tl.store(filter_scales + out_channel, tl.where(bits == 0, 0.0, inverse))
 
         tap_step = tl.cast(filters, tl.int64) * PITCH
