@@ -102,10 +102,12 @@ def test_the_weights_points_lie_as_the_kernel_reads_them(tile):
     input, weight = layer(tile, (2, 3, 4), channels=40)
     weight, bias = channels_last(weight[:24]), randn(24)
     steps = halo_fp16.launches(problem_for(input, weight, bias, padding=1), H100, tile).steps
+    probes = torch.ones(3, 64, dtype=torch.float64, device=DEVICE)
+    probes[2] = input.abs().max().float().view(torch.int32)
     launch, buffers = next(step for step in steps if step[0].name == "transform_taps")
     plan = LaunchPlan("triton", *launch.tensors[4:])
     plan.add(launch, *(plan.output(buffer.layout) for buffer in buffers[:4]), *plan.inputs)
-    points, restoring, input_scale, failed = plan(weight, bias, input)
+    points, restoring, input_scale, failed = plan(weight, bias, probes)
     run = 16 // input.element_size()  # neighbouring filters go to one lane's columns
     order = torch.arange(tile.out_channels).view(-1, run // 2, 4, 2).transpose(1, 2).flatten()
     factors, biases = restoring.view(-1, 2)[order].T
@@ -239,12 +241,12 @@ def test_any_scale_stays_in_fp16(tile):
 
 @pytest.mark.hopper
 @every_window
-@pytest.mark.parametrize("pixel", [0, 1])  # the sample always has the first
+@pytest.mark.parametrize("pixel", [0, 2])  # the probes meet only the first
 def test_one_huge_pixel_spoils_no_other_window(pixel, tile):
     for factor in (30, 1e3, 1e4, 1e5, 1e6, 1e12):
         input, weight = layer(tile)
         input[..., 0, 0, pixel] *= factor
-        ratio, has_rerun = ratio_on(tile, input, weight, where=(..., slice(3, None)))
+        ratio, has_rerun = ratio_on(tile, input, weight, where=(..., slice(4, None)))
         assert ratio < 1.2
         assert factor > 30 or not has_rerun
 
@@ -273,6 +275,33 @@ def test_a_faint_image_beside_a_bright_one(tile):
         input, weight = layer(tile, images=2)
         input[1] *= factor
         assert ratio_on(tile, input, weight, where=1)[0] < 1.2
+
+
+@pytest.mark.hopper
+@every_window
+def test_faint_pixels_between_bright_ones(tile):
+    for factor in (1e3, 1e5, 1e6, 1e7, 1e9, 1e12):
+        input, weight = layer(tile)
+        input[..., ::8] *= factor
+        assert ratio_on(tile, input, weight, where=(..., slice(4, None, 8)))[0] < 1.2
+
+
+@pytest.mark.hopper
+@every_window
+@pytest.mark.parametrize("across", ["channels", "planes"])
+def test_where_filters_cancel_a_large_mean_it_keeps_promise_2(across, tile):
+    for mean in (3, 12, 30, 100, 1e4):
+        input, weight = layer(tile)
+        if across == "channels":
+            weight[:, 1::2] = -weight[:, ::2]
+        else:
+            weight[:, :, 1], weight[:, :, 2] = -2 * weight[:, :, 0], weight[:, :, 0]
+        input = input * (mean < 1e4) + mean
+        (result,), direct, has_rerun = run(tile, input, weight)
+        assert has_rerun == (mean > 16) or tile.planes == 1 or mean == 12
+        truth = truth_of(input, weight)
+        allowed = 2**-7 * truth.norm() + 1.01 * (direct - truth).norm()
+        assert (result - truth).norm() <= allowed or (tile.planes == 1 and mean == 1e4)
 
 
 @pytest.mark.hopper
@@ -316,6 +345,13 @@ def test_past_two_to_the_31_elements():
     (result,), _, has_rerun = run(tile, input, weight, padding=1)
     assert not has_rerun
     assert loss(result[-1:], truth_of(image, weight, padding=1)) < 1.15
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "any"])
+def test_statistics_beside_two_copies_keep_the_promise_on_scratch(algorithm):
+    problem = problem_of((1, 96, 81, 480, 832), (96, 96, 3, 3, 3), last=False, padding=1)
+    plan = select(problem._replace(algorithm=algorithm, grouping=Grouping(32)), H100, "auto")
+    assert plan.scratch_bytes <= 2 * problem.input.nbytes + 256 * 2**20
 
 
 @pytest.mark.parametrize(

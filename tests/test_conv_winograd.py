@@ -30,6 +30,7 @@ from voxkern.conv.cuda.hopper import winograd_products
 from voxkern.conv.portable import winograd_gemm_plan as winograd_gemm
 from voxkern.conv.select import select
 from voxkern.conv.winograd import plan as winograd
+from voxkern.norm.problem import Grouping
 from voxkern.runtime import launch_plan
 from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
@@ -176,7 +177,7 @@ def test_filters_of_any_sizes_stay_with_winograd(backend):
 
 @every_backend
 @pytest.mark.parametrize("factor", [30, 1e3, 1e6, 1e12] if GPU else [30, 1e12])
-@pytest.mark.parametrize("pixel", [0, 1])  # the sample always has the first
+@pytest.mark.parametrize("pixel", [0, 2])  # the probes meet only the first
 def test_one_huge_pixel_spoils_no_other_window(pixel, factor, backend):
     input, weight = layer((24, 24))
     input[..., 0, pixel] *= factor
@@ -212,14 +213,13 @@ def test_a_faint_image_beside_a_bright_one(factor, backend):
 
 
 @every_backend
-@pytest.mark.parametrize("mean", [3, 100])
-def test_where_a_filter_cancels_a_mean_it_loses_less_than_the_inputs_own_rounding(mean, backend):
-    input, weight = randn(1, CHANNELS, 18, 18) + mean, layer((3, 3))[1]
+@pytest.mark.parametrize("mean", [3, 12, 100])
+def test_where_filters_cancel_a_large_mean_the_direct_kernel_runs(mean, backend):
+    input, weight = (randn(1, CHANNELS, 18, 18) + mean).to(BF16), layer((3, 3))[1]
     weight[:, 1::2] = -weight[:, ::2]
-    result, is_winograd = run(backend, input.to(BF16), weight)
-    unrounded, truth = truth_of(input, weight), truth_of(input.to(BF16), weight)
-    assert is_winograd
-    assert accuracy.measure(result, truth).rms < accuracy.measure(truth, unrounded).rms
+    result, is_winograd = run(backend, input, weight)
+    assert is_winograd == (mean == 3)
+    assert loss(result, truth_of(input, weight)) < 2
 
 
 @every_backend
@@ -302,17 +302,35 @@ def test_past_two_to_the_31_elements_it_stays_with_winograd(backend):
 
 
 @pytest.mark.parametrize("faint", [slice(1), slice(0, None, 2)], ids=["border", "even columns"])
-def test_the_sample_finds_the_bright_part_of_a_volume(faint):
+def test_the_probes_find_the_bright_part_of_a_volume(faint):
     column = torch.ones(256, dtype=BF16, device=DEVICE)
     column[faint] = 1e-6
-    input = column.expand(1, 3, 256, 256, 256)
-    problem = problem_of(input.shape, (8, 3, 3, 3, 3), bias=False)._replace(
-        input=TensorMeta.of(input)
+    input, weight = (
+        column.expand(1, 3, 256, 256, 256),
+        channels_last(randn(8, 3, 3, 3, 3, dtype=BF16)),
     )
-    sampling, buffers = winograd_gemm.launches(problem, describe(input.device)).steps[0]
-    plan = launch_plan.LaunchPlan("triton", *sampling.tensors[4:])
-    plan.add(sampling, *(plan.output(buffer.layout) for buffer in buffers[:4]), *plan.inputs)
-    assert plan(randn(8, 3, 3, 3, 3, dtype=BF16), input, None)[2].tolist() == [32, 1 / 32]
+    problem = problem_of(input.shape, weight.shape, bias=False)._replace(input=TensorMeta.of(input))
+    launch, buffers = winograd_gemm.launches(problem, describe(input.device)).steps[0]
+    plan = launch_plan.LaunchPlan("triton", *launch.tensors[1:])
+    plan.add(launch, plan.output(buffers[0].layout), *plan.inputs)
+    (probes,) = plan(input, None, weight, None)
+    assert probes.view(3, -1)[2].max().int().view(torch.float32) == 1
+
+
+@every_backend
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_probes_read_both_parts_of_a_cat_and_nothing_beyond(last, backend):
+    first, weight = layer((2, 6, 6))
+    room = torch.full((2, 2, 6, 6, 8), math.nan, dtype=BF16, device=DEVICE)
+    input = room[:1].movedim(-1, 1).normal_().mul_(last)
+    weight = channels_last(torch.cat([weight, weight[:, :8]], 1))
+    problem = problem_of(input.shape, weight.shape, bias=False, padding=1)
+    problem = problem._replace(earlier=TensorMeta.of(first), joins_channels=True)
+    plan = select(problem._replace(algorithm="winograd"), describe(input.device), backend)
+    with reruns() as has_rerun:
+        (result,) = plan(input, weight, None, first, None)
+    assert has_rerun == [False]
+    assert loss(result, truth_of(torch.cat([first, input], 1), weight, padding=1)) < 1.7
 
 
 @every_backend
@@ -395,7 +413,8 @@ def test_it_is_chosen_only_when_asked_for_and_keeps_the_promise_on_scratch(gpu):
         shapes = (draw.choice([1, 3]), inputs, *size), (outputs, inputs, 3, 3, 3)
         problem = problem_of(*shapes, last=draw.random() < 0.5, padding=1)
         assert "winograd" not in getattr(select(problem, gpu, "auto"), "kernel", "")
-        plan = select(problem._replace(algorithm="winograd"), gpu, "auto")
+        problem = problem._replace(algorithm="winograd", grouping=draw.choice([None, Grouping(4)]))
+        plan = select(problem, gpu, "auto")
         assert plan.family == "winograd"
         copies = sum(each.nbytes for each in (*problem[:3], problem.output()))
         assert plan.scratch_bytes <= copies + 256 * 2**20

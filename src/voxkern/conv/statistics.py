@@ -20,6 +20,7 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 
 _ROWS, _COLUMNS = 64, 64  # of fp32 numbers that a program loads at once
 _MAX_PARTS = 128
+_MAX_BYTES_BESIDE_A_COPY = 2**24  # of the output. Without one, they have its scratch memory.
 
 
 class Partials(NamedTuple):
@@ -49,8 +50,11 @@ class Partials(NamedTuple):
         output = problem.output()
         plain = problem.activation == IDENTITY and not (problem.shuffle or problem.gain)
         is_wanted = plain and problem.grouping and problem.dtype.itemsize == 2
-        fewer_bytes = 2 * self.layout(problem).numel <= output.numel
-        return bool(is_wanted and output.shape[1] % 8 == 0 and fewer_bytes)
+        size = self.layout(problem).nbytes
+        fits = size <= output.nbytes and (
+            problem.is_channels_last or size <= _MAX_BYTES_BESIDE_A_COPY
+        )
+        return bool(is_wanted and output.shape[1] % 8 == 0 and fits)
 
 
 def stats_scale(dtype: torch.dtype) -> float:

@@ -1,31 +1,31 @@
 """Keeping Winograd within fp16's range, and telling when it was not.
 
-Powers of two bring each filter's norm, and the largest of a sample of the input, to a fixed size.
-Nothing rests on the sample being fair, since every product is checked afterwards. An overflow, or
-an infinity or NaN of the user's, arrives there as one. Underflow moves a product by a bounded
-amount, so it matters only if a whole window's are small. Outputs that are far smaller than their
-fp16 products would be mostly rounding error. After any of these, the direct kernel runs the layer
-again.
+Powers of two bring each filter's norm, and the largest input that the probes met, to a fixed size.
+Nothing rests on the probes being fair here, since every result is checked afterwards. An overflow,
+or an infinity or NaN of the user's, arrives there as one. Underflow moves a result by a bounded
+amount, so it matters only if a whole window's are small. F(4x4, 3x3) also rounds its products, so
+outputs that are far smaller than those would be mostly error. After any of these, the direct kernel
+runs the layer again.
 """
 
 import triton
 import triton.language as tl
 
 # The exponents that F(4x4, 3x3) gives them. Its input transform grows a value by about 9, which
-# leaves room for 128 times the sample's largest.
+# leaves room for 128 times the probes' largest.
 WEIGHT_EXPONENT, INPUT_EXPONENT = tl.constexpr(14), tl.constexpr(5)
 PRODUCT_SCALE = tl.constexpr(2.0**-15)  # from a GEMM's sums to fp16. Products are then near 8.
 # The least sum of a window's 36 products, which is about 2^-13 of the usual one. Underflow then
 # costs under 2^-11 of an output.
 _LEAST_PRODUCTS = tl.constexpr(2.0**-6)
+# Its error is 0.16% of a sum of terms with random signs. Promise 2 allows 1.56% of the outputs.
+MOST_CANCELLED_TERMS = tl.constexpr(8.0)
 # The most for a window's sum of products over its sum of outputs. That is about 3 on Gaussian data,
 # and the error grows in proportion.
 _MOST_CANCELLATION = tl.constexpr(8.0)
 # One flat window's outputs may vanish by chance. So by itself it fails only at this ratio, and only
 # if the filters that pass the ratio outnumber the rest by this many.
 _MOST_IN_A_WINDOW, _MAJORITY = tl.constexpr(32.0), tl.constexpr(8)
-_SAMPLE_PIXELS, _SAMPLE_CHANNELS = tl.constexpr(128), tl.constexpr(32)
-_SAMPLE_STEPS = tl.constexpr((1, 9, 11, 57))  # a lattice that is even in any two axes
 
 
 @triton.jit
@@ -48,20 +48,6 @@ def has_failed(sums, outputs, filter_scale, scale):
     excess = tl.where(outputs > 0, tl.where(is_in_range, excess, float("inf")), 0.0)
     of_windows = tl.where(tl.sum(votes, 1) > _MAJORITY, float("inf"), tl.sum(excess, 1))
     return ~(tl.sum(of_windows) <= 0)
-
-
-@triton.jit
-def sample(input, shape, strides, channels):
-    """Some values, spread evenly along every axis, and their places on the five axes."""
-    index = tl.arange(0, _SAMPLE_PIXELS).to(tl.int64)[:, None]
-    channel = (index * _SAMPLE_CHANNELS + tl.arange(0, _SAMPLE_CHANNELS)[None, :]) % channels
-    offset, places = channel * strides[1], ()
-    for axis in tl.static_range(4):
-        cell, within = index * _SAMPLE_STEPS[axis] % _SAMPLE_PIXELS, index * 101 % shape[axis]
-        places += ((cell * shape[axis] + within) // _SAMPLE_PIXELS,)
-        offset += places[axis] * strides[axis + (axis > 0)]
-    values = tl.load(input + offset).to(tl.float32)
-    return values, (places[0], channel, places[1], places[2], places[3])
 
 
 @triton.jit

@@ -1,8 +1,7 @@
 """A Winograd layer's launches, around the GEMMs of whichever kernel computes the products."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 
@@ -12,15 +11,15 @@ from voxkern.conv.statistics import Partials, add_statistics, stats_scale
 from voxkern.conv.winograd.input_transform import transform_input, write_input
 from voxkern.conv.winograd.output_transform import sum_squares, transform_output
 from voxkern.conv.winograd.slabs import WINDOW_STEP, Products
+from voxkern.conv.winograd.steps import Step, add_probes, input_arguments, new_plan
 from voxkern.conv.winograd.weight_transform import transform_weight
-from voxkern.pointwise import source
 from voxkern.pointwise.problem import Prologue
 from voxkern.runtime.axes import divisor, tile_side
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
-from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, index_type, strides_of
+from voxkern.runtime.triton_launch import Multiple, constants, index_type, strides_of
 
 Multiply = Callable[[Products], Launch]  # which takes the products, and then both sets of points
 
@@ -29,26 +28,19 @@ _WARP_ELEMENTS, _WARPS = 128, 4  # of a transform's tile
 _REGISTERS, _PROLOGUE_REGISTERS = 168, 96
 
 
-class _Block(NamedTuple):
-    warps: int
-    registers: int | None = None
-
-
 class SlabPlanner:
-    """For a 3D problem whose operands need no more copies. The plan takes all seven, and then the
-    prologue's.
-    """
+    """For a 3D problem whose operands need no more copies."""
 
     def __init__(self, volume: Problem, slab: Products, multiply: Multiply) -> None:
         self._volume, self._slab, self._multiply = volume, slab, multiply
         self._whole = whole = Products.of(volume)
-        given = volume.operands if volume.prologue else [*volume.operands, None, None][:7]
-        self._plan = plan = LaunchPlan("", *given)
+        self._plan = plan = new_plan(volume)
         self._input, self._weight, self._bias, self._earlier = plan.inputs[:4]
         self._output = plan.output(volume.shuffled_output().as_volume())
         self._filter_scales = plan.scratch(TensorMeta.flat(slab.filters, torch.float32))
         self._input_scales = plan.scratch(TensorMeta.flat(2, torch.float32))
         self._failed = plan.scratch(TensorMeta.flat(1, torch.int32))
+        self._probes = add_probes(plan, volume)
 
         per_image = whole.windows // volume.input.shape[0]
         groups = ceil_div(whole.windows, WINDOW_STEP)
@@ -96,50 +88,43 @@ class SlabPlanner:
                 self._transform_output(products, part, first_window, first_filter)
 
     def _transform_weight(self, points: Buffer, part: Products, first_filter: int) -> None:
-        input, (_, channels, *size) = self._volume.input, self._volume.weight.shape
-        terms, samples = channels * math.prod(size), not self._plan.steps
+        _, channels, *size = self._volume.weight.shape
+        terms, is_first = channels * math.prod(size), len(self._plan.steps) == 1
         layout = TensorMeta.flat(part.filters * terms, self._volume.dtype)
-        arguments = {
-            "filters": part.filters,
-            "in_shape": (input.shape[0], *input.shape[2:]),
-            "input_strides": input.strides,
-        } | constants(DEPTH=part.depth, CHANNELS=channels, PITCH=part.in_channels, TILE=1024)
+        arguments: dict[str, object] = {"filters": part.filters}
+        arguments |= constants(
+            DEPTH=part.depth, CHANNELS=channels, PITCH=part.in_channels, TILE=1024
+        )
         results = points, self._filter_scales, self._input_scales, self._failed
-        operands = self._weight.part(layout, first_filter * terms), self._input
-        kernel, programs = transform_weight, part.filters + samples
-        self._add_with_prologue(kernel, programs, results, operands, arguments, _Block(_WARPS))
+        operands = self._weight.part(layout, first_filter * terms), self._probes
+        programs = part.filters + is_first
+        Step(transform_weight, programs, results, operands, arguments, _WARPS).add_to(self._plan)
 
     def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
-        volume, vectors = self._volume, direct.has_vectors(self._volume)
-        params, earlier = volume.params, volume.earlier
+        volume, params = self._volume, self._volume.params
         # A last window may reach three pixels past the padding.
         padded = [size + 3 for size in direct.padded_size(volume.joined_shape, params)]
         spans = direct.input_spans(volume, padded)
         spans += (buffer.layout.span for buffer in self._plan.inputs[7:])
-        tile, block = _input_tile(part.in_channels, volume.prologue)
-        joined_multiple = volume.input.vector if volume.joins_channels else 1
-        arguments = {
+        tile, warps, registers = _input_tile(part.in_channels, volume.prologue)
+        arguments = input_arguments(volume) | {
             "rows": part.in_rows,
             "first_window": first_window,
             "windows": divisor(part.windows),
             "grid": self._grid,
-            "in_size": volume.joined_shape[2:],
             "before": (params.before[0] - part.before, *params.before[1:]),
-            "input_strides": strides_of(volume.input, vectors),
-            "earlier_strides": earlier and strides_of(earlier, vectors),
-            "earlier_size": earlier and Multiple(volume.earlier_size, joined_multiple),
-        } | constants(
+        }
+        arguments |= constants(
             CHANNELS=volume.weight.shape[1],
             PITCH=part.in_channels,
-            REPLICATE=params.replicate,
             REFLECT=params.reflect or (False,) * 3,
-            JOINS_CHANNELS=volume.joins_channels,
             TILE=tile,
             INDEX=index_type(*spans, self._whole.windows),
         )
         programs = ceil_div(part.in_rows, tile[0]) * ceil_div(part.in_channels, tile[1])
         operands = self._input, self._earlier, self._input_scales
-        self._add_with_prologue(transform_input, programs, (points,), operands, arguments, block)
+        step = Step(transform_input, programs, [points], operands, arguments, warps, registers)
+        step.add_with_prologue(self._plan, volume)
 
     def _transform_output(
         self, products: Buffer, part: Products, first_window: int, first_filter: int
@@ -168,8 +153,9 @@ class SlabPlanner:
         scales = self._filter_scales, self._input_scales
         operands = products, *scales, self._bias, *self._plan.inputs[4:7]
         tiles = ceil_div(part.windows, tile[0]) * ceil_div(part.columns, tile[1])
-        programs, block = part.out_planes * tiles, _Block(_WARPS, _REGISTERS)
-        self._add(transform_output, programs, results, operands, arguments, block)
+        programs = part.out_planes * tiles
+        step = Step(transform_output, programs, results, operands, arguments, _WARPS, _REGISTERS)
+        step.add_to(self._plan)
 
     def _write_input(self, gpu: GpuSpec) -> Buffer:
         input = self._volume.input
@@ -182,9 +168,8 @@ class SlabPlanner:
             "input_strides": strides_of(input, direct.has_vectors(self._volume)),
         } | constants(CHANNELS=channels, TILE=(16, 128))
         operands = self._failed, self._input
-        self._add_with_prologue(
-            write_input, 4 * gpu.sms, (written,), operands, arguments, _Block(8)
-        )
+        step = Step(write_input, 4 * gpu.sms, [written], operands, arguments, warps=8)
+        step.add_with_prologue(self._plan, self._volume)
         return written
 
     def _sum_squares(self) -> None:
@@ -196,7 +181,8 @@ class SlabPlanner:
             "all_windows": self._whole.windows,
         } | constants(CHANNELS=channels, PARTS=self._channel_tiles, TILE=256)
         results, operands = [self._plan.output(sums)], [self._squares, self._failed, self._output]
-        self._add(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, _Block(8))
+        step = Step(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, warps=8)
+        step.add_to(self._plan)
 
     @property
     def _channel_tiles(self) -> int:
@@ -206,61 +192,21 @@ class SlabPlanner:
     def _grid(self) -> tuple[tuple[int, int, int], ...]:
         return tuple(divisor(ceil_div(size, 4)) for size in self._volume.output().shape[3:])
 
-    def _add_with_prologue(
-        self,
-        kernel: object,
-        programs: int,
-        results: Sequence[Buffer | None],
-        operands: Sequence[Buffer | None],
-        arguments: dict[str, object],
-        block: _Block,
-    ) -> None:
-        prologue, bundle = self._volume.prologue, self._plan.inputs[7:]
-        arguments |= {
-            "operand_strides": tuple(_strides(buffer.layout) for buffer in bundle) or None,
-            "scalars": (prologue and tuple(map(float.fromhex, prologue.scalars))) or None,
-        } | constants(PROLOGUE=prologue and source.prologue(prologue.instructions))
-        operands = [*operands, *(bundle or [None])]
-        self._add(kernel, programs, results, operands, arguments, block, len(bundle))
-
-    def _add(
-        self,
-        kernel: object,
-        programs: int,
-        results: Sequence[Buffer | None],
-        operands: Sequence[Buffer | None],
-        arguments: dict[str, object],
-        block: _Block,
-        bundled: int = 0,
-    ) -> None:
-        buffers = *results, *operands
-        tensors = tuple(buffer and buffer.layout for buffer in buffers)
-        options = {"outputs": len(results), "bundled": bundled, **block._asdict()}
-        launch = TritonLaunch(kernel, programs, tensors, arguments, **options)
-        self._plan.add(launch, *buffers)
-
 
 def _tile(channels: int) -> tuple[int, int]:
     across = tile_side(channels, _WARP_ELEMENTS)
     return _WARPS * _WARP_ELEMENTS // across, across
 
 
-def _input_tile(channels: int, prologue: Prologue | None) -> tuple[tuple[int, int], _Block]:
-    """An operand for each pixel is cheap to load only where a tile is one window."""
+def _input_tile(
+    channels: int, prologue: Prologue | None
+) -> tuple[tuple[int, int], int, int | None]:
+    """With its warps and registers. An operand for each pixel loads cheaply only in one window."""
     tile = _tile(channels)
     if prologue is None:
-        return tile, _Block(_WARPS)
-    if tile[1] < _WARP_ELEMENTS or all(
-        math.prod(each.shape[2:]) == 1 for each in prologue.operands
-    ):
-        return tile, _Block(2 * _WARPS, _PROLOGUE_REGISTERS)
+        return tile, _WARPS, None
+    has_pixels = any(math.prod(each.shape[2:]) > 1 for each in prologue.operands)
+    if tile[1] < _WARP_ELEMENTS or not has_pixels:
+        return tile, 2 * _WARPS, _PROLOGUE_REGISTERS
     across = tile_side(channels, _WARPS * _WARP_ELEMENTS, _WARP_ELEMENTS)
-    return (1, across), _Block(across // _WARP_ELEMENTS, _REGISTERS)
-
-
-def _strides(operand: TensorMeta) -> tuple[object, ...]:
-    """A prologue's operand's strides, as `load_at` takes them."""
-    given = strides_of(operand, operand.shape[1] > 1 and operand.has_channel_vectors())
-    return tuple(
-        step if size > 1 else None for size, step in zip(operand.shape, given, strict=True)
-    )
+    return (1, across), across // _WARP_ELEMENTS, _REGISTERS

@@ -70,7 +70,7 @@ def _passes(problem: Problem, whole: Products, slab: Products) -> Iterator[Pass]
     yield from [("transform_weight", weight * 1.25)] * (count if of_filters > 1 else 1)
     yield from [("transform_output", products + written / count)] * count
     yield from [("write_input skipped", 0)] * bool(problem.prologue)
-    yield "implicit_gemm skipped", 0
+    yield from (("probe", 0), ("implicit_gemm skipped", 0))
 
 
 def _sums(problem: Problem) -> bool:

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from voxkern.conv.winograd.guard import magnitude, norm_scales, sample, scales
+from voxkern.conv.winograd.guard import norm_scales, scales
+from voxkern.conv.winograd.probes import cancels, largest_input
 
 STEP_CHANNELS = tl.constexpr(32)  # 64 bytes of fp16
 # See guard.py. The transforms grow a filter by up to 2.1, and the input by up to 5.5. Either way,
-# there is room for about 100 times the sample's largest.
+# there is room for about 100 times the probes' largest.
 _WEIGHT_EXPONENT, _INPUT_EXPONENT, _NARROWED_EXPONENT = map(tl.constexpr, (13, 6, 8))
-# The least size of a window's largest output, which is 2^-16 to 2^-18 of the usual one. The
+_MOST_CANCELLED_TERMS = tl.constexpr(16.0)  # as the error is under half of F(4x4, 3x3)'s
+# The least size of a window's largest output, which is 2^-15 to 2^-18 of the usual one. The
 # underflow of operands then costs under 2^-11 of it. Products stay in fp32.
 LEAST_OUTPUT = 4.0
 
@@ -22,12 +24,10 @@ def transform_taps(
     failed,
     weight,  # channels-last
     bias,
-    input,
+    probes,
     filters,  # there is a program for each, and for those that fill the last tile
     channels,
     pitch,  # of the weight's taps
-    in_shape,
-    input_strides,
     DEPTH: tl.constexpr,
     INNER: tl.constexpr,  # the inner points
     FACTORS: tl.constexpr,  # `Matrices.weight`, or None
@@ -41,13 +41,11 @@ def transform_taps(
     scale, inverse, bits = norm_scales(
         weight, tl.where(is_real, size, 0), pitch, channels, _WEIGHT_EXPONENT, 8 * VECTORS
     )
-    sampled, _ = sample(input, in_shape, input_strides, channels)
-    of_input, input_inverse = scales(
-        tl.max(magnitude(sampled)), _NARROWED_EXPONENT if FACTORS is None else _INPUT_EXPONENT
-    )
+    EXPONENT: tl.constexpr = _NARROWED_EXPONENT if FACTORS is None else _INPUT_EXPONENT
+    of_input, input_inverse = scales(largest_input(probes), EXPONENT)
     if out_channel == 0:
         tl.store(input_scale, of_input)
-        tl.store(failed, 0)
+        tl.store(failed, 0 if FACTORS is None else cancels(probes, _MOST_CANCELLED_TERMS))
 
     # A NaN fails the kernel's checks, and zero passes them.
     factor = inverse * input_inverse

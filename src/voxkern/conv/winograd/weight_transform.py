@@ -5,13 +5,13 @@ import triton.language as tl
 
 from voxkern.conv.winograd.guard import (
     INPUT_EXPONENT,
+    MOST_CANCELLED_TERMS,
     WEIGHT_EXPONENT,
-    magnitude,
     norm_scales,
-    sample,
     scales,
 )
 from voxkern.conv.winograd.points import weight_points
+from voxkern.conv.winograd.probes import cancels, largest_input
 
 
 @triton.jit
@@ -21,14 +21,8 @@ def transform_weight(
     input_scales,  # the input's scale, and its inverse
     failed,
     weight,  # dense: out channel, depth, height, width, in channel
-    input,
-    operands,  # this and the two after `input_strides` are the prologue's
-    filters,  # a program for each. One more, if it is launched, samples the input.
-    in_shape,
-    input_strides,
-    operand_strides,
-    scalars,
-    PROLOGUE: tl.constexpr,
+    probes,
+    filters,  # a program for each. One more, if it is launched, reads the probes.
     DEPTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     PITCH: tl.constexpr,  # channels, rounded up to whole vectors
@@ -36,13 +30,10 @@ def transform_weight(
 ):
     out_channel = tl.program_id(0).to(tl.int64)
     if out_channel == filters:
-        sampled, places = sample(input, in_shape, input_strides, CHANNELS)
-        if PROLOGUE is not None:
-            sampled = PROLOGUE(sampled, operands, operand_strides, scalars, places, True)
-        scale, inverse = scales(tl.max(magnitude(sampled)), INPUT_EXPONENT)
+        scale, inverse = scales(largest_input(probes), INPUT_EXPONENT)
         tl.store(input_scales, scale)
         tl.store(input_scales + 1, inverse)
-        tl.store(failed, 0)
+        tl.store(failed, cancels(probes, MOST_CANCELLED_TERMS))
     else:
         SIZE: tl.constexpr = DEPTH * 9 * CHANNELS
         weight += out_channel * SIZE

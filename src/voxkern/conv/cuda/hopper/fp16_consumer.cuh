@@ -9,39 +9,47 @@ struct Guard {
   const float* input_scale;
   int* failed;
 
-  // Brings a plane to its true size. Bit p of `counted` says whether the lane has pixels in patch p.
-  // If ALL_CHECKS, each channel must reach a least size somewhere in the warp's part of a patch.
+  // Brings a plane to its true size. Bit 2p + r of `counted` says whether the lane has row r of patch p.
+  // If ALL_CHECKS, it also looks for a channel that is too small in all of the warp's part of a patch,
+  // and for a pixel that is too small in several channels. One output alone may be so by chance.
   template <bool ALL_CHECKS>
-  DEVICE void restore(Accumulators& acc, int first_channel, u32 counted) const {
+  DEVICE void restore(Accumulators& acc, int first_channel, int channels, u32 counted) const {
     constexpr int WORD_GROUPS = GROUPS > 16 ? GROUPS / 2 : GROUPS;  // a bit for each of their channels
     const float4* const own = restoring + first_channel / 2 + lane_index() % 4;
-    u32 unsound = 0;
+    u32 unsound = 0, small_counts[PATCHES] = {};  // a half for each row
 #pragma unroll
     for (int p = 0; p < PATCHES; ++p)  // an operand that overflowed has spoilt every channel
-      unsound |= !isfinite(acc[p][0] + acc[p][2]) << p;
+      unsound |= !isfinite(acc[p][0] + acc[p][2]) << 2 * p;
 #pragma unroll
     for (int first = 0; first < GROUPS; first += WORD_GROUPS) {
-      u32 small[PATCHES] = {};
+      u32 small[PATCHES][2] = {};
 #pragma unroll
       for (int group = first; group < first + WORD_GROUPS; ++group) {
         const float4 loaded = load_resident(own + 4 * group);
 #pragma unroll
-        for (int odd = 0; odd < 2; ++odd) {
-          const float factor = odd ? loaded.z : loaded.x, bias = odd ? loaded.w : loaded.y, least = factor * LEAST_OUTPUT;
-#pragma unroll
-          for (int p = 0; p < PATCHES; ++p) {
-            float &upper = acc[p][4 * group + odd], &lower = acc[p][4 * group + 2 + odd];
-            upper = upper * factor + bias, lower = lower * factor + bias;
-            if (!(fabsf(upper) >= least || fabsf(lower) >= least)) small[p] |= 1u << (2 * (group - first) + odd);
-          }
+        for (int i = 0; i < 4 * PATCHES; ++i) {
+          const int p = i % PATCHES, row = i / PATCHES % 2, odd = i / PATCHES / 2;
+          const float factor = odd ? loaded.z : loaded.x, bias = odd ? loaded.w : loaded.y;
+          float& value = acc[p][4 * group + 2 * row + odd];
+          value = value * factor + bias;
+          if (!(fabsf(value) >= factor * LEAST_OUTPUT)) small[p][row] |= 1u << (2 * (group - first) + odd);
         }
       }
 #pragma unroll
       for (int p = 0; p < PATCHES * ALL_CHECKS; ++p) {
+        u32 everywhere = small[p][0] & small[p][1];
 #pragma unroll
-        for (int bit = 4; bit < WARP; bit *= 2) small[p] &= __shfl_xor_sync(~0u, small[p], bit);
-        unsound |= (small[p] != 0) << p;
+        for (int bit = 4; bit < WARP; bit *= 2) everywhere &= __shfl_xor_sync(~0u, everywhere, bit);
+        unsound |= (everywhere != 0) << 2 * p;
+        small_counts[p] += __popc(small[p][0]) | __popc(small[p][1]) << 16;
       }
+    }
+#pragma unroll
+    for (int p = 0; p < PATCHES * ALL_CHECKS; ++p) {
+      const u32 several = min(channels, 8);
+#pragma unroll
+      for (int bit = 1; bit < 4; bit *= 2) small_counts[p] += __shfl_xor_sync(~0u, small_counts[p], bit);
+      unsound |= ((small_counts[p] & 0xFFFF) >= several | (small_counts[p] >> 16 >= several) << 1) << 2 * p;
     }
     if (unsound & counted) *failed = 1;
   }
@@ -164,9 +172,9 @@ struct SweepConsumer : Consumer {
     for (int p = 0; p < PATCHES; ++p) {
       const int tile_column = p * CONSUMERS + rank;
       const Pixels pixels = epilogue.locate(schedule.patch(work_tile, tile_column), plane, 0);
-      counted |= (tile_column < work_tile.tile_columns && pixels.rows > 0) << p;
+      if (tile_column < work_tile.tile_columns) counted |= (pixels.has(0, 0) + 2 * pixels.has(1, 0)) << 2 * p;
     }
-    guard.restore<PLANE == 0>(acc[PLANE], work_tile.first_channel, counted);
+    guard.restore<PLANE == 0>(acc[PLANE], work_tile.first_channel, epilogue.channels, counted);
     finish<0>(acc[PLANE], work_tile, plane);
   }
 };

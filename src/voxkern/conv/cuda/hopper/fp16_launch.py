@@ -1,7 +1,6 @@
 """halo_fp16.cu's tiles, rings and arguments, and the launch that transforms its weight."""
 
 import ctypes
-import math
 from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,13 +14,14 @@ from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, 
 from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, forward_source
 from voxkern.conv.problem import Problem
 from voxkern.conv.winograd.depth import matrices
+from voxkern.conv.winograd.steps import Step, add_probes, weight_arguments
 from voxkern.conv.winograd.taps import LEAST_OUTPUT, STEP_CHANNELS, transform_taps
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Setting, Source
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import KIB, SM90, GpuSpec
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
-from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
+from voxkern.runtime.triton_launch import constants
 
 _WEIGHT_RING_BYTES = 90 * KIB  # less makes the consumers wait for L2
 
@@ -90,29 +90,20 @@ def add_launches(
     any partial statistics, and the guard's flag.
     """
     (input, weight, bias, *fused), (output, partials, failed) = plan.inputs, results
-    (filters, channels, depth, *_), programs = weight.layout.shape, tile.filters(weight.layout)
-    points = plan.scratch(tile.points_layout(weight.layout))
-    restoring, scale = (
-        plan.scratch(TensorMeta.flat(count, torch.float32)) for count in (2 * programs, 1)
-    )
-    vector = weight.layout.vector
-    arguments = {
-        "filters": filters,
-        "channels": Multiple(channels, math.gcd(channels, 8)),
-        "pitch": Multiple(ceil_div(channels, vector) * vector, vector),
-        "in_shape": (volume.input.shape[0], *volume.input.shape[2:]),
-        "input_strides": volume.input.strides,
-    } | constants(
-        DEPTH=depth,
+    probes, programs = add_probes(plan, volume), tile.filters(volume.weight)
+    points = plan.scratch(tile.points_layout(volume.weight))
+    restoring = plan.scratch(TensorMeta.flat(2 * programs, torch.float32))
+    scale = plan.scratch(TensorMeta.flat(1, torch.float32))
+    arguments = weight_arguments(volume.weight) | {"filters": volume.weight.shape[0]}
+    arguments |= constants(
         INNER=tile.planes * (tile.planes > 1),
         FACTORS=matrices(tile.planes).weight if tile.planes > 1 else None,
         TILE_FILTERS=tile.out_channels,
         LANE_RUN=_lane_run(volume),
         VECTORS=256,
     )
-    buffers = points, restoring, scale, failed, weight, bias, input
-    tensors = tuple(buffer and buffer.layout for buffer in buffers)
-    plan.add(TritonLaunch(transform_taps, programs, tensors, arguments, 8, outputs=4), *buffers)
+    written, read = (points, restoring, scale, failed), (weight, bias, probes)
+    Step(transform_taps, programs, written, read, arguments, warps=8).add_to(plan)
 
     launch = CudaLaunch(
         tile_source(tile, volume),

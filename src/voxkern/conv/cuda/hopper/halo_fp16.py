@@ -13,6 +13,7 @@ from voxkern.conv.cuda.hopper.halo_launch import halo_launch
 from voxkern.conv.cuda.hopper.launch import CLUSTER, wgmma_cycles
 from voxkern.conv.problem import Problem
 from voxkern.conv.statistics import add_statistics
+from voxkern.conv.winograd.steps import new_plan
 from voxkern.conv.winograd.taps import STEP_CHANNELS
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
@@ -58,7 +59,7 @@ def tiles(problem: Problem) -> list[Fp16Tile]:
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     tile, schedule = _fastest(problem, gpu)
-    passes = ("halo_conv skipped", 0), ("transform_taps", 2 * problem.weight.nbytes)
+    passes = ("probe", 0), ("halo_conv skipped", 0), ("transform_taps", 2 * problem.weight.nbytes)
     return Cost("halo_fp16", schedule.cycles, "fp32" * (tile.planes == 1), passes)
 
 
@@ -66,7 +67,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: Fp16Tile | None = None) -> La
     tile, own = (tile, _schedule(Work.of(problem), tile, gpu)) if tile else _fastest(problem, gpu)
     partials, operands = own.partials(Work.of(problem)), halo_conv.kernel_operands(problem)
     volume = operands.problem._replace(weight=operands.weight.layout, grouping=None)
-    plan = LaunchPlan("", *[*volume.operands, None, None][:7])
+    plan = new_plan(volume)
     output = plan.output(operands.channels_last_output)
     failed = plan.scratch(TensorMeta.flat(1, torch.int32))
     written = plan.scratch(partials.layout(problem)) if partials.suit(problem) else None
