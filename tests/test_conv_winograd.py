@@ -223,6 +223,17 @@ def test_where_filters_cancel_a_large_mean_the_direct_kernel_runs(mean, backend)
 
 
 @every_backend
+@pytest.mark.parametrize("mean", [3, 128])
+def test_other_filters_do_not_hide_those_that_cancel_a_large_mean(mean, backend):
+    input, weight = (randn(1, CHANNELS, 18, 18) + mean).to(BF16), layer((3, 3))[1]
+    cancelling = torch.randperm(CHANNELS)[: CHANNELS // 2]
+    weight[cancelling] -= weight[cancelling].flip(2, 3)
+    result, is_winograd = run(backend, input, weight)
+    assert is_winograd == (mean == 3)
+    assert loss(result[:, cancelling], truth_of(input, weight)[:, cancelling]) < 2
+
+
+@every_backend
 @pytest.mark.parametrize("factor", [30, 1e2, 1e3, 1e4] if GPU else [30, 1e3])
 def test_a_large_flat_channel_under_filters_that_sum_to_zero(factor, backend):
     input, weight = layer((18, 18))

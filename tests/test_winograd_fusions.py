@@ -10,6 +10,7 @@ from support import (
     DEVICE,
     H100,
     OUR_BACKENDS,
+    assert_identical,
     channels_last,
     problem_of,
     randn,
@@ -24,6 +25,7 @@ from voxkern.conv.portable import winograd_gemm_plan
 from voxkern.conv.select import select
 from voxkern.conv.winograd import plan as winograd
 from voxkern.norm.problem import Grouping
+from voxkern.pointwise.problem import Instruction, Prologue
 from voxkern.runtime.device import describe
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
@@ -149,6 +151,29 @@ def test_the_scale_is_that_of_the_prologues_result(size):
     assert loss(ours, truth) < 1.7 * loss(stock, truth)
 
 
+@pytest.mark.usefixtures("always_winograd")
+@pytest.mark.parametrize("backend", OUR_BACKENDS)
+def test_a_rerun_leaves_the_models_input_as_it_was(backend):
+    stock, fast = pair(lambda m, x: m.second(rms_norm(m, x)), 3, BF16)
+    for input in randn(*VOLUME, dtype=BF16), channels_last(randn(*VOLUME, dtype=BF16)):
+        input[0, 3, 1, 2, 3] = torch.nan
+        before = input.clone()
+        with reruns() as has_rerun:
+            result, calls = explained(fast, input, backend=backend)
+        assert (has_rerun, calls[-1].fused) == ([True], "normalize mul silu")
+        assert_identical(input, before)
+        torch.testing.assert_close(result, stock(input), rtol=0.02, atol=0.02, equal_nan=True)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_prologue_keeps_the_promise_on_scratch(last):
+    problem = problem_of((1, 512, 16, 256, 256), (256, 512, 3, 3, 3), last=last, padding=1)
+    silu = Prologue((), (), (Instruction("operand", (0,)), Instruction("silu", (0,))))
+    plan = select(problem._replace(algorithm="any", prologue=silu), H100, "auto")
+    copies = sum(each.nbytes for each in (*problem[:3], problem.output()))
+    assert plan.scratch_bytes <= copies + 256 * 2**20
+
+
 def convert_float(values, source, target, _):
     """The interpreter's own truncates to bf16."""
     if target.is_bf16():
@@ -156,15 +181,15 @@ def convert_float(values, source, target, _):
     return torch.tensor(values).view(BF16).float().numpy()
 
 
-def in_slabs(windows, spike, monkeypatch, **sums):
+def in_slabs(windows, spike, monkeypatch, filters=248, **sums):
     """Tiles of four windows reach into two images, of six windows each."""
-    shapes = (3, 8, 2, 7, 10), (248, 8, 1, 3, 3)
+    shapes = (3, 8, 2, 7, 10), (filters, 8, 1, 3, 3)
     input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
     input[1, :, 1, 3, 1] *= spike
-    bias = randn(248, dtype=BF16) + 20
+    bias = randn(filters, dtype=BF16) + 20
     problem = problem_of(*shapes, padding=(0, 1, 1))._replace(**sums)
     monkeypatch.setattr(interpreter, "_convert_float", convert_float)
-    slab = {"windows": windows, "filters": 128}
+    slab = {"windows": windows, "filters": min(filters, 128)}
     monkeypatch.setattr(winograd, "fitting_slabs", lambda whole, _: [whole._replace(**slab)])
     monkeypatch.setattr(winograd, "_slabs", winograd._slabs.__wrapped__)
     with reruns() as has_rerun:
@@ -180,9 +205,9 @@ def test_the_next_norms_statistics(windows, spike, monkeypatch):
     assert_statistics_of(*in_slabs(windows, spike, monkeypatch, grouping=Grouping(4)), 4)
 
 
-@pytest.mark.parametrize("spike", [1, 1e9])
-def test_each_pixels_sum_of_squares(spike, monkeypatch):
-    result, found = in_slabs(8, spike, monkeypatch, sums_squares=True)
+@pytest.mark.parametrize(("filters", "spike"), [(248, 1), (248, 1e9), (8, 1), (3, 1)])
+def test_each_pixels_sum_of_squares(filters, spike, monkeypatch):
+    result, found = in_slabs(8, spike, monkeypatch, filters, sums_squares=True)
     expected = result.double().square().sum(1, keepdim=True)
     torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0)
 

@@ -141,7 +141,7 @@ def plans(device):
     del with_statistics.steps[0]  # the convolution is no Triton kernel
     yield "partials", with_statistics
     along_depth = halo_fp16.launches(CAUSAL, H100)
-    del along_depth.steps[1:]
+    del along_depth.steps[2:]
     yield "taps", along_depth
     yield "cat", select(JOINED, device, "triton")
     small, large = (TensorMeta.dense((2, 32, n, n, n), BF16, channels_last=True) for n in (32, 64))

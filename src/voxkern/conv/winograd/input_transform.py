@@ -79,7 +79,7 @@ def transform_input(
 
 @triton.jit
 def write_input(
-    written,  # dense and channels-last
+    written,  # dense and channels-last. It may be `input` itself.
     only_if,
     input,
     operands,
@@ -98,7 +98,8 @@ def write_input(
     for first in range(
         tl.program_id(0).to(tl.int64) * TILE[0], pixels, tl.num_programs(0) * TILE[0]
     ):
-        pixel = tl.minimum(first + tl.arange(0, TILE[0])[:, None], pixels - 1)
+        wanted = first + tl.arange(0, TILE[0])[:, None]
+        pixel = tl.minimum(wanted, pixels - 1)
         line, plane = pixel // in_size[2], pixel // in_size[2] // in_size[1]
         for start in range(0, CHANNELS, TILE[1]):
             channel = start + tl.arange(0, TILE[1])[None, :].to(tl.int64)
@@ -114,7 +115,7 @@ def write_input(
                 source += at[axis] * input_strides[axis]
             values = tl.load(source, exists, 0.0).to(tl.float32)
             values = PROLOGUE(values, operands, operand_strides, scalars, at, exists)
-            tl.store(written + (pixel * CHANNELS + channel), values, exists)
+            tl.store(written + (pixel * CHANNELS + channel), values, exists & (wanted < pixels))
 
 
 @triton.jit

@@ -29,10 +29,11 @@ _REGISTERS, _PROLOGUE_REGISTERS = 168, 96
 
 
 class SlabPlanner:
-    """For a 3D problem whose operands need no more copies."""
+    """For a 3D problem whose operands need no more copies. A rerun may overwrite a copied input."""
 
-    def __init__(self, volume: Problem, slab: Products, multiply: Multiply) -> None:
+    def __init__(self, volume: Problem, slab: Products, multiply: Multiply, copied: bool) -> None:
         self._volume, self._slab, self._multiply = volume, slab, multiply
+        self._is_input_copied = copied
         self._whole = whole = Products.of(volume)
         self._plan = plan = new_plan(volume)
         self._input, self._weight, self._bias, self._earlier = plan.inputs[:4]
@@ -161,7 +162,7 @@ class SlabPlanner:
         input = self._volume.input
         images, channels, *size = input.shape
         layout = TensorMeta.dense(input.shape, input.dtype, channels_last=True).as_volume()
-        written = self._plan.scratch(layout)
+        written = self._input if self._is_input_copied else self._plan.scratch(layout)
         arguments = {
             "pixels": images * math.prod(size),
             "in_size": tuple(size),
@@ -194,7 +195,7 @@ class SlabPlanner:
 
 
 def _tile(channels: int) -> tuple[int, int]:
-    across = tile_side(channels, _WARP_ELEMENTS)
+    across = tile_side(max(channels, 16), _WARP_ELEMENTS)  # `pixel_squares` takes 16 lanes
     return _WARPS * _WARP_ELEMENTS // across, across
 
 

@@ -54,7 +54,8 @@ def launches(
     volume = operands.problem._replace(weight=operands.weight.layout, channels_last=True)
     if not _sums(problem):
         volume = volume._replace(grouping=None, sums_squares=False)
-    plan = SlabPlanner(volume, slab, multiply).plan(gpu)
+    copied = volume.input != problem.as_volume().input
+    plan = SlabPlanner(volume, slab, multiply, copied).plan(gpu)
     return operands.finish(f"winograd {kernel}", plan, *operands.of_prologue)
 
 

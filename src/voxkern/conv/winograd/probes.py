@@ -12,6 +12,7 @@ from voxkern.conv.winograd.guard import magnitude
 
 PROBES = tl.constexpr(64)
 _STEPS = tl.constexpr((1, 19, 27, 11))  # a lattice that is even in any two axes
+_FAR_SMALLER, _MOST_TINY = tl.constexpr(4.0), tl.constexpr(12)  # by chance, one or two probes are
 
 
 @triton.jit
@@ -89,10 +90,14 @@ def largest_input(probes):
 
 @triton.jit
 def cancels(probes, FACTOR: tl.constexpr):
-    """Whether the outputs are this many times smaller than with terms of random signs."""
-    outputs = tl.sum(tl.load(probes + tl.arange(0, PROBES)))
-    terms = tl.sum(tl.load(probes + PROBES + tl.arange(0, PROBES)))
-    return (outputs * (FACTOR * FACTOR) < terms).to(tl.int32)
+    """Whether the outputs are this many times smaller than with terms of random signs.
+
+    A few large outputs would hide the rest, so it also counts those that are far smaller still.
+    """
+    outputs = tl.load(probes + tl.arange(0, PROBES)) * (FACTOR * FACTOR)
+    terms = tl.load(probes + PROBES + tl.arange(0, PROBES))
+    tiny = tl.sum((outputs * (_FAR_SMALLER * _FAR_SMALLER) < terms).to(tl.int32))
+    return ((tl.sum(outputs) < tl.sum(terms)) | (tiny > _MOST_TINY)).to(tl.int32)
 
 
 @triton.jit
