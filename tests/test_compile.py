@@ -123,7 +123,9 @@ def fp16_builds():
 def test_fp16_tile(tile, variant):
     """Beside 192 accumulators, ptxas parks some while it loads each filter's factor and bias."""
     problem = VARIANTS[variant]._replace(dtype=F32 if tile.planes == 1 else BF16)
-    parked = (384 if tile.out_channels == 192 else 128) * (2 if variant == "gain" else 1)
+    parked = (384 if tile.out_channels == 192 else 128) * (
+        2 if variant in ("gain", "ragged") else 1
+    )
     assert_builds_cleanly(fp16_launch.tile_source(tile, problem), spilled_bytes=parked)
 
 

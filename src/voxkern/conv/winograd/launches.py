@@ -11,7 +11,7 @@ from voxkern.conv.statistics import Partials, add_statistics, stats_scale
 from voxkern.conv.winograd.input_transform import transform_input, write_input
 from voxkern.conv.winograd.output_transform import sum_squares, transform_output
 from voxkern.conv.winograd.slabs import WINDOW_STEP, Products
-from voxkern.conv.winograd.steps import Step, add_probes, input_arguments, new_plan
+from voxkern.conv.winograd.steps import TritonStep, add_probes, input_arguments, new_plan
 from voxkern.conv.winograd.weight_transform import transform_weight
 from voxkern.pointwise.problem import Prologue
 from voxkern.runtime.axes import divisor, tile_side
@@ -99,7 +99,9 @@ class SlabPlanner:
         results = points, self._filter_scales, self._input_scales, self._failed
         operands = self._weight.part(layout, first_filter * terms), self._probes
         programs = part.filters + is_first
-        Step(transform_weight, programs, results, operands, arguments, _WARPS).add_to(self._plan)
+        TritonStep(transform_weight, programs, results, operands, arguments, _WARPS).add_to(
+            self._plan
+        )
 
     def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
         volume, params = self._volume, self._volume.params
@@ -124,7 +126,9 @@ class SlabPlanner:
         )
         programs = ceil_div(part.in_rows, tile[0]) * ceil_div(part.in_channels, tile[1])
         operands = self._input, self._earlier, self._input_scales
-        step = Step(transform_input, programs, [points], operands, arguments, warps, registers)
+        step = TritonStep(
+            transform_input, programs, [points], operands, arguments, warps, registers
+        )
         step.add_with_prologue(self._plan, volume)
 
     def _transform_output(
@@ -155,7 +159,9 @@ class SlabPlanner:
         operands = products, *scales, self._bias, *self._plan.inputs[4:7]
         tiles = ceil_div(part.windows, tile[0]) * ceil_div(part.columns, tile[1])
         programs = part.out_planes * tiles
-        step = Step(transform_output, programs, results, operands, arguments, _WARPS, _REGISTERS)
+        step = TritonStep(
+            transform_output, programs, results, operands, arguments, _WARPS, _REGISTERS
+        )
         step.add_to(self._plan)
 
     def _write_input(self, gpu: GpuSpec) -> Buffer:
@@ -169,7 +175,7 @@ class SlabPlanner:
             "input_strides": strides_of(input, direct.has_vectors(self._volume)),
         } | constants(CHANNELS=channels, TILE=(16, 128))
         operands = self._failed, self._input
-        step = Step(write_input, 4 * gpu.sms, [written], operands, arguments, warps=8)
+        step = TritonStep(write_input, 4 * gpu.sms, [written], operands, arguments, warps=8)
         step.add_with_prologue(self._plan, self._volume)
         return written
 
@@ -182,7 +188,9 @@ class SlabPlanner:
             "all_windows": self._whole.windows,
         } | constants(CHANNELS=channels, PARTS=self._channel_tiles, TILE=256)
         results, operands = [self._plan.output(sums)], [self._squares, self._failed, self._output]
-        step = Step(sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, warps=8)
+        step = TritonStep(
+            sum_squares, ceil_div(sums.numel, 256), results, operands, arguments, warps=8
+        )
         step.add_to(self._plan)
 
     @property

@@ -17,7 +17,7 @@ from voxkern.runtime.tensor_meta import TensorMeta
 from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants, strides_of
 
 
-class Step(NamedTuple):
+class TritonStep(NamedTuple):
     kernel: object
     programs: int
     results: Sequence[Buffer | None]
@@ -76,8 +76,8 @@ def add_probes(plan: LaunchPlan, volume: Problem) -> Buffer:
     arguments = input_arguments(volume) | weight_arguments(volume.weight) | constants(TILE=256)
     arguments |= {"out_shape": volume.output().shape, "before": volume.params.before}
     input, weight, _, earlier = plan.inputs[:4]
-    step = Step(probe, PROBES.value, [probes], [input, earlier, weight], arguments, warps=16)
-    step.add_with_prologue(plan, volume)
+    step = TritonStep(probe, PROBES.value, [probes], [input, earlier, weight], arguments, warps=16)
+    step._replace(registers=128).add_with_prologue(plan, volume)  # or ptxas spills to stay at 64
     return probes
 
 

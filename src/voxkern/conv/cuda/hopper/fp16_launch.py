@@ -14,7 +14,7 @@ from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, 
 from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, forward_source
 from voxkern.conv.problem import Problem
 from voxkern.conv.winograd.depth import matrices
-from voxkern.conv.winograd.steps import Step, add_probes, weight_arguments
+from voxkern.conv.winograd.steps import TritonStep, add_probes, weight_arguments
 from voxkern.conv.winograd.taps import LEAST_OUTPUT, STEP_CHANNELS, transform_taps
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Setting, Source
@@ -103,7 +103,7 @@ def add_launches(
         VECTORS=256,
     )
     written, read = (points, restoring, scale, failed), (weight, bias, probes)
-    Step(transform_taps, programs, written, read, arguments, warps=8).add_to(plan)
+    TritonStep(transform_taps, programs, written, read, arguments, warps=8).add_to(plan)
 
     launch = CudaLaunch(
         tile_source(tile, volume),
