@@ -105,7 +105,12 @@ CASES = [
 
 def results_of(code, input, backend):
     """Ours, stock's and the truth, each as a tuple, with the fusions and the reruns."""
-    stock, fast = pair(lambda m, x: code(m, m.pointwise(x)), input.dim() - 2, BF16)
+
+    def after_a_layer(model, x):
+        model.kept = model.pointwise(x)  # or that layer's epilogue could take an RMS norm
+        return code(model, model.kept)
+
+    stock, fast = pair(after_a_layer, input.dim() - 2, BF16)
     with reruns() as has_rerun:
         result, calls = explained(fast, input, backend=backend)
     results = result, stock(input), stock.double()(input.double())
