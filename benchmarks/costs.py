@@ -213,6 +213,12 @@ def rounded(launch: float, compute: float, memory: float) -> Fit:
     return Fit(int(round(launch, -2)), round(compute, 2), round(memory, 2))
 
 
+def fits_of(names: list[str], logs: Any) -> dict[str, Fit]:
+    """From the logarithms of their ratios to the defaults. A constant has one for each column."""
+    rows = numpy.exp(logs).reshape(len(names), 3, -1) * numpy.c_[list(Fit())]
+    return {name: Fit(*row) for name, row in zip(names, rows, strict=True)}
+
+
 def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     """Least squares on the logarithms of the times, and of what each wrong ranking would lose.
 
@@ -238,13 +244,9 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
     felt = numpy.log(cycles + host)
     lost = weights * numpy.clip(felt[second] - felt[first], 0, 0.3)
 
-    def fits(logs: Any) -> dict[str, Fit]:
-        rows = numpy.exp(logs).reshape(len(names), 3, -1) * numpy.c_[list(Fit())]
-        return {name: Fit(*row) for name, row in zip(names, rows, strict=True)}
-
     def errors(logs: Any, ranking: float) -> Any:
         """For each column of `logs` at once, which gives all derivatives in one pass."""
-        spec = replace(gpu, fits=fits(logs))
+        spec = replace(gpu, fits=fits_of(names, logs))
         modelled = numpy.array([cost.cycles(spec) for cost in costs])
         ranked = numpy.log(modelled + host[:, None])
         misranked = lost[:, None] * numpy.maximum(ranked[first] - ranked[second] + 0.01, 0)
@@ -269,7 +271,7 @@ def fit(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
             max_nfev=60,
             args=(ranking,),
         ).x
-    return {name: rounded(*numpy.ravel(found)) for name, found in fits(best).items()}
+    return {name: rounded(*numpy.ravel(found)) for name, found in fits_of(names, best).items()}
 
 
 def penalties(gpu: GpuSpec, sample: Sample, costs: list[Cost]) -> Any:
@@ -330,18 +332,13 @@ def fit_guarded(gpu: GpuSpec, samples: list[Sample]) -> dict[str, Fit]:
             cycles.append(direct.cost.cycles(gpu) * times[cost.kernel] / times[direct.cost.kernel])
     names = sorted({cost.key for cost in costs})
 
-    def fits(logs: Any) -> dict[str, Fit]:
-        rows = numpy.exp(logs).reshape(-1, 3) * list(Fit())
-        return {name: Fit(*row) for name, row in zip(names, rows, strict=True)}
-
     def errors(logs: Any) -> Any:
-        spec = replace(gpu, fits={**gpu.fits, **fits(logs)})
-        return numpy.r_[
-            numpy.log([cost.cycles(spec) for cost in costs]) - numpy.log(cycles), logs / 20
-        ]
+        spec = replace(gpu, fits={**gpu.fits, **fits_of(names, logs)})
+        modelled = numpy.ravel([cost.cycles(spec) for cost in costs])
+        return numpy.r_[numpy.log(modelled) - numpy.log(cycles), logs / 20]
 
     best = least_squares(errors, numpy.zeros(3 * len(names)), loss="soft_l1", f_scale=0.1).x
-    return {name: rounded(*found) for name, found in fits(best).items()}
+    return {name: rounded(*numpy.ravel(found)) for name, found in fits_of(names, best).items()}
 
 
 def is_guarded(sample: Sample) -> bool:

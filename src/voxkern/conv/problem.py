@@ -52,7 +52,7 @@ class Problem(NamedTuple):
         "direct"  # or "winograd", or "any": whichever costs least, on fp16 operands too
     )
     prologue: Prologue | None = None  # a pass over the input, but not over `earlier` or the padding
-    # A kernel that can also returns each pixel's sum of squares in fp32, for an RMS norm.
+    # Asks for each pixel's sum of squares in fp32, for an RMS norm. A kernel need not return it.
     sums_squares: bool = False
 
     @property

@@ -20,7 +20,8 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 
 _ROWS, _COLUMNS = 64, 64  # of fp32 numbers that a program loads at once
 _MAX_PARTS = 128
-_MAX_BYTES_BESIDE_A_COPY = 2**24  # of the output. Without one, they have its scratch memory.
+# Partial sums take the scratch memory of a copy of the output. If that copy is made, they get this.
+_MAX_BYTES_BESIDE_A_COPY = 2**24
 
 
 class Partials(NamedTuple):

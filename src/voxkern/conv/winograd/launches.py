@@ -82,15 +82,18 @@ class SlabPlanner:
                 filters = min(slab.filters, whole.filters - first_filter)
                 part = slab._replace(windows=windows, filters=filters)
                 if first_window == 0 or filters < whole.filters:
-                    self._transform_weight(weight_points, part, first_filter)
+                    is_first = first_window == first_filter == 0
+                    self._transform_weight(weight_points, part, first_filter, is_first)
                 if first_filter == 0:
                     self._transform_input(input_points, part, first_window)
                 plan.add(self._multiply(part), products, input_points, weight_points)
                 self._transform_output(products, part, first_window, first_filter)
 
-    def _transform_weight(self, points: Buffer, part: Products, first_filter: int) -> None:
+    def _transform_weight(
+        self, points: Buffer, part: Products, first_filter: int, reads_probes: bool
+    ) -> None:
         _, channels, *size = self._volume.weight.shape
-        terms, is_first = channels * math.prod(size), len(self._plan.steps) == 1
+        terms = channels * math.prod(size)
         layout = TensorMeta.flat(part.filters * terms, self._volume.dtype)
         arguments: dict[str, object] = {"filters": part.filters}
         arguments |= constants(
@@ -98,10 +101,9 @@ class SlabPlanner:
         )
         results = points, self._filter_scales, self._input_scales, self._failed
         operands = self._weight.part(layout, first_filter * terms), self._probes
-        programs = part.filters + is_first
-        TritonStep(transform_weight, programs, results, operands, arguments, _WARPS).add_to(
-            self._plan
-        )
+        programs = part.filters + reads_probes
+        step = TritonStep(transform_weight, programs, results, operands, arguments, _WARPS)
+        step.add_to(self._plan)
 
     def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
         volume, params = self._volume, self._volume.params

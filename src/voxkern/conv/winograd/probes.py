@@ -12,7 +12,9 @@ from voxkern.conv.winograd.guard import magnitude
 
 PROBES = tl.constexpr(64)
 _STEPS = tl.constexpr((1, 19, 27, 11))  # a lattice that is even in any two axes
-_FAR_SMALLER, _MOST_TINY = tl.constexpr(4.0), tl.constexpr(12)  # by chance, one or two probes are
+# One probe is tiny at four times the cancellation that fails them all together. One or two are so
+# by chance, and a fifth of them fail the layer.
+_FAR_SMALLER, _MOST_TINY = tl.constexpr(4.0), tl.constexpr(12)
 
 
 @triton.jit

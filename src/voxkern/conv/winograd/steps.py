@@ -29,10 +29,17 @@ class TritonStep(NamedTuple):
     def add_to(self, plan: LaunchPlan, bundled: int = 0) -> None:
         buffers = *self.results, *self.operands
         tensors = tuple(buffer and buffer.layout for buffer in buffers)
-        options = self.warps, 1, len(self.results), self.registers, bundled
-        plan.add(
-            TritonLaunch(self.kernel, self.programs, tensors, self.arguments, *options), *buffers
+        launch = TritonLaunch(
+            self.kernel,
+            self.programs,
+            tensors,
+            self.arguments,
+            self.warps,
+            outputs=len(self.results),
+            registers=self.registers,
+            bundled=bundled,
         )
+        plan.add(launch, *buffers)
 
     def add_with_prologue(self, plan: LaunchPlan, volume: Problem) -> None:
         """For a kernel that also takes the prologue's function, operands, strides and scalars."""
@@ -76,8 +83,10 @@ def add_probes(plan: LaunchPlan, volume: Problem) -> Buffer:
     arguments = input_arguments(volume) | weight_arguments(volume.weight) | constants(TILE=256)
     arguments |= {"out_shape": volume.output().shape, "before": volume.params.before}
     input, weight, _, earlier = plan.inputs[:4]
-    step = TritonStep(probe, PROBES.value, [probes], [input, earlier, weight], arguments, warps=16)
-    step._replace(registers=128).add_with_prologue(plan, volume)  # or ptxas spills to stay at 64
+    operands = input, earlier, weight
+    # Given no count of registers, ptxas spills to stay at 64.
+    step = TritonStep(probe, PROBES.value, [probes], operands, arguments, warps=16, registers=128)
+    step.add_with_prologue(plan, volume)
     return probes
 
 
