@@ -181,6 +181,7 @@ def guarded_prediction():
         )
         with (
             always(kernel),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=True),
             mock.patch.object(
                 winograd, "_slabs", lambda problem: [Products.of(problem)._replace(windows=12)]
             ),
