@@ -49,10 +49,11 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    from support import has_hopper
+    from support import CUDA, has_cuda
 
-    if item.get_closest_marker("hopper") and not has_hopper():
-        pytest.skip("needs an H100 or H200")
+    for marker in ("cuda", "hopper", "ampere"):
+        if item.get_closest_marker(marker) and not (has_cuda() and marker in ("cuda", CUDA)):
+            pytest.skip(f"needs a GPU that runs our {marker} kernels")
 
 
 @pytest.fixture(autouse=True)

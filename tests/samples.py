@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 import unets
 from guarded import always, reruns
-from support import BF16, DEVICE, F32, channels_last, preferring, randn
+from support import BF16, CUDA, DEVICE, F32, channels_last, preferring, randn
 from torch import nn
 
 import voxkern
@@ -84,7 +84,7 @@ def norm(op, *arguments, last=True, **options):
 SAMPLES = {
     **{
         f"{name} on {backend}": sample
-        for backend in ("hopper", "triton")
+        for backend in (CUDA, "triton")
         for name, sample in {
             "dense": conv(backend, 16, 16),
             "contiguous": conv(backend, 16, 16, last=False),
@@ -96,6 +96,7 @@ SAMPLES = {
             "stem": conv(backend, 2, 16),
             "transposed": Sample(transposed, 16, ((16, 8, 2, 2, 2),), backend),
         }.items()
+        if backend != "ampere" or name not in ("strided", "winograd", "transposed")
     },
     "group_norm": norm(voxkern.group_norm, 4),
     "instance_norm": norm(voxkern.instance_norm, last=False),
@@ -110,7 +111,7 @@ SAMPLES = {
     "permute": Sample(partial(voxkern.permute, dims=(0, 4, 1, 3, 2))),
 }
 EVERY_SAMPLE = [
-    pytest.param(sample, id=name, marks=[pytest.mark.hopper] * (sample.backend == "hopper"))
+    pytest.param(sample, id=name, marks=[pytest.mark.cuda] * (sample.backend == CUDA))
     for name, sample in SAMPLES.items()
 ]
 
@@ -138,7 +139,10 @@ def pooling_step():
 @preferring("few_channels", "few_channels_wgrad", "halo_transposed")
 def kernels_of_large_layers():
     """At these sizes, the selector might choose others."""
-    samples = conv("triton", 2, 2), SAMPLES["transposed on hopper"]
+    samples = (
+        conv("triton", 2, 2),
+        SAMPLES["transposed on hopper" if CUDA == "hopper" else "transposed on triton"],
+    )
     return [result for sample in samples for result in sample.run(sample.operands())]
 
 
@@ -173,7 +177,8 @@ class Wide(nn.Module):
 def guarded_prediction():
     """It has the kernels that compute in fp16, in two slabs, with and without a rerun."""
     results = []
-    for kernel, dtype in ("halo_fp16", BF16), ("halo_fp16", F32), ("winograd_products", BF16):
+    on_hopper = ("halo_fp16", BF16), ("halo_fp16", F32), ("winograd_products", BF16)
+    for kernel, dtype in on_hopper if CUDA == "hopper" else [("winograd_gemm", BF16)]:
         torch.manual_seed(0)
         model, input = (
             voxkern.accelerate(Wide().to(DEVICE, dtype)),

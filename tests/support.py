@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import os
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -18,6 +19,8 @@ from voxkern.bench.cases import exact
 from voxkern.conv import backward, forward, reference, select
 from voxkern.conv.arguments import parse_params
 from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.ampere import mma_conv
+from voxkern.conv.cuda.hopper import halo_conv
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.problem import Problem
 from voxkern.fusion import convolution
@@ -27,7 +30,6 @@ from voxkern.runtime.tensor_meta import TensorMeta
 PACKAGE = Path(voxkern.__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-OUR_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
 
 H100 = SPECS["sm_90"]
 OTHER_GPUS = [
@@ -37,12 +39,31 @@ OTHER_GPUS = [
 ]
 
 
+def has_cuda():
+    """Whether either generation of our CUDA kernels runs here."""
+    return (
+        DEVICE == "cuda" and bool(torch.version.cuda) and torch.cuda.get_device_capability()[0] > 7
+    )
+
+
+def architecture():
+    if not has_cuda():
+        return "sm_90"
+    return os.environ.get("VOXKERN_ARCH") or "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
+# The generation that the `cuda` tests run, its halo convolution, and a spec that plans for it.
+CUDA, HALO = ("hopper", halo_conv) if architecture() == "sm_90" else ("ampere", mma_conv)
+CUDA_GPU = SPECS.get(architecture(), SPECS["sm_80"])
+OUR_BACKENDS = ["triton", pytest.param(CUDA, marks=pytest.mark.cuda)]
+
+
 def has_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return has_cuda() and CUDA == "hopper"
 
 
-def hopper_takes(problem):
-    return bool(select.rank(problem, H100, "hopper")[0])
+def cuda_takes(problem):
+    return bool(select.rank(problem, CUDA_GPU, CUDA)[0])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, F16, OUR_BACKENDS, channels_last, randn
+from support import CUDA, DEVICE, F16, OUR_BACKENDS, channels_last, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -419,13 +419,13 @@ def test_scripting_leaves_the_model_as_it_is(part):
     assert list(model.modules()) == before
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @torch.no_grad()
-def test_other_layers_do_not_stop_the_hopper_backend():
+def test_other_layers_do_not_stop_a_cuda_backend():
     models = pair(nn.Sequential(nn.Conv3d(8, 8, 3), nn.GroupNorm(2, 8), nn.MaxPool3d(2)).half())
-    with voxkern.backend("hopper"):
+    with voxkern.backend(CUDA):
         input = randn(1, 8, 4, 6, 6, dtype=F16)
-        assert_same(*models, input, backends=["hopper", "triton"], tolerance=1e-2)
+        assert_same(*models, input, backends=[CUDA, "triton"], tolerance=1e-2)
 
 
 def test_a_custom_function_gets_the_stock_layout_in_both_passes():

@@ -1,4 +1,4 @@
-"""Hopper's kernels for depthwise layers, stems and heads, in both passes, against float64."""
+"""The CUDA kernels for depthwise layers, stems and heads, in both passes, against float64."""
 
 import math
 import random
@@ -7,9 +7,10 @@ import pytest
 import torch
 from support import (
     BF16,
+    CUDA,
+    CUDA_GPU,
     F16,
     F32,
-    H100,
     assert_fused_exact,
     assert_identical,
     channels_last,
@@ -26,11 +27,10 @@ from test_conv_gradients import arranged, assert_all_accurate, assert_all_exact
 
 import voxkern
 from voxkern.conv import forward as conv_forward
-from voxkern.conv.cuda.common import stem
-from voxkern.conv.cuda.hopper import depthwise, depthwise_tile, depthwise_wgrad, thin_wgrad
+from voxkern.conv.cuda.common import depthwise, depthwise_tile, depthwise_wgrad, stem, thin_wgrad
 from voxkern.conv.problem import WgradProblem
 
-pytestmark = pytest.mark.hopper
+pytestmark = pytest.mark.cuda
 
 FAMILIES = {  # the kernels of the result, the input's gradient and the weight's
     "depthwise": ["depthwise", "depthwise", "depthwise_wgrad"],
@@ -75,13 +75,13 @@ def test_all_three_passes_of_a_layer(name):
     operands, options = layer(name, integers, BF16)
     operands[0] = channels_last(operands[0])
     assert kernels_of(operands, **options) == FAMILIES[name.split()[0].rstrip(",")]
-    assert_all_exact("hopper", operands, **options)
+    assert_all_exact(CUDA, operands, **options)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_accuracy(name):
     operands, options = layer(name, randn, F32 if "depthwise" in name else BF16)
-    assert_all_accurate("hopper", operands, **options)
+    assert_all_accurate(CUDA, operands, **options)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -89,9 +89,7 @@ def test_an_infinite_pixel_reaches_only_its_own_outputs(name):
     (input, weight, bias), options = layer(name, integers, BF16)
     input[(0, -1, *(size // 2 for size in input.shape[2:]))] = math.inf
     weight = weight.abs() + 1
-    assert_fused_exact(
-        run_on("hopper", input, weight, bias, **options), input, weight, bias, **options
-    )
+    assert_fused_exact(run_on(CUDA, input, weight, bias, **options), input, weight, bias, **options)
 
 
 @pytest.mark.parametrize("name", ["depthwise 3x3x3", "stem 7x7, stride 2", "head 3x3x3"])
@@ -101,7 +99,7 @@ def test_fp32_operands_under_autocast_and_fusions(name):
     if "depthwise" in name:
         options["residual"] = integers(*operands[0].shape, dtype=F16)
     with torch.autocast(operands[0].device.type, F16):
-        result = run_on("hopper", *operands, **options)
+        result = run_on(CUDA, *operands, **options)
     assert result.dtype == F16
     assert_fused_exact(result, *operands, **options)
 
@@ -133,7 +131,7 @@ def test_random_layer(family, seed):
     (input, weight, options), make = random_layer(draw, family), arranged(draw)
     dtype = draw.choice([F16, BF16, F32] if family == "depthwise" else [F16, BF16])
     operands = [make(*shape, dtype=dtype) for shape in (input, weight)]
-    assert_all_exact("hopper", [*operands, integers(weight[0], dtype=dtype)], make, **options)
+    assert_all_exact(CUDA, [*operands, integers(weight[0], dtype=dtype)], make, **options)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +147,7 @@ def test_random_layer(family, seed):
 def test_a_transposed_layer(input, weight, options):
     shapes = input, weight, (weight[1] * options.get("groups", 1),)
     operands = [integers(*shape, dtype=F16) for shape in shapes]
-    assert_all_exact("hopper", operands, transposed=True, stride=2, **options)
+    assert_all_exact(CUDA, operands, transposed=True, stride=2, **options)
 
 
 def every_tile():
@@ -162,9 +160,9 @@ def every_tile():
         backward = WgradProblem(forward.input, forward.output(), forward.weight, forward.params)
         for kernel, problem in zip(kernels, (forward, backward), strict=True):
             if options:
-                offered = depthwise_tile.tiles(depthwise_tile.DepthwiseLayer.of(problem))
+                offered = depthwise_tile.tiles(depthwise_tile.DepthwiseLayer.of(problem, CUDA_GPU))
             else:
-                offered = stem.tiles(problem, H100) if kernel is stem else kernel.tiles(problem)
+                offered = kernel.tiles(problem, CUDA_GPU)
             for tile in offered:
                 name = f"{kernel.__name__.rpartition('.')[2]} {tile} {tile.resident}"
                 yield pytest.param(kernel.launches, tile, problem, forward, id=name)
@@ -204,7 +202,7 @@ def test_offsets_past_two_to_the_31(channels, weight):
         channels_last(integers(*weight, 3, 3, 3, dtype=F16)).requires_grad_(),
     )
     gradient = far(weight[0])
-    with voxkern.backend("hopper"):
+    with voxkern.backend(CUDA):
         output = voxkern.conv3d(*leaves, **options)
         of_input, of_weight = torch.autograd.grad(output, leaves, gradient)
     truths = pytorch_gradients(

@@ -7,10 +7,12 @@ import pytest
 import torch
 from support import (
     BF16,
+    CUDA,
     DEVICE,
     F16,
     F32,
     H100,
+    HALO,
     assert_identical,
     channels_last,
     integers,
@@ -22,7 +24,7 @@ from support import (
 
 from voxkern.conv import statistics
 from voxkern.conv.cuda.common.schedule import Work
-from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.common.tile import PatchTile
 from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.select import select
@@ -33,12 +35,12 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
 
-DENSE = [tile for tile in halo_conv.TILES if tile.side == 3]
-SOME = [tile for tile in halo_conv.TILES if tile.side == 3 or tile.out_channels in (32, 128)]
+DENSE = [tile for tile in HALO.TILES if tile.side == 3]
+SOME = [tile for tile in HALO.TILES if tile.side == 3 or tile.out_channels in (32, 128)]
 
 
 def planned(planner, tile, problem):
-    return planner.launches(problem, H100 if tile else describe(torch.device(DEVICE)), tile)
+    return planner.launches(problem, describe(torch.device(DEVICE)), tile)
 
 
 def layer(input, out_channels, side=3, dtype=F16):
@@ -66,16 +68,16 @@ def scaled(sums, gain, shift):
     return sums * gain.view(-1, 1, 1, 1) + shift.view(-1, 1, 1, 1)
 
 
-def on_hopper(*cases):
-    return [pytest.param(*case, marks=pytest.mark.hopper, id=str(case[1:])) for case in cases]
+def in_cuda(*cases):
+    return [pytest.param(*case, marks=pytest.mark.cuda, id=str(case[1:])) for case in cases]
 
 
 @pytest.mark.parametrize(
     ("planner", "tile", "extra_channels"),
     [
         (portable, None, 3),
-        *on_hopper(*[(halo_conv, tile, 8) for tile in SOME[::2]], (halo_conv, DENSE[0], 3)),
-        *on_hopper(*[(im2col_conv, tile, 8) for tile in im2col_conv.TILES[::3]]),
+        *in_cuda(*[(HALO, tile, 8) for tile in SOME[::2]], (HALO, DENSE[0], 3)),
+        *in_cuda(*[(im2col_conv, tile, 8) for tile in im2col_conv.TILES[::3] if CUDA == "hopper"]),
     ],
 )
 def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channels):
@@ -92,7 +94,7 @@ def test_a_gain_comes_between_the_bias_and_the_shift(planner, tile, extra_channe
     assert_identical(result, (truth + residual).half())
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("kernel", "weight", "groups"),
     [
@@ -108,7 +110,7 @@ def test_a_gain_in_a_direct_kernel(kernel, weight, groups):
     problem = problem_of(*shapes, F16, **options)
     problem = problem._replace(gain=TensorMeta.of(gain), shift=TensorMeta.of(shift))
     with preferring(kernel):
-        plan = select(problem, H100, "hopper")
+        plan = select(problem, describe(input.device), CUDA)
     assert plan.kernel.startswith(kernel)
     (result,) = plan(input, weight, bias, None, None, gain, shift)
     truth = scaled(truth_of(input, weight, bias.float(), **options), gain, shift)
@@ -118,7 +120,7 @@ def test_a_gain_in_a_direct_kernel(kernel, weight, groups):
 @pytest.mark.parametrize("factors", [(2, 2, 2), (1, 3, 2), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize(
     ("planner", "tile"),
-    [(portable, None), *on_hopper(*[(halo_conv, tile) for tile in DENSE[1::2]])],
+    [(portable, None), *in_cuda(*[(HALO, tile) for tile in DENSE[1::2]])],
 )
 def test_a_pixel_shuffle(planner, tile, factors):
     shape, channels = ((2, 16, 3, 35, 29), 2 * tile.out_channels) if tile else ((2, 8, 2, 3, 5), 8)
@@ -144,7 +146,7 @@ def assert_statistics_of(stored, found, groups):
     assert ((found[1] - variance).abs() <= 1e-5 * variance + 0.25 * unit**2).all()
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("tile", SOME, ids=str)
 def test_statistics_in_a_tile(tile):
     """From several images in one item of work, to several waves with a last one cut up."""
@@ -157,17 +159,21 @@ def test_statistics_in_a_tile(tile):
         channels = tile.out_channels + 8
         problem, options, operands = layer(shape, channels, tile.side, dtype)
         problem = problem._replace(residual=problem.output(), grouping=Grouping(groups or channels))
-        if not halo_conv.schedule(problem, H100, tile).partials(Work.of(problem)).suit(problem):
+        if (
+            not HALO.schedule(problem, describe(torch.device(DEVICE)), tile)
+            .partials(Work.of(problem))
+            .suit(problem)
+        ):
             assert shape[0] == 7
             continue
         residual = channels_last(randn(*problem.residual.shape, dtype=dtype))
-        result, found = planned(halo_conv, tile, problem)(*operands, None, residual)
+        result, found = planned(HALO, tile, problem)(*operands, None, residual)
         truth = truth_of(*operands[:2], operands[2].float(), **options) + residual
         assert_identical(result, truth.to(dtype))
         assert_statistics_of(result, found, groups or channels)
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_statistics_of_hard_channels(dtype):
     """A large mean, no spread, a variance near overflow, small numbers, and a NaN in one image."""
@@ -179,12 +185,12 @@ def test_statistics_of_hard_channels(dtype):
         residual[:, channel] = residual[:, channel] * spread + mean
     residual[0, 4, 1, 2, 3] = math.nan
     operands = input, weight * 0, bias * 0, None, residual.to(dtype)
-    result, found = planned(halo_conv, DENSE[2], problem)(*operands)
+    result, found = planned(HALO, DENSE[2], problem)(*operands)
     assert found[:2].isnan().nonzero().tolist() == [[0, 0, 4], [1, 0, 4]]
     assert_statistics_of(result[:, :4], found[:, :, :4], 4)
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize(("level", "spike"), [(7.5 + 2**-8, 2), (30 + 2**-6, 6), (100.0625, 24)])
 def test_statistics_of_a_spike_on_a_flat_channel(level, spike):
     """Each level needs all of fp16's bits, so a sum that truncates its squares is biased."""
@@ -192,7 +198,7 @@ def test_statistics_of_a_spike_on_a_flat_channel(level, spike):
     problem = problem._replace(residual=problem.output(), grouping=Grouping(32))
     residual = problem.residual.empty(DEVICE).fill_(level)
     residual[:, :, 3, 5, 7] += spike
-    plan = planned(halo_conv, WgmmaTile(32, 4, 64), problem)
+    plan = planned(HALO, PatchTile(32, 4, 64 if CUDA == "hopper" else 32), problem)
     result, found = plan(*(each * 0 for each in operands), None, residual)
     variance = result.double().var((2, 3, 4), correction=0)
     torch.testing.assert_close(found[1].double(), variance, rtol=4e-3, atol=0)
@@ -222,7 +228,7 @@ def partials_of(stored, problem, schedule):
 def test_partials_add_up_to_each_images_statistics(size, full_groups, groups):
     problem = problem_of((3, 16, 9, *size), (40, 16, 3, 3, 3), padding=1)
     problem = problem._replace(grouping=Grouping(groups))
-    schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
+    schedule = halo_conv.schedule(problem, H100, PatchTile(64, 3, 64))
     schedule = schedule._replace(full_groups=full_groups)
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
     plan = LaunchPlan("triton", schedule.partials(Work.of(problem)).layout(problem))
@@ -235,7 +241,7 @@ def test_partials_add_up_to_each_images_statistics(size, full_groups, groups):
 def test_partials_add_up_to_a_batchs_statistics(images):
     problem = problem_of((images, 16, 1, 8, 9), (8, 16, 3, 3, 3), padding=1)
     problem = problem._replace(grouping=Grouping(8, whole_batch=True))
-    schedule = halo_conv.schedule(problem, H100, WgmmaTile(64, 3, 64))
+    schedule = halo_conv.schedule(problem, H100, PatchTile(64, 3, 64))
     stored = (randn(*problem.output().shape, dtype=F32) + 50).bfloat16()
     plan = LaunchPlan("triton", schedule.partials(Work.of(problem)).layout(problem))
     statistics.add_statistics(plan, plan.inputs[0], schedule.partials(Work.of(problem)), problem)

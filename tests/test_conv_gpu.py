@@ -6,9 +6,11 @@ import pytest
 import torch
 from support import (
     BF16,
+    CUDA,
     F16,
     F32,
     H100,
+    HALO,
     OUR_BACKENDS,
     assert_accurate,
     assert_exact,
@@ -27,8 +29,9 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
 from voxkern.conv.backward_plan import Backward
-from voxkern.conv.cuda.common.tile import WgmmaTile
-from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
+from voxkern.conv.cuda.ampere import mma_conv
+from voxkern.conv.cuda.common.tile import PatchTile
+from voxkern.conv.cuda.hopper import im2col_conv
 from voxkern.conv.operands import after_flipping
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.portable import transposed_gemm_plan as transposed
@@ -64,7 +67,7 @@ def with_fused_operands(problem):
     return problem._replace(residual=problem.output())
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("dtype", "bias", "mode", "extra_channels"),
     [
@@ -75,10 +78,11 @@ def with_fused_operands(problem):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tile", halo_conv.TILES, ids=str)
+@pytest.mark.parametrize("tile", HALO.TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
-def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
+def test_every_halo_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
+    tile = mma_conv.in_type(tile, dtype) if HALO is mma_conv else tile
     block, side = tile.pixel_bytes // dtype.itemsize, 3 if tile.side == 2 else tile.side
     calls = [
         ((1, block + 8, 1, 3, 2), 3, max(2, side // 2), False),
@@ -97,13 +101,13 @@ def test_every_hopper_tile(tile, dtype, bias, mode, extra_channels):
             input = (input[0], input[1] - 5, *input[2:])
         weight = (tile.out_channels + extra_channels, input[1], depth, side, side)
         problem = problem_of(input, weight, dtype, bias=bias, tf32=dtype == F32, **options)
-        check_tile(halo_conv, tile, with_fused_operands(problem) if fused else problem, **options)
+        check_tile(HALO, tile, with_fused_operands(problem) if fused else problem, **options)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("tile", [tile for tile in halo_conv.TILES if tile.side == 3], ids=str)
+@pytest.mark.cuda
+@pytest.mark.parametrize("tile", [tile for tile in HALO.TILES if tile.side == 3], ids=str)
 @pytest.mark.usefixtures("guard_bands")
-def test_reflect_padding_and_a_cat_of_channels_in_every_hopper_tile(tile):
+def test_reflect_padding_and_a_cat_of_channels_in_every_halo_tile(tile):
     block, options = tile.pixel_bytes // 2, {"padding": 1, "padding_mode": "reflect"}
     for size in ((2, 2, 2), (5, 65, 41)):
         first, second = (
@@ -112,7 +116,7 @@ def test_reflect_padding_and_a_cat_of_channels_in_every_hopper_tile(tile):
         weight = channels_last(integers(tile.out_channels + 8, 2 * block + 8, 3, 3, 3, dtype=BF16))
         problem = problem_of(second.shape, weight.shape, bias=False, **options)
         problem = problem._replace(earlier=TensorMeta.of(first), joins_channels=True)
-        (result,) = plan_with(halo_conv, tile, problem)(second, weight, None, first, None)
+        (result,) = plan_with(HALO, tile, problem)(second, weight, None, first, None)
         assert_fused_exact(result, torch.cat([first, second], 1), weight, **options)
 
 
@@ -152,7 +156,7 @@ def test_im2col_in_every_number_of_splits(patches, last):
     bias, device = integers(136, dtype=BF16), describe(input.device)
     problem = problem_of(*shapes, **options)._replace(channels_last=last)
     for splits in (1, 2, 3, 4, 5, 6, 7, 9):  # each leaves no split without a tap
-        plan = im2col_conv.launches(problem, device, WgmmaTile(128, patches, 128, side=1), splits)
+        plan = im2col_conv.launches(problem, device, PatchTile(128, patches, 128, side=1), splits)
         (result,) = plan(input, weight, bias, None, None)
         assert_fused_exact(result, input, weight, bias, **options)
 
@@ -170,17 +174,17 @@ def test_no_block_of_an_im2col_cluster_ends_before_its_partner_is_done_with_it()
         assert torch.equal(result, truth)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("tile", [tile for tile in halo_conv.TILES if tile.side == 3], ids=str)
+@pytest.mark.cuda
+@pytest.mark.parametrize("tile", [tile for tile in HALO.TILES if tile.side == 3], ids=str)
 @pytest.mark.usefixtures("guard_bands")
-def test_an_rms_norm_in_every_hopper_tile(tile):
+def test_an_rms_norm_in_every_halo_tile(tile):
     for channels in (tile.out_channels, tile.out_channels - 8):
         shapes = (2, 24, 3, 21, 19), (channels, 24, 3, 3, 3)
         input, weight = (channels_last(randn(*shape, dtype=BF16)) for shape in shapes)
         bias, gain = randn(2, channels, dtype=BF16)
         problem = problem_of(*shapes, padding=1)
         problem = problem._replace(activation=SILU, rms_norm=RmsNorm(100.0), gain=problem.bias)
-        plan = plan_with(halo_conv, tile, problem)
+        plan = plan_with(HALO, tile, problem)
         sums = pytorch_conv(input.double(), weight.double(), bias.double(), padding=1)
         for factors in (gain, None):
             (result,) = plan(input, weight, bias, None, None, factors)
@@ -242,13 +246,13 @@ def test_every_triton_tile_of_a_gradient(tile, problem, layer):
     assert_identical(found, [truth.to(layer.dtype)])
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("upsample", [1, 2])
-def test_hopper_rounds_fp32_to_tf32(upsample):
+def test_cuda_rounds_fp32_to_tf32(upsample):
     """Truncation would shrink every product of positive numbers, by 0.03% for each operand."""
     torch.backends.cudnn.allow_tf32 = True
     input, weight = randn(2, 36, 6, 20, 20).abs(), randn(48, 36, 3, 3, 3).abs()
-    result = run_on("hopper", input, weight, upsample=upsample)
+    result = run_on(CUDA, input, weight, upsample=upsample)
     assert_accurate(result, input, weight, upsample=upsample)
     truth = pytorch_conv(input.double(), weight.double(), upsample=upsample)
     assert abs(result.double().sum() / truth.sum() - 1) < 1e-4

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from conv_cases import EDGE_CASES, LAYOUTS, random_call, random_halo_call
 from support import (
     BF16,
+    CUDA,
     DEVICE,
     F16,
     F32,
@@ -19,8 +20,8 @@ from support import (
     UPSTREAM,
     assert_identical,
     channels_last,
+    cuda_takes,
     gradients_on,
-    hopper_takes,
     integers,
     op_for,
     options_of,
@@ -35,10 +36,12 @@ from support import (
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
+from voxkern.conv.cuda.ampere import mma_wgrad
 from voxkern.conv.cuda.hopper import halo_wgrad, im2col_wgrad
 from voxkern.conv.portable import weight_gemm_plan as weight_gradient
 from voxkern.conv.problem import WgradProblem
 from voxkern.reduce.plan import add_reduction
+from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
 
 
@@ -84,9 +87,9 @@ def upstream_cases():
         marks = () if small and index % 4 == 0 else pytest.mark.gpu
         name = f"{index}-{case['source']}-{case['op']}"
         yield pytest.param(case, "triton", (F32, F16, BF16)[index % 3], id=name, marks=marks)
-        if hopper_takes(problem):
+        if cuda_takes(problem):
             dtype = (F16, BF16)[index % 2]
-            yield pytest.param(case, "hopper", dtype, id=f"{name}-hopper", marks=pytest.mark.hopper)
+            yield pytest.param(case, CUDA, dtype, id=f"{name}-cuda", marks=pytest.mark.cuda)
 
 
 @pytest.mark.parametrize(("case", "backend", "dtype"), list(upstream_cases()))
@@ -125,22 +128,22 @@ def test_random_call_in_triton(seed):
     check_random_call("triton", draw, random_call(draw), draw.choice([F32, F16, BF16]))
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.seeds(60)
-def test_random_call_on_hopper(seed):
+def test_random_call_in_cuda(seed):
     draw = random.Random(f"gradients {seed}")
-    check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))
+    check_random_call(CUDA, draw, random_halo_call(draw), draw.choice([F16, BF16]))
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.seeds(12)
-def test_random_large_filter_on_hopper(seed):
+def test_random_large_filter_in_cuda(seed):
     draw = random.Random(f"large {seed}")
     input, weight, options = random_halo_call(
         draw, [(5, 5), (7, 7), (5, 5, 5), (3, 7, 7), (5, 3, 3)]
     )
     shapes = (input[0], 16, *input[2:]), (24, 16, *weight[2:])
-    check_random_call("hopper", draw, (*shapes, options | {"padding_mode": "zeros"}), BF16)
+    check_random_call(CUDA, draw, (*shapes, options | {"padding_mode": "zeros"}), BF16)
 
 
 @pytest.mark.hopper
@@ -155,9 +158,9 @@ def test_random_dense_filter_on_hopper(seed):
     )
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.seeds(12)
-def test_random_wide_groups_on_hopper(seed):
+def test_random_wide_groups_in_cuda(seed):
     draw = random.Random(f"groups {seed}")
     input, weight, options = random_halo_call(draw)
     groups, (inputs, outputs) = (
@@ -165,7 +168,7 @@ def test_random_wide_groups_on_hopper(seed):
         (draw.choice([16, 32, 48, 64]) for _ in range(2)),
     )
     shapes = (input[0], groups * inputs, *input[2:]), (groups * outputs, inputs, *weight[2:])
-    check_random_call("hopper", draw, (*shapes, options | {"groups": groups}), BF16)
+    check_random_call(CUDA, draw, (*shapes, options | {"groups": groups}), BF16)
 
 
 @pytest.mark.gpu
@@ -242,7 +245,7 @@ def test_output_padding_from_dilation():
 @pytest.mark.parametrize("backend", OUR_BACKENDS)
 @pytest.mark.parametrize("kind", ["bf16", "tf32", "fp32"])
 def test_long_sums_are_as_accurate_as_pytorchs(kind, backend, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", kind == "tf32" or backend == "hopper")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", kind == "tf32" or backend == CUDA)
     dtype = BF16 if kind == "bf16" else F32
     operands = randn(2, 32, 24, 64, 64, dtype=dtype), randn(32, 32, 3, 3, 3, dtype=dtype) / 30
     assert_all_accurate(backend, operands, padding=1)
@@ -405,9 +408,13 @@ def test_the_benchmarks_truth_agrees_with_pytorch():
     )
 
 
-@pytest.mark.hopper
+HALO_WGRAD = halo_wgrad if CUDA == "hopper" else mma_wgrad
+HALO_TILES = [tile for tile in HALO_WGRAD.TILES if getattr(tile, "stride", 1) == 1]
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("tile", [tile for tile in halo_wgrad.TILES if tile.stride == 1], ids=str)
+@pytest.mark.parametrize("tile", HALO_TILES, ids=str)
 @pytest.mark.usefixtures("guard_bands")
 def test_every_halo_tile(tile, dtype):
     """Long enough to reuse its stages, ragged on every axis, and the same bits each time."""
@@ -416,7 +423,7 @@ def test_every_halo_tile(tile, dtype):
     weight = randn(40, 72, 3, 3, 3)
     params = params_of(weight, padding=[(1, 0), 1, 2])
     problem = WgradProblem(*map(TensorMeta.of, (input, gradient, weight)), params)
-    plan = halo_wgrad.launches(problem, H100, tile)
+    plan = HALO_WGRAD.launches(problem, describe(input.device), tile)
     truth = exact.gradients(gradient, input, weight, params)[1]
     assert_identical(plan(input, gradient)[0], truth.float())
     operands = input.normal_(), gradient.normal_()
@@ -451,7 +458,11 @@ def test_every_im2col_tile(tile, dtype, taps, options):
 @pytest.mark.huge
 @pytest.mark.parametrize(
     ("backend", "stride"),
-    [("triton", 2), *(pytest.param("hopper", n, marks=pytest.mark.hopper) for n in (1, 2))],
+    [
+        ("triton", 2),
+        pytest.param(CUDA, 1, marks=pytest.mark.cuda),
+        pytest.param("hopper", 2, marks=pytest.mark.hopper),
+    ],
 )
 def test_offsets_past_two_to_the_31(backend, stride):
     """Only the last image has a gradient, so a wrapped offset would lose it."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import (
     BF16,
+    CUDA,
     DEVICE,
     F16,
     F32,
@@ -174,7 +175,7 @@ def test_values_keep_fp32s_precision(name):
 @pytest.mark.parametrize("upsample", [2, (1, 2, 2), (2, 1, 1)], ids=str)
 def test_folded_taps_do_not_overflow(upsample, dtype, backend):
     """Nor do the other channels' taps lose a bit, though they are as small as fp16 holds."""
-    torch.backends.cudnn.allow_tf32 = backend == "hopper"
+    torch.backends.cudnn.allow_tf32 = backend == CUDA
     huge, tiny = (2.0**15, 2.0**-24) if dtype == F16 else (2.0**127, 2.0**-24)
     weight = torch.ones_like(integers(40, 16, 3, 3, 3, dtype=dtype))
     weight[[1, 37]] *= huge
@@ -193,10 +194,10 @@ def test_folded_taps_do_not_overflow(upsample, dtype, backend):
     )
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_rounding_to_tf32_does_not_overflow():
     torch.backends.cudnn.allow_tf32 = True
     input, weight = randn(1, 16, 9, 9) * 2.0**-20, randn(16, 16, 3, 3)
     weight[3, 5, 1, 1] = torch.finfo(F32).max
     truth = pytorch_conv(input.double(), weight.double())
-    assert accuracy.measure(run_on("hopper", input, weight), truth).rms < 2**-9
+    assert accuracy.measure(run_on(CUDA, input, weight), truth).rms < 2**-9

@@ -13,7 +13,7 @@ from support import (
     H100,
     assert_identical,
     channels_last,
-    has_hopper,
+    has_cuda,
     integers,
     op_for,
     preferring,
@@ -29,9 +29,11 @@ from voxkern.conv import backward, cublas, forward
 @pytest.fixture(autouse=True)
 def planned_for_an_h100(monkeypatch):
     """The GEMMs themselves run anywhere."""
-    if not has_hopper():
+    if not has_cuda():
         for module in (forward, backward):
-            monkeypatch.setattr(module, "describe", lambda _: replace(H100, no_hopper="absent"))
+            monkeypatch.setattr(
+                module, "describe", lambda _: replace(H100, no_hopper="absent", no_ampere="absent")
+            )
     with preferring("cublas"):
         yield
 
@@ -83,7 +85,9 @@ def test_a_transposed_layer_in_both_passes(taps, last):
 
 
 def test_a_wide_pointwise_layer_with_its_bias_under_autocast(monkeypatch):
-    monkeypatch.setattr(forward, "describe", lambda _: replace(H100, no_hopper="absent"))
+    monkeypatch.setattr(
+        forward, "describe", lambda _: replace(H100, no_hopper="absent", no_ampere="absent")
+    )
     operands = channels_last(integers(2, 1024, 5, 7)), integers(24, 1024, 1, 1), integers(24)
     with torch.autocast(operands[0].device.type, BF16):
         (call,) = voxkern.explain(voxkern.conv2d, *operands)
@@ -125,7 +129,7 @@ def test_a_program_that_lets_cublas_sum_in_fp16_gets_no_product(monkeypatch):
     assert products.call_count == 2
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("images", [4, 256])
 def test_cublas_keeps_partial_sums_past_fp16s_range(images):
     """PyTorch lets it add the parts of a split sum in fp16. Here each half overflows that."""

@@ -6,12 +6,13 @@ from contextlib import suppress
 import pytest
 import torch
 from support import (
+    CUDA,
     DEVICE,
     F32,
     H100,
     assert_identical,
     channels_last,
-    has_hopper,
+    has_cuda,
     integers,
     pytorch_gradients,
 )
@@ -31,7 +32,7 @@ GPU_CALLS, GPU_PRODUCTS = 40, 2**33
 CALLS, PRODUCTS = (GPU_CALLS, GPU_PRODUCTS) if DEVICE == "cuda" else (1, 2**20)
 
 
-def hopper_or_triton(problem, device, backend):
+def cuda_or_triton(problem, device, backend):
     with suppress(Refusal):
         return select(problem, device, backend)
     return select(problem, device, "triton")
@@ -39,9 +40,9 @@ def hopper_or_triton(problem, device, backend):
 
 @pytest.fixture
 def backend(monkeypatch):
-    """Each of the three passes runs on Hopper if it can, whatever the other two run on."""
-    monkeypatch.setattr(conv_forward, "select", hopper_or_triton)
-    yield "hopper" if has_hopper() else "triton"
+    """Each of the three passes runs in CUDA if it can, whatever the other two run on."""
+    monkeypatch.setattr(conv_forward, "select", cuda_or_triton)
+    yield CUDA if has_cuda() else "triton"
     conv_forward._cached_plan.cache_clear()
 
 
@@ -93,7 +94,7 @@ def plans_of(call):
     dtypes = call.dtype, call.dtype, None
     backward = Backward(forward.output(), input, weight, zeros, dtypes, forward.tf32)
     gradients = plan_backward(backward, H100, "hopper").parts[:2]
-    return [hopper_or_triton(forward, H100, "hopper"), *gradients]
+    return [cuda_or_triton(forward, H100, "hopper"), *gradients]
 
 
 def test_the_calls_reach_every_extreme_and_kernel_with_a_legal_plan():

@@ -8,6 +8,7 @@ import torch
 from conv_cases import EDGE_CASES, LAYOUTS, random_call, random_halo_call
 from support import (
     BF16,
+    CUDA,
     DEVICE,
     F16,
     F32,
@@ -15,7 +16,7 @@ from support import (
     UPSTREAM,
     assert_accurate,
     assert_exact,
-    hopper_takes,
+    cuda_takes,
     integers,
     misaligned,
     op_for,
@@ -42,15 +43,15 @@ def upstream_cases():
         )  # the interpreter takes a while over each
         name = f"{index}-{case['source']}-{case['op']}"
         yield pytest.param(case, "triton", id=name, marks=() if sampled else pytest.mark.gpu)
-        if hopper_takes(problem):
-            yield pytest.param(case, "hopper", id=f"{name}-hopper", marks=pytest.mark.hopper)
+        if cuda_takes(problem):
+            yield pytest.param(case, CUDA, id=f"{name}-cuda", marks=pytest.mark.cuda)
 
 
 @pytest.mark.parametrize(("case", "backend"), list(upstream_cases()))
 def test_upstream_case(case, backend):
     scale = math.prod(case["weight"][1:]) ** -0.5
     input, weight = randn(*case["input"]), randn(*case["weight"]) * scale
-    for dtype in (F16, BF16) if backend == "hopper" else (F32, F16, BF16):
+    for dtype in (F16, BF16) if backend == CUDA else (F32, F16, BF16):
         operands = input.to(dtype), weight.to(dtype)
         result = run_on(backend, *operands, **options_of(case))
         assert result.dtype == dtype
@@ -86,11 +87,11 @@ def test_random_call_in_triton(seed):
     check_random_call("triton", draw, random_call(draw), draw.choice([F32, F16, BF16]))
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.seeds(100)
-def test_random_call_on_hopper(seed):
+def test_random_call_in_cuda(seed):
     draw = random.Random(seed)
-    check_random_call("hopper", draw, random_halo_call(draw), draw.choice([F16, BF16]))
+    check_random_call(CUDA, draw, random_halo_call(draw), draw.choice([F16, BF16]))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -11,7 +11,7 @@ import pytest
 import torch
 from mri_data import load_scan
 from nilearn import datasets
-from support import has_hopper
+from support import has_cuda, has_hopper
 
 DEMO = Path(__file__).parents[1] / "examples/segment_mri.py"
 VALUES = numpy.pad(numpy.random.default_rng(0).integers(1, 99, (5, 6, 7)), 2).astype("float32")
@@ -35,7 +35,7 @@ def test_the_demo_with_a_users_scan(tmp_path):
     assert len(scores) == (6 if gpu else 4)
     assert min(scores) > (0.9 if gpu else 0.85)
     assert min(agreements) >= 99.9
-    assert ("halo_conv" if has_hopper() else "implicit_gemm") in text
+    assert ("halo_conv" if has_hopper() else "mma_conv" if has_cuda() else "implicit_gemm") in text
     assert "skull-stripped T1" in text
     for picture in ("slices.png", "loss.png"):
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from recorded import CHANNELS, as_stock, explained, pair
-from support import BF16, DEVICE, F16, OUR_BACKENDS, channels_last, randn
+from support import BF16, CUDA, DEVICE, F16, OUR_BACKENDS, channels_last, randn
 
 from voxkern.runtime.strided import Strided
 
@@ -133,11 +133,11 @@ def test_a_rule(name):
     assert after_the_first(code) == kernels
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", VOLUME_RULES)
-def test_a_rule_on_hopper(name):
+def test_a_rule_in_cuda(name):
     code, kernels = VOLUME_RULES[name]
-    assert after_the_first(code, dtype=F16, backend="hopper", tolerance=2e-2) == kernels
+    assert after_the_first(code, dtype=F16, backend=CUDA, tolerance=2e-2) == kernels
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (F16, 1e-2)], ids=str)
@@ -148,7 +148,7 @@ def test_a_batch_norm_goes_into_the_convolution(backend, dtype, tolerance, monke
         normed = F.batch_norm(model.second(x), model.bias, variance, model.gain, model.bias)
         return F.relu(normed + x)
 
-    if backend == "hopper":
+    if backend == CUDA:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
         tolerance = 1e-2
     shape = 4, CHANNELS, 24, 24
@@ -234,7 +234,7 @@ def test_a_residual_passes_through_a_shuffle_to_few_channels():
     assert after_the_first(code, IMAGE) == ["copy: repeat", "conv2d: add", "copy: shuffle"]
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_a_convolution_measures_its_result_for_the_next_norm(dtype):
     def code(model, x):
@@ -252,7 +252,7 @@ def test_taps_that_meet_only_zeros_are_dropped():
     assert "* 16x16x1x3x3" in calls[0].operands
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("scale", [1, 1e-13])
 def test_an_rms_norm_goes_into_the_epilogue(scale):
     """At the small scale, the norm's length is clamped."""

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import has_hopper
+from support import has_cuda, has_hopper
 from typer.testing import CliRunner
 
 import voxkern
@@ -67,7 +67,7 @@ def test_an_installed_package_is_whole_and_runs(installed, tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     report = run(site / "bin/voxkern", "doctor")
-    assert report.count(" right ") == len(OPS) + 4 * has_hopper()
+    assert report.count(" right ") == len(OPS) + 4 * (has_hopper() + has_cuda())
     assert "Backend triton: available" in report
 
     case = {"op": "sum", "input": [4, 6], "dims": [1]}

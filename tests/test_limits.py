@@ -15,7 +15,6 @@ from support import (
     assert_identical,
     channels_last,
     gradients_on,
-    hopper_takes,
     integers,
     op_for,
     preferring,
@@ -29,7 +28,7 @@ from test_conv_plans import backward_of
 
 import voxkern
 from voxkern.conv.backward_plan import plan_backward
-from voxkern.conv.cuda.hopper import depthwise, depthwise_tile
+from voxkern.conv.cuda.common import depthwise, depthwise_tile
 from voxkern.conv.select import rank, select
 from voxkern.norm.plan import plan as plan_norm
 from voxkern.norm.problem import Norm
@@ -199,7 +198,7 @@ def test_hopper_is_planned_only_where_its_32_bit_counts_hold(name):
 def test_a_tensor_maps_strides_have_40_bits(image_bytes, within):
     problem = problem_of((2, 16, 8, 8), (16, 16, 3, 3))
     input = problem.input._replace(strides=(image_bytes // 2, *problem.input.strides[1:]))
-    assert hopper_takes(problem._replace(input=input)) == within
+    assert bool(rank(problem._replace(input=input), H100, "hopper")[0]) == within
 
 
 @pytest.mark.huge

@@ -12,7 +12,7 @@ import samples
 import torch
 from functorch.compile import make_boxed_func
 from samples import EVERY_SAMPLE, SAMPLES
-from support import PACKAGE, assert_identical, triton_kernels
+from support import CUDA, PACKAGE, assert_identical, triton_kernels
 from torch._dynamo.backends.common import aot_autograd
 
 from voxkern.bench import accuracy
@@ -30,7 +30,7 @@ def plans(monkeypatch):
     return ran
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_the_samples_launch_every_kernel(plans):
     samples.main([])
     launches = [launch for plan in plans for launch, _ in plan.steps]
@@ -38,7 +38,9 @@ def test_the_samples_launch_every_kernel(plans):
         launch.source.path.stem if hasattr(launch, "source") else launch.kernel.__name__
         for launch in launches
     }
-    assert names == triton_kernels() | {path.stem for path in PACKAGE.rglob("*.cu")}
+    ours = {path.stem for path in PACKAGE.rglob("*.cu") if path.parent.name in ("common", CUDA)}
+    only_beside_hopper = {"transform_taps"} if CUDA == "ampere" else set()
+    assert names == (triton_kernels() | ours) - only_beside_hopper
 
 
 @every_sample
@@ -168,9 +170,9 @@ def program(*names, launcher=(), **environment):
     return done.stdout
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_the_kernel_caches_when_empty_damaged_and_unwritable(tmp_path):
-    names = "dense on hopper", "group_norm"
+    names = f"dense on {CUDA}", "group_norm"
     expected = {samples.digest(SAMPLES[name].run(SAMPLES[name].operands())) for name in names}
 
     def check(folder):
@@ -186,7 +188,7 @@ def test_the_kernel_caches_when_empty_damaged_and_unwritable(tmp_path):
     check(tmp_path / "cache")
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer(tool):

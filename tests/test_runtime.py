@@ -91,7 +91,7 @@ def test_triton_builds_elsewhere_if_its_folder_is_unusable(folder, monkeypatch):
         assert get_cache_manager("00").get_file("a.so") == path
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("sabotage", "backend", "cause"),
     [
@@ -320,7 +320,7 @@ def convolve_new_data(input, weight):
     assert_exact(voxkern.conv2d(input, weight), input, weight)
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_a_replay_reads_new_data_on_the_current_stream(graph_cache):
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
@@ -333,7 +333,7 @@ def test_a_replay_reads_new_data_on_the_current_stream(graph_cache):
     assert None not in graph_cache._graphs.values()
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_graphs_need_no_call_that_drivers_before_r550_lack(graph_cache, monkeypatch):
     monkeypatch.delattr("cuda.bindings.driver.cuFuncGetParamInfo")
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
@@ -342,7 +342,7 @@ def test_graphs_need_no_call_that_drivers_before_r550_lack(graph_cache, monkeypa
     assert any(graph_cache._graphs.values())
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(graph_cache):
     input, weight = integers(2, 16, 40, 40, dtype=F16), integers(16, 16, 3, 3, dtype=F16)
 
@@ -365,7 +365,7 @@ def test_building_and_destroying_graphs_leaves_another_threads_capture_whole(gra
     assert counter == 1
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_wandering_addresses_keep_few_graphs(graph_cache):
     weight = integers(16, 16, 3, 3, dtype=F16)
     for input in integers(8, 1, 16, 9, 9, dtype=F16):
@@ -377,7 +377,7 @@ def test_wandering_addresses_keep_few_graphs(graph_cache):
     assert (graph_cache._graphs, graph_cache._threshold) == ({}, 1)
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 def test_threads_build_replay_and_synchronize_at_once(graph_cache):
     def work(_):
         with torch.cuda.stream(torch.cuda.Stream()):

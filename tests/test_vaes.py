@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cogvideox
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
-from support import BF16, DEVICE, channels_last, preferring, randn
+from support import BF16, CUDA, DEVICE, channels_last, preferring, randn
 from vaes import VARIANTS, randomized, run, tiny
 
 import voxkern
@@ -53,7 +53,7 @@ def test_a_channels_last_clip_gives_the_stock_layout(family):
     assert result.is_contiguous() == expected.is_contiguous()
 
 
-@pytest.mark.hopper
+@pytest.mark.cuda
 @pytest.mark.parametrize("op", ["encode", "decode"])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("autocast", [False, True])
@@ -69,9 +69,11 @@ def test_in_bf16_a_family_is_as_accurate_as_stock(autocast, variant, op):
     stock, input = (stock, input.float()) if autocast else (stock.to(BF16), input)
     with torch.autocast(DEVICE, BF16, enabled=autocast):
         expected = run(stock, op, input)
-        with preferring("halo_conv"):  # such thin, small layers would otherwise go to Triton
+        with preferring(
+            "halo_conv", "mma_conv"
+        ):  # such thin, small layers would otherwise go to Triton
             result, calls = accelerated(stock, lambda model: run(model, op, input), "auto")
-    assert any(call.fused and call.backend == "hopper" for call in calls)
+    assert any(call.fused and call.backend == CUDA for call in calls)
     assert result.dtype == expected.dtype
     assert accuracy.measure(result, truth).rms < 1.5 * accuracy.measure(expected, truth).rms
 

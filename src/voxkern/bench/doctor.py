@@ -15,7 +15,7 @@ from voxkern.bench.measure import judge
 from voxkern.bench.measure.op_worker import versions
 from voxkern.bench.measure.worker import Failure, describe_error
 from voxkern.runtime import cache
-from voxkern.runtime.backend import BACKENDS
+from voxkern.runtime.backend import BACKENDS, CUDA_BACKENDS
 from voxkern.runtime.device import describe
 from voxkern.runtime.routing import unsupported_on
 
@@ -67,12 +67,14 @@ def facts(device: torch.device) -> Iterator[str]:
 
 def checks(device: torch.device) -> Iterator[Check]:
     """Check every op on each backend that has its own kernels here, or else on PyTorch."""
-    ours = [backend for backend in ("hopper", "triton") if not unsupported_on(device, backend)]
+    ours = [
+        backend for backend in (*CUDA_BACKENDS, "triton") if not unsupported_on(device, backend)
+    ]
     for op in OPS:
         row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
         cases = written_cases(row, trains=True)
         for backend in ours or ["torch"]:
-            if backend != "hopper" or op.startswith("conv"):
+            if backend not in CUDA_BACKENDS or op.startswith("conv"):
                 yield _check(cases, backend, device)
 
 

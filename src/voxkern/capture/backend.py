@@ -14,7 +14,7 @@ from voxkern.capture.other_backends import restore_convolutions
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import library
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.backend import beside_hopper
+from voxkern.runtime.backend import beside_cuda
 from voxkern.runtime.precompile import precompiling
 from voxkern.runtime.routing import unsupported_on
 
@@ -34,7 +34,7 @@ def compile_graph(
     """The backend's entry point. `mode` and `options` are passed on to Inductor."""
     restore_convolutions(module)
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    if any(not unsupported_on(each.device, beside_hopper()) for each in tensors):
+    if any(not unsupported_on(each.device, beside_cuda()) for each in tensors):
         with suppress(Unknown):  # Inductor then compiles the unchanged graph
             rewrite(module)
     inductor = internals.inductor(mode, options, None)

@@ -16,7 +16,7 @@ from voxkern.permute.reorder import reordered
 from voxkern.runtime import routing
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.activation import IDENTITY
-from voxkern.runtime.backend import beside_hopper, current_backend
+from voxkern.runtime.backend import current_backend
 from voxkern.runtime.builtin import ops
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -31,8 +31,7 @@ class OurConvolutions(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in _NAMES and not kwargs and len(args) >= 7 and _register():
-            name = _NAMES[function]
-            backend = beside_hopper() if "transpose" in name else current_backend()
+            name, backend = _NAMES[function], current_backend()
             reason = routing.unsupported(*args[:3])
             if not (reason or routing.unsupported_on(args[0].device, backend)):
                 return _convolve(name, backend, *args)
@@ -57,6 +56,7 @@ def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any,
         params = parse_params(weight.shape[2:], stride, padding, dilation, groups, "zeros")
     dtype = working_dtype(input, weight, bias, cast_weight=False)
     needs_gradient = routing.needs_gradient(input, weight, bias)
+    backend = params.backend_in_a_model(backend)
     request = forward.Request(params, IDENTITY, dtype, backend, needs_gradient, channels_last=True)
 
     axes = range(input.dim())

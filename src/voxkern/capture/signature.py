@@ -22,6 +22,7 @@ from voxkern.capture.calls.translation import (
 from voxkern.capture.meta import Meta, meta_of
 from voxkern.fusion.graph import Node, Origin, ancestors, stamped
 from voxkern.runtime import routing
+from voxkern.runtime.backend import beside_cuda
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -94,7 +95,7 @@ def _device_of(metas: Sequence[Meta], kwargs: Mapping[str, Any], backend: str) -
     require(named, "it names no one device")
     for meta in metas:
         _require_known_type(meta.dtype)
-    if reason := routing.unsupported_on(device, "triton" if backend == "hopper" else backend):
+    if reason := routing.unsupported_on(device, beside_cuda(backend)):
         raise Unknown(reason)
     return device
 

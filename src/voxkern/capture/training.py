@@ -20,7 +20,7 @@ from voxkern.capture.recomputation import Recomputations
 from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.backend import beside_hopper
+from voxkern.runtime.backend import beside_cuda
 
 _MAX_GRAPHS = 16  # for one method of one module
 
@@ -34,7 +34,7 @@ def call_with_gradients(
     captures = _captures.setdefault(model, {})
     capture = captures.get((method, in_checkpoint))
     # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
-    backend = "triton" if in_checkpoint else beside_hopper()
+    backend = "triton" if in_checkpoint else beside_cuda()
     given = list(outermost.tensors_in((args, kwargs)))
     if reason := _unsupported_device(itertools.chain(given, model.parameters()), backend):
         outermost.thread.reason = reason

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from voxkern.runtime.backend import beside_cuda
+
 
 class ConvParams(NamedTuple):
     """How the filter moves over the input, with one entry per spatial axis.
@@ -45,6 +47,11 @@ class ConvParams(NamedTuple):
     def needs_padded_copy(self) -> bool:
         """Whether PyTorch must pad first: its convolution pads only evenly, and with zeros."""
         return any(self.replicate) or self.before != self.after
+
+    def backend_in_a_model(self, chosen: str) -> str:
+        """A forced CUDA backend leaves to Triton the kinds of layer that it would mostly refuse."""
+        is_plain = chosen != "ampere" or max(*self.stride, *self.dilation) == 1
+        return chosen if is_plain and not self.transposed else beside_cuda(chosen)
 
     def for_dgrad(
         self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]

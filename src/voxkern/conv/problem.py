@@ -208,6 +208,13 @@ class WgradProblem(NamedTuple):
         """What a further pass must read, after a kernel that leaves out the bias's gradient."""
         return self.bias and (self.input if self.is_transposed else self.gradient)
 
+    @property
+    def read_size(self) -> list[int]:
+        """The input's extent under an undilated filter. A NaN beyond it must not meet a zero."""
+        sizes = (layout.shape[2:] for layout in self[:3])
+        axes = zip(*sizes, self.params.stride, self.params.before, strict=True)
+        return [min(size, (out - 1) * step + taps - pad) for size, out, taps, step, pad in axes]
+
     def as_volume(self) -> "WgradProblem":
         input, gradient, weight = (operand.as_volume() for operand in self[:3])
         return WgradProblem(input, gradient, weight, self.params.as_volume(), *self[4:])

@@ -32,7 +32,7 @@ class Kernel(Protocol[_Problem]):
 
 
 class Candidate(NamedTuple):
-    backend: str
+    backend: str  # "cuda" stands for either generation
     module: str  # in this package, imported on first use: Triton and cuda-bindings may be missing
     flips_weight: bool = False  # it reads a transposed layer's weight as it is. Others get a copy.
     is_exact: bool = False  # it never multiplies in TF32, so no copy may round its weight
@@ -45,9 +45,10 @@ FORWARD = (
     Candidate("hopper", "cuda.hopper.im2col_conv"),
     Candidate("hopper", "cuda.hopper.halo_transposed"),
     Candidate("hopper", "cuda.hopper.im2col_transposed"),
-    Candidate("hopper", "cuda.hopper.depthwise", flips_weight=True),
-    Candidate("hopper", "cuda.common.stem", flips_weight=True),
-    Candidate("hopper", "cuda.common.head", flips_weight=True),
+    Candidate("ampere", "cuda.ampere.mma_conv"),
+    Candidate("cuda", "cuda.common.depthwise", flips_weight=True),
+    Candidate("cuda", "cuda.common.stem", flips_weight=True),
+    Candidate("cuda", "cuda.common.head", flips_weight=True),
     Candidate("triton", "portable.implicit_gemm_plan"),
     Candidate("triton", "portable.transposed_gemm_plan"),
     Candidate("triton", "portable.few_channels_plan", is_exact=True),
@@ -60,8 +61,9 @@ FORWARD = (
 WGRAD = (
     Candidate("hopper", "cuda.hopper.halo_wgrad"),
     Candidate("hopper", "cuda.hopper.im2col_wgrad"),
-    Candidate("hopper", "cuda.hopper.depthwise_wgrad"),
-    Candidate("hopper", "cuda.hopper.thin_wgrad"),
+    Candidate("ampere", "cuda.ampere.mma_wgrad"),
+    Candidate("cuda", "cuda.common.depthwise_wgrad"),
+    Candidate("cuda", "cuda.common.thin_wgrad"),
     Candidate("triton", "portable.weight_gemm_plan"),
     Candidate("triton", "portable.few_channels_wgrad_plan"),
     Candidate("torch", "cudnn"),
@@ -84,7 +86,7 @@ def select(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Plan:
     refusals: list[str] = []
     ranked = offers(problem, gpu, backend, refusals)
     if (best := next(ranked, None)) is None:
-        return fall_back(backend, "; ".join(refusals))
+        return fall_back(backend, "; ".join(refusals) or "it has no kernel of this algorithm")
     if best.cost.kernel == "cudnn":
         ours = next((offer for offer in ranked if isinstance(offer.plan, LaunchPlan)), None)
         return Fallback(_comparison(best, ours, gpu) if ours else "; ".join(refusals))
@@ -104,15 +106,14 @@ def offers(
 ) -> Iterator[Offer]:
     """Cheapest first. Launches only add to a cost, so they are built once it could be the least."""
     waiting: list[tuple[float, int, Offer | Callable[[], Offer]]] = []
+    gpu = gpu.without_hopper if backend == "ampere" else gpu
     for order, candidate in enumerate(_candidates(problem)):
-        is_ours = candidate.backend != "torch"
-        is_barred = is_ours and unsupported_gpu(gpu, candidate.backend)
-        if is_barred or backend not in ("auto", candidate.backend):
+        if not _competes(candidate, gpu, backend):
             continue
         bid = _bid(candidate, problem, gpu)
         if not isinstance(bid, str):
             heapq.heappush(waiting, (bid[0], order, bid[1]))
-        elif is_ours and not _is_optional(candidate, problem):
+        elif candidate.backend != "torch" and not _is_optional(candidate, problem):
             refusals.append(f"{candidate.module.rpartition('.')[2].removesuffix('_plan')} {bid}")
     while waiting:
         _, order, found = heapq.heappop(waiting)
@@ -127,6 +128,14 @@ def _candidates(problem: Problem | WgradProblem) -> Sequence[Candidate]:
         return WGRAD
     fitting = (each for each in FORWARD if each.takes_prologue or not problem.prologue)
     return [each for each in fitting if problem.algorithm in ("any", each.algorithm)]
+
+
+def _competes(candidate: Candidate, gpu: GpuSpec, backend: str) -> bool:
+    """Only one generation of CUDA kernels does: Hopper's beat the older ones wherever both run."""
+    own = gpu.cuda_backend if candidate.backend == "cuda" else candidate.backend
+    if backend not in ("auto", own) or (own == "ampere" and not gpu.no_hopper):
+        return False
+    return own == "torch" or not unsupported_gpu(gpu, own)
 
 
 def _is_optional(candidate: Candidate, problem: Problem | WgradProblem) -> bool:

@@ -107,8 +107,8 @@ class Target(NamedTuple):
         )
 
     def _backend_for(self, node: Node) -> str:
-        is_transposed = node.settings.params.transposed
-        return "triton" if is_transposed and self.backend == "hopper" else self.backend
+        params: ConvParams = node.settings.params
+        return params.backend_in_a_model(self.backend)
 
 
 _select = functools.lru_cache(maxsize=4096)(select)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-BACKENDS = ("auto", "hopper", "triton", "torch")
+CUDA_BACKENDS = ("hopper", "ampere")  # they have only convolutions
+BACKENDS = ("auto", *CUDA_BACKENDS, "triton", "torch")
 
 
 class _Choice(threading.local):  # not a ContextVar, which Dynamo cannot trace
@@ -22,7 +23,7 @@ def current_backend() -> str:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Run this thread's voxkern ops on one backend: "auto", "hopper", "triton" or "torch".
+    """Run this thread's ops on one backend: "auto", "hopper", "ampere", "triton" or "torch".
 
     Any but "auto" is forced: it runs its own kernels or raises a RuntimeError that says why not.
     """
@@ -35,9 +36,10 @@ def backend(name: str) -> Iterator[None]:
         _choice.name = previous
 
 
-def beside_hopper() -> str:
-    """The backend of a model's other ops: `hopper` takes its convolutions, and Triton the rest."""
-    return "triton" if _choice.name == "hopper" else _choice.name
+def beside_cuda(name: str | None = None) -> str:
+    """The backend of a model's other ops: Triton, where a CUDA backend takes its convolutions."""
+    name = name or _choice.name
+    return "triton" if name in CUDA_BACKENDS else name
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,6 @@ class Refusal(RuntimeError):
 
 def fall_back(backend_name: str, reason: str) -> Fallback:
     """Leave a call to PyTorch, unless one of our backends is forced."""
-    if backend_name in ("hopper", "triton"):
+    if backend_name in (*CUDA_BACKENDS, "triton"):
         raise Refusal(f"the {backend_name} backend cannot run this call: {reason}")
     return Fallback(reason)

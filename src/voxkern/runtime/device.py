@@ -1,6 +1,7 @@
 """The spec of the device at hand, and whether Triton and NVRTC work on it."""
 
 import functools
+import os
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -9,18 +10,21 @@ from importlib.util import find_spec
 import torch
 
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.specs import GpuSpec, spec_for
+from voxkern.runtime.specs import GpuSpec, posing_as, spec_for
 
 _NOTHING_TO_DO = nullcontext()
 
 
 @functools.cache
 def describe(device: torch.device) -> GpuSpec:
-    no_triton = _why_no_triton(device)
-    spec = replace(_hardware(device), no_triton=no_triton)
-    if spec.no_hopper:
+    spec = _hardware(device)
+    if device.type != "cpu" and (architecture := os.environ.get("VOXKERN_ARCH")):
+        spec = posing_as(architecture, spec)
+    spec = replace(spec, no_triton=_why_no_triton(device))
+    if spec.no_ampere:
         return spec
-    return replace(spec, no_hopper=no_triton or _why_no_nvrtc())  # Triton copies their operands
+    no_cuda = spec.no_triton or _why_no_nvrtc(spec.architecture)  # Triton copies their operands
+    return replace(spec, no_ampere=no_cuda, no_hopper=spec.no_hopper or no_cuda)
 
 
 def _hardware(device: torch.device) -> GpuSpec:
@@ -72,15 +76,17 @@ def _why_no_driver() -> str | None:
 
 
 @functools.cache
-def _why_no_nvrtc() -> str | None:
+def _why_no_nvrtc(architecture: str) -> str | None:
+    outcome = "Convolutions are slower: they run on Triton or PyTorch, not on our CUDA kernels."
     try:
         from voxkern.runtime.cuda import nvrtc
 
-        nvrtc.version()
+        known = nvrtc.architectures()
     except (ImportError, RuntimeError) as error:
-        outcome = "Convolutions are slower: they run on Triton or PyTorch, not on Hopper's kernels."
         return _warned(f"NVRTC could not be loaded ({error})", outcome)
-    return None
+    if architecture in known:
+        return None
+    return _warned(f"NVRTC {'.'.join(map(str, nvrtc.version()))} has no {architecture}", outcome)
 
 
 def _warned(reason: str, outcome: str) -> str:

@@ -182,8 +182,8 @@ def _picker(slots: list[int]) -> Any:
 
 @functools.cache
 def _graph_cache_on(device: torch.device) -> "GraphCache | None":
-    """None but on Hopper, where graphs are measured to pay and cuda-bindings is known to load."""
-    if describe(device).no_hopper:
+    """None where our CUDA kernels do not run, as graphs too need cuda-bindings."""
+    if describe(device).no_ampere:
         return None
     from voxkern.runtime.cuda.graph_cache import graph_cache
 

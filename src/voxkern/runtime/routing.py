@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.backend import Fallback, current_backend, fall_back
+from voxkern.runtime.backend import CUDA_BACKENDS, Fallback, current_backend, fall_back
 from voxkern.runtime.device import describe
 from voxkern.runtime.library import is_compiling
 from voxkern.runtime.specs import GpuSpec
@@ -51,6 +51,8 @@ def unsupported_gpu(gpu: GpuSpec, backend: str) -> str | None:
         return "the torch backend was chosen"
     if backend == "hopper":
         return gpu.no_hopper
+    if backend == "ampere":
+        return gpu.no_ampere
     return (backend == "auto" and gpu.no_auto) or gpu.no_triton
 
 
@@ -65,8 +67,8 @@ def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> Fal
     reason = unsupported(input, *others, any_dtype=any_dtype) or unsupported_on(
         input.device, backend
     )
-    if reason or backend == "hopper":
-        return fall_back(backend, reason or "only convolutions have a Hopper kernel")
+    if reason or backend in CUDA_BACKENDS:
+        return fall_back(backend, reason or "only convolutions have a CUDA kernel")
     return Fallback("the input is empty, so no kernel runs") if input.numel() == 0 else None
 
 

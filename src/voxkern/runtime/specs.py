@@ -4,11 +4,13 @@ A plan is a pure function of a problem and a spec, so any GPU can be planned for
 Times are in SM cycles. Only sm_90's are measured: other specs scale them by published rates.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 KIB = 1024
+_POSES = "sm_80", "sm_86", "sm_89"  # later GPUs have instructions that their successors lack
 
 
 class Fit(NamedTuple):
@@ -20,7 +22,7 @@ class Fit(NamedTuple):
 
 
 class MainLoop(NamedTuple):
-    """Unit costs in a kernel's own model, which picks its tile. A row is one that TMA loads."""
+    """Unit costs in a kernel's own model, which picks its tile. A row is one that is loaded."""
 
     l2_bytes: float = 33  # that an SM receives in a cycle
     tma_row: float = 0
@@ -43,18 +45,33 @@ class GpuSpec:
     shared_bytes: int  # the most that one block may use
     gigahertz: float
     tensor_flops: float  # of an SM in a cycle, on 16-bit operands with fp32 accumulators
+    mma_flops: float  # the same, by `mma.sync`
     fma_flops: float  # of an SM in a cycle, in fp32 without tensor cores
     dram_bytes: float  # for each SM in a cycle
     dispatch_cycles: float = 0  # charged for each op of PyTorch's that a fallback adds on the host
     margin: float = 1  # by which a kernel of ours must beat PyTorch's cost
     cuda_target: str = ""  # what NVRTC builds for
+    runs_on: str = ""  # the architecture of a newer GPU that poses as this one
     has_tf32: bool = True  # in PyTorch's own convolutions, whose precision ours must match
     # Why a backend runs no kernel here, or why `auto` picks none though a forced backend may.
     no_triton: str | None = None
+    no_ampere: str | None = None
     no_hopper: str | None = "it needs an H100 or H200"
     no_auto: str | None = None
     fits: Mapping[str, Fit] = field(default_factory=dict, repr=False)  # by kernel
     loops: Mapping[str, MainLoop] = field(default_factory=dict, repr=False)
+    # What `voxkern tune` has measured on this very GPU, by kind of layer and then by candidate.
+    tuned: Mapping[str, Mapping[str, float]] = field(default_factory=dict, repr=False)
+
+    @property
+    def cuda_backend(self) -> str:
+        """The generation of our CUDA kernels that is planned for."""
+        return "ampere" if self.no_hopper else "hopper"
+
+    @functools.cached_property
+    def without_hopper(self) -> "GpuSpec":
+        """What the `ampere` backend plans with."""
+        return self if self.no_hopper else replace(self, no_hopper="the ampere backend was chosen")
 
     def shared_bytes_each(self, resident_blocks: int) -> int:
         """CUDA reserves 1 KiB for each block on an SM."""
@@ -71,6 +88,7 @@ SM90 = GpuSpec(
     shared_bytes=227 * KIB,
     gigahertz=1.755,
     tensor_flops=4096,
+    mma_flops=2560,
     fma_flops=256,
     dram_bytes=1600 / 132,
     dispatch_cycles=10_000,
@@ -134,6 +152,8 @@ SM90 = GpuSpec(
         "implicit_gemm grouped": Fit(13200, 7.10, 1.89),
         "implicit_gemm tf32": Fit(10000, 1.05, 1.16),
         "implicit_gemm unaligned": Fit(7800, 2.04, 0.81),
+        "mma_conv": Fit(10000, 1.05, 1.00),
+        "mma_wgrad": Fit(13000, 1.10, 1.00),
         "phased_gemm": Fit(12900, 1.04, 1.28),
         "phased_gemm fp32": Fit(18400, 1.54, 2.74),
         "phased_gemm grouped": Fit(54300, 7.23, 1.15),
@@ -177,6 +197,8 @@ SM90 = GpuSpec(
         ),
         "halo_wgrad": MainLoop(28, 1.7, stall_row=0.17, epilogue=3000, store=1 / 8, split_sums=400),
         "im2col_wgrad": MainLoop(tma_row=2.8, store=1 / 5, split_sums=380),
+        "mma_conv": MainLoop(stall_row=0.5, barrier=150, epilogue=300, store=10),
+        "mma_wgrad": MainLoop(28, epilogue=3000, store=1 / 8, split_sums=400),
         "winograd_products": MainLoop(48, store=0.072),
         "depthwise": MainLoop(28, instructions=3.4),
         "gemm": MainLoop(33, store=0.1, split_launch=4000, split_sums=400, instructions=16),
@@ -185,13 +207,20 @@ SM90 = GpuSpec(
 
 
 def _unmeasured(name: str, sms: int, kib: int, clock: float, flops: float, dram: float) -> GpuSpec:
+    """Where tensor cores are slower than the H100's, they bound its kernels' models. A constant
+    under 1 would then promise more than their peak.
+    """
     spec = replace(SM90, architecture=name, cuda_target=name, sms=sms, shared_bytes=kib * KIB)
     spec = replace(spec, gigahertz=clock, tensor_flops=flops, dram_bytes=dram)
+    least = float(flops < SM90.tensor_flops)
+    fits = {key: fit._replace(compute=max(fit.compute, least)) for key, fit in SM90.fits.items()}
+    spec = replace(spec, mma_flops=min(flops, _A100_FLOPS), fits=fits)
     return replace(spec, no_hopper=GpuSpec.no_hopper, margin=1.25)
 
 
+_A100_FLOPS = 2048  # no later GPU is known to run `mma.sync` much faster
 SPECS = {
-    "sm_80": replace(_unmeasured("sm_80", 108, 163, 1.41, 2048, 13), fma_flops=128),  # A100
+    "sm_80": replace(_unmeasured("sm_80", 108, 163, 1.41, _A100_FLOPS, 13), fma_flops=128),
     "sm_86": _unmeasured("sm_86", 82, 99, 1.70, 512, 6.7),  # RTX 3090
     "sm_89": _unmeasured("sm_89", 128, 99, 2.52, 512, 3.1),  # RTX 4090
     "sm_90": SM90,  # H100
@@ -201,12 +230,36 @@ SPECS = {
 
 
 def spec_for(kind: str, architecture: str, sms: int) -> GpuSpec:
-    """A GPU with no spec gets an A100's rates, and the least shared memory that Triton drives."""
+    """An NVIDIA GPU with no spec gets that of the latest before it. Any other gets an A100's rates,
+    and the least shared memory that Triton drives.
+    """
     if architecture in SPECS:
         return replace(SPECS[architecture], sms=sms)
-    spec = replace(SPECS["sm_80"], kind=kind, architecture=architecture, sms=sms)
-    spec = replace(spec, shared_bytes=64 * KIB, cuda_target="", has_tf32=kind == "cuda")
-    if kind == "cuda" and int(architecture.removeprefix("sm_")) < 80:
-        reason = f"Triton supports sm_80 and later, and this is {architecture}"
-        return replace(spec, has_tf32=False, no_auto=reason)
+    if kind == "cuda" and capability(architecture) >= 80:
+        earlier = (name for name in SPECS if capability(name) < capability(architecture))
+        spec = replace(SPECS[max(earlier, key=capability)], no_hopper=GpuSpec.no_hopper)
+        return replace(spec, architecture=architecture, cuda_target=architecture, sms=sms)
+    spec = replace(SPECS["sm_80"], kind=kind, architecture=architecture, sms=sms, has_tf32=False)
+    no_ampere = "it needs an NVIDIA GPU of sm_80 or later"
+    spec = replace(spec, shared_bytes=64 * KIB, cuda_target="", no_ampere=no_ampere)
+    if kind == "cuda":
+        return replace(spec, no_auto=f"Triton supports sm_80 and later, and this is {architecture}")
     return replace(spec, no_auto="the tensors are on the CPU" if kind == "cpu" else None)
+
+
+def posing_as(architecture: str, real: GpuSpec) -> GpuSpec:
+    """The spec of an older NVIDIA GPU, whose code `real` is to run, for VOXKERN_ARCH."""
+    if architecture == real.architecture:
+        return real
+    if architecture not in _POSES:
+        raise ValueError(f"VOXKERN_ARCH must be one of {_POSES}, but is {architecture!r}")
+    if real.kind != "cuda" or capability(real.architecture) < capability(architecture):
+        raise ValueError(
+            f"VOXKERN_ARCH is {architecture}, whose code {real.architecture} cannot run"
+        )
+    spec = replace(SPECS[architecture], sms=real.sms, runs_on=real.architecture)
+    return replace(spec, shared_bytes=min(spec.shared_bytes, real.shared_bytes))
+
+
+def capability(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_"))

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -19,7 +19,9 @@ import triton.language as tl
 from triton.runtime import driver
 
 from voxkern.runtime.background import in_background
-from voxkern.runtime.launch import KernelCall, check_grid
+from voxkern.runtime.device import describe
+from voxkern.runtime.launch import KernelCall, check_grid, require
+from voxkern.runtime.specs import GpuSpec, capability
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
@@ -227,22 +229,39 @@ class Variant:
 @functools.cache
 def _compiling(variant: Variant, device_index: int) -> Future[Any]:
     """Compile for the current device, in a thread that makes no call to it."""
+    return in_background(_builder(variant, device_index))
+
+
+def _builder(variant: Variant, device_index: int) -> Callable[[], Any]:
     target = driver.active.get_current_target()
+    gpu = describe(torch.device("xpu" if target.backend == "xpu" else "cuda", device_index))
 
     def build() -> Any:
         with checked_cache():
-            compiled = variant.compile(target)
+            compiled = _posing(variant, target, gpu) if gpu.runs_on else variant.compile(target)
             driver.active.launcher_cls(compiled.src, compiled.metadata)  # it may run a C compiler
         return compiled
 
-    return in_background(build)
+    return build
+
+
+def _posing(variant: Variant, target: Any, gpu: GpuSpec) -> Any:
+    """Build for an older GPU, and put in a binary of that code for the one at hand."""
+    from voxkern.runtime.cuda.assemble import assembled
+
+    compiled = variant.compile(replace(target, arch=capability(gpu.architecture)))
+    require(compiled.metadata.shared <= gpu.shared_bytes, "a block's shared memory", compiled.name)
+    compiled.kernel = assembled(
+        compiled.hash, lambda: compiled.asm["ptx"].encode() + b"\0", gpu.runs_on
+    )
+    return compiled
 
 
 @functools.cache
 def _loaded(variant: Variant, device_index: int) -> Any:
     future = _compiling(variant, device_index)
     # A build that failed, as for want of memory, gets another try, and raises in this thread.
-    compiled = variant.compile() if future.exception() else future.result()
+    compiled = _builder(variant, device_index)() if future.exception() else future.result()
     with _loading_lock, checked_cache():
         _ = compiled[1, 1, 1]  # loads it on the current device
     return compiled

@@ -17,7 +17,7 @@ from voxkern.pool.ops import pool
 from voxkern.pool.problem import Window
 from voxkern.resample import average, linear
 from voxkern.runtime import routing, trace
-from voxkern.runtime.backend import Fallback, beside_hopper, current_backend, fall_back
+from voxkern.runtime.backend import Fallback, beside_cuda, current_backend, fall_back
 
 Step = Callable[..., Any]
 
@@ -37,11 +37,11 @@ def labelled(step: Step, layer: str, fused: Sequence[str] = ()) -> Step:
 
 def convolution(request: conv_forward.Request) -> Step:
     requests: dict[tuple[str, bool], conv_forward.Request] = {}
-    chosen_backend = beside_hopper if request.params.transposed else current_backend
 
     def convolve(*operands: Any, passes: tuple[bool, bool] = (False, False)) -> Any:
-        key = backend, needs_gradient = chosen_backend(), routing.needs_gradient(*operands)
+        key = chosen, needs_gradient = current_backend(), routing.needs_gradient(*operands)
         if key not in requests:
+            backend = request.params.backend_in_a_model(chosen)
             algorithm = "direct" if needs_gradient else "any"
             requests[key] = request._replace(
                 backend=backend, needs_gradient=needs_gradient, algorithm=algorithm
@@ -140,6 +140,6 @@ def repeated(tensor: Tensor, factors: Sequence[int]) -> Tensor:
 
 
 def _fallback_for(input: Tensor) -> Fallback | None:
-    backend = beside_hopper()
+    backend = beside_cuda()
     reason = routing.unsupported_on(input.device, backend)
     return fall_back(backend, reason) if reason else None

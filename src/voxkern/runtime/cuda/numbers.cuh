@@ -16,7 +16,7 @@ struct float16 {
     return pair;
   }
   static DEVICE float16 from_float(float value) { return {u16(pack(value, 0))}; }
-  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8X16("f16", d, a, b0, b1); }
+  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8(16, "f16", d, a, b0, b1); }
 };
 
 struct bfloat16 {
@@ -34,7 +34,7 @@ struct bfloat16 {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(by), "r"(0x80008000));
     return pair;
   }
-  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8X16("bf16", d, a, b0, b1); }
+  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8(16, "bf16", d, a, b0, b1); }
 };
 
 struct float32 {
@@ -42,6 +42,7 @@ struct float32 {
 
   DEVICE float to_float() const { return value; }
   static DEVICE float32 from_float(float value) { return {value}; }
+  static DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA_16X8(8, "tf32", d, a, b0, b1); }
 };
 
 template <typename T>

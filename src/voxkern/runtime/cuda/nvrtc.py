@@ -13,9 +13,14 @@ from cuda.bindings import nvrtc
 from voxkern.runtime import cache
 from voxkern.runtime.activation import Activation
 from voxkern.runtime.background import in_background
+from voxkern.runtime.cuda.assemble import assembled
 from voxkern.runtime.specs import GpuSpec
 
 _FLAGS = ("-std=c++17", "--ptxas-options=-v")
+_CUBIN, _PTX = (
+    (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+    (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
+)
 
 Setting = bool | int | float | torch.dtype | Activation | tuple[float, ...]
 
@@ -24,7 +29,8 @@ Setting = bool | int | float | torch.dtype | Activation | tuple[float, ...]
 class Source:
     """One variant of a .cu file, which defines a kernel of the same name.
 
-    It may include any header of this package, and any of the `cuda` package that it lies in.
+    It may include the headers of this package, and of the `cuda` package that it lies in. Of the
+    generations' folders it sees only that of its GPU's backend, so each has its own ring.cuh.
     """
 
     path: Path
@@ -39,11 +45,13 @@ class Source:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return f"-arch={self.gpu.cuda_target}", *_FLAGS
+        target = self.gpu.cuda_target
+        return f"-arch={target.replace('sm', 'compute') if self.gpu.runs_on else target}", *_FLAGS
 
     def files(self) -> dict[str, str]:
-        folders = self.path.parents[1], Path(__file__).parent
-        paths = [self.path, *(path for each in folders for path in sorted(each.rglob("*.cuh")))]
+        kernels, runtime, own = self.path.parents[1], Path(__file__).parent, self.gpu.cuda_backend
+        folders = kernels / "common", kernels / own, runtime, runtime / own
+        paths = [self.path, *(path for each in folders for path in sorted(each.glob("*.cuh")))]
         return {path.name: path.read_text("utf-8") for path in paths} | dict(self.generated)
 
 
@@ -71,8 +79,16 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architectures() -> list[str]:
+    """Those that this NVRTC builds for."""
+    return [f"sm_{number}" for number in checked(nvrtc.nvrtcGetSupportedArchs())]
+
+
 def build(source: Source) -> tuple[bytes, str]:
-    """Return the cubin, and the assembler's report of registers, spills and lost overlap."""
+    """Return the cubin, and the assembler's report of registers, spills and lost overlap.
+
+    For a GPU that another poses as, it returns the PTX.
+    """
     headers = {name.encode(): text.encode() for name, text in source.files().items()}
     name = source.path.name.encode()
     text = headers.pop(name)
@@ -86,8 +102,8 @@ def build(source: Source) -> tuple[bytes, str]:
         checked(nvrtc.nvrtcGetProgramLog(program, log))
         if failed:
             raise RuntimeError(f"NVRTC could not compile {source.path.name}:\n{log.decode()}")
-        binary = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        size_of, read = _PTX if source.gpu.runs_on else _CUBIN
+        checked(read(program, binary := bytearray(checked(size_of(program)))))
         return bytes(binary), log.decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -95,6 +111,8 @@ def build(source: Source) -> tuple[bytes, str]:
 
 def cubin(source: Source) -> bytes:
     key = repr((version(), source.flags, source.files()))
+    if source.gpu.runs_on:
+        return assembled(key, lambda: build(source)[0], source.gpu.runs_on)
     return cache.cached(key, lambda: build(source)[0])
 
 

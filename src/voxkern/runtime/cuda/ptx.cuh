@@ -56,11 +56,24 @@ DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
                ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Where the 16 bytes at `address` go if rows are swizzled as TMA does it. Eight rows then differ in their banks.
+template <int ROW_BYTES>
+DEVICE u32 swizzled(u32 address) {
+  return address ^ (address >> 3 & (ROW_BYTES - 16));
+}
+
 // ---- Tensor cores, by the warp
 
-// d += a b. A lane's pairs lie in row lane / 4 of `a` and `d`, and in that column of `b`.
-#define MMA_16X8X16(type, d, a, b0, b1)                                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                \
+// d += a b. A lane's words lie in row lane / 4 of `a` and `d`, and in that column of `b`.
+#define MMA_16X8(k, type, d, a, b0, b1)                                                            \
+  asm("mma.sync.aligned.m16n8k" #k ".row.col.f32." type "." type ".f32"                            \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))

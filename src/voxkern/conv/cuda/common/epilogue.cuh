@@ -30,7 +30,7 @@ struct Pixels {
 
 // A lane's accumulators come in fragments: two neighbouring channels, in one row and one group of eight.
 // It moves them to and from memory in vectors, as wide as the type and the channel count allow.
-// A kernel that packs its own weight orders the filters so that LANE_RUN neighbours, a whole vector, fall to one lane.
+// A kernel may order the filters so that LANE_RUN neighbours, a whole vector, fall to one lane.
 constexpr int GROUPS = OUT_CHANNELS / 8;
 constexpr bool TRANSPOSED = !RAGGED && sizeof(Element) == 2 && LANE_RUN == 2;
 constexpr int VECTOR_SIZE = RAGGED ? 1 : TRANSPOSED ? 8 : LANE_RUN;

@@ -9,6 +9,7 @@ from voxkern.conv.statistics import stats_scale
 from voxkern.runtime.cuda.launch import fields
 from voxkern.runtime.cuda.nvrtc import Setting
 from voxkern.runtime.divisor import Divisor
+from voxkern.runtime.tensor_meta import VECTOR_BYTES
 
 
 class Shuffle(ctypes.Structure):
@@ -66,6 +67,11 @@ def epilogue_settings(problem: Problem) -> dict[str, Setting]:
         "RAGGED": is_ragged(problem),
         "LANE_RUN": 2,
     }
+
+
+def lane_run(problem: Problem) -> int:
+    """The neighbouring output channels that one lane holds, in a kernel that orders its filters."""
+    return 2 if is_ragged(problem) else VECTOR_BYTES // problem.dtype.itemsize
 
 
 def is_ragged(problem: Problem) -> bool:

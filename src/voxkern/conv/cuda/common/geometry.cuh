@@ -2,6 +2,7 @@
 #pragma once
 #include "activate.cuh"
 #include "numbers.cuh"
+#include "volume.cuh"
 #include "config.cuh"
 
 // One axis of a tile. Its output `o` reads its input `i` under the tap `k` where
@@ -44,13 +45,6 @@ using Width = Axis<WIDTH_AXIS>;
 
 constexpr int PLANE_TAPS = Height::TAPS * Width::TAPS, TAPS = Depth::TAPS * PLANE_TAPS;
 
-DEVICE constexpr int ceil_div(int number, int divisor) { return (number + divisor - 1) / divisor; }
-DEVICE bool is_below(int index, int size) { return u32(index) < u32(size); }
-
-struct Position {
-  int column, row, plane, image;
-};
-
 // Blocks that run together take neighbouring tiles, so L2 holds the halos that they share.
 struct Tiles {
   Divisor across, down, deep;
@@ -60,20 +54,6 @@ struct Tiles {
   DEVICE Position at(int index) const {
     const int column = across.split(index), row = down.split(index), plane = deep.split(index);
     return {column, row, plane, index};
-  }
-};
-
-// A tensor with any strides.
-template <typename T>
-struct Volume {
-  T* data;
-  i64 image_elements;
-  int channel_step, plane_step, row_step, column_step;  // in bytes
-  int images, channels, depth, height, width;
-
-  DEVICE T* pixel(Position at) const {
-    T* const image = data + at.image * image_elements;
-    return moved(moved(moved(image, at.plane, plane_step), at.row, row_step), at.column, column_step);
   }
 };
 

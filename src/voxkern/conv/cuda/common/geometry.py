@@ -95,7 +95,7 @@ def tiles_argument(counts: Sequence[int], splits: int, params: ConvParams) -> _T
     return _Tiles(*map(Divisor.of, counts[:0:-1]), math.prod(counts), splits, *before[::-1], 0)
 
 
-class _Volume(ctypes.Structure):
+class Volume(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("image_elements", c_int64),
@@ -104,9 +104,9 @@ class _Volume(ctypes.Structure):
     )
 
 
-def volume_argument(layout: TensorMeta, address: int) -> _Volume:
+def volume_argument(layout: TensorMeta, address: int) -> Volume:
     steps = [step * layout.dtype.itemsize for step in layout.strides[1:]]
-    return _Volume(address, layout.strides[0], *steps, *layout.shape)
+    return Volume(address, layout.strides[0], *steps, *layout.shape)
 
 
 def unsupported_strides(volumes: Sequence[TensorMeta]) -> str | None:

@@ -99,7 +99,7 @@ def choose_tile(problem: Problem, gpu: GpuSpec) -> HeadTile:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: HeadTile | None = None) -> LaunchPlan:
     tile = tile or choose_tile(problem, gpu)
-    operands = KernelOperands("hopper", problem, repacks_weight=False)
+    operands = KernelOperands(gpu.cuda_backend, problem, repacks_weight=False)
     volume, output, depth = operands.problem, problem.output(), tile.axes[0]
 
     images, _, *size = output.as_volume().shape

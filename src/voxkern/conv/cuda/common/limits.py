@@ -2,6 +2,7 @@
 
 import math
 
+from voxkern.conv.operands import MAX_GAP_BYTES_BESIDE_SPLITS, gap_bytes
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.tensor_meta import ceil_div
@@ -32,6 +33,18 @@ def unsupported_size(problem: Problem | WgradProblem) -> str | None:
     if max(counts) > MAX_COUNT:
         return f"counts pixels, weights and strides in 32 bits, and {max(counts):,} is too many"
     return None
+
+
+def unsupported_halo_wgrad(problem: WgradProblem) -> str | None:
+    (_, in_channels, *size), params = problem.weight.as_volume().shape, problem.params
+    if size not in ([1, 3, 3], [3, 3, 3]) or max(params.dilation) > 1 or problem.dtype.itemsize > 2:
+        return "takes only undilated 3x3 filters, in the 16 bits that it can transpose"
+    gaps = sum(gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
+    if gaps > MAX_GAP_BYTES_BESIDE_SPLITS or (params.groups > 1 and in_channels % 8):
+        return "takes this layer only with channels in multiples of 8"
+    if min(problem.read_size) <= 0:
+        return "takes no layer that reads only its padding"
+    return unsupported_size(problem)
 
 
 def unsupported_type(problem: Problem) -> str | None:

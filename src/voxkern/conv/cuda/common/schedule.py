@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
-from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
+from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, PatchTile
 from voxkern.conv.problem import Problem
 from voxkern.conv.statistics import Partials
 from voxkern.runtime.tensor_meta import ceil_div
@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 class Schedule(NamedTuple):
     cycles: float  # by the kernel's cost model
-    tile: WgmmaTile
+    tile: PatchTile
     segment_planes: int
     full_groups: int
     work_tiles: int
@@ -55,7 +55,7 @@ class Schedule(NamedTuple):
 
 
 def tile_schedules(
-    work: Work, tile: WgmmaTile, sms: int, pass_cycles: Callable[[int], float]
+    work: Work, tile: PatchTile, sms: int, pass_cycles: Callable[[int], float]
 ) -> Iterator[Schedule]:
     """Yield a tile's schedules. `pass_cycles` times one output plane, by patches per consumer."""
     depth, group_size = work.out_size[0], CONSUMERS * tile.patches

@@ -76,7 +76,7 @@ def tiles(problem: Problem, gpu: GpuSpec) -> Iterator[StemTile]:
 
 def launches(problem: Problem, gpu: GpuSpec, tile: StemTile | None = None) -> LaunchPlan:
     tile = tile or next(tiles(problem, gpu))
-    operands = KernelOperands("hopper", problem, repacks_weight=False, reads_any_input=True)
+    operands = KernelOperands(gpu.cuda_backend, problem, repacks_weight=False, reads_any_input=True)
     volume, output = operands.problem, operands.channels_last_output
     counts = thin_halo.tile_counts(output.as_volume().shape, tile.axes)
     parts = ceil_div(output.shape[1], 32 * tile.channel_blocks)

@@ -11,7 +11,7 @@ PATCH = 8  # pixels along a patch's side
 _WEIGHT_STAGE_LIMIT = 28 * 1024  # larger stages leave too few of them to hide L2's latency
 
 
-class WgmmaTile(NamedTuple):
+class PatchTile(NamedTuple):
     out_channels: int
     patches: int  # per consumer
     pixel_bytes: int  # of input channels, per stage

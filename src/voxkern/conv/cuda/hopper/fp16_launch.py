@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from voxkern.conv.cuda.common.epilogue import Addresses, is_ragged
+from voxkern.conv.cuda.common.epilogue import Addresses, lane_run
 from voxkern.conv.cuda.common.schedule import Schedule
-from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.common.tile import PatchTile
 from voxkern.conv.cuda.hopper.halo_launch import HaloArguments, halo_arguments, shared_bytes
 from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, forward_source
 from voxkern.conv.problem import Problem
@@ -20,7 +20,7 @@ from voxkern.runtime.cuda.launch import CudaLaunch, fields
 from voxkern.runtime.cuda.nvrtc import Setting, Source
 from voxkern.runtime.launch_plan import Buffer, LaunchPlan
 from voxkern.runtime.specs import KIB, SM90, GpuSpec
-from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import constants
 
 _WEIGHT_RING_BYTES = 90 * KIB  # less makes the consumers wait for L2
@@ -35,11 +35,11 @@ class Fp16Tile(NamedTuple):
         return f"F({self.planes},3) " * (self.planes > 1) + str(self.halo)
 
     @property
-    def halo(self) -> WgmmaTile:
+    def halo(self) -> PatchTile:
         """A stage of weights is a row of three taps."""
         pixel_bytes = 2 * STEP_CHANNELS.value
         stage_bytes = 3 * self.out_channels * pixel_bytes
-        return WgmmaTile(self.out_channels, self.patches, pixel_bytes, stage_limit=stage_bytes)
+        return PatchTile(self.out_channels, self.patches, pixel_bytes, stage_limit=stage_bytes)
 
     @property
     def edge_loads(self) -> int:
@@ -99,7 +99,7 @@ def add_launches(
         INNER=tile.planes * (tile.planes > 1),
         FACTORS=matrices(tile.planes).weight if tile.planes > 1 else None,
         TILE_FILTERS=tile.out_channels,
-        LANE_RUN=_lane_run(volume),
+        LANE_RUN=lane_run(volume),
         VECTORS=256,
     )
     written, read = (points, restoring, scale, failed), (weight, bias, probes)
@@ -115,11 +115,6 @@ def add_launches(
     plan.add(launch, output, input, points, None, *fused, None, partials, restoring, scale, failed)
 
 
-def _lane_run(problem: Problem) -> int:
-    """The neighbouring output channels that one lane holds: see epilogue.cuh."""
-    return 2 if is_ragged(problem) else VECTOR_BYTES // problem.dtype.itemsize
-
-
 def tile_source(tile: Fp16Tile, problem: Problem) -> Source:
     mix, inner, edge = matrices(tile.planes)[:3] if tile.planes > 1 else ((0.0,),) * 3
     planes = [plane for plane, factor in enumerate(edge) if factor] or [0, 0]
@@ -131,7 +126,7 @@ def tile_source(tile: Fp16Tile, problem: Problem) -> Source:
         "EDGE_PLANES": tuple(planes),
         "EDGE_FACTORS": tuple(edge[plane] for plane in planes),
         "LEAST_OUTPUT": LEAST_OUTPUT,
-        "LANE_RUN": _lane_run(problem),
+        "LANE_RUN": lane_run(problem),
     }
     without_bias = problem._replace(bias=None)  # it comes with each filter's factor
     return forward_source(

@@ -42,5 +42,5 @@ extern "C" __global__ __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1) void hal
         else if constexpr (FIXES_HALOS)
           HaloFixup{warp - 1, schedule, params, rings.halos}.run();
       },
-      [&](int rank) { Consumer{rank, schedule, params, epilogue, rings.halos, rings.weights, has_scales}.run(); });
+      [&](int rank) { Consumer{{rank, schedule, epilogue, has_scales}, params, rings.halos, rings.weights}.run(); });
 }

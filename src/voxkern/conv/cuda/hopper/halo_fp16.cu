@@ -33,5 +33,5 @@ extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__((CONSUME
         else
           Transformer{{warp - 1, schedule, params, rings.halos}, *guard.input_scale}.run();
       },
-      [&](int rank) { SweepConsumer{{rank, schedule, params, epilogue, rings.halos, rings.weights}, guard}.run(); });
+      [&](int rank) { SweepConsumer{{{rank, schedule, epilogue}, params, rings.halos, rings.weights}, guard}.run(); });
 }

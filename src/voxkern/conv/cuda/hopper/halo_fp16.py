@@ -5,6 +5,7 @@ import functools
 import torch
 
 from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common.halo import fitting_tiles
 from voxkern.conv.cuda.common.schedule import Schedule, Work
 from voxkern.conv.cuda.common.tile import CONSUMERS
 from voxkern.conv.cuda.hopper import halo_conv
@@ -47,7 +48,7 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
 
 def tiles(problem: Problem) -> list[Fp16Tile]:
     narrows, weight = problem.dtype == torch.float32, problem.weight.as_volume()
-    fitting = halo_conv.tiles(problem, [tile.halo for tile in TILES])
+    fitting = fitting_tiles(problem, [tile.halo for tile in TILES])
     return [
         tile
         for tile in TILES

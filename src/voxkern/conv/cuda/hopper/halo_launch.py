@@ -1,39 +1,25 @@
 """The halo kernel's rings, arguments and tensor maps. halo_fp16.cu shares most of them."""
 
 import ctypes
-from ctypes import c_int, c_void_p
+from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from voxkern.conv.cuda.common.epilogue import Addresses, Shuffle, is_ragged
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES
+from voxkern.conv.cuda.common.epilogue import Addresses, is_ragged
+from voxkern.conv.cuda.common.halo import epilogue_fields, params_argument, schedule_argument
 from voxkern.conv.cuda.common.schedule import Schedule, Work
-from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, THREADS, forward_source
+from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, PatchTile
+from voxkern.conv.cuda.hopper.launch import THREADS, forward_source
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
-from voxkern.runtime.cuda.launch import CudaLaunch, fields
+from voxkern.runtime.cuda.launch import CudaLaunch
 from voxkern.runtime.cuda.nvrtc import Source
-from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.specs import SM90
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
 _MAX_HALO_STAGES = 6
 _FLAG_BYTES = 8  # after the rings: whether folded filters were scaled
-
-
-class _Schedule(ctypes.Structure):
-    _fields_ = (
-        *fields(Divisor, "channel_tiles segments patches_across patches_down"),
-        *fields(c_int, "work_tiles tile_columns out_depth segment_planes full_groups"),
-    )
-
-
-class _ConvParams(ctypes.Structure):
-    _fields_ = (
-        *fields(c_int, "in_depth in_height in_width in_channels earlier_size filter_depth"),
-        *fields(c_int, "pad_depth pad_height pad_width folded_depth replicate_depth"),
-        ("group_outputs", Divisor),
-    )
 
 
 @dataclass(frozen=True)
@@ -44,8 +30,8 @@ class HaloArguments:
     earlier_map: TensorMap | None
     residual_map: TensorMap | None  # only to prefetch by
     epilogue: tuple[Any, ...]  # its fields after the addresses
-    schedule: _Schedule
-    params: _ConvParams
+    schedule: ctypes.Structure
+    params: ctypes.Structure
 
     def __call__(self, at: Addresses) -> tuple[Any, ...]:
         input = self.input_map.at(at.input)
@@ -75,53 +61,25 @@ def halo_launch(problem: Problem, weight: TensorMeta, schedule: Schedule, sms: i
 
 
 def halo_arguments(problem: Problem, schedule: Schedule) -> HaloArguments:
-    tile, params, residual = schedule.tile, problem.params, problem.residual
-    work = Work.of(problem)
-    depth, height, width = work.out_size
-    scheduler = _Schedule(
-        channel_tiles=Divisor.of(ceil_div(work.out_channels, tile.out_channels)),
-        segments=Divisor.of(ceil_div(depth, schedule.segment_planes)),
-        patches_across=Divisor.of(ceil_div(width, PATCH)),
-        patches_down=Divisor.of(ceil_div(height, PATCH)),
-        work_tiles=schedule.work_tiles,
-        tile_columns=work.tile_columns,
-        out_depth=depth,
-        segment_planes=schedule.segment_planes,
-        full_groups=schedule.full_groups,
-    )
-    params_struct = _ConvParams(
-        *problem.joined_shape[2:],
-        problem.weight.shape[1],
-        problem.earlier_size,
-        work.filter_depth,
-        *params.before,
-        folded_depth=params.upsample[0] - 1,
-        replicate_depth=params.replicate[0],
-        group_outputs=Divisor.of(work.out_channels // params.groups),
-    )
+    tile, residual, is_folded = schedule.tile, problem.residual, Work.of(problem).phases > 1
     # A folded or shuffled patch's pixels are no box, and TMA cannot address ragged ones.
-    prefetches = bool(residual) and work.phases == 1 and not (problem.shuffle or is_ragged(problem))
-    planes, rows, columns = problem.shuffle or (1, 1, 1)
-    channels = problem.shuffled_output().shape[1]
-    row_stride = rows * width * columns * channels
-    shuffle = Shuffle(*map(Divisor.of, (channels, columns, rows)), planes, row_stride)
-    scalars = problem.activation.slope, *(problem.rms_norm or (0.0, 0.0)), prefetches
+    prefetches = bool(residual) and not (is_folded or problem.shuffle or is_ragged(problem))
     patch_box = tile.out_channels, PATCH, PATCH, 1
     return HaloArguments(
         _halo_map(problem.input, tile),
         _halo_map(problem.earlier, tile) if problem.earlier else None,
         volume_map(residual, patch_box, swizzled=False) if residual and prefetches else None,
-        (*problem.output().shape[1:], *scalars, shuffle),
-        scheduler,
-        params_struct,
+        epilogue_fields(problem, prefetches),
+        schedule_argument(problem, schedule),
+        params_argument(problem),
     )
 
 
-def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
+def tile_source(tile: PatchTile, problem: Problem) -> Source:
     return forward_source("halo_conv", tile, problem, _stages(tile))
 
 
-def _stages(tile: WgmmaTile) -> tuple[int, int]:
+def _stages(tile: PatchTile) -> tuple[int, int]:
     """The stages of the halo and weight rings. One warp fills both, so the shorter lead counts."""
     halos = weights = 2
     while halos < _MAX_HALO_STAGES:
@@ -135,17 +93,17 @@ def _stages(tile: WgmmaTile) -> tuple[int, int]:
     return halos, weights
 
 
-def shared_bytes(tile: WgmmaTile, halos: int, weights: int) -> int:
+def shared_bytes(tile: PatchTile, halos: int, weights: int) -> int:
     halo_stage = CONSUMERS * tile.patches * tile.halo_stride + BARRIER_BYTES
     weight_stage = tile.stage_taps * tile.tap_bytes + BARRIER_BYTES
     return halos * halo_stage + weights * weight_stage + _FLAG_BYTES
 
 
-def _halo_map(input: TensorMeta, tile: WgmmaTile) -> TensorMap:
+def _halo_map(input: TensorMeta, tile: PatchTile) -> TensorMap:
     return volume_map(input, (tile.pixel_bytes // input.dtype.itemsize, tile.halo, tile.halo, 1))
 
 
-def _weight_map(weight: TensorMeta, work: Work, tile: WgmmaTile) -> TensorMap:
+def _weight_map(weight: TensorMeta, work: Work, tile: PatchTile) -> TensorMap:
     """Map a channels-last weight, with whole vectors per tap, and folded filters back to back."""
     rows, in_channels = weight.shape[:2]
     tap = ceil_div(in_channels, weight.vector) * weight.vector

@@ -5,14 +5,10 @@ import math
 from ctypes import c_int
 
 from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
-from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
-from voxkern.conv.cuda.hopper.launch import (
-    BARRIER_BYTES,
-    ForwardArguments,
-    forward_source,
-    wgmma_cycles,
-)
+from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, PatchTile
+from voxkern.conv.cuda.hopper.launch import ForwardArguments, forward_source, wgmma_cycles
 from voxkern.conv.cuda.hopper.phases import axes_of
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.problem import Problem
@@ -36,7 +32,7 @@ class _Patches(ctypes.Structure):
     )
 
 
-def tiles(problem: Problem) -> list[WgmmaTile]:
+def tiles(problem: Problem) -> list[PatchTile]:
     """The tiles that support the problem, the best first."""
     params, (out_channels, in_channels, *size) = problem.params.as_volume(), problem.weight.shape
     plain = max(params.groups, *params.dilation) == 1 and not unsupported_type(problem)
@@ -45,7 +41,7 @@ def tiles(problem: Problem) -> list[WgmmaTile]:
     if not (plain and fits and blocks) or out_channels % 8 or in_channels % 8:
         return []
     is_narrow = out_channels <= 16 or math.prod(size) > 27  # more taps would make ptxas spill
-    offered = (WgmmaTile(n, 4, blocks[0], side=2) for n in (32, 16)[is_narrow:])
+    offered = (PatchTile(n, 4, blocks[0], side=2) for n in (32, 16)[is_narrow:])
     return [tile for tile in offered if _shared_bytes(problem, tile) <= SM90.shared_bytes]
 
 
@@ -67,7 +63,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     return Cost("halo_transposed", waves * _WARPGROUPS * patch)
 
 
-def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> LaunchPlan:
+def launches(problem: Problem, gpu: GpuSpec, tile: PatchTile | None = None) -> LaunchPlan:
     tile = tile or tiles(problem)[0]
     operands = KernelOperands("hopper", problem)
     volume, (out_channels, in_channels, *size) = operands.problem, problem.weight.shape
@@ -97,20 +93,20 @@ def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> L
     return operands.finish(f"halo_transposed {tile.out_channels}x{tile.pixel_bytes}B", launch)
 
 
-def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
+def tile_source(tile: PatchTile, problem: Problem) -> Source:
     depth, height, width = ((axis.stride, axis.taps, axis.lag) for axis in axes_of(problem))
     axes = {"DEPTH_AXIS": depth, "HEIGHT_AXIS": height, "WIDTH_AXIS": width}
     problem = problem._replace(grouping=None)
     return forward_source("halo_transposed", tile, problem, (2, 2), WARPGROUPS=_WARPGROUPS, **axes)
 
 
-def _halo_box(problem: Problem, tile: WgmmaTile) -> tuple[int, ...]:
+def _halo_box(problem: Problem, tile: PatchTile) -> tuple[int, ...]:
     deep, down, across = axes_of(problem)
     channels = tile.pixel_bytes // problem.dtype.itemsize
     return channels, PATCH + across.reach, PATCH + down.reach, 1 + deep.reach
 
 
-def _shared_bytes(problem: Problem, tile: WgmmaTile) -> int:
+def _shared_bytes(problem: Problem, tile: PatchTile) -> int:
     halo = ceil_div(math.prod(_halo_box(problem, tile)) * problem.dtype.itemsize, 128) * 128
     weights = math.prod(problem.weight.shape[2:]) * tile.tap_bytes
     return weights + BARRIER_BYTES + _WARPGROUPS * (halo + BARRIER_BYTES)

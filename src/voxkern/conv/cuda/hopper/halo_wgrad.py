@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from voxkern.conv.cost import Cost
-from voxkern.conv.cuda.common.limits import unsupported_size
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, WgradArguments, source, wgmma_cycles
-from voxkern.conv.operands import MAX_GAP_BYTES_BESIDE_SPLITS, gap_bytes, in_channel_vectors
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, WgradArguments
+from voxkern.conv.cuda.common.limits import unsupported_halo_wgrad
+from voxkern.conv.cuda.hopper.launch import source, wgmma_cycles
+from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.problem import WgradProblem
 from voxkern.conv.split_k import SplitK, finish_wgrad, split_counts
 from voxkern.runtime.cuda.hopper.tensor_map import volume_map
@@ -96,15 +97,9 @@ class _Chunks(ctypes.Structure):
 
 
 def unsupported(problem: WgradProblem, gpu: GpuSpec) -> str | None:
-    (_, in_channels, *size), params = problem.weight.as_volume().shape, problem.params
-    if size not in ([1, 3, 3], [3, 3, 3]) or max(params.dilation) > 1 or problem.dtype.itemsize > 2:
-        return "takes only undilated 3x3 filters, in the 16 bits that wgmma can transpose"
-    gaps = sum(gap_bytes(operand.shape, operand.dtype) for operand in problem[:2])
-    if gaps > MAX_GAP_BYTES_BESIDE_SPLITS or (params.groups > 1 and in_channels % 8):
-        return "takes this layer only with channels in multiples of 8"
-    if not tiles(problem) or min(_read_size(problem.as_volume())) <= 0:
-        return "has no tile for these strides, groups or padding"
-    return unsupported_size(problem)
+    if reason := unsupported_halo_wgrad(problem):
+        return reason
+    return None if tiles(problem) else "has no tile for these strides or groups"
 
 
 def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
@@ -151,10 +146,10 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = N
         Divisor.of(out_channels // volume.params.groups),
         *(volume.params.stride[0], ceil_div(volume.params.before[2] - 2, tile.stride)),
     )
-    read = input.layout._replace(shape=(*input.layout.shape[:2], *_read_size(volume)))
+    read = input.layout._replace(shape=(*input.layout.shape[:2], *volume.read_size))
     maps = (
-        volume_map(read, tile.input_box, column_step=tile.stride),
-        volume_map(gradient.layout, tile.gradient_box),
+        volume_map(read, tile.input_box, column_step=tile.stride).at,
+        volume_map(gradient.layout, tile.gradient_box).at,
     )
     launch = CudaLaunch(
         tile_source(tile, volume.gradient.dtype),
@@ -177,17 +172,10 @@ def _weight_tiles(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
     return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
 
 
-def _read_size(volume: WgradProblem) -> list[int]:
-    """The input's extent that the layer reads. A NaN beyond it must not be multiplied by zero."""
-    sizes = (layout.shape[2:] for layout in volume[:3])
-    axes = zip(*sizes, volume.params.stride, volume.params.before, strict=True)
-    return [min(size, (out - 1) * stride + taps - pad) for size, out, taps, stride, pad in axes]
-
-
 def _chunks(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
     """How many chunks there are across, down, deep, and along the batch."""
     images, _, depth, height, _ = volume.gradient.shape
-    across = ceil_div(_read_size(volume)[2], _CHUNK_COLUMNS * tile.stride)
+    across = ceil_div(volume.read_size[2], _CHUNK_COLUMNS * tile.stride)
     return across, ceil_div(height, tile.chunk_rows), ceil_div(depth, tile.chunk_planes), images
 
 

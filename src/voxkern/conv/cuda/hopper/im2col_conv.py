@@ -7,11 +7,11 @@ from ctypes import c_int
 from typing import NamedTuple, Self
 
 from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
-from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, WgmmaTile
+from voxkern.conv.cuda.common.tile import CONSUMERS, PATCH, PatchTile
 from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
 from voxkern.conv.cuda.hopper.launch import (
-    BARRIER_BYTES,
     CLUSTER,
     THREADS,
     ForwardArguments,
@@ -34,7 +34,7 @@ from voxkern.runtime.tensor_meta import ceil_div
 _NARROW = (32, 2, 64), (64, 1, 128), (64, 2, 64), (64, 2, 128), (96, 2, 64), (96, 2, 128)
 _MEDIUM = (128, 1, 128), (128, 2, 64), (128, 2, 128), (128, 3, 128)
 _WIDE = (160, 1, 128), (160, 2, 128), (192, 1, 128), (192, 2, 128), (256, 1, 128)
-TILES = tuple(WgmmaTile(*sizes, side=1) for sizes in _NARROW + _MEDIUM + _WIDE)
+TILES = tuple(PatchTile(*sizes, side=1) for sizes in _NARROW + _MEDIUM + _WIDE)
 _MAX_SPLITS = 9
 
 
@@ -50,13 +50,13 @@ class Im2colWork(NamedTuple):
         pixels = problem.output().numel // out_channels
         return cls(pixels, out_channels, in_channels * problem.dtype.itemsize, math.prod(size))
 
-    def tile_pairs(self, tile: WgmmaTile) -> int:
+    def tile_pairs(self, tile: PatchTile) -> int:
         return ceil_div(self.pixels, CLUSTER * tile_pixels(tile)) * self.channel_tiles(tile)
 
-    def channel_tiles(self, tile: WgmmaTile) -> int:
+    def channel_tiles(self, tile: PatchTile) -> int:
         return ceil_div(self.out_channels, tile_channels(tile))
 
-    def channel_blocks(self, tile: WgmmaTile) -> int:
+    def channel_blocks(self, tile: PatchTile) -> int:
         return ceil_div(self.pixel_bytes, tile.pixel_bytes)
 
 
@@ -80,7 +80,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
 
 
 @functools.lru_cache(maxsize=1)  # `cost` and `launches` both ask
-def schedule(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None) -> SplitK[WgmmaTile]:
+def schedule(problem: Problem, gpu: GpuSpec, tile: PatchTile | None) -> SplitK[PatchTile]:
     """The fastest tile (unless one is given) and number of splits. Split-K divides the taps."""
     work = Im2colWork.of(problem)
     plain = not (problem.residual or problem.gain) and problem.activation == IDENTITY
@@ -94,7 +94,7 @@ def schedule(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None) -> SplitK[W
 
 
 def launches(
-    problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None, splits: int = 0
+    problem: Problem, gpu: GpuSpec, tile: PatchTile | None = None, splits: int = 0
 ) -> LaunchPlan:
     best = schedule(problem, gpu, tile)
     tile, splits = best.tile, splits or best.splits
@@ -111,7 +111,7 @@ def launches(
 
 def launch_of(
     code: Source,
-    tile: WgmmaTile,
+    tile: PatchTile,
     volume: Problem,
     gather: Im2col,
     work: ctypes.Structure,
@@ -132,15 +132,15 @@ def launch_of(
     return CudaLaunch(code, CLUSTER * clusters, THREADS, shared_bytes, arguments)
 
 
-def tile_source(tile: WgmmaTile, problem: Problem, kernel: str = "im2col_conv") -> Source:
+def tile_source(tile: PatchTile, problem: Problem, kernel: str = "im2col_conv") -> Source:
     return forward_source(kernel, tile, problem._replace(grouping=None), (_stages(tile),) * 2)
 
 
-def tile_name(tile: WgmmaTile) -> str:
+def tile_name(tile: PatchTile) -> str:
     return f"{tile_pixels(tile)}x{tile_channels(tile)}x{tile.pixel_bytes}B"
 
 
-def tap_cycles(loop: MainLoop, work: Im2colWork, tile: WgmmaTile, busy: float) -> float:
+def tap_cycles(loop: MainLoop, work: Im2colWork, tile: PatchTile, busy: float) -> float:
     """Each step of the main loop takes as long as its slowest unit.
 
     `busy` is the share of the GPU that competes for L2.
@@ -154,12 +154,12 @@ def tap_cycles(loop: MainLoop, work: Im2colWork, tile: WgmmaTile, busy: float) -
     return blocks * max(multiplying, tma, l2)
 
 
-def epilogue_cycles(loop: MainLoop, tile: WgmmaTile, is_split: bool = False) -> float:
+def epilogue_cycles(loop: MainLoop, tile: PatchTile, is_split: bool = False) -> float:
     store = loop.split_store if is_split else loop.store
     return store * tile.patches * tile.out_channels + loop.epilogue
 
 
-def _cycles(gpu: GpuSpec, work: Im2colWork, tile: WgmmaTile, splits: int) -> float:
+def _cycles(gpu: GpuSpec, work: Im2colWork, tile: PatchTile, splits: int) -> float:
     loop, clusters = gpu.loops["im2col_conv"], gpu.sms // CLUSTER
     work_tiles = work.tile_pairs(tile) * splits
     multiplying = ceil_div(work.taps, splits) * tap_cycles(loop, work, tile, work_tiles / clusters)
@@ -173,21 +173,21 @@ def _gather(problem: Problem) -> Im2col:
     return Im2col(volume.params, volume.weight.shape, volume.output().shape)
 
 
-def tile_pixels(tile: WgmmaTile) -> int:
+def tile_pixels(tile: PatchTile) -> int:
     return CONSUMERS // _channel_shares(tile) * tile.patches * PATCH**2
 
 
-def tile_channels(tile: WgmmaTile) -> int:
+def tile_channels(tile: PatchTile) -> int:
     return _channel_shares(tile) * tile.out_channels
 
 
-def _channel_shares(tile: WgmmaTile) -> int:
+def _channel_shares(tile: PatchTile) -> int:
     return CONSUMERS if tile.patches == 3 else 1
 
 
-def _stage_bytes(tile: WgmmaTile) -> int:
+def _stage_bytes(tile: PatchTile) -> int:
     return (tile_pixels(tile) + tile_channels(tile)) * tile.pixel_bytes + BARRIER_BYTES
 
 
-def _stages(tile: WgmmaTile) -> int:
+def _stages(tile: PatchTile) -> int:
     return SM90.shared_bytes // _stage_bytes(tile)

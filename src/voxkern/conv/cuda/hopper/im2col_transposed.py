@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common.limits import unsupported_size, unsupported_type
-from voxkern.conv.cuda.common.tile import WgmmaTile
+from voxkern.conv.cuda.common.tile import PatchTile
 from voxkern.conv.cuda.hopper import im2col_conv
 from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
 from voxkern.conv.cuda.hopper.im2col_conv import Im2colWork
@@ -28,12 +28,12 @@ from voxkern.runtime.tensor_meta import ceil_div
 # (output channels, patches, bytes of input channels per stage)
 _NARROW = (16, 2, 64), (32, 2, 64), (32, 2, 128), (64, 1, 128), (64, 2, 128)
 _WIDE = (96, 2, 128), (128, 1, 128), (128, 2, 128)
-TILES = tuple(WgmmaTile(*sizes, side=1) for sizes in _NARROW + _WIDE)
+TILES = tuple(PatchTile(*sizes, side=1) for sizes in _NARROW + _WIDE)
 
 
 class PhasedSchedule(NamedTuple):
     cycles: float  # by the kernel's model
-    tile: WgmmaTile
+    tile: PatchTile
     clusters: int
 
 
@@ -65,12 +65,12 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     return Cost("im2col_transposed", best_schedule(problem, gpu, TILES).cycles)
 
 
-def best_schedule(problem: Problem, gpu: GpuSpec, tiles: Sequence[WgmmaTile]) -> PhasedSchedule:
+def best_schedule(problem: Problem, gpu: GpuSpec, tiles: Sequence[PatchTile]) -> PhasedSchedule:
     work, strides, loop = _work(problem), problem.params.in_dilation, gpu.loops["im2col_conv"]
     phases = math.prod(strides)
     max_taps = math.prod(map(ceil_div, problem.weight.shape[2:], strides))
 
-    def schedule(tile: WgmmaTile) -> PhasedSchedule:
+    def schedule(tile: PatchTile) -> PhasedSchedule:
         work_tiles, clusters = work.tile_pairs(tile) * phases, gpu.sms // CLUSTER
         while work_tiles > clusters and math.gcd(clusters, phases) > 1:
             clusters -= 1  # so that each cluster gets every phase, and all take equally long
@@ -83,7 +83,7 @@ def best_schedule(problem: Problem, gpu: GpuSpec, tiles: Sequence[WgmmaTile]) ->
     return min(map(schedule, tiles))
 
 
-def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> LaunchPlan:
+def launches(problem: Problem, gpu: GpuSpec, tile: PatchTile | None = None) -> LaunchPlan:
     _, tile, clusters = best_schedule(problem, gpu, [tile] if tile else TILES)
     operands, work, gather = KernelOperands("hopper", problem), _work(problem), _gather(problem)
     axes = (_PhasedAxis(Divisor.of(a.stride), a.taps, a.lag, a.size) for a in axes_of(problem))
@@ -95,7 +95,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: WgmmaTile | None = None) -> L
     return operands.finish(f"im2col_transposed {im2col_conv.tile_name(tile)}", launch)
 
 
-def tile_source(tile: WgmmaTile, problem: Problem) -> Source:
+def tile_source(tile: PatchTile, problem: Problem) -> Source:
     return im2col_conv.tile_source(tile, problem, "im2col_transposed")
 
 

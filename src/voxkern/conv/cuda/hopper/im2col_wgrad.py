@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from voxkern.conv.cost import Cost
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, WgradArguments
 from voxkern.conv.cuda.common.limits import unsupported_size
 from voxkern.conv.cuda.common.tile import CONSUMERS
 from voxkern.conv.cuda.hopper.gather import Im2col, Im2colArgument
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, CLUSTER, THREADS, WgradArguments, source
+from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, source
 from voxkern.conv.operands import channels_last_copy, in_channel_vectors
 from voxkern.conv.problem import WgradProblem, is_ready
 from voxkern.conv.split_k import SplitK, finish_wgrad, split_counts
@@ -112,7 +113,7 @@ def launches(
         blocks=_blocks(problem, tile) * splits,
         threads=THREADS,
         shared_bytes=tile.stages * tile.stage_bytes,
-        arguments=WgradArguments(input_map, gradient_map, (work,)),
+        arguments=WgradArguments(input_map.at, gradient_map.at, (work,)),
     )
     return finish_wgrad(plan, problem, f"im2col_wgrad {tile}", splits, launch, input, gradient)
 

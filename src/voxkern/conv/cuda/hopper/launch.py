@@ -1,7 +1,6 @@
 """The sources and the arguments that the wgmma kernels share."""
 
 import ctypes
-from ctypes import c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings
-from voxkern.conv.cuda.common.tile import CONSUMERS, WgmmaTile
+from voxkern.conv.cuda.common.tile import CONSUMERS, PatchTile
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
 from voxkern.runtime.cuda.hopper.wgmma import wgmma_header
@@ -17,7 +16,6 @@ from voxkern.runtime.cuda.nvrtc import Setting, Source
 from voxkern.runtime.specs import SM90
 
 THREADS = (CONSUMERS + 1) * 128
-BARRIER_BYTES = 24  # for each stage of a ring
 CLUSTER = 2  # blocks that share an operand, in the kernels that have clusters
 
 
@@ -43,19 +41,6 @@ class ForwardArguments:
         return *maps, at.epilogue(*self.epilogue), self.work
 
 
-@dataclass(frozen=True)
-class WgradArguments:
-    """The arguments of a wgrad kernel that has two tensor maps, and writes split-K sums."""
-
-    input_map: TensorMap
-    gradient_map: TensorMap
-    work: tuple[ctypes.Structure | ctypes.c_int, ...]
-
-    def __call__(self, splits: int, input: int, gradient: int) -> tuple[Any, ...]:
-        maps = self.input_map.at(input), self.gradient_map.at(gradient)
-        return *maps, c_void_p(splits), *self.work
-
-
 def source(kernel: str, wgmma: str = "", /, **settings: Setting) -> Source:
     """A variant of a .cu file in this folder. `wgmma` is its wgmma.cuh, if it includes one."""
     return Source.of(Path(__file__).with_name(f"{kernel}.cu"), SM90, wgmma, **settings)
@@ -63,7 +48,7 @@ def source(kernel: str, wgmma: str = "", /, **settings: Setting) -> Source:
 
 def forward_source(
     kernel: str,
-    tile: WgmmaTile,
+    tile: PatchTile,
     problem: Problem,
     stages: tuple[int, int],
     operands: torch.dtype | None = None,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from voxkern.conv.cost import Cost
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, CLUSTER, THREADS, source
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES
+from voxkern.conv.cuda.hopper.launch import CLUSTER, THREADS, source
 from voxkern.conv.problem import Problem
 from voxkern.conv.winograd import plan
 from voxkern.conv.winograd.guard import PRODUCT_SCALE

@@ -28,12 +28,6 @@ DEVICE void split_warps(Produce produce, Consume consume) {
 
 // ---- Barriers in shared memory
 
-DEVICE void barrier_init(u32 barrier, u32 arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
-}
-DEVICE void barrier_arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
 DEVICE void barrier_arrive_in_block(u32 barrier, u32 block_of_cluster) {
   asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
                ::"r"(barrier), "r"(block_of_cluster) : "memory");
@@ -119,12 +113,6 @@ DEVICE void tma_store_wait() {
 DEVICE void store_matrices(u32 row, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-}
-
-// Where TMA puts the 16 bytes that would lie at `address` if its rows were not swizzled.
-template <int ROW_BYTES>
-DEVICE u32 swizzled(u32 address) {
-  return address ^ (address >> 3 & (ROW_BYTES - 16));
 }
 
 // ---- Tensor cores, by the warpgroup

@@ -4,21 +4,22 @@ import ctypes
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry, thin_halo
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, BoxSource, box_source
 from voxkern.conv.cuda.common.geometry import TileAxis, tiles_argument, volume_argument
 from voxkern.conv.cuda.common.limits import unsupported_size
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES, source
 from voxkern.conv.operands import in_channel_vectors
 from voxkern.conv.params import ConvParams
 from voxkern.conv.problem import WgradProblem
 from voxkern.conv.split_k import finish_wgrad, max_splits
-from voxkern.runtime.cuda.hopper.tensor_map import TensorMap, volume_map
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
+from voxkern.runtime.cuda.nvrtc import Source
 from voxkern.runtime.launch_plan import LaunchPlan
-from voxkern.runtime.specs import SM90, GpuSpec
+from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
 _SHARES = (1, 2), (2, 2), (2, 1), (4, 1), (8, 1)  # warps along the filter's K, and resident blocks
@@ -31,6 +32,7 @@ class ThinWgradTile(NamedTuple):
     channel_blocks: int
     k_warps: int
     resident: int  # blocks on an SM
+    gpu: GpuSpec
 
     def __str__(self) -> str:
         return thin_halo.tile_name(self.axes, self.channel_blocks)
@@ -57,7 +59,7 @@ class ThinWgradTile(NamedTuple):
 
     @property
     def stages(self) -> int:
-        room = SM90.shared_bytes_each(self.resident) - self._halo_bytes
+        room = self.gpu.shared_bytes_each(self.resident) - self._halo_bytes
         return min(room // (self.stage_bytes + BARRIER_BYTES), _MAX_STAGES)
 
     @property
@@ -103,22 +105,22 @@ def unsupported(problem: WgradProblem, gpu: GpuSpec) -> str | None:
         return reason
     if wide.dtype.itemsize != 2 or wide.shape[1] % 8 or max(params.in_dilation) > 1:
         return "takes only 16 bits, a multiple of 8 channels, and in a head no stride"
-    return None if any(tiles(problem)) else "has no tile for so large a filter or stride"
+    return None if any(tiles(problem, gpu)) else "has no tile for so large a filter or stride"
 
 
 def cost(problem: WgradProblem, gpu: GpuSpec) -> Cost:
-    tile = next(tiles(problem))
+    tile = next(tiles(problem, gpu))
     return Cost("thin_wgrad", thin_halo.cycles(gpu, _sides(problem).wide.shape, *tile[:3]))
 
 
-def tiles(problem: WgradProblem) -> Iterator[ThinWgradTile]:
+def tiles(problem: WgradProblem, gpu: GpuSpec) -> Iterator[ThinWgradTile]:
     """Yield the legal tiles, best first. Each warp along K reads the wide tile again."""
     thin, wide, params, _ = _sides(problem)
     taps = problem.weight.as_volume().shape[2:]
     for blocks in thin_halo.channel_blocks(wide.shape[1]):
         for rows in (16, 8)[wide.shape[3] <= 8 :]:
             axes = thin_halo.line_axes(params, taps, 1, rows)
-            shares = (ThinWgradTile(axes, thin.shape[1], blocks, *share) for share in _SHARES)
+            shares = (ThinWgradTile(axes, thin.shape[1], blocks, *share, gpu) for share in _SHARES)
             if tile := next(filter(ThinWgradTile.is_legal, shares), None):
                 yield tile
 
@@ -130,26 +132,27 @@ class _Splits(ctypes.Structure):
 @dataclass(frozen=True)
 class _ThinWgradArguments:
     sides: _Sides
-    wide_map: TensorMap
+    wide: BoxSource
     tiles: Any
 
     def __call__(self, splits: int, thin: int, wide: int) -> tuple[Any, ...]:
         written = _Splits(splits, self.sides.wide.shape[1], self.sides.is_head)
-        return written, volume_argument(self.sides.thin, thin), self.wide_map.at(wide), self.tiles
+        return written, volume_argument(self.sides.thin, thin), self.wide(wide), self.tiles
 
 
 def launches(problem: WgradProblem, gpu: GpuSpec, tile: ThinWgradTile | None = None) -> LaunchPlan:
-    tile, sides = tile or next(tiles(problem)), _sides(problem)
+    tile, sides = tile or next(tiles(problem, gpu)), _sides(problem)
     counts = thin_halo.tile_counts(sides.wide.shape, tile.axes)
     parts = ceil_div(sides.wide.shape[1], 32 * tile.channel_blocks)
     at_once = max(tile.resident * gpu.sms // parts, 1)
     splits = min(at_once, math.prod(counts), max_splits(problem.weight))
 
-    plan = LaunchPlan("hopper", *problem.as_volume()[:2])
+    plan = LaunchPlan(gpu.cuda_backend, *problem.as_volume()[:2])
     thin, wide = plan.inputs[::-1] if sides.is_head else plan.inputs
     wide = in_channel_vectors(plan, wide)
-    code = source(
-        "thin_wgrad",
+    code = Source.of(
+        Path(__file__).with_suffix(".cu"),
+        gpu,
         **geometry.wgrad_settings(tile.axes, wide.layout.dtype),
         Thin=thin.layout.dtype,
         THIN_CHANNELS=tile.thin_channels,
@@ -158,7 +161,8 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: ThinWgradTile | None = N
         STAGES=tile.stages,
         RESIDENT_BLOCKS=tile.resident,
     )
-    wide_map = volume_map(wide.layout, (32, *(axis.outputs for axis in tile.axes[::-1])))
-    arguments = _ThinWgradArguments(sides, wide_map, tiles_argument(counts, splits, sides.params))
+    box = 32, *(axis.outputs for axis in tile.axes[::-1])
+    source = box_source(wide.layout, box, gpu, swizzled=True)
+    arguments = _ThinWgradArguments(sides, source, tiles_argument(counts, splits, sides.params))
     launch = CudaLaunch(code, parts * splits, thin_halo.THREADS, tile.shared_bytes, arguments)
     return finish_wgrad(plan, problem, f"thin_wgrad {tile}", splits, launch, thin, wide)

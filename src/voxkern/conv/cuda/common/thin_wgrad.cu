@@ -2,16 +2,18 @@
 // tensor's value under each filter element k = (channel, tap). See thin_halo.cuh.
 //
 //      16 channels x a line of 16 pixels,  x  16 pixels x 8 values of k,  Reading the wide tensor
-//      brought by TMA, read transposed        gathered from the halo      is the bound.
+//      read transposed from a ring            gathered from the halo      is the bound.
 //
 // Warps share out k first, and then the lines. Each keeps its accumulators over all of its tiles.
+#include "boxes.cuh"
 #include "thin_halo.cuh"
-#include "ring.cuh"
 
 constexpr int CHANNELS = 32 * CHANNEL_BLOCKS, LINE_WARPS = WARPS / K_WARPS;
 constexpr int OWN_MMAS = ceil_div(FILTER_K, 8 * K_WARPS);  // a warp's, side by side along k
 constexpr int PIXEL_BYTES = 64, LINE_BYTES = 16 * PIXEL_BYTES, BOX_BYTES = LINES * LINE_BYTES;
+static_assert(Depth::OUTPUTS == 1);
 
+using WideBox = Box<PIXEL_BYTES, 16, LINES, 1, true>;
 using Stages = Ring<STAGES, CHANNEL_BLOCKS * BOX_BYTES>;
 using Accumulators = float[CHANNELS / 16][OWN_MMAS][4];
 constexpr int ACC_REGISTERS = sizeof(Accumulators) / sizeof(float);
@@ -29,13 +31,9 @@ struct Splits {
   }
 };
 
-// One thread calls this, once a barrier has shown the stage to be empty.
-DEVICE void load_wide(const Stages& ring, const TensorMap& wide, int channel, Position tile) {
-  fence_async_proxy();
-  barrier_arrive_expecting(ring.full(), CHANNEL_BLOCKS * BOX_BYTES);
-  for (int block = 0; block < CHANNEL_BLOCKS; ++block)
-    tma_load(ring.stage() + block * BOX_BYTES, wide, ring.full(), channel + block * 32, tile.column * 16,
-             tile.row * Height::OUTPUTS, tile.plane * Depth::OUTPUTS, tile.image);
+DEVICE void load_wide(const Stages& ring, const BoxSource<Element>& wide, int channel, Position tile) {
+  const Position at{tile.column * 16, tile.row * Height::OUTPUTS, tile.plane, tile.image};
+  fill_stage<WideBox, CHANNEL_BLOCKS, WARPS>(ring, wide, channel, at);
 }
 
 DEVICE void add_line(Accumulators& acc, u32 wide, const u16* thin, const int (&offsets)[OWN_MMAS]) {
@@ -75,7 +73,7 @@ DEVICE void add_up_warps(Accumulators& acc, float* staged, int line_warp) {
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgrad(
     const __grid_constant__ Splits splits, const __grid_constant__ Volume<const Thin> thin,
-    const __grid_constant__ TensorMap wide, const __grid_constant__ Tiles tiles) {
+    const __grid_constant__ BoxSource<Element> wide, const __grid_constant__ Tiles tiles) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 data = __cvta_generic_to_shared(shared);
   u16* const halo = reinterpret_cast<u16*>(shared + Stages::DATA_BYTES);
@@ -83,8 +81,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgra
 
   const int channel_tiles = ceil_div(splits.wide_channels, CHANNELS), lane = lane_index();
   const int first_channel = blockIdx.x % channel_tiles * CHANNELS, split = blockIdx.x / channel_tiles;
-  if (threadIdx.x == 0) {
-    ring.init(1);
+  if (fills_stages()) {
+    open_for_block<WARPS>(ring);
     Stages ahead = ring;
     for (int index = split; index < tiles.count && ahead.phase == 0; index += tiles.splits, ahead.advance())
       load_wide(ahead, wide, first_channel, tiles.at(index));
@@ -110,7 +108,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void thin_wgra
     for (int line = line_warp; line < LINES; line += LINE_WARPS)
       add_line(acc, ring.stage() + line * LINE_BYTES, halo + line_offset(line), offsets);
     __syncthreads();
-    if (const int later = index + STAGES * tiles.splits; threadIdx.x == 0 && later < tiles.count)
+    if (const int later = index + STAGES * tiles.splits; fills_stages() && later < tiles.count)
       load_wide(ring, wide, first_channel, tiles.at(later));
   }
 

@@ -4,9 +4,10 @@
 #include "depthwise.cuh"
 
 constexpr int GRADIENT_WIDTH = ACROSS * Width::OUTPUTS, GRADIENT_HEIGHT = DOWN * Height::OUTPUTS;
-constexpr int GRADIENT_BYTES = IMAGES * GRADIENT_HEIGHT * GRADIENT_WIDTH * WARP * sizeof(Element);
 constexpr int DEPTH_TILES = FILTER_DEPTH / Depth::TAPS;
-static_assert(GRADIENT_BYTES <= STAGE_BYTES);
+
+using GradientBox = Box<WARP * sizeof(Element), GRADIENT_WIDTH, GRADIENT_HEIGHT, IMAGES>;
+static_assert(GradientBox::BYTES <= STAGE_BYTES);
 
 using Gradients = float[Depth::OUTPUTS][Height::OUTPUTS][Width::OUTPUTS];
 
@@ -21,16 +22,18 @@ struct Block {
   }
 };
 
-DEVICE void load(Planes ring, const TensorMap& input, const TensorMap& gradient, const Tiles& tiles, Block block) {
+DEVICE void load(Planes ring, const BoxSource<Element>& input, const BoxSource<Element>& gradient, const Tiles& tiles, Block block) {
   Position before = tiles.before;
   before.plane -= block.depth_tile * Depth::TAPS * Depth::DILATION;
   for (int index = block.split; index < tiles.count; index += tiles.splits) {
     const Position tile = tiles.at(index);
     for (int z = 0; z < Depth::OUTPUTS; ++z)
-      load_box(ring, gradient, GRADIENT_BYTES, block.channel_tile * WARP,
-               {tile.column * GRADIENT_WIDTH, tile.row * GRADIENT_HEIGHT, tile.plane * Depth::OUTPUTS + z, tile.image * IMAGES});
+      load_box<GradientBox, LOADER_WARPS>(
+          ring, gradient, block.channel_tile * WARP,
+          {tile.column * GRADIENT_WIDTH, tile.row * GRADIENT_HEIGHT, tile.plane * Depth::OUTPUTS + z, tile.image * IMAGES});
     load_input(ring, input, block.channel_tile * IN_CHANNELS, tile, before);
   }
+  finish_loading();
 }
 
 DEVICE void add_tile(float (&acc)[TAPS], Planes& ring, const unsigned char* shared, Patch patch, int member) {
@@ -60,13 +63,13 @@ DEVICE void add_tile(float (&acc)[TAPS], Planes& ring, const unsigned char* shar
 
 // `splits` holds the split-K partial results, dense: split, out channel, depth, height, width, in channel.
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise_wgrad(
-    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap gradient,
+    const __grid_constant__ BoxSource<Element> input, const __grid_constant__ BoxSource<Element> gradient,
     float* splits, const __grid_constant__ Tiles tiles, int channels) {
   extern __shared__ __align__(1024) unsigned char shared[];
   Planes ring = open_ring(shared);
   const Block block(channels);
   const int warp = warp_index();
-  if (warp == CONSUMER_WARPS) return load(ring, input, gradient, tiles, block);
+  if (warp >= CONSUMER_WARPS) return load(ring, input, gradient, tiles, block);
 
   // fp32 results would show the drift of one long sum, so in fp32 each tile is summed on its own first.
   constexpr bool TWO_LEVELS = sizeof(Element) == 4;

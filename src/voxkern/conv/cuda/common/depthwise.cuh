@@ -1,7 +1,7 @@
 // What the depthwise kernels share: a lane for each channel, and a patch of pixels for each warp.
 //
-//      stage: one plane of 32 channels     TMA brings a block's patches with their common halo, and
-//      +---------------------------+       fills the padding with zeros. A lane reads each pixel of
+//      stage: one plane of 32 channels     Loader warps bring a block's patches with their halo, and
+//      +---------------------------+       fill the padding with zeros. A lane reads each pixel of
 //      |  +---------+ +---------+  |       its patch's halo once, at a constant offset, and uses it
 //      |  | warp 0  | | warp 1  |  |       for every tap that it meets. So three instructions in
 //      |  +---------+ +---------+  |       four are multiply-adds.
@@ -9,58 +9,39 @@
 //      |  +---------+ +---------+  |       Small images fill a block from several images at once.
 //      +---------------------------+
 #pragma once
+#include "boxes.cuh"
 #include "geometry.cuh"
-#include "ring.cuh"
 
-constexpr int CONSUMER_WARPS = IMAGES * DOWN * ACROSS, THREADS = (CONSUMER_WARPS + 1) * WARP;
+constexpr int CONSUMER_WARPS = IMAGES * DOWN * ACROSS, THREADS = (CONSUMER_WARPS + LOADER_WARPS) * WARP;
 constexpr int IN_CHANNELS = WARP / GROUP_OUT * GROUP_IN;  // that a block's outputs read
 constexpr int BOX_WIDTH = (ACROSS - 1) * Width::ADVANCE + Width::INPUTS;
 constexpr int BOX_HEIGHT = (DOWN - 1) * Height::ADVANCE + Height::INPUTS;
-constexpr int BOX_BYTES = IMAGES * BOX_HEIGHT * BOX_WIDTH * IN_CHANNELS * sizeof(Element);
 
+using InputBox = Box<IN_CHANNELS * sizeof(Element), BOX_WIDTH, BOX_HEIGHT, IMAGES>;
 using Planes = Ring<STAGES, STAGE_BYTES>;
-static_assert(BOX_BYTES <= STAGE_BYTES);
+static_assert(InputBox::BYTES <= STAGE_BYTES);
 
 DEVICE Planes open_ring(unsigned char* shared) {
   const u32 data = __cvta_generic_to_shared(shared);
   const Planes ring{data, data + Planes::DATA_BYTES};
-  if (threadIdx.x == 0) {
-    ring.init(CONSUMER_WARPS);
-    fence_async_proxy();
-  }
-  __syncthreads();
+  open_for_loaders<LOADER_WARPS>(ring, CONSUMER_WARPS);
   return ring;
 }
 
-DEVICE void load_box(Planes& ring, const TensorMap& map, int bytes, int channel, Position at) {
-  ring.acquire(bytes);
-  if (elect_one()) tma_load(ring.stage(), map, ring.full(), channel, at.column, at.row, at.plane, at.image);
-  __syncwarp();
-  ring.advance();
-}
-
 // The input planes of one tile, in order.
-DEVICE void load_input(Planes& ring, const TensorMap& input, int channel, Position tile, Position before) {
+DEVICE void load_input(Planes& ring, const BoxSource<Element>& input, int channel, Position tile, Position before) {
   const int column = tile.column * ACROSS * Width::ADVANCE - before.column;
   const int row = tile.row * DOWN * Height::ADVANCE - before.row;
   const int first = tile.plane * Depth::ADVANCE - before.plane;
 #pragma unroll 1
   for (int plane = 0; plane < Depth::INPUTS; ++plane)
     if (Depth::is_read(plane))
-      load_box(ring, input, BOX_BYTES, channel, {column, row, first + plane, tile.image * IMAGES});
+      load_box<InputBox, LOADER_WARPS>(ring, input, channel, {column, row, first + plane, tile.image * IMAGES});
 }
 
 DEVICE const Element* wait_for(const Planes& ring, const unsigned char* shared) {
   ring.wait_full();
   return reinterpret_cast<const Element*>(shared + ring.slot * STAGE_BYTES);
-}
-
-// Without the fence, TMA can overwrite the stage while a load from it is still queued.
-DEVICE void release(Planes& ring) {
-  fence_async_proxy();
-  __syncwarp();
-  if (elect_one()) barrier_arrive(ring.empty());
-  ring.advance();
 }
 
 // A warp's place in its block.

@@ -7,13 +7,13 @@ from typing import NamedTuple, Self
 
 import torch
 
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, loader_warps
 from voxkern.conv.cuda.common.geometry import WARP, TileAxis, axes_of
-from voxkern.conv.cuda.hopper.launch import BARRIER_BYTES
 from voxkern.conv.params import ConvParams
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.runtime.cuda.hopper.limits import MAX_BOX_SIDE
 from voxkern.runtime.cuda.nvrtc import Setting
-from voxkern.runtime.specs import SM90, GpuSpec
+from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import ceil_div
 
 _PATCHES = (2, 4, 8), (2, 4, 4), (1, 8, 8), (1, 7, 7), (1, 4, 8), (1, 4, 4), (1, 2, 4)
@@ -33,9 +33,10 @@ class DepthwiseLayer(NamedTuple):
     out_size: tuple[int, ...]  # images, planes, rows, columns
     dtype: torch.dtype
     is_wgrad: bool
+    gpu: GpuSpec
 
     @classmethod
-    def of(cls, problem: Problem | WgradProblem) -> Self:
+    def of(cls, problem: Problem | WgradProblem, gpu: GpuSpec) -> Self:
         volume = problem.as_volume()
         if isinstance(volume, WgradProblem):
             weight, output = volume.weight, volume.gradient
@@ -43,7 +44,7 @@ class DepthwiseLayer(NamedTuple):
             weight, output = volume.untransposed().weight, volume.output()
         channels = weight.shape[1], weight.shape[0] // volume.params.groups
         size, is_wgrad = (output.shape[0], *output.shape[2:]), isinstance(volume, WgradProblem)
-        return cls(volume.params, weight.shape[2:], *channels, size, output.dtype, is_wgrad)
+        return cls(volume.params, weight.shape[2:], *channels, size, output.dtype, is_wgrad, gpu)
 
     @property
     def channel_tiles(self) -> int:
@@ -80,8 +81,12 @@ class DepthwiseTile(NamedTuple):
         return axes_of(self.layer.params, self.layer.block_filter, self.patch)
 
     @property
+    def loaders(self) -> int:
+        return loader_warps(math.prod(self.warps), self.layer.gpu)
+
+    @property
     def threads(self) -> int:
-        return (math.prod(self.warps) + 1) * WARP
+        return (math.prod(self.warps) + self.loaders) * WARP
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -112,7 +117,7 @@ class DepthwiseTile(NamedTuple):
 
     @property
     def stages(self) -> int:
-        room = SM90.shared_bytes_each(self.resident) - self._weight_bytes
+        room = self.layer.gpu.shared_bytes_each(self.resident) - self._weight_bytes
         wanted = max(_MAX_STAGES, ceil_div(self._total_bytes, self.stage_bytes))
         return min(room // (self.stage_bytes + BARRIER_BYTES), wanted)
 
@@ -135,7 +140,11 @@ class DepthwiseTile(NamedTuple):
     def settings(self) -> dict[str, Setting]:
         warps = dict(zip(("IMAGES", "DOWN", "ACROSS"), self.warps, strict=True))
         groups = {"GROUP_IN": self.layer.group_in, "GROUP_OUT": self.layer.group_out}
-        ring = {"STAGES": self.stages, "STAGE_BYTES": self.stage_bytes}
+        ring = {
+            "STAGES": self.stages,
+            "STAGE_BYTES": self.stage_bytes,
+            "LOADER_WARPS": self.loaders,
+        }
         return {"RESIDENT_BLOCKS": self.resident, **warps, **groups, **ring}
 
     def is_legal(self) -> bool:
@@ -183,4 +192,4 @@ def tiles(layer: DepthwiseLayer) -> Iterator[DepthwiseTile]:
 
 
 def best_tile(problem: Problem | WgradProblem, gpu: GpuSpec) -> DepthwiseTile:
-    return min(tiles(DepthwiseLayer.of(problem)), key=lambda tile: tile.cycles(gpu))
+    return min(tiles(DepthwiseLayer.of(problem, gpu)), key=lambda tile: tile.cycles(gpu))

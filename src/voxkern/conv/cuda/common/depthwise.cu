@@ -65,7 +65,7 @@ DEVICE void store(const Volume<Element>& output, Accumulators& acc, Position at,
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise(
-    const __grid_constant__ Volume<Element> output, const __grid_constant__ TensorMap input,
+    const __grid_constant__ Volume<Element> output, const __grid_constant__ BoxSource<Element> input,
     const __grid_constant__ Filter filter, const __grid_constant__ DirectEpilogue epilogue,
     const __grid_constant__ Tiles tiles) {
   extern __shared__ __align__(1024) unsigned char shared[];
@@ -74,10 +74,10 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void depthwise
   const int channel_tile = blockIdx.x % channel_tiles, split = blockIdx.x / channel_tiles;
 
   const int warp = warp_index();
-  if (warp == CONSUMER_WARPS) {
+  if (warp >= CONSUMER_WARPS) {
     for (int index = split; index < tiles.count; index += tiles.splits)
       load_input(ring, input, channel_tile * IN_CHANNELS, tiles.at(index), tiles.before);
-    return;
+    return finish_loading();
   }
 
   float* const weights = reinterpret_cast<float*>(shared + Planes::DATA_BYTES + Planes::BARRIER_BYTES);
