@@ -80,7 +80,8 @@ def test_all_three_passes_of_a_layer(name):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_accuracy(name):
-    operands, options = layer(name, randn, F32 if "depthwise" in name else BF16)
+    fits_in_fp32 = "7x7x7" not in name or CUDA_GPU.shared_bytes > 99 * 1024
+    operands, options = layer(name, randn, F32 if "depthwise" in name and fits_in_fp32 else BF16)
     assert_all_accurate(CUDA, operands, **options)
 
 

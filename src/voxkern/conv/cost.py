@@ -34,16 +34,20 @@ class Cost(NamedTuple):
         return f"{self.kernel} {self.regime}".strip()
 
     def cycles(self, gpu: GpuSpec) -> float:
-        """The time on the GPU. Where arithmetic and traffic are close, they overlap in part."""
+        """The time on the GPU."""
         fit = gpu.fits.get(self.key, Fit())
         bounds = fit.compute * self.compute, fit.memory * gpu.dram_cycles(self.traffic)
         passes = sum(pass_cycles(gpu, size, name) for name, size in self.passes)
-        kernel: float = (bounds[0] ** 3 + bounds[1] ** 3) ** (1 / 3)
-        return fit.launch + kernel + passes
+        return fit.launch + overlapped(*bounds) + passes
 
     def host_cycles(self, gpu: GpuSpec) -> float:
         """Our launches start as one CUDA graph, but PyTorch dispatches each of its own apart."""
         return gpu.dispatch_cycles * sum(name.startswith("torch") for name, _ in self.passes)
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time of two units at once: the longer, and more where they are close."""
+    return float((first**3 + second**3) ** (1 / 3))
 
 
 def pass_cycles(gpu: GpuSpec, size: float, kernel: str = "copy_tiles") -> float:

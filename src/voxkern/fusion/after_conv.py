@@ -32,6 +32,17 @@ def absorb_readers(graph: Graph, target: Target, node: Node) -> Node | None:
     return None
 
 
+def release_bias(target: Target, node: Node) -> Node | None:
+    """After cuDNN, PyTorch adds a bias in a slow pass of its own. The next of ours does it free."""
+    if node.op != "conv" or (bias := operand(node, "bias")) is None:
+        return None
+    is_last = _is_linear(node) and not (operand(node, "gain") or node.settings.shuffle)
+    if not (is_last and target.leaves_to_cudnn(node)):
+        return None
+    terms = changed(node, bias=None), reshaped(bias, (1, *bias.shape, *[1] * (len(node.shape) - 2)))
+    return pointwise("add", *terms, dtype=node.dtype)
+
+
 def _is_bare(graph: Graph, conv: Node) -> bool:
     """Whether it is a convolution with one reader, and no residual, activation or shuffle yet."""
     return _takes_a_residual(graph, conv) and not conv.settings.shuffle

@@ -75,8 +75,16 @@ def _reading_in_place(
     names = ["pad"] * (params.padding != node.settings.params.padding)
     names += ["upsample"] * (params.phases > 1 or tuple(shape) != node.shape)
     conv = changed(node, *names, input=box, params=params, shape=tuple(shape))
-    pytorch_can = not (params.needs_padded_copy or params.phases > 1)
-    return (conv, readings) if pytorch_can or target.takes(conv) else None
+    return (conv, readings) if _gains_in_place(target, conv, node) else None
+
+
+def _gains_in_place(target: Target, fused: Node, plain: Node) -> bool:
+    """Where cuDNN suits a layer best, a pass of ours may as well write its input out."""
+    lean = _without_idle_taps(target, fused) or fused
+    params = lean.settings.params
+    if not (params.needs_padded_copy or params.phases > 1):
+        return True
+    return target.takes(lean) and (target.takes(plain) or target.prefers(lean, plain))
 
 
 def _pointwise_reading(table: Table) -> _Reading | None:
@@ -110,7 +118,7 @@ def _without_idle_taps(target: Target, node: Node) -> Node | None:
         return None
     params = params._replace(before=(0, *params.before[1:]), after=(0, *params.after[1:]))
     conv = changed(node, weight=narrowed(weight, 2, first, depth), params=params)
-    return conv if target.prefers(conv, node) or not target.takes(node) else None
+    return conv if target.prefers(conv, node) or not all(map(target.takes, (conv, node))) else None
 
 
 def _reading_a_cat(target: Target, node: Node) -> Node | None:

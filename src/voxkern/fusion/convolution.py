@@ -64,6 +64,10 @@ class Target(NamedTuple):
         best = self._best_offer(node)
         return best is not None and isinstance(best.plan, LaunchPlan)
 
+    def leaves_to_cudnn(self, node: Node) -> bool:
+        best = self._best_offer(node)
+        return best is not None and best.cost.kernel == "cudnn"
+
     def sums_squares(self, node: Node) -> bool:
         """Whether the convolution's kernel would also give each pixel's sum of squares."""
         best = self._best_offer(node, sums_squares=True)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from voxkern.fusion.after_conv import absorb_readers
+from voxkern.fusion.after_conv import absorb_readers, release_bias
 from voxkern.fusion.before_conv import absorb_inputs
 from voxkern.fusion.convolution import Target
 from voxkern.fusion.graph import Graph
@@ -34,6 +34,7 @@ def fuse(
     graph.rewrite(partial(share_views, {}))
     graph.rewrite(partial(absorb_inputs, target))
     graph.rewrite(partial(absorb_readers, graph, target))
+    graph.rewrite(partial(release_bias, target))
     graph.rewrite(split_norms)
     absorb_passes(graph, target)
     return Lowering(graph, inputs, visible, target, device).program()

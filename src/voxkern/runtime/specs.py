@@ -22,11 +22,13 @@ class Fit(NamedTuple):
 
 
 class MainLoop(NamedTuple):
-    """Unit costs in a kernel's own model, which picks its tile. A row is one that is loaded."""
+    """Unit costs in a kernel's own model, which picks its tile. A row is one that TMA loads."""
 
     l2_bytes: float = 33  # that an SM receives in a cycle
     tma_row: float = 0
     tma_weight_row: float = 0
+    copied_row: float = 0  # this and the next, of 32 bytes by `cp.async`
+    copied_weight_row: float = 0
     stall_row: float = 0  # for which writing a row to shared memory holds up the tensor cores
     barrier: float = 0  # for each stage
     epilogue: float = 0  # for each tile
@@ -88,7 +90,7 @@ SM90 = GpuSpec(
     shared_bytes=227 * KIB,
     gigahertz=1.755,
     tensor_flops=4096,
-    mma_flops=2560,
+    mma_flops=2300,
     fma_flops=256,
     dram_bytes=1600 / 132,
     dispatch_cycles=10_000,
@@ -152,8 +154,8 @@ SM90 = GpuSpec(
         "implicit_gemm grouped": Fit(13200, 7.10, 1.89),
         "implicit_gemm tf32": Fit(10000, 1.05, 1.16),
         "implicit_gemm unaligned": Fit(7800, 2.04, 0.81),
-        "mma_conv": Fit(10000, 1.05, 1.00),
-        "mma_wgrad": Fit(13000, 1.10, 1.00),
+        "mma_conv": Fit(10000, 1.00, 1.00),
+        "mma_wgrad": Fit(13000, 1.00, 1.00),
         "phased_gemm": Fit(12900, 1.04, 1.28),
         "phased_gemm fp32": Fit(18400, 1.54, 2.74),
         "phased_gemm grouped": Fit(54300, 7.23, 1.15),
@@ -197,8 +199,8 @@ SM90 = GpuSpec(
         ),
         "halo_wgrad": MainLoop(28, 1.7, stall_row=0.17, epilogue=3000, store=1 / 8, split_sums=400),
         "im2col_wgrad": MainLoop(tma_row=2.8, store=1 / 5, split_sums=380),
-        "mma_conv": MainLoop(stall_row=0.5, barrier=150, epilogue=300, store=10),
-        "mma_wgrad": MainLoop(28, epilogue=3000, store=1 / 8, split_sums=400),
+        "mma_conv": MainLoop(copied_row=1.12, copied_weight_row=0.46, epilogue=750, store=8),
+        "mma_wgrad": MainLoop(copied_row=0.7, epilogue=3000, store=1 / 8, split_sums=400),
         "winograd_products": MainLoop(48, store=0.072),
         "depthwise": MainLoop(28, instructions=3.4),
         "gemm": MainLoop(33, store=0.1, split_launch=4000, split_sums=400, instructions=16),
@@ -207,17 +209,24 @@ SM90 = GpuSpec(
 
 
 def _unmeasured(name: str, sms: int, kib: int, clock: float, flops: float, dram: float) -> GpuSpec:
-    """Where tensor cores are slower than the H100's, they bound its kernels' models. A constant
-    under 1 would then promise more than their peak.
+    """From published rates. The H100's constants also make up for what its models overrate, such as
+    L2's traffic. Here they may promise no more than the peaks, and Triton's GEMMs a little less.
     """
+
+    def cautious(key: str, fit: Fit) -> Fit:
+        least = _TRITON_OVER_CUDNN if "_gemm" in key else 1
+        compute = max(fit.compute, least) if flops < SM90.tensor_flops else fit.compute
+        return Fit(fit.launch, compute, max(fit.memory, _DRAM_SHARE))
+
     spec = replace(SM90, architecture=name, cuda_target=name, sms=sms, shared_bytes=kib * KIB)
-    spec = replace(spec, gigahertz=clock, tensor_flops=flops, dram_bytes=dram)
-    least = float(flops < SM90.tensor_flops)
-    fits = {key: fit._replace(compute=max(fit.compute, least)) for key, fit in SM90.fits.items()}
+    spec = replace(spec, gigahertz=clock, tensor_flops=flops, dram_bytes=_DRAM_SHARE * dram)
+    fits = {key: cautious(key, fit) for key, fit in SM90.fits.items()}
     spec = replace(spec, mma_flops=min(flops, _A100_FLOPS), fits=fits)
     return replace(spec, no_hopper=GpuSpec.no_hopper, margin=1.25)
 
 
+_TRITON_OVER_CUDNN = 1.15  # in time, on the H100's wide layers
+_DRAM_SHARE = 0.84  # the H100's `dram_bytes`, over its published rate
 _A100_FLOPS = 2048  # no later GPU is known to run `mma.sync` much faster
 SPECS = {
     "sm_80": replace(_unmeasured("sm_80", 108, 163, 1.41, _A100_FLOPS, 13), fma_flops=128),

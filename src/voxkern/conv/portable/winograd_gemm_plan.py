@@ -18,6 +18,7 @@ from voxkern.runtime.triton_launch import Multiple, TritonLaunch, constants
 TILES = (
     GemmTile(128, 256, 64, warps=8, stages=3),
     GemmTile(128, 128, 64, warps=4, stages=3),
+    GemmTile(256, 64, 32, warps=4, stages=4),
     GemmTile(128, 64, 32, warps=4, stages=3),
 )
 
@@ -35,9 +36,13 @@ def _cheapest(problem: Problem, gpu: GpuSpec, tile: GemmTile) -> tuple[Cost, Pro
 
 
 def choose_tile(problem: Problem, gpu: GpuSpec) -> GemmTile:
-    """The largest tile that fits in shared memory, and that the filters fill."""
-    filling = (tile for tile in TILES if problem.weight.shape[0] % tile.channels == 0)
-    return next((tile for tile in filling if tile.fits(torch.float16, gpu)), TILES[-1])
+    """The largest tile that fits in shared memory, of those that the weight fills best."""
+    filters, channels = problem.weight.shape[:2]
+
+    def padded(tile: GemmTile) -> int:
+        return (filters + -filters % tile.channels) * (channels + -channels % tile.k)
+
+    return min((tile for tile in TILES if tile.fits(torch.float16, gpu)), key=padded)
 
 
 def launches(problem: Problem, gpu: GpuSpec, tile: GemmTile | None = None) -> LaunchPlan:

@@ -1,32 +1,37 @@
 // How kernels fill their rings on sm_80: by `cp.async`. hopper/boxes.cuh has the same names.
 #pragma once
+#include "activate.cuh"  // for config.cuh
 #include "numbers.cuh"
 #include "ring.cuh"
 #include "volume.cuh"
+#include "config.cuh"
 
 template <typename T>
 using BoxSource = Volume<const T>;
 
-// So many neighbouring warps share out a box's rows. A lane takes one vector of each of its warp's.
+// So many neighbouring warps copy a box. A thread takes one vector of a row, and the same of many rows
+// below it, which then costs it a few instructions for each.
 template <typename Shape, int WARPS, typename T>
 DEVICE void copy_box(u32 to, const Volume<const T>& source, int first_channel, Position at) {
-  constexpr int VECTORS = Shape::PIXEL_BYTES / 16, LINES = Shape::IMAGES * Shape::ROWS;
-  const int rank = warp_index() % WARPS;
-  const bool has_plane = is_below(at.plane, source.depth);
+  constexpr int VECTOR = 16 / sizeof(T), PIXEL_VECTORS = Shape::PIXEL_BYTES / 16, ROW_VECTORS = Shape::ROW_BYTES / 16;
+  constexpr int THREADS = WARPS * WARP, BANDS = THREADS > ROW_VECTORS ? THREADS / ROW_VECTORS : 1;  // they take rows in turn
 #pragma unroll 1
-  for (u32 vector = lane_index(); vector < Shape::COLUMNS * VECTORS; vector += WARP) {
-    const int column = at.column + vector / VECTORS, channel = first_channel + vector % VECTORS * (16 / sizeof(T));
-    const int channels = has_plane && is_below(column, source.width) ? clamp(source.channels - channel, 0, 16 / sizeof(T)) : 0;
-    const T* const top = source.pixel({column, 0, at.plane, at.image}) + channel;
-    u32 target = vector * 16;
-    if constexpr (Shape::SWIZZLED) target = swizzled<Shape::PIXEL_BYTES>(target);
+  for (u32 index = threadIdx.x % THREADS; index < BANDS * ROW_VECTORS; index += THREADS) {
+    const int band = BANDS > 1 ? index / ROW_VECTORS : 0;
+    const u32 vector = index - band * ROW_VECTORS;
+    const int column = at.column + vector / PIXEL_VECTORS, channel = first_channel + vector % PIXEL_VECTORS * VECTOR;
+    const bool inside = is_below(at.plane, source.depth) && is_below(column, source.width) && channel < source.channels;
+    const int bytes = RAGGED_INPUT ? min(source.channels - channel, VECTOR) * sizeof(T) : 16;
+    const u32 target = to + band * Shape::ROW_BYTES + (Shape::SWIZZLED ? swizzled<Shape::PIXEL_BYTES>(vector * 16) : vector * 16);
+#pragma unroll 1
+    for (int image = 0; image < Shape::IMAGES; ++image) {
+      const T* pixel = source.pixel({column, at.row + band, at.plane, at.image + image}) + channel;
+      const int height = inside && at.image + image < source.images ? source.height : 0;
 #pragma unroll
-    for (int turn = 0; turn < ceil_div(LINES, WARPS); ++turn) {
-      const u32 line = turn * WARPS + rank;
-      const int image = Shape::IMAGES > 1 ? line / Shape::ROWS : 0, row = at.row + line - image * Shape::ROWS;
-      const bool inside = is_below(row, source.height) && (Shape::IMAGES == 1 || at.image + image < source.images);
-      copy_async(to + line * Shape::ROW_BYTES + target, moved(top + image * source.image_elements, row, source.row_step),
-                 inside ? channels * sizeof(T) : 0, (turn + 1) * WARPS <= LINES || line < LINES);
+      for (int row = 0; row < Shape::ROWS; row += BANDS, pixel = moved(pixel, BANDS, source.row_step))
+        copy_async<RAGGED_INPUT>(target + (image * Shape::ROWS + row) * Shape::ROW_BYTES, pixel,
+                                 is_below(at.row + band + row, height) ? bytes : 0,
+                                 row + BANDS <= Shape::ROWS || row + band < Shape::ROWS);
     }
   }
 }

@@ -17,7 +17,7 @@
 #include "work_epilogue.cuh"
 
 // Copies go out under a stage's first taps, and have the others to land in.
-constexpr int COPYING_TAPS = (PLANE_TAPS + 1) / 2;
+constexpr int COPYING_TAPS = (3 * PLANE_TAPS + 3) / 4;
 
 struct Multiplier : WorkEpilogue {
   const ConvParams& params;

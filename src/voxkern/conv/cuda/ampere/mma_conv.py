@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from voxkern.conv.cost import Cost
+from voxkern.conv.cost import Cost, overlapped
 from voxkern.conv.cuda.ampere.limits import LDMATRIX_CYCLES, MMA_FLOPS, SHARED_BYTES
 from voxkern.conv.cuda.common import halo
 from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings, lane_run
@@ -99,13 +99,14 @@ def in_type(tile: PatchTile, dtype: torch.dtype) -> PatchTile:
 
 
 def _pass_cycles(gpu: GpuSpec, work: Work, tile: PatchTile, patches: int) -> float:
-    """A step takes as long as its slowest unit. Copies hold up shared memory's reads."""
+    """Tensor cores and shared memory overlap in part, as one warp's instructions feed both."""
     loop, warp_taps = gpu.loops["mma_conv"], _WARPS * tile.plane_taps
     steps = ceil_div(work.pixel_bytes, _PIXEL_BYTES) * work.filter_depth // tile.stacked_planes
-    rows = tile.plane_taps * tile.columns + CONSUMERS * patches * tile.halo**2
     multiplying = warp_taps * patches * tile.columns / 8 * MMA_FLOPS / gpu.mma_flops
-    reading = warp_taps * (patches + tile.columns / 16) * LDMATRIX_CYCLES + loop.stall_row * rows
-    step = max(multiplying, reading, rows * _PIXEL_BYTES / loop.l2_bytes) + loop.barrier
+    reading = warp_taps * (patches + tile.columns / 16) * LDMATRIX_CYCLES
+    copying = loop.copied_row * CONSUMERS * patches * tile.halo**2
+    copying += loop.copied_weight_row * tile.plane_taps * tile.columns
+    step = overlapped(multiplying, reading + copying)
     return steps * step + loop.store * patches * tile.out_channels + loop.epilogue
 
 

@@ -11,7 +11,6 @@
 // only load. Split-K divides the chunks, each band is a split too, and another kernel adds them in order.
 // mma_wgrad.py generates config.cuh, and mirrors the byte counts and the struct.
 #include "boxes.cuh"
-#include "config.cuh"
 
 constexpr int SIDE = 3, CHUNK_COLUMNS = 16, CHUNK_ROWS = BANDS * BAND_ROWS;
 constexpr int IN_WARPS = IN_CHANNELS / 16, OUT_WARPS = OUT_CHANNELS / 16;

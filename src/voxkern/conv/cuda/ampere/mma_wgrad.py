@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from voxkern.conv.cost import Cost
+from voxkern.conv.cost import Cost, overlapped
 from voxkern.conv.cuda.ampere.limits import LDMATRIX_CYCLES, MMA_FLOPS, SHARED_BYTES
-from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, WgradArguments
+from voxkern.conv.cuda.common.boxes import BARRIER_BYTES, WgradArguments, box_settings
 from voxkern.conv.cuda.common.geometry import WARP, unsupported_strides, volume_argument
 from voxkern.conv.cuda.common.limits import unsupported_halo_wgrad
 from voxkern.conv.operands import in_channel_vectors
@@ -135,7 +133,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: MmaWgradTile | None = No
     read = input.layout._replace(shape=(*input.layout.shape[:2], *volume.read_size))
     sources = partial(volume_argument, read), partial(volume_argument, gradient.layout)
     launch = CudaLaunch(
-        tile_source(tile, volume.dtype, gpu),
+        tile_source(tile, volume, gpu),
         blocks=math.prod(weight_tiles) * splits,
         threads=(tile.consumer_warps + _LOADER_WARPS) * WARP,
         shared_bytes=tile.stages * (tile.stage_bytes + BARRIER_BYTES),
@@ -145,10 +143,11 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: MmaWgradTile | None = No
     return finish_wgrad(plan, problem, name, splits * tile.bands, launch, input, gradient)
 
 
-def tile_source(tile: MmaWgradTile, dtype: torch.dtype, gpu: GpuSpec) -> Source:
+def tile_source(tile: MmaWgradTile, problem: WgradProblem, gpu: GpuSpec) -> Source:
     settings = {name.upper(): value for name, value in tile._asdict().items()}
+    settings |= box_settings(problem[:2], gpu)
     path = Path(__file__).with_suffix(".cu")
-    return Source.of(path, gpu, Element=dtype, STAGES=tile.stages, **settings)
+    return Source.of(path, gpu, Element=problem.dtype, STAGES=tile.stages, **settings)
 
 
 def _weight_tiles(volume: WgradProblem, tile: MmaWgradTile) -> tuple[int, ...]:
@@ -163,11 +162,10 @@ def _chunks(volume: WgradProblem, tile: MmaWgradTile) -> tuple[int, ...]:
 
 
 def _chunk_cycles(tile: MmaWgradTile, gpu: GpuSpec) -> float:
-    """A chunk takes as long as its slowest unit."""
     multiplying = tile.consumer_warps * tile.band_rows * 18 * MMA_FLOPS / gpu.mma_flops
     reading = tile.consumer_warps * (4 * tile.band_rows + 6) * LDMATRIX_CYCLES
-    loading = tile.stage_bytes / gpu.loops["mma_wgrad"].l2_bytes
-    return max(multiplying, reading + tile.stage_bytes / 128, loading)
+    loading = tile.stage_bytes / 32 * gpu.loops["mma_wgrad"].copied_row
+    return overlapped(multiplying, reading + loading)
 
 
 def _store_cycles(tile: MmaWgradTile, gpu: GpuSpec) -> float:

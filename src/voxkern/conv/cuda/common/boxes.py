@@ -1,6 +1,6 @@
 """The host's side of each generation's boxes.cuh, which fills a ring by TMA or by `cp.async`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import Structure, c_int, c_void_p
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 from voxkern.conv.cuda.common.geometry import volume_argument
 from voxkern.runtime.cuda.hopper.tensor_map import volume_map
+from voxkern.runtime.cuda.nvrtc import Setting
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -20,6 +21,12 @@ def box_source(volume: TensorMeta, box: tuple[int, ...], gpu: GpuSpec, swizzled:
     if gpu.cuda_backend == "hopper":
         return volume_map(volume, box, swizzled=swizzled, rounds_to_tf32=False).at
     return partial(volume_argument, volume)
+
+
+def box_settings(volumes: Sequence[TensorMeta], gpu: GpuSpec) -> dict[str, Setting]:
+    """`cp.async` takes more instructions if a pixel ends within a vector. TMA needs no telling."""
+    is_ragged = any(volume.shape[1] % volume.vector for volume in volumes)
+    return {"RAGGED_INPUT": is_ragged and gpu.cuda_backend == "ampere"}
 
 
 def loader_warps(consumer_warps: int, gpu: GpuSpec) -> int:

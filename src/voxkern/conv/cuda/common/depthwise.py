@@ -4,7 +4,7 @@ from pathlib import Path
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry
-from voxkern.conv.cuda.common.boxes import box_source
+from voxkern.conv.cuda.common.boxes import box_settings, box_source
 from voxkern.conv.cuda.common.depthwise_tile import DepthwiseLayer, DepthwiseTile, best_tile, tiles
 from voxkern.conv.cuda.common.geometry import DirectArguments, tiles_argument
 from voxkern.conv.cuda.common.limits import unsupported_size
@@ -54,6 +54,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: DepthwiseTile | None = None) 
         tiles_argument(tile.counts, splits, volume.params),
     )
     settings = tile.settings | geometry.forward_settings(tile.axes, problem)
+    settings |= box_settings([volume.input], gpu)
     path = Path(__file__).with_suffix(".cu")
     code = Source.of(path, gpu, HAS_RESIDUAL=bool(problem.residual), **settings)
     launch = CudaLaunch(code, tile.layer.parts * splits, tile.threads, tile.shared_bytes, arguments)

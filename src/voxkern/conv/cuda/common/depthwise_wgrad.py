@@ -5,7 +5,7 @@ from pathlib import Path
 
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry
-from voxkern.conv.cuda.common.boxes import WgradArguments, box_source
+from voxkern.conv.cuda.common.boxes import WgradArguments, box_settings, box_source
 from voxkern.conv.cuda.common.depthwise import unsupported as unsupported
 from voxkern.conv.cuda.common.depthwise_tile import DepthwiseTile, best_tile
 from voxkern.conv.cuda.common.geometry import tiles_argument
@@ -33,6 +33,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: DepthwiseTile | None = N
         (tiles_argument(tile.counts, splits, volume.params), c_int(volume.weight.shape[0])),
     )
     settings = tile.settings | geometry.wgrad_settings(tile.axes, problem.dtype)
+    settings |= box_settings(volume[:2], gpu)
     path = Path(__file__).with_suffix(".cu")
     code = Source.of(path, gpu, FILTER_DEPTH=tile.layer.filter_size[0], **settings)
     launch = CudaLaunch(code, tile.layer.parts * splits, tile.threads, tile.shared_bytes, arguments)

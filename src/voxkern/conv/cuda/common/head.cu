@@ -143,7 +143,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
 
   const int cell_row = threadIdx.x / SIDE, cell_column = threadIdx.x % SIDE;
   const bool has_cell = cell_row < CELLS_DOWN && cell_column < CELLS_ACROSS;
-  int buffer = 0;  // two take turns, so a chunk needs one barrier
+  int buffer = 0;  // where two take turns, a chunk needs only one barrier
 #pragma unroll 1
   for (int index = blockIdx.x; index < tiles.count; index += tiles.splits) {
     const Position tile = tiles.at(index);
@@ -160,7 +160,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void head(
         Pixels pixels;
         load_pixels(pixels, input, from);
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; ++chunk, buffer ^= CHUNK_PRODUCTS) {
+        for (int chunk = 0; chunk < CHUNKS; ++chunk, buffer ^= (BUFFERS - 1) * CHUNK_PRODUCTS) {
+          if constexpr (BUFFERS == 1) __syncthreads();
           multiply(products + buffer, chunk, pixels, weights);
           __syncthreads();
           if (has_cell) gather(acc, chunk, products + buffer + threadIdx.x);

@@ -29,6 +29,7 @@ class HeadTile(NamedTuple):
     thin_channels: int
     channel_blocks: int  # of 32 inputs
     resident: int = 1  # blocks on an SM
+    buffers: int = 2  # of products
 
     @property
     def cells(self) -> tuple[int, ...]:
@@ -50,7 +51,7 @@ class HeadTile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.mmas * 512 + 2 * _CHUNK_COLUMNS * (_SIDE**2 + 8) * 4
+        return self.mmas * 512 + self.buffers * _CHUNK_COLUMNS * (_SIDE**2 + 8) * 4
 
 
 class _March(ctypes.Structure):
@@ -91,9 +92,10 @@ def choose_tile(problem: Problem, gpu: GpuSpec) -> HeadTile:
     axes = geometry.axes_of(volume.params, taps, volume.params.in_dilation)
     tile = HeadTile(axes, thin, ceil_div(in_channels, 32))
     for resident, max_registers in ((4, 20), (3, 36), (2, 80)):
-        fits = tile.shared_bytes <= gpu.shared_bytes_each(resident)
-        if fits and tile.registers <= max_registers:
-            return tile._replace(resident=resident)
+        for shared in (tile._replace(resident=resident, buffers=count) for count in (2, 1)):
+            fits = shared.shared_bytes <= gpu.shared_bytes_each(resident)
+            if fits and tile.registers <= max_registers:
+                return shared
     return tile
 
 
@@ -123,6 +125,7 @@ def launches(problem: Problem, gpu: GpuSpec, tile: HeadTile | None = None) -> La
         **geometry.forward_settings(tile.axes, problem),
         THIN_CHANNELS=tile.thin_channels,
         CHANNEL_BLOCKS=tile.channel_blocks,
+        BUFFERS=tile.buffers,
         RESIDENT_BLOCKS=tile.resident,
     )
     scheduler = geometry.tiles_argument(counts, blocks, volume.params)

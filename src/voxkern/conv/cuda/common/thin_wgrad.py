@@ -154,6 +154,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: ThinWgradTile | None = N
         Path(__file__).with_suffix(".cu"),
         gpu,
         **geometry.wgrad_settings(tile.axes, wide.layout.dtype),
+        RAGGED_INPUT=False,
         Thin=thin.layout.dtype,
         THIN_CHANNELS=tile.thin_channels,
         CHANNEL_BLOCKS=tile.channel_blocks,

@@ -5,7 +5,7 @@
 // Copies `bytes` of a 16-byte vector, and fills the rest with zeros. With no bytes, `from` is not read.
 // A caller may take a line's other sectors much later, so L2 fetches all of it now.
 // Unless IS_PARTIAL, `bytes` is 0 or 16, which takes five instructions fewer.
-template <bool IS_PARTIAL = true>
+template <bool IS_PARTIAL>
 DEVICE void copy_async(u32 to, const void* from, int bytes, int wanted) {
   if constexpr (IS_PARTIAL)
     asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;}"
