@@ -33,7 +33,7 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 H100 = SPECS["sm_90"]
 OTHER_GPUS = [
-    *(SPECS[name] for name in ("sm_80", "sm_89", "sm_100", "sm_120")),
+    *(SPECS[name] for name in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")),
     spec_for("hip", "gfx942", 304),  # MI300X
     spec_for("xpu", "xpu", 20),  # Arc B580
 ]

@@ -4,20 +4,18 @@ import itertools
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32, H100, PACKAGE, problem_of, triton_kernels
+from support import BF16, F16, F32, H100, problem_of, triton_kernels
 from test_conv_plans import backward_of
 from triton_builds import ARCHITECTURES
 
 from voxkern.bench.cases.suites import SUITES
 from voxkern.conv.backward_plan import Backward, plan_backward
-from voxkern.conv.cuda.common import head, stem
-from voxkern.conv.cuda.common.epilogue import epilogue_settings
+from voxkern.conv.cuda.ampere import mma_conv, mma_wgrad
 from voxkern.conv.cuda.hopper import (
     fp16_launch,
     halo_fp16,
@@ -37,6 +35,7 @@ from voxkern.runtime.activation import SILU
 from voxkern.runtime.cuda import nvrtc
 from voxkern.runtime.specs import SPECS
 
+AMPERE_GPUS = [name for name in SPECS if name != "sm_90"]
 WEIGHT = (64, 64, 3, 3, 3)
 PLAIN = problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1)
 VARIANTS = {
@@ -142,40 +141,48 @@ def test_halo_transposed(inputs, taps):
     assert_builds_cleanly(code)
 
 
-@pytest.mark.parametrize("case", DIRECT_LAYERS)
-def test_the_direct_kernels_of_a_layer(case):
+def ampere_builds():
+    """Each tile with each variant, and with each GPU. CI has time for one of those."""
+    for turn, tile in enumerate(mma_conv.TILES):
+        for step, variant in enumerate(VARIANTS):
+            gpu = AMPERE_GPUS[(turn + step) % len(AMPERE_GPUS)]
+            marks = () if step == turn % len(VARIANTS) else pytest.mark.gpu
+            yield pytest.param(tile, variant, gpu, marks=marks, id=f"{tile}-{variant}-{gpu}")
+
+
+@pytest.mark.parametrize(("tile", "variant", "gpu"), list(ampere_builds()))
+def test_ampere_tile(tile, variant, gpu):
+    problem = VARIANTS[variant]
+    tile = mma_conv.in_type(tile, problem.dtype)
+    assert_builds_cleanly(mma_conv.tile_source(tile, problem, SPECS[gpu]))
+
+
+@pytest.mark.parametrize("gpu", AMPERE_GPUS)
+@pytest.mark.parametrize("tile", mma_wgrad.TILES, ids=str)
+def test_ampere_weight_gradient_tile(tile, gpu):
+    layer = VARIANTS["ragged" if gpu == "sm_86" else "plain"]
+    problem = backward_of(layer).wgrad(layer.weight, None)
+    assert_builds_cleanly(mma_wgrad.tile_source(tile, problem, SPECS[gpu]))
+
+
+def direct_builds():
+    for turn, layer in enumerate(DIRECT_LAYERS):
+        for step, gpu in enumerate(("sm_90", *AMPERE_GPUS)):
+            in_ci = step in (0, 1 + turn % len(AMPERE_GPUS))
+            marks = layer.marks if in_ci else pytest.mark.gpu
+            yield pytest.param(*layer.values, SPECS[gpu], marks=marks, id=f"{layer.id}-{gpu}")
+
+
+@pytest.mark.parametrize(("case", "gpu"), list(direct_builds()))
+def test_the_direct_kernels_of_a_layer(case, gpu):
     geometry = {name: getattr(case, name) for name in ("stride", "padding", "groups")}
     problem = problem_of(case.input, case.weight, **geometry)
     operands = problem.output(), problem.input, problem.weight, problem.params
-    backward = plan_backward(Backward(*operands, (BF16, BF16, None)), H100, "hopper")
-    launches = [launch for launch, _ in select(problem, H100, "hopper").steps + backward.plan.steps]
+    backward = plan_backward(Backward(*operands, (BF16, BF16, None)), gpu, gpu.cuda_backend)
+    steps = select(problem, gpu, gpu.cuda_backend).steps + backward.plan.steps
+    launches = [launch for launch, _ in steps]
     for code in {launch.source for launch in launches if hasattr(launch, "source")}:
         assert_builds_cleanly(code)
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
-@pytest.mark.parametrize(("kernel", "channels"), [(stem, (32, 1)), (head, (3, 32))])
-def test_the_common_kernels_need_no_hopper(kernel, channels, architecture):
-    problem = problem_of((1, channels[1], 8, 32, 32), (*channels, 3, 3, 3), padding=1)
-    ((launch, _),) = kernel.launches(problem, SPECS[architecture]).steps
-    assert f"-arch={architecture}" in launch.source.flags
-    assert_builds_cleanly(launch.source)
-
-
-@pytest.mark.parametrize("variant", ["fused", "statistics", "normalized"])
-def test_the_epilogue_needs_no_hopper(variant, tmp_path):
-    (path := tmp_path / "cuda/ampere/stores.cu").parent.mkdir(parents=True)
-    shutil.copytree(PACKAGE / "conv/cuda/common", tmp_path / "cuda/common")
-    path.write_text(
-        """#include "epilogue.cuh"
-extern "C" __global__ void stores(const Epilogue epilogue, const Patch patch) {
-  Accumulators acc;
-  epilogue.start<0>(acc, 0);
-  epilogue.finish<0>(acc[0], epilogue.locate(patch, 0, 0));
-}"""
-    )
-    settings = TILES[0].settings | epilogue_settings(VARIANTS[variant])
-    assert_builds_cleanly(nvrtc.Source.of(path, SPECS["sm_80"], **settings))
 
 
 @pytest.fixture(autouse=True)
@@ -253,7 +260,13 @@ print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
     assert not re.search(r"mul.wide.u32.* 2147483648;", ptx)  # one lane spilling into the other
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        *ARCHITECTURES,
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm_86", "sm_89", "sm_100")),
+    ],
+)
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")
     builds = json.loads(python_without_interpreter(script, architecture))

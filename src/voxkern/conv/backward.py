@@ -19,6 +19,8 @@ from voxkern.runtime.library import custom_op
 from voxkern.runtime.precompile import compile_ahead
 from voxkern.runtime.tensor_meta import TensorMeta, cache_keys
 
+_Layouts = Sequence[TensorMeta | None]  # of the three gradients
+
 
 class Layer(NamedTuple):
     """What the backward pass keeps of a forward call, beside its tensors."""
@@ -77,11 +79,11 @@ def _cached_plan(
     params: ConvParams,
     tf32: bool,
     device: torch.device,
-) -> tuple[BackwardPlan, Backward]:
+) -> tuple[BackwardPlan, Backward, _Layouts]:
     gradient, input, weight, added = (key and TensorMeta(*key) for key in keys)
     tf32 = tf32 and always_runs_on_cudnn(weight.shape, params)
     problem = Backward(gradient, input, weight, params, wanted, tf32, added)
-    return plan_backward(problem, describe(device), backend), problem
+    return plan_backward(problem, describe(device), backend), problem, problem.results()
 
 
 def _fake(tensors: _Tensors, backend: str, wanted: _Wanted, params: ConvParams) -> list[Tensor]:
@@ -107,7 +109,7 @@ def _gradients(
 ) -> list[Tensor]:
     gradient, input, weight, added = tensors
     call = backend, wanted, params, uses_tf32(input.dtype, input.device), input.device
-    (plan, parts, adds), problem = _cached_plan(cache_keys(tensors), *call)
+    (plan, parts, adds), problem, layouts = _cached_plan(cache_keys(tensors), *call)
     if needs_torch := any(type(part) is Fallback for part in parts):
         parts = [cublas.unless_imprecise(part, gradient.dtype) for part in parts]
     if trace.is_listening():
@@ -118,10 +120,10 @@ def _gradients(
     results = plan(gradient, input, weight, *[added] * adds) if plan.steps else []
     if needs_torch:
         with autocast_only_to(gradient.dtype, gradient):  # compiled code calls this op directly
-            from_torch = _in_torch(tensors, problem, parts)
+            from_torch = _in_torch(tensors, problem, layouts, parts)
         results = [
             results.pop(0) if found is None else result.holding(found)
-            for result, found in zip(problem.results(), from_torch, strict=True)
+            for result, found in zip(layouts, from_torch, strict=True)
             if result
         ]
     if added is not None and not adds:
@@ -130,7 +132,7 @@ def _gradients(
 
 
 def _in_torch(
-    tensors: _Tensors, problem: Backward, parts: Sequence[Plan | None]
+    tensors: _Tensors, problem: Backward, layouts: _Layouts, parts: Sequence[Plan | None]
 ) -> list[Tensor | None]:
     """The gradients whose plan is a fallback, and None for the others."""
     gradient, input, weight, _ = tensors
@@ -139,7 +141,7 @@ def _in_torch(
     found: list[Tensor | None] = [None] * 3
     if any(left):
         found = reference.gradients(gradient, input, weight, problem.params, left)
-    of_input, of_weight = problem.results()[:2]
+    of_input, of_weight = layouts[:2]
     if of_input and gemms[0]:
         dgrad = problem.dgrad(of_input.dtype).params
         found[0] = cublas.convolve(gradient, weight, None, dgrad, of_input)

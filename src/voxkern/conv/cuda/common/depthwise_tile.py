@@ -21,6 +21,7 @@ _WARPS = (1, 4, 2), (2, 2, 2), (8, 1, 1), (1, 2, 2)
 _MAX_UNROLLED_FMAS = 2800  # past which the loop outgrows the instruction cache
 _MAX_UNROLLED_PAIRS = 26_000  # (input, output) pairs. The compiler leaves more in a loop.
 _MAX_STAGES = 8
+_LONE_WARP_FACTOR = 1.5  # in time, where a scheduler has one consumer beside loaders of `cp.async`
 
 
 class DepthwiseLayer(NamedTuple):
@@ -177,6 +178,8 @@ class DepthwiseTile(NamedTuple):
         loaded += layer.is_wgrad * depth.outputs * math.prod(self.gradient_box)
         loop, sms = gpu.loops["depthwise"], gpu.sms
         issuing = instructions * math.prod(self.warps) / loop.instructions
+        if self.loaders > 1 and math.prod(self.warps) * self.resident < 8:
+            issuing *= _LONE_WARP_FACTOR
         tile = max(issuing, loaded * layer.dtype.itemsize / loop.l2_bytes)
         splits = self.splits(sms)
         turns = ceil_div(math.prod(self.counts), splits)
