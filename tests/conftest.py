@@ -10,6 +10,7 @@ import torch
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 # On Python 3.12.3, Inductor's compile pool can deadlock if it is woken while it shuts down.
 os.environ.setdefault("TORCHINDUCTOR_QUIESCE_ASYNC_COMPILE_POOL", "0")
+os.environ["VOXKERN_TUNED"] = "0"  # a developer's own timings would change the choices
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
     import any_cpu  # noqa: F401

@@ -153,7 +153,7 @@ def ampere_builds():
 @pytest.mark.parametrize(("tile", "variant", "gpu"), list(ampere_builds()))
 def test_ampere_tile(tile, variant, gpu):
     problem = VARIANTS[variant]
-    tile = mma_conv.in_type(tile, problem.dtype)
+    tile = mma_conv.shrunk(tile, problem)
     assert_builds_cleanly(mma_conv.tile_source(tile, problem, SPECS[gpu]))
 
 

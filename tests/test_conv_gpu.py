@@ -45,6 +45,7 @@ pytestmark = pytest.mark.gpu
 
 
 def plan_with(planner, tile, problem):
+    tile = mma_conv.shrunk(tile, problem) if planner is mma_conv else tile
     return planner.launches(problem, describe(torch.device("cuda")), tile)
 
 
@@ -82,7 +83,6 @@ def with_fused_operands(problem):
 @pytest.mark.usefixtures("guard_bands")
 def test_every_halo_tile(tile, dtype, bias, mode, extra_channels):
     """Ragged on every axis, from less than one wave of blocks to several."""
-    tile = mma_conv.in_type(tile, dtype) if HALO is mma_conv else tile
     block, side = tile.pixel_bytes // dtype.itemsize, 3 if tile.side == 2 else tile.side
     calls = [
         ((1, block + 8, 1, 3, 2), 3, max(2, side // 2), False),

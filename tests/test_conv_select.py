@@ -89,7 +89,7 @@ def test_a_forced_backend_gives_each_kernels_reason():
 @pytest.mark.parametrize("taps", [7, 31])
 def test_pytorchs_depthwise_kernel_beats_a_gemm_of_one_channel(taps, gpu):
     layer = problem_of((32, 96, 56, 56), (96, 1, taps, taps), last=False, groups=96, padding="same")
-    assert "cuDNN should take" in select(layer, gpu, "auto").reason
+    assert "cuDNN should take" in select(layer, replace(gpu, no_ampere="absent"), "auto").reason
 
 
 def test_a_candidate_with_too_large_a_grid_leaves_the_layer_to_another():

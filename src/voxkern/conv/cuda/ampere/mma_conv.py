@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from voxkern.conv.cost import Cost, overlapped
 from voxkern.conv.cuda.ampere.limits import LDMATRIX_CYCLES, MMA_FLOPS, SHARED_BYTES
 from voxkern.conv.cuda.common import halo
-from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings, lane_run
+from voxkern.conv.cuda.common.epilogue import Addresses, epilogue_settings, is_ragged, lane_run
 from voxkern.conv.cuda.common.geometry import Volume, unsupported_strides, volume_argument
 from voxkern.conv.cuda.common.schedule import Schedule, Work, tile_schedules
 from voxkern.conv.cuda.common.tile import CONSUMERS, PatchTile
@@ -89,13 +87,14 @@ def schedule(problem: Problem, gpu: GpuSpec, tile: PatchTile | None) -> Schedule
 
 
 def tiles(problem: Problem) -> list[PatchTile]:
-    return [in_type(tile, problem.dtype) for tile in halo.fitting_tiles(problem, TILES)]
+    return [shrunk(tile, problem) for tile in halo.fitting_tiles(problem, TILES)]
 
 
-def in_type(tile: PatchTile, dtype: torch.dtype) -> PatchTile:
-    """Rounding to TF32 takes registers, so its tiles have at most 128 accumulators."""
-    most = 256 // tile.out_channels if dtype == torch.float32 else tile.patches
-    return tile._replace(patches=min(tile.patches, most))
+def shrunk(tile: PatchTile, problem: Problem) -> PatchTile:
+    """Rounding to TF32 and storing channels singly take registers, and leave 96 for a plane."""
+    if problem.dtype.itemsize == 2 and not is_ragged(problem):
+        return tile
+    return tile._replace(patches=min(tile.patches, 192 // tile.out_channels))
 
 
 def _pass_cycles(gpu: GpuSpec, work: Work, tile: PatchTile, patches: int) -> float:

@@ -71,9 +71,9 @@ DEVICE void load(const Volume<const Element>& input, const Volume<const Element>
 
 DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks ring) {
   const int lane = lane_index(), first_row = own.split * BAND_ROWS;
-  const u32 gradient = own.depth_tap * GradientBox::BYTES + first_row * GradientBox::ROW_BYTES +
-                       swizzled<GradientBox::PIXEL_BYTES>((lane / 16 * 8 + lane % 8) * GradientBox::PIXEL_BYTES +
-                                                          own.out_channel * 2 + lane / 8 % 2 * 16);
+  u32 gradient = own.depth_tap * GradientBox::BYTES + first_row * GradientBox::ROW_BYTES +
+                 swizzled<GradientBox::PIXEL_BYTES>((lane / 16 * 8 + lane % 8) * GradientBox::PIXEL_BYTES +
+                                                    own.out_channel * 2 + lane / 8 % 2 * 16);
   u32 input[SIDE];
 #pragma unroll
   for (int x = 0; x < SIDE; ++x)
@@ -81,7 +81,8 @@ DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks rin
                swizzled<InputBox::PIXEL_BYTES>((lane % 16 + x) * InputBox::PIXEL_BYTES + own.in_channel * 2 + lane / 16 * 16);
 
 #pragma unroll 1
-  for (int index = Part::of_block(work).split; index < work.chunks; index += work.splits) {
+  for (int left = work.chunks - Part::of_block(work).split; left > 0; left -= work.splits) {
+    asm volatile("" : "+r"(gradient), "+r"(input[0]), "+r"(input[1]), "+r"(input[2]));  // or their parts would stay live
     ring.wait_full();
     u32 gradients[SIDE][4];
 #pragma unroll
@@ -133,5 +134,5 @@ extern "C" __global__ __launch_bounds__((CONSUMER_WARPS + LOADER_WARPS) * WARP, 
   if (warp >= CONSUMER_WARPS) return load(input, gradient, work, ring);
   Accumulators acc = {};
   accumulate(acc, Part::of_warp(warp), work, ring);
-  store(splits, acc, Part::of_warp(warp), work);
+  store(splits, acc, Part::of_warp(warp_index()), work);
 }

@@ -70,7 +70,7 @@ TILES = (
 )
 
 
-class _Work(ctypes.Structure):
+class _ChunkWork(ctypes.Structure):
     _fields_ = (
         *fields(Divisor, "in_tiles out_tiles depth_tiles chunks_across chunks_down chunks_deep"),
         *fields(c_int, "chunks splits in_channels out_channels filter_depth"),
@@ -124,7 +124,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: MmaWgradTile | None = No
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     out_channels, in_channels, filter_depth = volume.weight.shape[:3]
     weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
-    work = _Work(
+    work = _ChunkWork(
         *map(Divisor.of, (*weight_tiles, *chunks[:3])),
         *(math.prod(chunks), splits, in_channels, out_channels, filter_depth),
         *volume.params.before,
