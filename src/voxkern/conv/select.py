@@ -1,6 +1,7 @@
 """The one place that chooses a convolution's kernel: the cheapest that supports the problem.
 
 An input gradient (dgrad) is a forward problem too: see `ConvParams.for_dgrad`.
+Under `auto`, costs are corrected by whatever `voxkern tune` has measured: see tuned.py.
 """
 
 import heapq
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from voxkern.conv.cost import Cost, with_launches
 from voxkern.conv.problem import Problem, WgradProblem
+from voxkern.conv.tuned import UNTUNED, Correction, correction_for
 from voxkern.runtime.backend import Fallback, fall_back
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.routing import unsupported_gpu
@@ -89,7 +91,7 @@ def select(problem: Problem | WgradProblem, gpu: GpuSpec, backend: str) -> Plan:
         return fall_back(backend, "; ".join(refusals) or "it has no kernel of this algorithm")
     if best.cost.kernel == "cudnn":
         ours = next((offer for offer in ranked if isinstance(offer.plan, LaunchPlan)), None)
-        return Fallback(_comparison(best, ours, gpu) if ours else "; ".join(refusals))
+        return Fallback(_comparison(best, ours, problem, gpu) if ours else "; ".join(refusals))
     return best.plan
 
 
@@ -107,10 +109,11 @@ def offers(
     """Cheapest first. Launches only add to a cost, so they are built once it could be the least."""
     waiting: list[tuple[float, int, Offer | Callable[[], Offer]]] = []
     gpu = gpu.without_hopper if backend == "ampere" else gpu
+    correction = correction_for(problem, gpu) if backend == "auto" else UNTUNED
     for order, candidate in enumerate(_candidates(problem)):
         if not _competes(candidate, gpu, backend):
             continue
-        bid = _bid(candidate, problem, gpu)
+        bid = _bid(candidate, problem, gpu, correction)
         if not isinstance(bid, str):
             heapq.heappush(waiting, (bid[0], order, bid[1]))
         elif candidate.backend != "torch" and not _is_optional(candidate, problem):
@@ -144,7 +147,7 @@ def _is_optional(candidate: Candidate, problem: Problem | WgradProblem) -> bool:
 
 
 def _bid(
-    candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec
+    candidate: Candidate, problem: Problem | WgradProblem, gpu: GpuSpec, correction: Correction
 ) -> tuple[float, Callable[[], Offer]] | str:
     """The least that its offer can cost, and a function that makes it. Or why there is none."""
     from voxkern.conv.operands import after_flipping  # it imports Triton
@@ -157,18 +160,20 @@ def _bid(
         return reason
     own = kernel.cost(seen, gpu)
     own = own._replace(traffic=own.traffic or problem.traffic)
+    factor = correction.factor(own.kernel, 1 if candidate.backend == "torch" else gpu.margin)
 
     def offer() -> Offer:
         plan = kernel.launches(seen, gpu)
         if flipped and isinstance(plan, LaunchPlan):
             plan = after_flipping(flipped, plan)
         cost = with_launches(own, problem, plan)
-        margin = gpu.margin if isinstance(plan, LaunchPlan) else 1
-        return Offer(margin * cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
+        return Offer(factor * cost.cycles(gpu) + cost.host_cycles(gpu), cost, plan)
 
-    return own.cycles(gpu), offer
+    return factor * own.cycles(gpu), offer
 
 
-def _comparison(best: Offer, ours: Offer, gpu: GpuSpec) -> str:
+def _comparison(best: Offer, ours: Offer, problem: Problem | WgradProblem, gpu: GpuSpec) -> str:
+    if correction_for(problem, gpu).factors:
+        return f"by the times of `voxkern tune`, {ours.cost.kernel} does not beat cuDNN"
     theirs, own = (offer.cycles / gpu.gigahertz / 1e3 for offer in (best, ours))
     return f"cuDNN should take {theirs:.0f} us, and {ours.cost.kernel} {own:.0f}"

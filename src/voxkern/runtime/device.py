@@ -1,4 +1,4 @@
-"""The spec of the device at hand, and whether Triton and NVRTC work on it."""
+"""The spec of the device at hand: whether Triton and NVRTC work on it, and what was tuned."""
 
 import functools
 import os
@@ -6,10 +6,12 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 from voxkern.runtime import torch_internals as internals
+from voxkern.runtime import tuned_file
 from voxkern.runtime.specs import GpuSpec, posing_as, spec_for
 
 _NOTHING_TO_DO = nullcontext()
@@ -21,10 +23,32 @@ def describe(device: torch.device) -> GpuSpec:
     if device.type != "cpu" and (architecture := os.environ.get("VOXKERN_ARCH")):
         spec = posing_as(architecture, spec)
     spec = replace(spec, no_triton=_why_no_triton(device))
+    if not (spec.no_auto or spec.no_triton or os.environ.get("VOXKERN_TUNED") == "0"):
+        spec = replace(spec, tuned=_tuned(tuned_path(device, spec)))
     if spec.no_ampere:
         return spec
     no_cuda = spec.no_triton or _why_no_nvrtc(spec.architecture)  # Triton copies their operands
     return replace(spec, no_ampere=no_cuda, no_hopper=spec.no_hopper or no_cuda)
+
+
+def name_of(device: torch.device) -> str:
+    if device.type not in ("cuda", "xpu"):
+        return device.type
+    return str(torch.get_device_module(device).get_device_name(device))
+
+
+def tuned_path(device: torch.device, spec: GpuSpec) -> Path:
+    return tuned_file.path_for(name_of(device), spec)
+
+
+@functools.cache  # equal GPUs share a file, and one warning
+def _tuned(path: Path) -> tuned_file.Factors:
+    try:
+        return tuned_file.read(path)
+    except tuned_file.Unusable as why:
+        remedy = "Run `voxkern tune` to replace it, or `voxkern tune --forget` to delete it."
+        _warned(f"{path} {why}, so it is ignored", remedy)
+        return {}
 
 
 def _hardware(device: torch.device) -> GpuSpec:
