@@ -11,7 +11,7 @@ import math
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -21,24 +21,18 @@ import numpy
 import torch
 from scipy.optimize import least_squares
 
-import voxkern
 from voxkern.bench.cases.convolutions import Convolution
 from voxkern.bench.cases.rows import is_backward
 from voxkern.bench.cases.suites import SUITES
-from voxkern.bench.measure import timer
-from voxkern.conv import cublas, forward, reference
+from voxkern.bench.measure import candidates, timer
+from voxkern.bench.measure.candidates import AnyProblem
 from voxkern.conv.arguments import parse_params
-from voxkern.conv.backward_plan import Backward
 from voxkern.conv.cost import Cost
 from voxkern.conv.problem import Problem, WgradProblem
 from voxkern.conv.select import FORWARD, Offer, rank
-from voxkern.norm.statistics import compute_statistics
 from voxkern.runtime.device import describe
-from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import SPECS, Fit, GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta
-
-AnyProblem = Problem | WgradProblem
 
 
 class Sample(NamedTuple):
@@ -111,64 +105,24 @@ def guarded_problems(draw: random.Random) -> Iterator[Problem]:
 
 
 def gradients_of(layer: Problem) -> tuple[Problem, WgradProblem]:
-    backward = Backward(layer.output(), layer.input, layer.weight, layer.params, (), layer.tf32)
-    dgrad = backward.dgrad(layer.dtype)._replace(is_dgrad=False)  # `runner` makes a transposed call
-    return dgrad, backward.wgrad(layer.weight, None)
+    dgrad, wgrad = candidates.gradients_of(layer)
+    return dgrad._replace(is_dgrad=False), wgrad  # PyTorch's runs as a transposed call
 
 
 def suite_problems() -> Iterator[AnyProblem]:
     for case in itertools.chain(*SUITES.values()):
         if isinstance(case, Convolution):
-            dtype, last = case.torch_dtype, case.layout == "channels_last"
-            input = TensorMeta.dense(case.input, dtype, channels_last=last)
-            stored = getattr(torch, case.weight_dtype or case.dtype)
-            weight = TensorMeta.dense(case.weight, stored, channels_last=last)
-            bias = TensorMeta(case.output[1:2], (1,), dtype) if case.bias else None
-            layer = Problem(input, weight, bias, case.params, dtype, dtype == torch.float32)
+            layer = candidates.problem_of(case, tf32=True)
             yield from gradients_of(layer) if is_backward(case) else [layer]
-
-
-def runner(problem: AnyProblem, offer: Offer) -> Callable[[], torch.Tensor]:
-    """With the pass for any sums that the problem asks for, and the kernel does not return."""
-    operands = problem.operands if isinstance(problem, Problem) else problem[:3]
-    tensors: Any = [each and each.empty(torch.device("cuda")) for each in operands]
-    torch.manual_seed(0)
-    for tensor in filter(torch.is_tensor, tensors):
-        torch.empty(0, dtype=tensor.dtype, device="cuda").set_(tensor.untyped_storage()).normal_()
-    plan = offer.plan
-
-    def run() -> torch.Tensor:
-        if isinstance(plan, LaunchPlan):
-            results = plan(*tensors[: len(plan.inputs)])
-        elif isinstance(problem, Problem):
-            request = forward.Request(problem.params, problem.activation, problem.dtype, "auto")
-            request = request._replace(
-                channels_last=problem.channels_last, joins_channels=problem.joins_channels
-            )
-            results = [forward.run_fallback(forward.Operands(*tensors), request, plan)]
-        elif plan is cublas.AS_GEMM:
-            results = [cublas.wgrad(tensors[1], tensors[0], problem.weight)]
-        else:
-            found: Any = reference.gradients(
-                tensors[1], tensors[0], tensors[2], problem.params, [False, True, False]
-            )
-            results = [problem.weight.holding(found[1])]
-        if len(results) == 1 and isinstance(problem, Problem) and problem.grouping:
-            compute_statistics(results[0], problem.grouping)
-        elif len(results) == 1 and isinstance(problem, WgradProblem) and problem.bias:
-            summed = tensors[not problem.is_transposed]
-            voxkern.sum(summed, (0, *range(2, summed.dim())), dtype=problem.bias.dtype)
-        return results[0]
-
-    torch.backends.cudnn.allow_tf32 = problem.tf32
-    return run
 
 
 def timed(problem: AnyProblem, offers: list[Offer]) -> Sample:
     """Each result must agree with the first."""
     times, first = {}, None
+    tensors = candidates.random_operands(problem, torch.device("cuda"))
+    torch.backends.cudnn.allow_tf32 = problem.tf32
     for offer in offers:
-        run = runner(problem, offer)
+        run = candidates.runner(problem, offer.plan, tensors)
         result = run()
         first = result if first is None else first
         norms = (

@@ -37,11 +37,16 @@ def gradients(gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParam
         of_input, (gradient, input) = convolve(gradient, weight, None, params), (input, gradient)
     else:
         of_input = _input_gradient(gradient, weight, input.shape, params)
+    return [of_input, weight_gradient(gradient, input, weight, params)]
+
+
+def weight_gradient(gradient: Tensor, input: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
+    """Of a layer that is not transposed."""
     padded, grad_rows = _grouped(pad(input, params), params), _rows(_grouped(gradient, params))
-    of_weight = grad_rows.new_empty(weight.shape).unflatten(0, (params.groups, -1))
+    of_weight: Tensor = grad_rows.new_empty(weight.shape).unflatten(0, (params.groups, -1))
     for tap, reached in _taps(weight, gradient.shape, params):
         of_weight[tap] = _matmul(grad_rows.mT, _rows(padded[reached]))
-    return [of_input, of_weight.flatten(0, 1)]
+    return of_weight.flatten(0, 1)
 
 
 def _input_gradient(
