@@ -11,9 +11,9 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress, track
 
-from voxkern.bench import comparison, doctor, selection
+from voxkern.bench import comparison, doctor, selection, speed
 from voxkern.bench.cases.case import Case
 from voxkern.bench.cases.contenders import MODEL_PEERS, MODES, Contender
 from voxkern.bench.cases.suites import SUITES
@@ -26,6 +26,8 @@ from voxkern.bench.parsing import BadInput
 from voxkern.bench.reports import markdown, page, tables, terminal, words
 from voxkern.bench.results import FAULTS, Run
 from voxkern.bench.selection import DTYPES, LAYOUTS, PASSES, Filters, Selection, choices
+from voxkern.bench.tuning import layers, summary
+from voxkern.bench.tuning.tuner import Tuner
 from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -43,6 +45,8 @@ _cases = partial(_option, panel="Cases")
 _who = partial(_option, panel="Contenders")
 _sampling = partial(_option, panel="Sampling")
 _SUITES_HELP = f"Any of {', '.join(SUITES)}, or layers for each layers-*."
+_CASES_HELP = "A JSON file of cases, results, or ggml's output."
+_MODELS_HELP = "Models or suites of `voxkern bench`, as wan2.1-decode or nnunet."
 _SECONDS_HELP = "Stop sampling a case after this long, even if its intervals are wide."
 _SECONDS = f"{OP_SECONDS:g}, or {MODEL_SECONDS:g} for a model, but at least {MIN_ROUNDS} rounds"
 _ROUNDS_HELP = f"Take exactly so many rounds instead. {MIN_ROUNDS} are enough for an interval."
@@ -57,9 +61,7 @@ def main() -> None:
 @app.command()
 def bench(
     suites: Annotated[Names, typer.Argument(help=_SUITES_HELP, show_default="conv-dense")] = None,
-    case_files: Annotated[
-        list[Path] | None, _cases("--cases", "A JSON file of cases, results, or ggml's output.")
-    ] = None,
+    case_files: Annotated[list[Path] | None, _cases("--cases", _CASES_HELP)] = None,
     ops: Annotated[Names, _cases("--op", "Only this op, as conv3d.")] = None,
     dtypes: Annotated[Names, _cases("--dtype", f"Only {' or '.join(DTYPES)}.")] = None,
     layouts: Annotated[Names, _cases("--layout", f"Only {' or '.join(LAYOUTS)}.")] = None,
@@ -118,8 +120,7 @@ def bench(
             raise BadInput("--contender takes the place of an op, and these cases are whole models")
         file = ResultFile(json_file, case_files or []) if json_file else None
         run = _run(chosen, rules, file)
-    if any(result.status in FAULTS for found in run.measurements for result in found.results):
-        raise typer.Exit(_FAILED)
+    _fail_on_faults(run)
 
 
 def _run(chosen: Selection, rules: Rules, file: ResultFile | None) -> Run:
@@ -196,17 +197,79 @@ def report(
     typer.echo(f"Wrote {output}")
 
 
+@app.command()
+def tune(
+    models: Annotated[
+        Names, typer.Argument(help=_MODELS_HELP, show_default="a standard set")
+    ] = None,
+    case_files: Annotated[list[Path] | None, _option("--cases", _CASES_HELP)] = None,
+    dtypes: Annotated[
+        Names, _option("--dtype", "Time the layers in this type.", "their own")
+    ] = None,
+    forget: Annotated[bool, _option("--forget", "Delete this GPU's results, and stop.")] = False,
+) -> None:
+    """Check and time each convolution's kernels on this GPU, and keep the results for `auto`.
+
+    Tuning again adds to them. The exit status is 1 if a kernel is wrong or crashes.
+    """
+    with _explaining_bad_input():
+        if forget and (models or case_files or dtypes):
+            raise BadInput("--forget deletes all of this GPU's results, so it takes no layers")
+        tuner = Tuner(doctor.timed_device())
+        if forget:
+            typer.echo(f"{'Deleted' if tuner.forget() else 'There is no'} {tuner.path}")
+            return
+        chosen = layers.chosen(models, case_files or [], choices("dtype", dtypes, DTYPES))
+        outcomes = []
+        try:
+            with Progress(console=Console(stderr=True), transient=True) as progress:
+                task = progress.add_task("Tuning", total=len(chosen))
+                for outcome in tuner.run(chosen):
+                    outcomes.append(outcome)
+                    line = summary.line(outcome, len(outcomes), len(chosen))
+                    progress.console.out(line, highlight=False)
+                    progress.advance(task)
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted after {len(outcomes)} of {len(chosen)} layers", err=True)
+            raise typer.Exit(_INTERRUPTED) from None
+        finally:
+            if outcomes:
+                table = summary.table(outcomes, tuner.path)
+                terminal.show([], [table], summary.warnings(outcomes))
+    if any(outcome.faults for outcome in outcomes):
+        raise typer.Exit(_FAILED)
+
+
 @app.command("doctor")
-def examine() -> None:
+def examine(
+    timed: Annotated[bool, _option("--speed", "Time typical cases beside PyTorch.")] = False,
+) -> None:
     """Show the versions, the device and the backends, and check one small case of each op.
 
     With no GPU, the kernels run in Triton's interpreter. The exit status is 1 unless all are right.
     """
+    if timed:
+        return _examine_speed()
     device = doctor.choose_device()
     terminal.show(doctor.facts(device), [], [])
     checks = list(doctor.checks(device))
     terminal.show([], [words.Table("One small case of each op", doctor.Check._fields, checks)], [])
     if any(check.result != "right" for check in checks):
+        raise typer.Exit(_FAILED)
+
+
+def _examine_speed() -> None:
+    with _explaining_bad_input():
+        device = doctor.timed_device()
+    terminal.show([*doctor.facts(device), speed.tuning(device), ""], [], [])
+    run = speed.measure(device, partial(track, console=Console(stderr=True), transient=True))
+    typer.echo(markdown.document([], [speed.table(run)], run.warnings))
+    typer.echo(f"\n{speed.verdict(run)}")
+    _fail_on_faults(run)
+
+
+def _fail_on_faults(run: Run) -> None:
+    if any(result.status in FAULTS for found in run.measurements for result in found.results):
         raise typer.Exit(_FAILED)
 
 

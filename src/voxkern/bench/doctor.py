@@ -14,9 +14,10 @@ from voxkern.bench.cases.rows import OPS, Row, written_cases
 from voxkern.bench.measure import judge
 from voxkern.bench.measure.op_worker import versions
 from voxkern.bench.measure.worker import Failure, describe_error
+from voxkern.bench.parsing import BadInput
 from voxkern.runtime import cache
 from voxkern.runtime.backend import BACKENDS, CUDA_BACKENDS
-from voxkern.runtime.device import describe
+from voxkern.runtime.device import describe, name_of
 from voxkern.runtime.routing import unsupported_on
 
 _VOLUME = [1, 16, 2, 3, 5]
@@ -29,6 +30,12 @@ _ARGUMENTS: dict[str, Row] = {
     "group_norm": {"groups": 4, "activation": "silu"},
     "permute": {"dims": [4, 0, 2, 1, 3]},
     **{op: {"dims": [3]} for op in ("sum", "mean", "amax", "amin", "argmax", "argmin", "var_mean")},
+}
+# The ampere backend takes no dense layer with a stride.
+_WITHOUT_STRIDES: dict[str, Row] = {
+    "conv2d": {"weight": [16, 16, 3, 3], "stride": 1},
+    "conv_transpose2d": {"input": [1, 16, 4, 5], "weight": [16, 1, 3, 3], "groups": 16},
+    "conv_transpose3d": {"weight": [16, 16, 1, 3, 3], "stride": 1},
 }
 
 
@@ -46,12 +53,23 @@ def choose_device() -> torch.device:
     return torch.device("cpu")
 
 
+def timed_device() -> torch.device:
+    """The GPU on which `auto` is to be timed. Raises `BadInput` if there is none."""
+    if not torch.cuda.is_available():
+        raise BadInput("this times kernels on an NVIDIA or AMD GPU, and PyTorch sees none")
+    device = choose_device()
+    if reason := unsupported_on(device, "auto"):
+        raise BadInput(f"there is nothing to time: every op is left to PyTorch, as {reason}")
+    return device
+
+
 def facts(device: torch.device) -> Iterator[str]:
     found = {"python": platform.python_version()} | versions()
     yield ", ".join(f"{name} {version}" for name, version in found.items())
     if device.type in ("cuda", "xpu"):
-        name = torch.get_device_module(device).get_device_name(device)
-        yield f"Device: {name} ({describe(device).architecture})"
+        gpu = describe(device)
+        posing = f"{gpu.runs_on}, posing through VOXKERN_ARCH as " * bool(gpu.runs_on)
+        yield f"Device: {name_of(device)} ({posing}{gpu.architecture})"
     else:
         yield f"Device: {device.type}"
     yield f"Kernel cache: {cache.directory()}"
@@ -71,11 +89,16 @@ def checks(device: torch.device) -> Iterator[Check]:
         backend for backend in (*CUDA_BACKENDS, "triton") if not unsupported_on(device, backend)
     ]
     for op in OPS:
-        row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
-        cases = written_cases(row, trains=True)
         for backend in ours or ["torch"]:
             if backend not in CUDA_BACKENDS or op.startswith("conv"):
-                yield _check(cases, backend, device)
+                yield _check(cases_for(op, backend), backend, device)
+
+
+def cases_for(op: str, backend: str) -> list[Case]:
+    row = {"op": op, "input": _VOLUME, "dtype": "float16"} | _ARGUMENTS.get(op, {})
+    if backend == "ampere":
+        row |= _WITHOUT_STRIDES.get(op, {})
+    return written_cases(row, trains=True)
 
 
 def _check(cases: list[Case], backend: str, device: torch.device) -> Check:

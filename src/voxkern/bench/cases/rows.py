@@ -5,7 +5,7 @@ import reprlib
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from voxkern.bench.cases.case import Case
+from voxkern.bench.cases.case import Case, Sizes
 from voxkern.bench.cases.convolutions import Convolution, ConvolutionGradients
 from voxkern.bench.cases.memory_ops import Normalization, Permutation, Pooling, Reduction
 from voxkern.bench.cases.training import InferenceCase, TrainingCase
@@ -112,3 +112,18 @@ def identity(case: AnyCase) -> str:
     """A key that is equal for cases that make the same call, whatever they are named."""
     row = {key: value for key, value in asdict(case).items() if key not in ("name", "count")}
     return json.dumps(row, sort_keys=True)
+
+
+def convolution_row(
+    input: Sizes, out_channels: int, taps: Sizes = (), stride: int = 1, groups: int = 1
+) -> Row:
+    """A short row for a layer that pads by half of its filter, whose sides are 3 by default."""
+    taps = taps or (3,) * (len(input) - 2)
+    return {
+        "op": f"conv{len(taps)}d",
+        "input": list(input),
+        "weight": [out_channels, input[1] // groups, *taps],
+        "stride": stride,
+        "padding": [count // 2 for count in taps],
+        "groups": groups,
+    }

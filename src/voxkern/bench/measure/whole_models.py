@@ -3,10 +3,11 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.measure.op_worker import prepare_device
 from voxkern.bench.measure.sampling import Budget, sample
 from voxkern.bench.measure.turns import Turns
-from voxkern.bench.measure.worker import Failure, WorkerProcess
+from voxkern.bench.measure.worker import Failure, InProcess, WorkerProcess
 from voxkern.bench.results import Measurement, Result
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import Refusal
@@ -86,6 +87,7 @@ class ModelWorker:
         return round(self._timed()[1] * 1e3, 3)
 
     def _timed(self) -> tuple[Iterable[torch.Tensor], float]:
+        torch.backends.cudnn.benchmark = self.mode.cudnn_benchmark  # modes may share a process
         synchronize = torch.get_device_module(self.device).synchronize
         with voxkern.backend(self.mode.backend or "auto"):
             if self.mode.graphs:
@@ -102,7 +104,11 @@ def _joined(results: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def measure_model(
-    empty: Measurement, lineup: Sequence[Contender], budget: Budget, clocks: Clocks
+    empty: Measurement,
+    lineup: Sequence[Contender],
+    budget: Budget,
+    clocks: Clocks,
+    host: Callable[..., WorkerProcess | InProcess] = WorkerProcess,
 ) -> Measurement:
     """`lineup` must include `SHIPPED`, whose error sets the tolerance for the others."""
     case = empty.case
@@ -110,13 +116,12 @@ def measure_model(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         truth, turns = folder / "truth.pt", folder / "turns"
-        workers = {
-            mode.name: stack.enter_context(WorkerProcess(ModelWorker, case, mode, turns))
-            for mode in lineup
+        workers: dict[str, Any] = {
+            mode.name: stack.enter_context(host(ModelWorker, case, mode, turns)) for mode in lineup
         }
         starting = {name: worker.ask(ModelWorker.ready) for name, worker in workers.items()}
         try:
-            with WorkerProcess(ModelWorker, case, SHIPPED, turns) as judge:
+            with host(ModelWorker, case, SHIPPED, turns) as judge:
                 judge.ask(ModelWorker.save_truth, truth)(None)
         except Failure as failure:
             reason = f"the referee failed: {failure.reason}"

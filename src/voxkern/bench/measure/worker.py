@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -126,6 +126,25 @@ class WorkerProcess:
         return Failure("crashed", f"its process ended: {cause}")
 
 
+class InProcess(AbstractContextManager["InProcess"]):
+    """A `WorkerProcess` with no process: it starts at once, but shields nobody from a fault."""
+
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self._worker = kind(*arguments)
+
+    def __exit__(self, *_: object) -> None:
+        del self._worker
+
+    def ask(self, method: Callable[..., Answer], *args: Any) -> Callable[[float | None], Answer]:
+        def answer(_: float | None) -> Answer:
+            try:
+                return method(self._worker, *args)
+            except Exception as error:
+                raise Failure("crashed", describe_error(error)) from None
+
+        return answer
+
+
 def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
     global _to_parent
     _to_parent = pipe
@@ -142,14 +161,14 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
             worker = worker or kind(*arguments)
             reply = method(worker, *args, **kwargs), False
         except Failure as failure:
-            reply = Failure(failure.status, failure.reason), _has_lost_the_gpu()
+            reply = Failure(failure.status, failure.reason), has_lost_the_gpu()
         except BaseException as error:  # a contender may even call sys.exit
             traceback.print_exc()
-            reply = Failure("crashed", describe_error(error)), _has_lost_the_gpu()
+            reply = Failure("crashed", describe_error(error)), has_lost_the_gpu()
         pipe.send(reply)
 
 
-def _has_lost_the_gpu() -> bool:
+def has_lost_the_gpu() -> bool:
     """After a fault in a kernel, every later call in its process fails."""
     try:
         if torch.cuda.is_initialized():

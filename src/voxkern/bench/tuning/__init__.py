@@ -1,0 +1,1 @@
+"""`voxkern tune`: which layers, the trial of their kernels, and what came of it."""
