@@ -26,6 +26,7 @@ struct Work {
   Divisor in_tiles, out_tiles, depth_tiles;  // of the weight. Blocks that run together share pixels.
   Divisor chunks_across, chunks_down, chunks_deep;
   int chunks, splits;
+  int turns, longer_blocks;  // every block takes so many chunks, and the first blocks one more
   int in_channels, out_channels, filter_depth;  // of the weight
   int pad_depth, pad_height, pad_width;
   Divisor group_outputs;
@@ -71,9 +72,9 @@ DEVICE void load(const Volume<const Element>& input, const Volume<const Element>
 
 DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks ring) {
   const int lane = lane_index(), first_row = own.split * BAND_ROWS;
-  u32 gradient = own.depth_tap * GradientBox::BYTES + first_row * GradientBox::ROW_BYTES +
-                 swizzled<GradientBox::PIXEL_BYTES>((lane / 16 * 8 + lane % 8) * GradientBox::PIXEL_BYTES +
-                                                    own.out_channel * 2 + lane / 8 % 2 * 16);
+  const u32 gradient = own.depth_tap * GradientBox::BYTES + first_row * GradientBox::ROW_BYTES +
+                       swizzled<GradientBox::PIXEL_BYTES>((lane / 16 * 8 + lane % 8) * GradientBox::PIXEL_BYTES +
+                                                          own.out_channel * 2 + lane / 8 % 2 * 16);
   u32 input[SIDE];
 #pragma unroll
   for (int x = 0; x < SIDE; ++x)
@@ -81,8 +82,7 @@ DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks rin
                swizzled<InputBox::PIXEL_BYTES>((lane % 16 + x) * InputBox::PIXEL_BYTES + own.in_channel * 2 + lane / 16 * 16);
 
 #pragma unroll 1
-  for (int left = work.chunks - Part::of_block(work).split; left > 0; left -= work.splits) {
-    asm volatile("" : "+r"(gradient), "+r"(input[0]), "+r"(input[1]), "+r"(input[2]));  // or their parts would stay live
+  for (int left = work.turns + (blockIdx.x < work.longer_blocks); left > 0; --left) {
     ring.wait_full();
     u32 gradients[SIDE][4];
 #pragma unroll
@@ -90,6 +90,9 @@ DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks rin
       if (row < BAND_ROWS) load_transposed_matrices(gradients[row % SIDE], ring.stage() + gradient + row * GradientBox::ROW_BYTES);
 #pragma unroll
       for (int x = 0; x < SIDE; ++x) {
+#if __CUDA_ARCH__ >= 1000
+        __syncwarp();  // or ptxas loads so far ahead that it spills
+#endif
         u32 pixels[4];
         load_transposed_matrices(pixels, ring.stage() + input[x] + row * InputBox::ROW_BYTES);
 #pragma unroll

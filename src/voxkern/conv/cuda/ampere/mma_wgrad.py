@@ -73,7 +73,7 @@ TILES = (
 class _ChunkWork(ctypes.Structure):
     _fields_ = (
         *fields(Divisor, "in_tiles out_tiles depth_tiles chunks_across chunks_down chunks_deep"),
-        *fields(c_int, "chunks splits in_channels out_channels filter_depth"),
+        *fields(c_int, "chunks splits turns longer_blocks in_channels out_channels filter_depth"),
         *fields(c_int, "pad_depth pad_height pad_width"),
         ("group_outputs", Divisor),
     )
@@ -124,9 +124,11 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: MmaWgradTile | None = No
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     out_channels, in_channels, filter_depth = volume.weight.shape[:3]
     weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
+    turns, longer_splits = divmod(math.prod(chunks), splits)
     work = _ChunkWork(
         *map(Divisor.of, (*weight_tiles, *chunks[:3])),
-        *(math.prod(chunks), splits, in_channels, out_channels, filter_depth),
+        *(math.prod(chunks), splits, turns, longer_splits * math.prod(weight_tiles)),
+        *(in_channels, out_channels, filter_depth),
         *volume.params.before,
         Divisor.of(out_channels // volume.params.groups),
     )
