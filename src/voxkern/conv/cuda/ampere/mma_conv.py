@@ -69,7 +69,7 @@ def unsupported(problem: Problem, gpu: GpuSpec) -> str | None:
     if problem.params.reflect and problem.params.phases > 1:
         return "does not reflect an upsampled input"
     read = [volume for volume in (problem.input, problem.earlier, problem.weight) if volume]
-    return halo.unsupported(problem, TILES) or unsupported_strides(read)
+    return halo.unsupported(problem, _tiles(problem)) or unsupported_strides(read)
 
 
 def cost(problem: Problem, gpu: GpuSpec) -> Cost:
@@ -82,19 +82,21 @@ def schedule(problem: Problem, gpu: GpuSpec, tile: PatchTile | None) -> Schedule
     work = Work.of(problem)
     return min(
         min(tile_schedules(work, each, gpu.sms, functools.partial(_pass_cycles, gpu, work, each)))
-        for each in ([tile] if tile else tiles(problem))
+        for each in ([tile] if tile else halo.fitting_tiles(problem, _tiles(problem)))
     )
 
 
-def tiles(problem: Problem) -> list[PatchTile]:
-    return [shrunk(tile, problem) for tile in halo.fitting_tiles(problem, TILES)]
-
-
 def shrunk(tile: PatchTile, problem: Problem) -> PatchTile:
-    """Rounding to TF32 and storing channels singly take registers, and leave 96 for a plane."""
-    if problem.dtype.itemsize == 2 and not is_ragged(problem):
+    """Rounding to TF32 takes registers from the accumulators, and storing channels singly more."""
+    if is_ragged(problem):
+        tile = tile._replace(out_channels=min(tile.out_channels, 64))
+    elif problem.dtype.itemsize == 2:
         return tile
     return tile._replace(patches=min(tile.patches, 192 // tile.out_channels))
+
+
+def _tiles(problem: Problem) -> list[PatchTile]:
+    return [shrunk(tile, problem) for tile in TILES]
 
 
 def _pass_cycles(gpu: GpuSpec, work: Work, tile: PatchTile, patches: int) -> float:
