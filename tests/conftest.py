@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import math
 import os
@@ -97,6 +98,27 @@ def guard_bands(strict_numbers, monkeypatch):
     monkeypatch.setattr(launch_plan, "allocate", guarded)
     yield
     assert not bands or (torch.cat(bands) == GUARD_VALUE).all(), "a kernel wrote out of bounds"
+
+
+@pytest.fixture
+def strict_integers(monkeypatch):
+    """ctypes drops the upper bits of an integer that is too large, and says nothing."""
+    from voxkern.runtime.cuda.hopper.tensor_map import TensorMap
+    from voxkern.runtime.divisor import Divisor
+
+    def fill(structure, *values, **named):
+        ctypes.Structure.__init__(structure, *values, **named)
+        names = (name for name, _ in structure._fields_)
+        for name, value in (dict(zip(names, values, strict=False)) | named).items():
+            if isinstance(value, int | tuple):
+                stored = getattr(structure, name)
+                assert (tuple(stored) if isinstance(value, tuple) else stored) == value, name
+
+    ours = [kind for kind in ctypes.Structure.__subclasses__() if "voxkern" in kind.__module__]
+    assert Divisor in ours
+    for kind in ours:
+        monkeypatch.setattr(kind, "__init__", fill)
+    monkeypatch.setattr(TensorMap, "at", lambda _, address: address)
 
 
 @pytest.fixture

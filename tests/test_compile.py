@@ -141,18 +141,27 @@ def test_halo_transposed(inputs, taps):
     assert_builds_cleanly(code)
 
 
+AMPERE_VARIANTS = VARIANTS | {
+    "normalized replicate": VARIANTS["normalized"]._replace(params=VARIANTS["fused"].params)
+}
+
+
 def ampere_builds():
-    """Each tile with each variant, and with each GPU. CI has time for one of those."""
+    """Each tile in each variant: for every GPU if it is short of registers, and else for one.
+
+    CI has time for one of each tile's.
+    """
     for turn, tile in enumerate(mma_conv.TILES):
-        for step, variant in enumerate(VARIANTS):
-            gpu = AMPERE_GPUS[(turn + step) % len(AMPERE_GPUS)]
-            marks = () if step == turn % len(VARIANTS) else pytest.mark.gpu
-            yield pytest.param(tile, variant, gpu, marks=marks, id=f"{tile}-{variant}-{gpu}")
+        for step, variant in enumerate(AMPERE_VARIANTS):
+            one = AMPERE_GPUS[(turn + step) % len(AMPERE_GPUS)]
+            for gpu in AMPERE_GPUS if tile.patches * tile.columns >= 240 else [one]:
+                marks = () if (step, gpu) == (turn % len(AMPERE_VARIANTS), one) else pytest.mark.gpu
+                yield pytest.param(tile, variant, gpu, marks=marks, id=f"{tile}-{variant}-{gpu}")
 
 
 @pytest.mark.parametrize(("tile", "variant", "gpu"), list(ampere_builds()))
 def test_ampere_tile(tile, variant, gpu):
-    problem = VARIANTS[variant]
+    problem = AMPERE_VARIANTS[variant]
     tile = mma_conv.shrunk(tile, problem)
     assert_builds_cleanly(mma_conv.tile_source(tile, problem, SPECS[gpu]))
 

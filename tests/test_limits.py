@@ -1,6 +1,5 @@
 """Both sides of each limit of the hardware: in plans anywhere, and in values on a GPU."""
 
-import ctypes
 from dataclasses import replace
 
 import pytest
@@ -35,7 +34,6 @@ from voxkern.norm.problem import Norm
 from voxkern.norm.problem import Problem as Normalization
 from voxkern.runtime.cuda.hopper.tensor_map import Corners, TensorMap
 from voxkern.runtime.cuda.launch import CudaLaunch
-from voxkern.runtime.divisor import Divisor
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -160,25 +158,6 @@ COUNTS = {
     "head": (lambda n: ((n, 8, 1, 1), (1, 8, 1, 1), {}), MAX_COUNT),
     "a stem's planes": (lambda n: ((1, 1, 2, 1, n), (8, 1, 1, 1, 1), {}), MAX_COUNT // 16),
 }
-
-
-@pytest.fixture
-def strict_integers(monkeypatch):
-    """ctypes drops the upper bits of an integer that is too large, and says nothing."""
-
-    def fill(structure, *values, **named):
-        ctypes.Structure.__init__(structure, *values, **named)
-        names = (name for name, _ in structure._fields_)
-        for name, value in (dict(zip(names, values, strict=False)) | named).items():
-            if isinstance(value, int | tuple):
-                stored = getattr(structure, name)
-                assert (tuple(stored) if isinstance(value, tuple) else stored) == value, name
-
-    ours = [kind for kind in ctypes.Structure.__subclasses__() if "voxkern" in kind.__module__]
-    assert Divisor in ours
-    for kind in ours:
-        monkeypatch.setattr(kind, "__init__", fill)
-    monkeypatch.setattr(TensorMap, "at", lambda _, address: address)
 
 
 @pytest.mark.parametrize("name", COUNTS)

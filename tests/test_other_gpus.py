@@ -33,6 +33,7 @@ from voxkern.conv.select import rank, select
 from voxkern.fusion import fuse
 from voxkern.runtime.backend import Refusal
 from voxkern.runtime.cuda import nvrtc
+from voxkern.runtime.cuda.launch import CudaLaunch
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.specs import SPECS, posing_as, spec_for
 
@@ -87,15 +88,16 @@ from dataclasses import replace
 from triton.backends.compiler import GPUTarget
 from voxkern.conv.portable import winograd_gemm_plan
 from voxkern.runtime.specs import SM90, posing_as
-from voxkern.runtime.triton_launch import _posing
+from voxkern.runtime.triton_posing import built_posing
 from support import problem_of
 gpu, target = posing_as("sm_89", SM90), GPUTarget("cuda", 90, 32)
 steps = winograd_gemm_plan.launches(problem_of((1, 128, 32, 32), (128, 128, 3, 3)), gpu).steps
 (variant,) = {launch.variant for launch, _ in steps if launch.name == "winograd_gemm"}
-built = _posing(variant, target, gpu)
-print(b"-arch sm_90" in built.kernel, "mma.sync" in built.asm["ptx"], "wgmma" in built.asm["ptx"])
+ELF_FLAGS = slice(48, 50)  # they hold the architecture
+built = built_posing(variant.compile, target, gpu)
+print(90 in built.kernel[ELF_FLAGS], "mma.sync" in built.asm["ptx"], "wgmma" in built.asm["ptx"])
 try:
-    _posing(variant, target, replace(gpu, shared_bytes=1024))
+    built_posing(variant.compile, target, replace(gpu, shared_bytes=1024))
 except RuntimeError as error:
     print(error)
 """
@@ -165,14 +167,20 @@ def test_every_dense_tile_fits_in_99_kb():
 
 
 @pytest.mark.parametrize(("more", "within"), [(0, True), (1, False)])
-def test_cp_async_takes_planes_under_2_gib_apart(more, within):
-    size = 1, 8, 2, 1, MAX_COUNT // 16 + more
-    dense = problem_of(size, (8, 8, 1, 3, 3), padding=(0, 1, 1))
-    depthwise = problem_of(size, (8, 1, 1, 3, 3), padding=(0, 1, 1), groups=8)
+@pytest.mark.parametrize("channels", [255, 256])
+@pytest.mark.usefixtures("strict_integers")
+def test_cp_async_takes_planes_under_2_gib_apart(channels, more, within):
+    """In a copy too, whose pixels are whole vectors."""
+    size, padding = (1, channels, 2, 1, MAX_COUNT // 512 + more), (0, 1, 1)
+    dense = problem_of(size, (channels, channels, 1, 3, 3), padding=padding)
+    depthwise = problem_of(size, (channels, 1, 1, 3, 3), padding=padding, groups=channels)
     for problem in (*passes_of(dense), *passes_of(depthwise)):
         offers, refusals = rank(problem, RTX_4090, "ampere")
         assert bool(offers) == within
         assert within or any("2 GiB apart" in reason for reason in refusals)
+        for launch, buffers in (step for offer in offers for step in offer.plan.steps):
+            if isinstance(launch, CudaLaunch):
+                launch.arguments(*[512] * len(buffers))
 
 
 def test_ampere_says_that_it_has_no_winograd():
@@ -242,10 +250,11 @@ def test_rows_and_columns_are_padded_in_place_by_any_amount(side, mode):
 @pytest.mark.ampere
 @torch.no_grad()
 def test_a_models_strided_layers_do_not_stop_the_ampere_backend():
-    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3, 2), nn.ConvTranspose2d(8, 8, 2, 2))
-    input = randn(1, 8, 19, 21, dtype=F16)
+    layers = nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, 2, groups=8), nn.Conv2d(8, 8, 3)
+    model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 2), nn.ConvTranspose2d(8, 8, 2, 2))
+    input = randn(1, 3, 39, 41, dtype=F16)
     expected = model.to(input)(input)
     with voxkern.backend("ampere"):
         torch.testing.assert_close(voxkern.accelerate(model)(input), expected, atol=1e-2, rtol=1e-2)
         calls = [call for call in voxkern.explain(model, input) if "conv" in call.op]
-    assert [call.backend for call in calls] == ["ampere", "triton", "triton"]
+    assert [call.backend for call in calls] == ["ampere"] * 3 + ["triton"] * 2

@@ -56,7 +56,7 @@ def _convolve(name: str, backend: str, input: Tensor, weight: Tensor, bias: Any,
         params = parse_params(weight.shape[2:], stride, padding, dilation, groups, "zeros")
     dtype = working_dtype(input, weight, bias, cast_weight=False)
     needs_gradient = routing.needs_gradient(input, weight, bias)
-    backend = params.backend_in_a_model(backend)
+    backend = params.backend_in_a_model(backend, weight.shape)
     request = forward.Request(params, IDENTITY, dtype, backend, needs_gradient, channels_last=True)
 
     axes = range(input.dim())

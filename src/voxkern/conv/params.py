@@ -48,10 +48,17 @@ class ConvParams(NamedTuple):
         """Whether PyTorch must pad first: its convolution pads only evenly, and with zeros."""
         return any(self.replicate) or self.before != self.after
 
-    def backend_in_a_model(self, chosen: str) -> str:
-        """A forced CUDA backend leaves to Triton the kinds of layer that it would mostly refuse."""
-        is_plain = chosen != "ampere" or max(*self.stride, *self.dilation) == 1
-        return chosen if is_plain and not self.transposed else beside_cuda(chosen)
+    def backend_in_a_model(self, chosen: str, weight: Sequence[int]) -> str:
+        """A forced CUDA backend leaves to Triton the kinds of layer that it would mostly refuse.
+
+        `ampere` takes strides and dilations only in stems, heads and groups of a few channels.
+        """
+        if self.transposed:
+            return beside_cuda(chosen)
+        if chosen != "ampere" or max(*self.stride, *self.dilation) == 1:
+            return chosen
+        is_thin = min(weight[:2]) <= 4 or (self.groups > 1 and weight[1] <= 8)
+        return chosen if is_thin else beside_cuda(chosen)
 
     def for_dgrad(
         self, filter_size: Sequence[int], in_size: Sequence[int], out_size: Sequence[int]

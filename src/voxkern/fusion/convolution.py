@@ -112,7 +112,7 @@ class Target(NamedTuple):
 
     def _backend_for(self, node: Node) -> str:
         params: ConvParams = node.settings.params
-        return params.backend_in_a_model(self.backend)
+        return params.backend_in_a_model(self.backend, node.inputs[1].shape)
 
 
 _select = functools.lru_cache(maxsize=4096)(select)

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -20,11 +20,11 @@ from triton.runtime import driver
 
 from voxkern.runtime.background import in_background
 from voxkern.runtime.device import describe
-from voxkern.runtime.launch import KernelCall, check_grid, require
-from voxkern.runtime.specs import GpuSpec, capability
+from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
+from voxkern.runtime.triton_posing import built_posing
 from voxkern.runtime.triton_release import triton_distribution
 
 _Runner = Callable[[tuple[int | None, ...]], None]
@@ -238,23 +238,15 @@ def _builder(variant: Variant, device_index: int) -> Callable[[], Any]:
 
     def build() -> Any:
         with checked_cache():
-            compiled = _posing(variant, target, gpu) if gpu.runs_on else variant.compile(target)
+            compiled = (
+                built_posing(variant.compile, target, gpu)
+                if gpu.runs_on
+                else variant.compile(target)
+            )
             driver.active.launcher_cls(compiled.src, compiled.metadata)  # it may run a C compiler
         return compiled
 
     return build
-
-
-def _posing(variant: Variant, target: Any, gpu: GpuSpec) -> Any:
-    """Build for an older GPU, and put in a binary of that code for the one at hand."""
-    from voxkern.runtime.cuda.assemble import assembled
-
-    compiled = variant.compile(replace(target, arch=capability(gpu.architecture)))
-    require(compiled.metadata.shared <= gpu.shared_bytes, "a block's shared memory", compiled.name)
-    compiled.kernel = assembled(
-        compiled.hash, lambda: compiled.asm["ptx"].encode() + b"\0", gpu.runs_on
-    )
-    return compiled
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def convolution(request: conv_forward.Request) -> Step:
     def convolve(*operands: Any, passes: tuple[bool, bool] = (False, False)) -> Any:
         key = chosen, needs_gradient = current_backend(), routing.needs_gradient(*operands)
         if key not in requests:
-            backend = request.params.backend_in_a_model(chosen)
+            backend = request.params.backend_in_a_model(chosen, operands[1].shape)
             algorithm = "direct" if needs_gradient else "any"
             requests[key] = request._replace(
                 backend=backend, needs_gradient=needs_gradient, algorithm=algorithm

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from cuda.bindings import nvrtc
+from cuda.bindings import nvjitlink, nvrtc
 
 from voxkern.runtime import cache
 from voxkern.runtime.activation import Activation
 from voxkern.runtime.background import in_background
-from voxkern.runtime.cuda.assemble import assembled
 from voxkern.runtime.specs import GpuSpec
 
 _FLAGS = ("-std=c++17", "--ptxas-options=-v")
@@ -111,9 +110,22 @@ def build(source: Source) -> tuple[bytes, str]:
 
 def cubin(source: Source) -> bytes:
     key = repr((version(), source.flags, source.files()))
-    if source.gpu.runs_on:
-        return assembled(key, lambda: build(source)[0], source.gpu.runs_on)
+    if real := source.gpu.runs_on:
+        return cache.cached(f"{key} on {real}", lambda: _assemble(build(source)[0], real))
     return cache.cached(key, lambda: build(source)[0])
+
+
+def _assemble(ptx: bytes, architecture: str) -> bytes:
+    """A GPU cannot load an older one's cubin, but it runs that one's PTX."""
+    linker = nvjitlink.create(1, [f"-arch={architecture}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvjitlink.complete(linker)
+        binary = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, binary)
+        return bytes(binary)
+    finally:
+        nvjitlink.destroy(linker)
 
 
 @functools.cache

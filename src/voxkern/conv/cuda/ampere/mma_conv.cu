@@ -45,7 +45,10 @@ struct Multiplier : WorkEpilogue {
       } else {
         if (PATCHES > 1 && work_tile.tile_columns <= CONSUMERS) accumulate<1>(acc, work_tile, work_tile.first_plane);
         else accumulate<PATCHES>(acc, work_tile, work_tile.first_plane);
-        finish_plane(acc, work_tile, work_tile.first_plane);
+        // The compiler must not know that `channels` stays the same, or it holds each channel's test throughout.
+        Epilogue own = epilogue;
+        asm volatile("" : "+r"(own.channels));
+        WorkEpilogue{rank, schedule, own, has_scales}.finish<0>(acc, work_tile, work_tile.first_plane);
       }
     }
   }
@@ -59,19 +62,12 @@ struct Multiplier : WorkEpilogue {
       accumulate<PATCHES>(acc, work_tile, pass);
       // Or the compiler would hold every bias and address through all passes, and spill.
       asm volatile("" : "+r"(work_tile.first_channel), "+r"(work_tile.first_tile_column));
-      if (pass >= work_tile.first_plane) finish_plane(acc, work_tile, pass);
+      if (pass >= work_tile.first_plane) finish<0>(acc, work_tile, pass);
 #pragma unroll
       for (int p = 0; p < PATCHES; ++p)
 #pragma unroll
         for (int i = PLANE_REGISTERS; i < COLUMNS / 2; ++i) acc[p][i - PLANE_REGISTERS] = acc[p][i];
     }
-  }
-
-  // The compiler must not know that `channels` stays the same, or it holds each channel's test throughout.
-  DEVICE void finish_plane(Accumulators& acc, const WorkTile& work_tile, int plane) const {
-    Epilogue own = epilogue;
-    asm volatile("" : "+r"(own.channels));
-    WorkEpilogue{rank, schedule, own, has_scales}.finish<0>(acc, work_tile, plane);
   }
 
   // One pass. A patch with no tile column multiplies stale bytes, and is never stored.
@@ -120,6 +116,7 @@ struct Multiplier : WorkEpilogue {
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += 16) {
       u32 filters[4];
+      limit_lookahead();
       load_matrices(filters, stage + weights + tap * TAP_BYTES + column * PIXEL_BYTES);
 #pragma unroll
       for (int i = 0; i < 2 * ACTIVE; ++i) {

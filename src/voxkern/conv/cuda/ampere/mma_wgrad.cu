@@ -90,10 +90,8 @@ DEVICE void accumulate(Accumulators& acc, Part own, const Work& work, Chunks rin
       if (row < BAND_ROWS) load_transposed_matrices(gradients[row % SIDE], ring.stage() + gradient + row * GradientBox::ROW_BYTES);
 #pragma unroll
       for (int x = 0; x < SIDE; ++x) {
-#if __CUDA_ARCH__ >= 1000
-        __syncwarp();  // or ptxas loads so far ahead that it spills
-#endif
         u32 pixels[4];
+        limit_lookahead();
         load_transposed_matrices(pixels, ring.stage() + input[x] + row * InputBox::ROW_BYTES);
 #pragma unroll
         for (int y = SIDE - 1; y >= 0; --y) {

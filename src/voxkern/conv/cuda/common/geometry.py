@@ -110,12 +110,19 @@ def volume_argument(layout: TensorMeta, address: int) -> Volume:
 
 
 def unsupported_strides(volumes: Sequence[TensorMeta]) -> str | None:
-    """Offsets are 64-bit, but a `Volume`'s strides are 32-bit counts of bytes."""
-    dense = [TensorMeta.dense(volume.shape, volume.dtype, channels_last=True) for volume in volumes]
-    steps = (max(v.as_volume().strides[1:]) * v.dtype.itemsize for v in (*volumes, *dense))
+    """Offsets are 64-bit, but a `Volume`'s strides are 32-bit counts of bytes. So are a copy's."""
+    volumes = [volume.as_volume() for volume in volumes]
+    steps = (max(v.strides[1:]) * v.dtype.itemsize for v in (*volumes, *map(_copied, volumes)))
     if max(steps) > MAX_COUNT:
         return "takes only planes and channels less than 2 GiB apart"
     return None
+
+
+def _copied(volume: TensorMeta) -> TensorMeta:
+    """Channels-last, and with whole vectors in a pixel."""
+    images, channels, *size = volume.shape
+    shape = images, channels + -channels % volume.vector, *size
+    return TensorMeta.dense(shape, volume.dtype, channels_last=True)
 
 
 class _Filter(ctypes.Structure):

@@ -44,6 +44,13 @@ DEVICE void load_matrices(u32 (&words)[4], u32 row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
 }
 
+// From sm_100 on, ptxas would load matrices so far ahead that it spills.
+DEVICE void limit_lookahead() {
+#if __CUDA_ARCH__ >= 1000
+  __syncwarp();
+#endif
+}
+
 // Tensor cores would truncate.
 DEVICE u32 rounded_to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

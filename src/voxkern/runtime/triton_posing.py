@@ -1,0 +1,33 @@
+"""An older GPU's Triton kernel, in a binary that the GPU at hand can load."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from triton import knobs
+
+from voxkern.runtime import cache
+from voxkern.runtime.launch import require
+from voxkern.runtime.specs import GpuSpec, capability
+
+
+def built_posing(compile: Callable[[Any], Any], target: Any, gpu: GpuSpec) -> Any:
+    """`compile` builds for a `GPUTarget`, and `target` is the real GPU's."""
+    compiled = compile(replace(target, arch=capability(gpu.architecture)))
+    require(compiled.metadata.shared <= gpu.shared_bytes, "a block's shared memory", compiled.name)
+    key = f"{compiled.hash} on {gpu.runs_on}"
+    compiled.kernel = cache.cached(key, lambda: _assemble(compiled.asm["ptx"], gpu.runs_on))
+    return compiled
+
+
+def _assemble(ptx: str, architecture: str) -> bytes:
+    """With Triton's own assembler, as its PTX may be newer than PyTorch's nvJitLink."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, "utf-8")
+        command = knobs.nvidia.ptxas.path, f"-arch={architecture}", source, "-o", binary
+        subprocess.run(command, check=True)
+        return binary.read_bytes()
