@@ -17,6 +17,7 @@ from voxkern.bench.measure.worker import InProcess
 from voxkern.bench.results import Measurement, Result, Run
 from voxkern.cli import app
 from voxkern.conv.select import select
+from voxkern.runtime.device import describe
 from voxkern.runtime.specs import SPECS
 
 
@@ -76,6 +77,17 @@ def test_timing_needs_a_gpu(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = CliRunner().invoke(app, command)
     assert (result.exit_code, "GPU, and PyTorch sees none" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["doctor", "--speed"], ["tune"]])
+@pytest.mark.parametrize("architecture", ["89", "sm_89"])
+def test_a_pose_that_the_gpu_cannot_take_is_explained(command, architecture, monkeypatch):
+    monkeypatch.setenv("VOXKERN_ARCH", architecture)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
+    monkeypatch.setattr(doctor, "describe", describe.__wrapped__)
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert (result.exit_code, "Error: VOXKERN_ARCH" in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("op", ["conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"])

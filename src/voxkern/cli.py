@@ -250,7 +250,8 @@ def examine(
     """
     if timed:
         return _examine_speed()
-    device = doctor.choose_device()
+    with _explaining_bad_input():
+        device = doctor.choose_device()
     terminal.show(doctor.facts(device), [], [])
     checks = list(doctor.checks(device))
     terminal.show([], [words.Table("One small case of each op", doctor.Check._fields, checks)], [])

@@ -47,8 +47,14 @@ class Check(NamedTuple):
 
 
 def choose_device() -> torch.device:
+    """Raises `BadInput` if the GPU cannot pose as VOXKERN_ARCH asks."""
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        return torch.empty(0, device=accelerator).device
+        device = torch.empty(0, device=accelerator).device
+        try:
+            describe(device)
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+        return device
     os.environ["TRITON_INTERPRET"] = "1"
     return torch.device("cpu")
 
