@@ -254,6 +254,13 @@ def test_a_bad_kernel_is_reported_and_never_wins(tune, rig, fault):
     assert backend_of_the_layer() == "torch"
 
 
+def test_float32_gets_the_allowance_that_the_benchmark_gives_it(tune, rig, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    rig.after = lambda name, result: result if name == "cudnn" else result * (1 + 2e-6)
+    depthwise = LAYER | {"weight": [16, 1, 3, 3], "groups": 16, "dtype": "float32"}
+    assert tune(depthwise).exit_code == 0
+
+
 def test_an_interrupt_loses_nothing_tuning_again_adds_and_forgetting_deletes(tune, rig, path):
     def interrupt(_, result):
         if result.shape[1] == 8:

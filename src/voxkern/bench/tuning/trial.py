@@ -15,6 +15,7 @@ from voxkern.bench.cases import exact
 from voxkern.bench.measure import candidates, judge, timer
 from voxkern.bench.measure.candidates import AnyProblem
 from voxkern.bench.measure.worker import Failure, describe_error, has_lost_the_gpu
+from voxkern.conv.precision import allows_tf32
 from voxkern.conv.problem import Problem
 from voxkern.conv.select import rank
 from voxkern.conv.tuned import LayerKind
@@ -103,7 +104,8 @@ def _expected(problem: AnyProblem, tensors: Sequence[Any], pytorch: Run) -> judg
         truth = exact.convolve(tensors[0], tensors[1], tensors[2], problem.params)
     else:
         truth = exact.weight_gradient(tensors[1], tensors[0], tensors[2], problem.params)
-    allowed = accuracy.allowance(accuracy.measure(stock, truth), problem.dtype, tf32=problem.tf32)
+    tf32 = allows_tf32(problem.dtype)  # also for a depthwise layer, so that the verdicts agree
+    allowed = accuracy.allowance(accuracy.measure(stock, truth), problem.dtype, tf32=tf32)
     judge.poison([stock])
     return judge.Expected(truth, stock.dtype, allowed)
 
