@@ -288,6 +288,18 @@ def test_a_layer_that_does_not_fit_is_halved_or_skipped(tune, rig, path):
     assert list(tuned_file.read(path)) == ["forward 3x3: float16 16>16 at 12 pixels"]
 
 
+def test_a_layer_on_which_pytorch_fails_costs_no_other_its_turn(tune, rig, path):
+    def refuse(name, result):
+        if name == "cudnn" and result.shape[1] == 8:
+            raise RuntimeError("GET was unable to find an engine")
+        return result
+
+    rig.after = refuse
+    result = tune(OTHER_LAYER, LAYER)
+    assert (result.exit_code, len(tuned_file.read(path))) == (1, 1)
+    assert "was skipped: RuntimeError: GET was unable" in result.output
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -236,7 +236,7 @@ def tune(
             if outcomes:
                 table = summary.table(outcomes, tuner.path)
                 terminal.show([], [table], summary.warnings(outcomes))
-    if any(outcome.faults for outcome in outcomes):
+    if any(outcome.faults or outcome.error for outcome in outcomes):
         raise typer.Exit(_FAILED)
 
 

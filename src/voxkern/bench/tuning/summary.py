@@ -44,6 +44,7 @@ def _row(outcome: Outcome) -> list[str]:
 def warnings(outcomes: Sequence[Outcome]) -> Iterator[str]:
     for outcome in outcomes:
         if not outcome.factors:
-            yield f"{outcome.kind} was skipped: it does not fit in the GPU's free memory"
+            why = outcome.error or "it does not fit in the GPU's free memory"
+            yield f"{outcome.kind} was skipped: {why}"
         for kernel, fault in outcome.faults.items():
             yield f"on {outcome.kind}, {kernel} {fault}. `auto` will avoid it. Please report this."

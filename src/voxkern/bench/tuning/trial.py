@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
     ms: Mapping[str, float] = {}  # the median of each kernel that was right
     factors: Mapping[str, float] = {}
     faults: Mapping[str, str] = {}  # what each kernel that was not right did
+    error: str = ""  # which ended the trial, and was no one kernel's fault
 
 
 class Trial:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from voxkern.bench.measure import timer
-from voxkern.bench.measure.worker import has_lost_the_gpu
+from voxkern.bench.measure.worker import describe_error, has_lost_the_gpu
 from voxkern.bench.parsing import BadInput
 from voxkern.bench.tuning.layers import TunedLayer
 from voxkern.bench.tuning.trial import Outcome, Trial, is_out_of_memory
@@ -53,7 +53,7 @@ class Tuner:
                 forget_graphs(self._device)
 
     def _outcome(self, layer: TunedLayer, trial: Trial, cycles_per_ms: float) -> Outcome:
-        """It is empty if even the smallest form of the layer does not fit in memory."""
+        """It is empty after an error, or if even the layer's smallest form does not fit."""
         skipped = Outcome(trial.kind, layer.calls)
         for halvings in range(1 + _HALVINGS):
             if halvings:
@@ -64,8 +64,9 @@ class Tuner:
                 outcome = trial.run(self._device, cycles_per_ms)
                 return outcome._replace(calls=layer.calls * 2**halvings)
             except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
+                if not is_out_of_memory(error):  # the other layers are still worth trying
+                    ending = ", which ended the run" * has_lost_the_gpu()
+                    return skipped._replace(error=describe_error(error) + ending)
         return skipped
 
     def _cycles_per_ms(self) -> float:
