@@ -288,6 +288,15 @@ def test_a_layer_that_does_not_fit_is_halved_or_skipped(tune, rig, path):
     assert list(tuned_file.read(path)) == ["forward 3x3: float16 16>16 at 12 pixels"]
 
 
+def test_a_gpu_that_is_full_is_explained(tune, rig, monkeypatch):
+    def run_out(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(timer, "device_time", run_out)
+    result = tune(LAYER)
+    assert (result.exit_code, "too little free memory" in result.output) == (2, True)
+
+
 def test_a_layer_on_which_pytorch_fails_costs_no_other_its_turn(tune, rig, path):
     def refuse(name, result):
         if name == "cudnn" and result.shape[1] == 8:

@@ -75,8 +75,11 @@ class Tuner:
         The fusion rules weigh a kernel's cost against the passes over memory that it saves, and
         those are not tuned. This keeps both in one unit on a GPU that is unlike its spec.
         """
-        source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self._device)
-        ms = min(timer.device_time(lambda: source.clone).ms for _ in range(5))
+        try:
+            source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self._device)
+            ms = min(timer.device_time(lambda: source.clone).ms for _ in range(5))
+        except torch.OutOfMemoryError:
+            raise BadInput("the GPU has too little free memory: close what else uses it") from None
         return pass_cycles(self._gpu, 2 * _COPY_BYTES) / ms
 
     def _save(self, layers: tuned_file.Factors) -> None:
