@@ -56,6 +56,7 @@ def architecture():
 CUDA, HALO = ("hopper", halo_conv) if architecture() == "sm_90" else ("ampere", mma_conv)
 CUDA_GPU = SPECS.get(architecture(), SPECS["sm_80"])
 OUR_BACKENDS = ["triton", pytest.param(CUDA, marks=pytest.mark.cuda)]
+WINOGRAD_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
 
 
 def has_hopper():

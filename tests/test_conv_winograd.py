@@ -12,7 +12,7 @@ from support import (
     F16,
     H100,
     OTHER_GPUS,
-    OUR_BACKENDS,
+    WINOGRAD_BACKENDS,
     assert_identical,
     channels_last,
     preferring,
@@ -37,7 +37,7 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 GPU = DEVICE == "cuda"
 CHANNELS = 128 if GPU else 32
-every_backend = pytest.mark.parametrize("backend", OUR_BACKENDS)
+every_backend = pytest.mark.parametrize("backend", WINOGRAD_BACKENDS)
 
 
 @pytest.fixture(autouse=True)

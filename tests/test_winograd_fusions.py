@@ -9,7 +9,7 @@ from support import (
     BF16,
     DEVICE,
     H100,
-    OUR_BACKENDS,
+    WINOGRAD_BACKENDS,
     assert_identical,
     channels_last,
     problem_of,
@@ -119,7 +119,7 @@ def results_of(code, input, backend):
 
 
 @pytest.mark.usefixtures("always_winograd")
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("backend", WINOGRAD_BACKENDS)
 @pytest.mark.parametrize(("code", "expected", "shape"), CASES)
 def test_what_its_transforms_fuse(code, expected, shape, backend):
     input = channels_last(randn(*shape, dtype=BF16))
@@ -130,7 +130,7 @@ def test_what_its_transforms_fuse(code, expected, shape, backend):
 
 
 @pytest.mark.usefixtures("always_winograd")
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("backend", WINOGRAD_BACKENDS)
 @pytest.mark.parametrize("code", [causal, BLOCKS["an activation"][0], shuffled])
 def test_a_rerun_has_the_same_fusions(code, backend):
     input = randn(*VOLUME, dtype=BF16)
@@ -157,7 +157,7 @@ def test_the_scale_is_that_of_the_prologues_result(size):
 
 
 @pytest.mark.usefixtures("always_winograd")
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
+@pytest.mark.parametrize("backend", WINOGRAD_BACKENDS)
 def test_a_rerun_leaves_the_models_input_as_it_was(backend):
     stock, fast = pair(lambda m, x: m.second(rms_norm(m, x)), 3, BF16)
     for input in randn(*VOLUME, dtype=BF16), channels_last(randn(*VOLUME, dtype=BF16)):
