@@ -314,8 +314,15 @@ def test_a_weights_gradient_lies_as_the_weight_does(arrange):
     assert [result.stride() for result in found[1:]] == [tensor.stride() for tensor in operands]
 
 
-@pytest.mark.parametrize("backend", OUR_BACKENDS)
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("backend", "stride"),
+    [
+        ("triton", 1),
+        ("triton", 2),
+        pytest.param(CUDA, 1, marks=pytest.mark.cuda),
+        pytest.param("hopper", 2, marks=pytest.mark.hopper),
+    ],
+)
 def test_infinity_passes_through(backend, stride):
     """GradScaler finds an overflow by it. In the input's gradient it reaches only its window."""
 

@@ -242,7 +242,8 @@ def test_a_convolution_measures_its_result_for_the_next_norm(dtype):
         return F.group_norm(model.second(x) + x, 4)
 
     shape = 2, CHANNELS, 5, 40, 44
-    kernels = after_the_first(code, shape, dtype, backend="auto", tolerance=8e-2)
+    backend = "auto" if CUDA == "hopper" else CUDA  # elsewhere, so small a layer may go to another
+    kernels = after_the_first(code, shape, dtype, backend=backend, tolerance=8e-2)
     assert kernels[::2] == ["conv3d: statistics", "conv3d: add statistics"]
     assert len(kernels) == 4
 
