@@ -94,7 +94,10 @@ class OpWorker:
         if self._device.type != "cuda":
             return None, None
         timer.take(lambda: int)  # or the first contender's first call would start CUDA
-        return torch.cuda.get_device_name(), str(torch.cuda.get_device_properties().uuid)
+        name, pose = torch.cuda.get_device_name(), os.environ.get("VOXKERN_ARCH")
+        return f"{name} posing as {pose}" if pose else name, str(
+            torch.cuda.get_device_properties().uuid
+        )
 
     def environment(self) -> tuple[dict[str, str], Limits | None]:
         return versions(), timer.measure_limits() if self._device.type == "cuda" else None
