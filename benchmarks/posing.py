@@ -9,7 +9,7 @@ import copy
 import csv
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import median
 from typing import Any
@@ -40,17 +40,8 @@ def compiled(model: Any, case: Any, input: torch.Tensor) -> list[Call]:
     return [partial(case.run, torch.compile(each), input) for each in models]
 
 
-def benchmarked(call: Call) -> Call:
-    def with_cudnn_at_its_best() -> Any:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            return call()
-
-    return with_cudnn_at_its_best
-
-
-def error(call: Call, truth: torch.Tensor) -> float:
-    result = torch.cat([tensor.float().flatten() for tensor in call() if tensor is not None])
-    return float((result - truth).norm() / truth.norm())
+def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.float().flatten() for tensor in tensors])
 
 
 def wall_ms(call: Call) -> float:
@@ -69,22 +60,24 @@ def cudnn_ms(call: Call) -> float:
 
 
 def contenders(name: str, peers_of: Callable[..., list[Call]]) -> list[Call]:
-    """Ours and then the peers, each checked against stock, and warm."""
+    """Ours and then the peers, each warm, and checked against the stock model in fp32."""
     (case,) = (VAE_SUITES | TRAINING_SUITES)[name]
     model, input = case.build(torch.device("cuda"))
     ours = partial(case.run, voxkern.accelerate(copy.deepcopy(model)), input)
-    calls = [ours, *map(benchmarked, peers_of(copy.deepcopy(model), case, input))]
-    for call in calls[::-1] * _WARM_CALLS:  # cuDNN keeps the first plan that it makes for a shape
+    calls = [ours, *peers_of(copy.deepcopy(model), case, input)]
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        truth = flat(case.run(model.float(), input.float(), exact=True))
+    errors = [float((flat(call()) - truth).norm() / truth.norm()) for call in calls]
+    print(name, "errors:", *(f"{error:.2%}" for error in errors), file=sys.stderr)
+    if not max(errors) < 2 * min(errors):
+        raise SystemExit("they should be alike, so one contender is wrong")
+    for call in calls * _WARM_CALLS:
         call()
-    stock = torch.cat([each.float().flatten() for each in case.run(model, input)])
-    own, *others = (error(call, stock) for call in calls)
-    if not own < 2 * max(others):
-        raise SystemExit(f"{name}: ours is {own:.2%} from stock, and the peers {others}")
     return calls
 
 
 def main() -> None:
-    measured = []
+    torch.backends.cudnn.benchmark, measured = True, []
     for name, peer, peers_of in (
         ("wan2.1-decode", "fastvae", fastvae),
         ("nnunet", "`torch.compile`", compiled),

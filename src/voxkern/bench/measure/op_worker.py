@@ -95,9 +95,8 @@ class OpWorker:
             return None, None
         timer.take(lambda: int)  # or the first contender's first call would start CUDA
         name, pose = torch.cuda.get_device_name(), os.environ.get("VOXKERN_ARCH")
-        return f"{name} posing as {pose}" if pose else name, str(
-            torch.cuda.get_device_properties().uuid
-        )
+        uuid = str(torch.cuda.get_device_properties().uuid)
+        return f"{name} posing as {pose}" if pose else name, uuid
 
     def environment(self) -> tuple[dict[str, str], Limits | None]:
         return versions(), timer.measure_limits() if self._device.type == "cuda" else None
