@@ -140,9 +140,9 @@ def test_what_auto_picks_for_gradients(input, weight, options, outcomes):
 
 
 @pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: device.architecture)
-def test_other_gpus_take_triton_for_thin_layers_and_pytorch_for_wide_ones(device):
+def test_other_gpus_take_ours_for_thin_layers_and_pytorch_for_wide_ones(device):
     thin, wide = (problem_of((2, n, 512, 512), (n, n, 3, 3), bias=n < 64) for n in (32, 256))
-    assert select(thin, device, "auto").backend == "triton"
+    assert select(thin, device, "auto").backend == ("ampere" if device.kind == "cuda" else "triton")
     assert isinstance(select(wide, device, "auto"), Fallback)
     with pytest.raises(RuntimeError, match="H100"):
         select(thin, device, "hopper")
