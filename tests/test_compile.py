@@ -161,6 +161,8 @@ def ampere_builds():
 
 @pytest.mark.parametrize(("tile", "variant", "gpu"), list(ampere_builds()))
 def test_ampere_tile(tile, variant, gpu):
+    if gpu not in nvrtc.architectures():
+        pytest.skip(f"this NVRTC is older than {gpu}")
     problem = AMPERE_VARIANTS[variant]
     tile = mma_conv.shrunk(tile, problem)
     assert_builds_cleanly(mma_conv.tile_source(tile, problem, SPECS[gpu]))
