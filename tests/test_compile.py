@@ -281,8 +281,8 @@ print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 def test_triton_kernels(architecture):
     script = Path(__file__).with_name("triton_builds.py")
     builds = json.loads(python_without_interpreter(script, architecture))
-    # Winograd's transforms are faster under a cap on registers, with a few of them parked.
-    parked = {"transform_input": 128, "transform_output": 128}
+    # On Hopper, Winograd's transforms are faster under a cap on registers, with a few parked.
+    parked = {"transform_input": 128, "transform_output": 128} if architecture == "sm_90" else {}
     spilling = [build for build in builds if build["spilled"] > parked.get(build["kernel"], 0)]
     assert spilling + [build for build in builds if not build["fits"]] == []
     assert {build["kernel"] for build in builds} == triton_kernels()

@@ -24,7 +24,8 @@ from voxkern.runtime.triton_launch import Multiple, constants, index_type, strid
 Multiply = Callable[[Products], Launch]  # which takes the products, and then both sets of points
 
 _WARP_ELEMENTS, _WARPS = 128, 4  # of a transform's tile
-# The transforms hide their loads better with more warps on an SM, though a few registers spill.
+# On Hopper the transforms hide their loads better with more warps on an SM, though a few registers
+# spill. No other GPU is measured, so there they get all that they need.
 _REGISTERS, _PROLOGUE_REGISTERS = 168, 96
 
 
@@ -60,7 +61,7 @@ class SlabPlanner:
         """The slabs, the rerun and the statistics use the same scratch memory in turn."""
         plan, volume, failed = self._plan, self._volume, self._failed
         with plan.temporary_scratch():
-            self._add_slabs()
+            self._add_slabs(is_capped=gpu.cuda_backend == "hopper")
         with plan.temporary_scratch():
             input = self._write_input(gpu) if volume.prologue else self._input
             plain = volume._replace(input=input.layout, prologue=None)
@@ -73,7 +74,7 @@ class SlabPlanner:
             self._sum_squares()
         return plan
 
-    def _add_slabs(self) -> None:
+    def _add_slabs(self, is_capped: bool) -> None:
         whole, slab, plan = self._whole, self._slab, self._plan
         input_points, weight_points, products = map(plan.scratch, slab.layouts)
         for first_window in range(0, whole.windows, slab.windows):
@@ -85,9 +86,9 @@ class SlabPlanner:
                     is_first = first_window == first_filter == 0
                     self._transform_weight(weight_points, part, first_filter, is_first)
                 if first_filter == 0:
-                    self._transform_input(input_points, part, first_window)
+                    self._transform_input(input_points, part, first_window, is_capped)
                 plan.add(self._multiply(part), products, input_points, weight_points)
-                self._transform_output(products, part, first_window, first_filter)
+                self._transform_output(products, part, first_window, first_filter, is_capped)
 
     def _transform_weight(
         self, points: Buffer, part: Products, first_filter: int, reads_probes: bool
@@ -105,7 +106,9 @@ class SlabPlanner:
         step = TritonStep(transform_weight, programs, results, operands, arguments, _WARPS)
         step.add_to(self._plan)
 
-    def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
+    def _transform_input(
+        self, points: Buffer, part: Products, first_window: int, is_capped: bool
+    ) -> None:
         volume, params = self._volume, self._volume.params
         # A last window may reach three pixels past the padding.
         padded = [size + 3 for size in direct.padded_size(volume.joined_shape, params)]
@@ -129,12 +132,23 @@ class SlabPlanner:
         programs = ceil_div(part.in_rows, tile[0]) * ceil_div(part.in_channels, tile[1])
         operands = self._input, self._earlier, self._input_scales
         step = TritonStep(
-            transform_input, programs, [points], operands, arguments, warps, registers
+            transform_input,
+            programs,
+            [points],
+            operands,
+            arguments,
+            warps,
+            registers if is_capped else None,
         )
         step.add_with_prologue(self._plan, volume)
 
     def _transform_output(
-        self, products: Buffer, part: Products, first_window: int, first_filter: int
+        self,
+        products: Buffer,
+        part: Products,
+        first_window: int,
+        first_filter: int,
+        is_capped: bool,
     ) -> None:
         volume, tile = self._volume, self._output_tile
         _, channels, *size = volume.output().shape
@@ -162,7 +176,13 @@ class SlabPlanner:
         tiles = ceil_div(part.windows, tile[0]) * ceil_div(part.columns, tile[1])
         programs = part.out_planes * tiles
         step = TritonStep(
-            transform_output, programs, results, operands, arguments, _WARPS, _REGISTERS
+            transform_output,
+            programs,
+            results,
+            operands,
+            arguments,
+            _WARPS,
+            _REGISTERS if is_capped else None,
         )
         step.add_to(self._plan)
 
