@@ -25,6 +25,8 @@ from voxkern.conv.winograd import plan as winograd
 from voxkern.conv.winograd.slabs import Products
 
 THREADS = 8
+# Without Hopper, `auto` leaves layers to cuBLAS and cuDNN, in whose kernels racecheck crashes.
+FOR_MODELS = "auto" if CUDA == "hopper" else "triton"
 
 
 class Sample(NamedTuple):
@@ -120,7 +122,7 @@ def unet_step():
     """It has the kernels that only captured calls launch."""
     torch.manual_seed(0)
     network = voxkern.accelerate(unets.build(unets.segresnet))
-    with torch.autocast(DEVICE, BF16):
+    with voxkern.backend(FOR_MODELS), torch.autocast(DEVICE, BF16):
         loss = unets.loss_of(network(randn(2, 1, 8, 16, 16)))
     return torch.autograd.grad(loss, [*network.parameters()])
 
@@ -147,6 +149,7 @@ def kernels_of_large_layers():
 
 
 @torch.no_grad()
+@voxkern.backend(FOR_MODELS)
 def prediction():
     """It has the kernels that only recorded calls launch."""
     torch.manual_seed(0)

@@ -19,8 +19,6 @@ from voxkern.bench.cases import exact
 from voxkern.conv import backward, forward, reference, select
 from voxkern.conv.arguments import parse_params
 from voxkern.conv.cost import Cost
-from voxkern.conv.cuda.ampere import mma_conv
-from voxkern.conv.cuda.hopper import halo_conv
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.problem import Problem
 from voxkern.fusion import convolution
@@ -52,8 +50,8 @@ def architecture():
     return os.environ.get("VOXKERN_ARCH") or "sm_{}{}".format(*torch.cuda.get_device_capability())
 
 
-# The generation that the `cuda` tests run, its halo convolution, and a spec that plans for it.
-CUDA, HALO = ("hopper", halo_conv) if architecture() == "sm_90" else ("ampere", mma_conv)
+# The generation that the `cuda` tests run, and a spec that plans for it.
+CUDA = "hopper" if architecture() == "sm_90" else "ampere"
 CUDA_GPU = SPECS.get(architecture(), SPECS["sm_80"])
 OUR_BACKENDS = ["triton", pytest.param(CUDA, marks=pytest.mark.cuda)]
 WINOGRAD_BACKENDS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]

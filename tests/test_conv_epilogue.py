@@ -12,7 +12,6 @@ from support import (
     F16,
     F32,
     H100,
-    HALO,
     assert_identical,
     channels_last,
     integers,
@@ -23,6 +22,7 @@ from support import (
 )
 
 from voxkern.conv import statistics
+from voxkern.conv.cuda.ampere import mma_conv
 from voxkern.conv.cuda.common.schedule import Work
 from voxkern.conv.cuda.common.tile import PatchTile
 from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
@@ -34,6 +34,8 @@ from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.tensor_meta import TensorMeta
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
+
+HALO = halo_conv if CUDA == "hopper" else mma_conv
 
 DENSE = [tile for tile in HALO.TILES if tile.side == 3]
 SOME = [tile for tile in HALO.TILES if tile.side == 3 or tile.out_channels in (32, 128)]

@@ -10,7 +10,6 @@ from support import (
     F16,
     F32,
     H100,
-    HALO,
     OUR_BACKENDS,
     assert_accurate,
     assert_exact,
@@ -31,7 +30,7 @@ from voxkern.bench.cases import exact
 from voxkern.conv.backward_plan import Backward
 from voxkern.conv.cuda.ampere import mma_conv
 from voxkern.conv.cuda.common.tile import PatchTile
-from voxkern.conv.cuda.hopper import im2col_conv
+from voxkern.conv.cuda.hopper import halo_conv, im2col_conv
 from voxkern.conv.operands import after_flipping
 from voxkern.conv.portable import implicit_gemm_plan as portable
 from voxkern.conv.portable import transposed_gemm_plan as transposed
@@ -42,6 +41,8 @@ from voxkern.runtime.device import describe
 from voxkern.runtime.tensor_meta import TensorMeta
 
 pytestmark = pytest.mark.gpu
+
+HALO = halo_conv if CUDA == "hopper" else mma_conv
 
 
 def plan_with(planner, tile, problem):

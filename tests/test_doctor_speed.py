@@ -74,8 +74,9 @@ def test_the_models_are_checked_in_this_process(case):
 
 @pytest.mark.parametrize("command", [["doctor", "--speed"], ["tune"]])
 def test_timing_needs_a_gpu(command, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    result = CliRunner().invoke(app, command)
+    with monkeypatch.context() as patch:  # a real GPU must be back before the fixtures end
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        result = CliRunner().invoke(app, command)
     assert (result.exit_code, "GPU, and PyTorch sees none" in result.output) == (2, True)
 
 

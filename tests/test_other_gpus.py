@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from dataclasses import replace
 
 import pytest
@@ -82,7 +81,7 @@ def test_a_posing_gpu_runs_the_older_ones_cuda_code(tmp_path, monkeypatch):
     assert b"-arch sm_89" in nvrtc.cubin(own)
 
 
-def test_a_posing_gpu_runs_the_older_ones_triton_code():
+def test_a_posing_gpu_runs_the_older_ones_triton_code(tmp_path):
     code = """
 from dataclasses import replace
 from triton.backends.compiler import GPUTarget
@@ -101,9 +100,10 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    path = os.pathsep.join(sys.path)
+    path = os.pathsep.join([os.path.dirname(__file__), *filter(None, [os.getenv("PYTHONPATH")])])
     assert re.match(
-        "True True False\n.* shared memory", python_without_interpreter("-c", code, PYTHONPATH=path)
+        "True True False\n.* shared memory",
+        python_without_interpreter("-c", code, PYTHONPATH=path, TRITON_CACHE_DIR=str(tmp_path)),
     )
 
 

@@ -25,9 +25,9 @@ def built_posing(compile: Callable[[Any], Any], target: Any, gpu: GpuSpec) -> An
 
 def _assemble(ptx: str, architecture: str) -> bytes:
     """With Triton's own assembler, as its PTX may be newer than PyTorch's nvJitLink."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx, "utf-8")
-        command = knobs.nvidia.ptxas.path, f"-arch={architecture}", source, "-o", binary
+    # A temporary folder would be deleted under a build that runs while Python exits.
+    with tempfile.NamedTemporaryFile() as source, tempfile.NamedTemporaryFile() as binary:
+        Path(source.name).write_text(ptx, "utf-8")
+        command = knobs.nvidia.ptxas.path, f"-arch={architecture}", source.name, "-o", binary.name
         subprocess.run(command, check=True)
-        return binary.read_bytes()
+        return Path(binary.name).read_bytes()
