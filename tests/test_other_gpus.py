@@ -137,6 +137,21 @@ def test_thin_layers_are_ours_and_wide_ones_cudnns(architecture):
     assert [chosen(each, gpu) for each in passes_of(WIDE)] == ["cudnn"] * 3
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize(
+    ("input", "weight", "stride"),
+    [
+        ((2, 1, 128, 128, 128), (32, 1, 3, 3, 3), 1),
+        ((8, 3, 16, 112, 112), (64, 3, 3, 7, 7), (1, 2, 2)),
+        ((64, 3, 224, 224), (64, 3, 7, 7), 2),
+    ],
+)
+def test_a_stem_gets_its_own_kernels(input, weight, stride, architecture):
+    layer = problem_of(input, weight, stride=stride, padding=[n // 2 for n in weight[2:]])
+    kernels = [chosen(each, SPECS[architecture]) for each in passes_of(layer)]
+    assert kernels == ["stem", "head", "thin_wgrad"]
+
+
 @pytest.mark.parametrize("gpu", OTHER_GPUS, ids=lambda gpu: gpu.architecture)
 def test_a_wide_layer_gets_winograd_or_the_vendors_kernel(gpu):
     assert chosen(WIDE, gpu) == "cudnn"

@@ -216,7 +216,9 @@ def _unmeasured(name: str, sms: int, kib: int, clock: float, flops: float, dram:
     def cautious(key: str, fit: Fit) -> Fit:
         least = _TRITON_OVER_CUDNN if "_gemm" in key else 1
         compute = max(fit.compute, least) if flops < SM90.tensor_flops else fit.compute
-        return Fit(fit.launch, compute, max(fit.memory, _DRAM_SHARE))
+        # Gathering single elements is never bound by the H100's memory, so that rate is unknown.
+        memory = max(fit.memory, Fit().memory if key.endswith("unaligned") else _DRAM_SHARE)
+        return Fit(fit.launch, compute, memory)
 
     spec = replace(SM90, architecture=name, cuda_target=name, sms=sms, shared_bytes=kib * KIB)
     spec = replace(spec, gigahertz=clock, tensor_flops=flops, dram_bytes=_DRAM_SHARE * dram)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from voxkern.conv.cost import Cost
 from voxkern.conv.cuda.common import geometry
 from voxkern.conv.cuda.common.geometry import DirectArguments, TileAxis
-from voxkern.conv.cuda.common.thin_halo import THIN, THREADS, filter_k
+from voxkern.conv.cuda.common.thin_halo import THIN, THREADS, filter_k, mma_rate
 from voxkern.conv.operands import KernelOperands
 from voxkern.conv.problem import Problem
 from voxkern.runtime.cuda.launch import CudaLaunch, fields
@@ -79,7 +79,7 @@ def cost(problem: Problem, gpu: GpuSpec) -> Cost:
     images, thin, *size = problem.output().as_volume().shape
     planes, *cells = map(ceil_div, size, in_dilation)
     tiles = images * planes * math.prod(map(ceil_div, cells, tile.cells))
-    multiplying = tile.mmas / 8 * 2 * 16 * 8 * 16 * 2 / gpu.tensor_flops
+    multiplying = tile.mmas / 8 * 2 * 16 * 8 * 16 / mma_rate(gpu)
     storing = thin * math.prod(in_dilation) * (in_dilation[2] - 1) / 4
     pixel = multiplying + 2 * filter_k(tile.axes, thin) / geometry.WARP + storing
     return Cost("head", ceil_div(tiles, gpu.sms) * _SIDE**2 * pixel)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from voxkern.conv.cuda.common.geometry import WARP, TileAxis, axes_of
 from voxkern.conv.params import ConvParams
-from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.specs import SM90, GpuSpec
 from voxkern.runtime.tensor_meta import ceil_div
 
 THIN = 4  # the most channels that a thin tensor has
@@ -42,13 +42,18 @@ def shared_bytes(axes: Sequence[TileAxis], channels: int) -> int:
     return ceil_div(channels * math.prod(axis.inputs for axis in axes), 8) * 16
 
 
+def mma_rate(gpu: GpuSpec) -> float:
+    """FLOPs in a cycle. Beside their gathers, these kernels reach at most half of Hopper's peak."""
+    return min(gpu.mma_flops, SM90.tensor_flops / 2)
+
+
 def cycles(
     gpu: GpuSpec, wide_shape: Sequence[int], axes: Sequence[TileAxis], thin: int, blocks: int
 ) -> float:
-    """The time to gather each pixel's K values from shared memory, plus `mma.sync` at half rate."""
+    """The time to gather each pixel's K values from shared memory, and to multiply them."""
     tiles = math.prod(tile_counts(wide_shape, axes)) * ceil_div(wide_shape[1], 32 * blocks)
     gathered = math.prod(axis.outputs for axis in axes) * ceil_div(filter_k(axes, thin), 16) * 16
-    return ceil_div(tiles, gpu.sms) * gathered * (1 / WARP + 4 * 32 * blocks / gpu.tensor_flops)
+    return ceil_div(tiles, gpu.sms) * gathered * (1 / WARP + 2 * 32 * blocks / mma_rate(gpu))
 
 
 def channel_blocks(channels: int) -> list[int]:
