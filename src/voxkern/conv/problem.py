@@ -10,7 +10,7 @@ from voxkern.conv.params import ConvParams, output_shape
 from voxkern.norm.problem import Grouping
 from voxkern.pointwise.problem import Prologue
 from voxkern.runtime.activation import IDENTITY, Activation
-from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
+from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta, ceil_div
 
 
 def is_ready(operand: TensorMeta, dtype: torch.dtype) -> bool:
@@ -214,6 +214,11 @@ class WgradProblem(NamedTuple):
         sizes = (layout.shape[2:] for layout in self[:3])
         axes = zip(*sizes, self.params.stride, self.params.before, strict=True)
         return [min(size, (out - 1) * step + taps - pad) for size, out, taps, step, pad in axes]
+
+    def weight_tiles(self, in_channels: int, out_channels: int, depths: int) -> tuple[int, ...]:
+        """How many tiles of these sizes cover a 3D weight, along the same three axes."""
+        outputs, inputs, depth = self.weight.shape[:3]
+        return tuple(map(ceil_div, (inputs, outputs, depth), (in_channels, out_channels, depths)))
 
     def as_volume(self) -> "WgradProblem":
         input, gradient, weight = (operand.as_volume() for operand in self[:3])

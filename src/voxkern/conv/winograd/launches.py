@@ -32,9 +32,11 @@ _REGISTERS, _PROLOGUE_REGISTERS = 168, 96
 class SlabPlanner:
     """For a 3D problem whose operands need no more copies. A rerun may overwrite a copied input."""
 
-    def __init__(self, volume: Problem, slab: Products, multiply: Multiply, copied: bool) -> None:
+    def __init__(
+        self, volume: Problem, slab: Products, multiply: Multiply, copied: bool, gpu: GpuSpec
+    ) -> None:
         self._volume, self._slab, self._multiply = volume, slab, multiply
-        self._is_input_copied = copied
+        self._is_input_copied, self._gpu = copied, gpu
         self._whole = whole = Products.of(volume)
         self._plan = plan = new_plan(volume)
         self._input, self._weight, self._bias, self._earlier = plan.inputs[:4]
@@ -57,15 +59,15 @@ class SlabPlanner:
             count = self._channel_tiles * whole.out_rows * 16
             self._squares = plan.scratch(TensorMeta.flat(count, torch.float32))
 
-    def plan(self, gpu: GpuSpec) -> LaunchPlan:
+    def plan(self) -> LaunchPlan:
         """The slabs, the rerun and the statistics use the same scratch memory in turn."""
         plan, volume, failed = self._plan, self._volume, self._failed
         with plan.temporary_scratch():
-            self._add_slabs(is_capped=gpu.cuda_backend == "hopper")
+            self._add_slabs()
         with plan.temporary_scratch():
-            input = self._write_input(gpu) if volume.prologue else self._input
+            input = self._write_input() if volume.prologue else self._input
             plain = volume._replace(input=input.layout, prologue=None)
-            tile = direct.choose_tile(plain, gpu)
+            tile = direct.choose_tile(plain, self._gpu)
             again = direct.launch(plain, volume.weight, tile, only_if=failed.layout)
             plan.add(again, self._output, input, *plan.inputs[1:7], None, failed)
         if self._written:
@@ -74,7 +76,10 @@ class SlabPlanner:
             self._sum_squares()
         return plan
 
-    def _add_slabs(self, is_capped: bool) -> None:
+    def _capped(self, registers: int | None) -> int | None:
+        return registers if self._gpu.cuda_backend == "hopper" else None
+
+    def _add_slabs(self) -> None:
         whole, slab, plan = self._whole, self._slab, self._plan
         input_points, weight_points, products = map(plan.scratch, slab.layouts)
         for first_window in range(0, whole.windows, slab.windows):
@@ -86,9 +91,9 @@ class SlabPlanner:
                     is_first = first_window == first_filter == 0
                     self._transform_weight(weight_points, part, first_filter, is_first)
                 if first_filter == 0:
-                    self._transform_input(input_points, part, first_window, is_capped)
+                    self._transform_input(input_points, part, first_window)
                 plan.add(self._multiply(part), products, input_points, weight_points)
-                self._transform_output(products, part, first_window, first_filter, is_capped)
+                self._transform_output(products, part, first_window, first_filter)
 
     def _transform_weight(
         self, points: Buffer, part: Products, first_filter: int, reads_probes: bool
@@ -106,9 +111,7 @@ class SlabPlanner:
         step = TritonStep(transform_weight, programs, results, operands, arguments, _WARPS)
         step.add_to(self._plan)
 
-    def _transform_input(
-        self, points: Buffer, part: Products, first_window: int, is_capped: bool
-    ) -> None:
+    def _transform_input(self, points: Buffer, part: Products, first_window: int) -> None:
         volume, params = self._volume, self._volume.params
         # A last window may reach three pixels past the padding.
         padded = [size + 3 for size in direct.padded_size(volume.joined_shape, params)]
@@ -138,17 +141,12 @@ class SlabPlanner:
             operands,
             arguments,
             warps,
-            registers if is_capped else None,
+            self._capped(registers),
         )
         step.add_with_prologue(self._plan, volume)
 
     def _transform_output(
-        self,
-        products: Buffer,
-        part: Products,
-        first_window: int,
-        first_filter: int,
-        is_capped: bool,
+        self, products: Buffer, part: Products, first_window: int, first_filter: int
     ) -> None:
         volume, tile = self._volume, self._output_tile
         _, channels, *size = volume.output().shape
@@ -182,11 +180,11 @@ class SlabPlanner:
             operands,
             arguments,
             _WARPS,
-            _REGISTERS if is_capped else None,
+            self._capped(_REGISTERS),
         )
         step.add_to(self._plan)
 
-    def _write_input(self, gpu: GpuSpec) -> Buffer:
+    def _write_input(self) -> Buffer:
         input = self._volume.input
         images, channels, *size = input.shape
         layout = TensorMeta.dense(input.shape, input.dtype, channels_last=True).as_volume()
@@ -197,7 +195,7 @@ class SlabPlanner:
             "input_strides": strides_of(input, direct.has_vectors(self._volume)),
         } | constants(CHANNELS=channels, TILE=(16, 128))
         operands = self._failed, self._input
-        step = TritonStep(write_input, 4 * gpu.sms, [written], operands, arguments, warps=8)
+        step = TritonStep(write_input, 4 * self._gpu.sms, [written], operands, arguments, warps=8)
         step.add_with_prologue(self._plan, self._volume)
         return written
 

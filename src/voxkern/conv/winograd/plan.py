@@ -55,7 +55,7 @@ def launches(
     if not _sums(problem):
         volume = volume._replace(grouping=None, sums_squares=False)
     copied = volume.input != problem.as_volume().input
-    plan = SlabPlanner(volume, slab, multiply, copied).plan(gpu)
+    plan = SlabPlanner(volume, slab, multiply, copied, gpu).plan()
     return operands.finish(f"winograd {kernel}", plan, *operands.of_prologue)
 
 

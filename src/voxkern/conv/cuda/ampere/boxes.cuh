@@ -14,24 +14,24 @@ using BoxSource = Volume<const T>;
 template <typename Shape, int WARPS, typename T>
 DEVICE void copy_box(u32 to, const Volume<const T>& source, int first_channel, Position at) {
   constexpr int VECTOR = 16 / sizeof(T), PIXEL_VECTORS = Shape::PIXEL_BYTES / 16, ROW_VECTORS = Shape::ROW_BYTES / 16;
-  constexpr int THREADS = WARPS * WARP, BANDS = THREADS > ROW_VECTORS ? THREADS / ROW_VECTORS : 1;  // they take rows in turn
+  constexpr int THREADS = WARPS * WARP, ROW_STEP = THREADS > ROW_VECTORS ? THREADS / ROW_VECTORS : 1;  // rows copied at once
 #pragma unroll 1
-  for (u32 index = threadIdx.x % THREADS; index < BANDS * ROW_VECTORS; index += THREADS) {
-    const int band = BANDS > 1 ? index / ROW_VECTORS : 0;
-    const u32 vector = index - band * ROW_VECTORS;
+  for (u32 index = threadIdx.x % THREADS; index < ROW_STEP * ROW_VECTORS; index += THREADS) {
+    const int first_row = ROW_STEP > 1 ? index / ROW_VECTORS : 0;
+    const u32 vector = index - first_row * ROW_VECTORS;
     const int column = at.column + vector / PIXEL_VECTORS, channel = first_channel + vector % PIXEL_VECTORS * VECTOR;
     const bool inside = is_below(at.plane, source.depth) && is_below(column, source.width) && channel < source.channels;
     const int bytes = RAGGED_INPUT ? min(source.channels - channel, VECTOR) * sizeof(T) : 16;
-    const u32 target = to + band * Shape::ROW_BYTES + (Shape::SWIZZLED ? swizzled<Shape::PIXEL_BYTES>(vector * 16) : vector * 16);
+    const u32 target = to + first_row * Shape::ROW_BYTES + (Shape::SWIZZLED ? swizzled<Shape::PIXEL_BYTES>(vector * 16) : vector * 16);
 #pragma unroll 1
     for (int image = 0; image < Shape::IMAGES; ++image) {
-      const T* pixel = source.pixel({column, at.row + band, at.plane, at.image + image}) + channel;
+      const T* pixel = source.pixel({column, at.row + first_row, at.plane, at.image + image}) + channel;
       const int height = inside && at.image + image < source.images ? source.height : 0;
 #pragma unroll
-      for (int row = 0; row < Shape::ROWS; row += BANDS, pixel = moved(pixel, BANDS, source.row_step))
+      for (int row = 0; row < Shape::ROWS; row += ROW_STEP, pixel = moved(pixel, ROW_STEP, source.row_step))
         copy_async<RAGGED_INPUT>(target + (image * Shape::ROWS + row) * Shape::ROW_BYTES, pixel,
-                                 is_below(at.row + band + row, height) ? bytes : 0,
-                                 row + BANDS <= Shape::ROWS || row + band < Shape::ROWS);
+                                 is_below(at.row + first_row + row, height) ? bytes : 0,
+                                 row + ROW_STEP <= Shape::ROWS || row + first_row < Shape::ROWS);
     }
   }
 }

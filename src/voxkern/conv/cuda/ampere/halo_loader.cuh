@@ -28,7 +28,7 @@ struct HaloLoader {
   Planes planes = {};
   int first_input = 0, filter = 0;  // a channel, and this thread's row of the weight, or -1
   Patch corner = {};
-  int has_halo = false, has_weights = 2 * COLUMNS > threadIdx.x;
+  int has_halo = false, has_weights = 2 * COLUMNS > threadIdx.x;  // a bool would be unpacked on every step
 
   // This thread's part of it.
   const Element *halo = nullptr, *weights = nullptr;

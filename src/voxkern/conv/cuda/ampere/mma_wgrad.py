@@ -108,7 +108,7 @@ def schedule(
     """The fastest tile and number of splits. Split-K divides the chunks."""
     volume, found = problem.as_volume(), []
     for tile in offered:
-        blocks, chunks = math.prod(_weight_tiles(volume, tile)), math.prod(_chunks(volume, tile))
+        blocks, chunks = math.prod(volume.weight_tiles(*tile[:3])), math.prod(_chunks(volume, tile))
         most = min(chunks, max_splits(volume.weight) // tile.bands)
         for splits in split_counts(volume.weight, blocks, most, gpu):
             own = ceil_div(chunks, splits) * _chunk_cycles(tile, gpu) + _store_cycles(tile, gpu)
@@ -123,7 +123,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: MmaWgradTile | None = No
     plan = LaunchPlan("ampere", volume.input, volume.gradient)
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     out_channels, in_channels, filter_depth = volume.weight.shape[:3]
-    weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
+    weight_tiles, chunks = volume.weight_tiles(*tile[:3]), _chunks(volume, tile)
     turns, longer_splits = divmod(math.prod(chunks), splits)
     work = _ChunkWork(
         *map(Divisor.of, (*weight_tiles, *chunks[:3])),
@@ -150,11 +150,6 @@ def tile_source(tile: MmaWgradTile, problem: WgradProblem, gpu: GpuSpec) -> Sour
     settings |= box_settings(problem[:2], gpu)
     path = Path(__file__).with_suffix(".cu")
     return Source.of(path, gpu, Element=problem.dtype, STAGES=tile.stages, **settings)
-
-
-def _weight_tiles(volume: WgradProblem, tile: MmaWgradTile) -> tuple[int, ...]:
-    out_channels, in_channels, depth = volume.weight.shape[:3]
-    return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
 
 
 def _chunks(volume: WgradProblem, tile: MmaWgradTile) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ def box_settings(volumes: Sequence[TensorMeta], gpu: GpuSpec) -> dict[str, Setti
 
 
 def loader_warps(consumer_warps: int, gpu: GpuSpec) -> int:
-    """One warp cannot issue `cp.async` fast enough. More than these would cost all registers."""
+    """One warp cannot issue `cp.async` fast enough. More would leave each fewer registers."""
     return 1 if gpu.cuda_backend == "hopper" else consumer_warps // 2
 
 

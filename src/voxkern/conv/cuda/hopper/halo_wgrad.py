@@ -138,7 +138,7 @@ def launches(problem: WgradProblem, gpu: GpuSpec, tile: HaloWgradTile | None = N
     plan = LaunchPlan("hopper", volume.input, volume.gradient)
     input, gradient = (in_channel_vectors(plan, operand) for operand in plan.inputs)
     out_channels, in_channels, filter_depth = volume.weight.shape[:3]
-    weight_tiles, chunks = _weight_tiles(volume, tile), _chunks(volume, tile)
+    weight_tiles, chunks = volume.weight_tiles(*tile[:3]), _chunks(volume, tile)
     work = _Chunks(
         *map(Divisor.of, (*weight_tiles, *chunks[:3])),
         *(math.prod(chunks), splits, volume.gradient.shape[2]),
@@ -167,11 +167,6 @@ def tile_source(tile: HaloWgradTile, dtype: torch.dtype) -> Source:
     return source("halo_wgrad", wgmma, STAGES=tile.stages, **settings)
 
 
-def _weight_tiles(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
-    out_channels, in_channels, depth = volume.weight.shape[:3]
-    return tuple(map(ceil_div, (in_channels, out_channels, depth), tile[:3]))
-
-
 def _chunks(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
     """How many chunks there are across, down, deep, and along the batch."""
     images, _, depth, height, _ = volume.gradient.shape
@@ -180,7 +175,7 @@ def _chunks(volume: WgradProblem, tile: HaloWgradTile) -> tuple[int, ...]:
 
 
 def _split_counts(volume: WgradProblem, tile: HaloWgradTile, gpu: GpuSpec) -> set[int]:
-    blocks, chunks = math.prod(_weight_tiles(volume, tile)), math.prod(_chunks(volume, tile))
+    blocks, chunks = math.prod(volume.weight_tiles(*tile[:3])), math.prod(_chunks(volume, tile))
     return split_counts(volume.weight, blocks, chunks, gpu)
 
 
@@ -192,6 +187,6 @@ def _cycles(volume: WgradProblem, tile: HaloWgradTile, splits: int, gpu: GpuSpec
     multiplying = wgmmas * sum(map(wgmma_cycles, tile.wgmma_columns)) + loop.stall_row * rows
     chunk = max(multiplying, loop.tma_row * rows, tile.stage_bytes / loop.l2_bytes)
     storing = loop.epilogue + 9 * math.prod(tile[:3]) * loop.store
-    waves = ceil_div(math.prod(_weight_tiles(volume, tile)) * splits, gpu.sms)
+    waves = ceil_div(math.prod(volume.weight_tiles(*tile[:3])) * splits, gpu.sms)
     adding = splits * volume.weight.numel / loop.split_sums
     return waves * (ceil_div(math.prod(chunks), splits) * chunk + storing) + adding
