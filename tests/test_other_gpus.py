@@ -198,6 +198,20 @@ def test_cp_async_takes_planes_under_2_gib_apart(channels, more, within):
                 launch.arguments(*[512] * len(buffers))
 
 
+@pytest.mark.parametrize("gpu", [RTX_4090, H100], ids=lambda gpu: gpu.architecture)
+@pytest.mark.parametrize(("filters", "groups"), [(128, 1), (3, 1), (128, 128)])
+@pytest.mark.usefixtures("strict_integers")
+def test_an_image_has_one_plane_and_so_may_exceed_2_gib(filters, groups, gpu):
+    layer = problem_of((1, 128, 4096, 4096), (filters, 128 // groups, 3, 3), groups=groups)
+    for problem in passes_of(layer):
+        offers, refusals = rank(problem, gpu, gpu.cuda_backend)
+        assert offers
+        assert not any("2 GiB apart" in reason for reason in refusals)
+        for launch, buffers in (step for offer in offers for step in offer.plan.steps):
+            if isinstance(launch, CudaLaunch):
+                launch.arguments(*[512] * len(buffers))
+
+
 def test_ampere_says_that_it_has_no_winograd():
     with pytest.raises(Refusal, match="no kernel of this algorithm"):
         select(WIDE._replace(algorithm="winograd"), RTX_4090, "ampere")

@@ -122,7 +122,7 @@ def _copied(volume: TensorMeta) -> TensorMeta:
     """Channels-last, and with whole vectors in a pixel."""
     images, channels, *size = volume.shape
     shape = images, channels + -channels % volume.vector, *size
-    return TensorMeta.dense(shape, volume.dtype, channels_last=True)
+    return TensorMeta.dense(shape, volume.dtype, channels_last=True).as_volume()
 
 
 class _Filter(ctypes.Structure):
