@@ -65,7 +65,7 @@ def contenders(name: str, peers_of: Callable[..., list[Call]]) -> list[Call]:
     model, input = case.build(torch.device("cuda"))
     ours = partial(case.run, voxkern.accelerate(copy.deepcopy(model)), input)
     calls = [ours, *peers_of(copy.deepcopy(model), case, input)]
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         truth = flat(case.run(model.float(), input.float(), exact=True))
     errors = [float((flat(call()) - truth).norm() / truth.norm()) for call in calls]
     print(name, "errors:", *(f"{error:.2%}" for error in errors), file=sys.stderr)

@@ -13,7 +13,7 @@ from voxkern.bench.measure.candidates import gradients_of, problem_of
 from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.measure.sampling import Budget
 from voxkern.bench.measure.whole_models import measure_model
-from voxkern.bench.measure.worker import InProcess
+from voxkern.bench.measure.worker import Failure, InProcess
 from voxkern.bench.results import Measurement, Result, Run
 from voxkern.cli import app
 from voxkern.conv.select import select
@@ -70,6 +70,16 @@ def test_the_models_are_checked_in_this_process(case):
     lineup = [Contender.ours("triton"), SHIPPED]
     found = measure_model(Measurement("", small, []), lineup, Budget(1), Clocks(None), InProcess)
     assert [(result.status, result.reason) for result in found.results] == [("right", "")] * 2
+
+
+def test_a_gpu_that_is_full_is_explained(monkeypatch):
+    def run_out(*_):
+        raise Failure("crashed", "AcceleratorError: CUDA error: out of memory")
+
+    monkeypatch.setattr(doctor, "timed_device", lambda: torch.device(DEVICE))
+    monkeypatch.setattr(speed, "measure", run_out)
+    result = CliRunner().invoke(app, ["doctor", "--speed"], catch_exceptions=False)
+    assert (result.exit_code, "too little free memory" in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("command", [["doctor", "--speed"], ["tune"]])

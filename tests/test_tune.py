@@ -254,6 +254,18 @@ def test_a_bad_kernel_is_reported_and_never_wins(tune, rig, fault):
     assert backend_of_the_layer() == "torch"
 
 
+def test_a_kernel_that_crashes_while_it_is_timed_is_named_and_not_run_again(tune, rig, path):
+    def crash():
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    rig.ours = crash
+    assert "implicit_gemm crashed" in tune(LAYER).output
+    assert [factors["implicit_gemm"] for factors in tuned_file.read(path).values()] == [WRONG]
+    rig.after = lambda name, result: pytest.fail("it ran") if name == "implicit_gemm" else result
+    assert "implicit_gemm failed before" in tune(LAYER).output
+    assert backend_of_the_layer() == "torch"
+
+
 def test_float32_gets_the_allowance_that_the_benchmark_gives_it(tune, rig, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     rig.after = lambda name, result: result if name == "cudnn" else result * (1 + 2e-6)
@@ -288,9 +300,10 @@ def test_a_layer_that_does_not_fit_is_halved_or_skipped(tune, rig, path):
     assert list(tuned_file.read(path)) == ["forward 3x3: float16 16>16 at 12 pixels"]
 
 
-def test_a_gpu_that_is_full_is_explained(tune, rig, monkeypatch):
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_a_gpu_that_is_full_is_explained(tune, rig, monkeypatch, kind):
     def run_out(_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise kind("CUDA error: out of memory")
 
     monkeypatch.setattr(timer, "device_time", run_out)
     result = tune(LAYER)

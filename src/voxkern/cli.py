@@ -22,6 +22,7 @@ from voxkern.bench.files.result_file import ResultFile
 from voxkern.bench.files.writing import check_output, write_output
 from voxkern.bench.measure.runner import TIMEOUT_S, Rules, Runner
 from voxkern.bench.measure.sampling import MIN_ROUNDS, MODEL_SECONDS, OP_SECONDS, Budget
+from voxkern.bench.measure.worker import explaining_a_full_gpu
 from voxkern.bench.parsing import BadInput
 from voxkern.bench.reports import markdown, page, tables, terminal, words
 from voxkern.bench.results import FAULTS, Run
@@ -263,7 +264,8 @@ def _examine_speed() -> None:
     with _explaining_bad_input():
         device = doctor.timed_device()
     terminal.show([*doctor.facts(device), speed.tuning(device), ""], [], [])
-    run = speed.measure(device, partial(track, console=Console(stderr=True), transient=True))
+    with _explaining_bad_input(), explaining_a_full_gpu():
+        run = speed.measure(device, partial(track, console=Console(stderr=True), transient=True))
     typer.echo(markdown.document([], [speed.table(run)], run.warnings))
     typer.echo(f"\n{speed.verdict(run)}")
     _fail_on_faults(run)

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from triton import knobs
-
 from voxkern.runtime import cache
 from voxkern.runtime.launch import require
 from voxkern.runtime.specs import GpuSpec, capability
@@ -25,9 +23,12 @@ def built_posing(compile: Callable[[Any], Any], target: Any, gpu: GpuSpec) -> An
 
 def _assemble(ptx: str, architecture: str) -> bytes:
     """With Triton's own assembler, as its PTX may be newer than PyTorch's nvJitLink."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    ptxas = get_ptxas(capability(architecture)).path
     # A temporary folder would be deleted under a build that runs while Python exits.
     with tempfile.NamedTemporaryFile() as source, tempfile.NamedTemporaryFile() as binary:
         Path(source.name).write_text(ptx, "utf-8")
-        command = knobs.nvidia.ptxas.path, f"-arch={architecture}", source.name, "-o", binary.name
+        command = ptxas, f"-arch={architecture}", source.name, "-o", binary.name
         subprocess.run(command, check=True)
         return Path(binary.name).read_bytes()

@@ -24,6 +24,7 @@ from voxkern.bench.measure.worker import Failure, describe_error, timeout_paused
 from voxkern.bench.results import SAMPLES_PER_TURN, Limits, Result
 from voxkern.runtime import trace
 from voxkern.runtime.backend import Refusal
+from voxkern.runtime.device import describe
 from voxkern.runtime.launch_plan import forget_graphs
 
 _FIRST, _CHECKED, _RECHECKED = Data(0), Data(1), Data(2, edges=True)
@@ -94,9 +95,9 @@ class OpWorker:
         if self._device.type != "cuda":
             return None, None
         timer.take(lambda: int)  # or the first contender's first call would start CUDA
-        name, pose = torch.cuda.get_device_name(), os.environ.get("VOXKERN_ARCH")
+        name, gpu = torch.cuda.get_device_name(), describe(self._device)
         uuid = str(torch.cuda.get_device_properties().uuid)
-        return f"{name} posing as {pose}" if pose else name, uuid
+        return f"{name} posing as {gpu.architecture}" if gpu.runs_on else name, uuid
 
     def environment(self) -> tuple[dict[str, str], Limits | None]:
         return versions(), timer.measure_limits() if self._device.type == "cuda" else None

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -13,7 +14,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
 
+from voxkern.bench.parsing import BadInput
 from voxkern.bench.results import Status
+from voxkern.runtime.notice import notice
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
@@ -150,6 +153,7 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
     _to_parent = pipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a contender's prints are not the report
+    notice.is_wanted = False  # each worker would write it across the parent's progress bar
     threading.Thread(target=_end_with_parent, daemon=True).start()
     worker = None
     while True:
@@ -163,9 +167,25 @@ def _serve(pipe: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
         except Failure as failure:
             reply = Failure(failure.status, failure.reason), has_lost_the_gpu()
         except BaseException as error:  # a contender may even call sys.exit
-            traceback.print_exc()
+            if not is_out_of_memory(error):
+                traceback.print_exc()
             reply = Failure("crashed", describe_error(error)), has_lost_the_gpu()
         pipe.send(reply)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only PyTorch's allocator has a type for it. The driver and the libraries have words."""
+    return bool(re.search("out.of.memory|alloc.*failed", str(error), re.IGNORECASE))
+
+
+@contextmanager
+def explaining_a_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, Failure) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BadInput("the GPU has too little free memory: close what else uses it") from None
 
 
 def has_lost_the_gpu() -> bool:

@@ -1,7 +1,6 @@
 """The trial of one problem's candidates: check each, time the right ones, and name the winner."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -14,14 +13,14 @@ from voxkern.bench import accuracy
 from voxkern.bench.cases import exact
 from voxkern.bench.measure import candidates, judge, timer
 from voxkern.bench.measure.candidates import AnyProblem
-from voxkern.bench.measure.worker import Failure, describe_error, has_lost_the_gpu
+from voxkern.bench.measure.worker import Failure, describe_error, has_lost_the_gpu, is_out_of_memory
 from voxkern.conv.precision import allows_tf32
 from voxkern.conv.problem import Problem
 from voxkern.conv.select import rank
 from voxkern.conv.tuned import LayerKind
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.specs import GpuSpec
-from voxkern.runtime.tuned_file import WRONG
+from voxkern.runtime.tuned_file import WRONG, Factors
 
 NOISE = 1.03  # the least by which a kernel must beat the default, beyond their samples' spread
 _HOPELESS = 4  # a kernel that is modelled so many times slower than our best is not even compiled
@@ -40,6 +39,10 @@ class Outcome(NamedTuple):
     factors: Mapping[str, float] = {}
     faults: Mapping[str, str] = {}  # what each kernel that was not right did
     error: str = ""  # which ended the trial, and was no one kernel's fault
+
+
+class _Crash(Exception):
+    """A kernel that passed its check has failed while it was timed: its name, and what it did."""
 
 
 class Trial:
@@ -65,7 +68,7 @@ class Trial:
     def plans(self) -> list[LaunchPlan]:
         return [each.plan for each in self._offers.values() if isinstance(each.plan, LaunchPlan)]
 
-    def run(self, device: torch.device, cycles_per_ms: float) -> Outcome:
+    def run(self, device: torch.device, cycles_per_ms: float, earlier: Factors) -> Outcome:
         problem, gpu = self._problem, self._gpu
         tensors = candidates.random_operands(problem, device)
         if isinstance(problem, Problem):  # results near 1, so that a missing bias shows
@@ -74,7 +77,11 @@ class Trial:
             kernel: candidates.runner(problem, offer.plan, tensors)
             for kernel, offer in self._offers.items()
         }
-        faults = _faults(runs, _expected(problem, tensors, runs["cudnn"]))
+        # A kernel that took the GPU with it would end every later run at this layer.
+        failed = [k for k in runs if earlier.get(self.kind, {}).get(k) == WRONG]
+        faults = dict.fromkeys(failed, "failed before, and is tried again only after --forget")
+        fresh = {kernel: run for kernel, run in runs.items() if kernel not in failed}
+        faults |= _faults(fresh, _expected(problem, tensors, runs["cudnn"]))
         ranking = self._rankings[getattr(problem, "algorithm", "direct")]
         factors = dict.fromkeys(faults, WRONG)
         outcome = Outcome(self.kind, default=ranking[0], factors=factors, faults=faults)
@@ -82,7 +89,12 @@ class Trial:
         if has_lost_the_gpu() or not right.keys() & set(ranking):
             return outcome
 
-        samples = _samples(right)
+        try:
+            samples = _samples(right)
+        except _Crash as crash:
+            kernel, faults[kernel] = crash.args
+            factors[kernel] = WRONG
+            return outcome
         host = {kernel: self._offers[kernel].cost.host_cycles(gpu) for kernel in right}
         felt = {k: sorted(ms * cycles_per_ms + host[k] for ms in samples[k]) for k in right}
         cycles = _favouring_defaults(felt, list(self._rankings.values()))
@@ -91,11 +103,6 @@ class Trial:
             factors[kernel] = float(f"{own / self._offers[kernel].cost.cycles(gpu):.4g}")
         winner = min((kernel for kernel in ranking if kernel in right), key=cycles.__getitem__)
         return outcome._replace(winner=winner, ms={k: median(samples[k]) for k in right})
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only PyTorch's allocator has a type for it. The driver and the libraries have words."""
-    return bool(re.search("out.of.memory|alloc.*failed", str(error), re.IGNORECASE))
 
 
 def _expected(problem: AnyProblem, tensors: Sequence[Any], pytorch: Run) -> judge.Expected:
@@ -123,13 +130,16 @@ def _faults(runs: Mapping[str, Run], expected: judge.Expected) -> dict[str, str]
         except Failure as failure:
             faults[kernel] = f"is wrong: {failure.reason}"
         except Exception as error:  # the others are still worth trying
-            if is_out_of_memory(error):
-                raise
-            faults[kernel] = f"crashed: {describe_error(error)}"
+            faults[kernel] = _described_crash(error)
             if has_lost_the_gpu():
-                faults[kernel] += ", which ended the run"
                 break
     return faults
+
+
+def _described_crash(error: Exception) -> str:
+    if is_out_of_memory(error):  # which is no kernel's fault
+        raise error
+    return f"crashed: {describe_error(error)}" + ", which ended the run" * has_lost_the_gpu()
 
 
 def _samples(runs: Mapping[str, Run]) -> dict[str, list[float]]:
@@ -141,7 +151,10 @@ def _samples(runs: Mapping[str, Run]) -> dict[str, list[float]]:
             best = min(map(min, samples.values()))
             running = [kernel for kernel in runs if min(samples[kernel]) <= _FAR_BEHIND * best]
         for kernel in running:
-            samples[kernel].append(timer.device_time(partial(runs.__getitem__, kernel)).ms)
+            try:
+                samples[kernel].append(timer.device_time(partial(runs.__getitem__, kernel)).ms)
+            except RuntimeError as error:
+                raise _Crash(kernel, _described_crash(error)) from error
     return samples
 
 

@@ -8,10 +8,15 @@ from dataclasses import replace
 import torch
 
 from voxkern.bench.measure import timer
-from voxkern.bench.measure.worker import describe_error, has_lost_the_gpu
+from voxkern.bench.measure.worker import (
+    describe_error,
+    explaining_a_full_gpu,
+    has_lost_the_gpu,
+    is_out_of_memory,
+)
 from voxkern.bench.parsing import BadInput
 from voxkern.bench.tuning.layers import TunedLayer
-from voxkern.bench.tuning.trial import Outcome, Trial, is_out_of_memory
+from voxkern.bench.tuning.trial import Outcome, Trial
 from voxkern.conv.cost import pass_cycles
 from voxkern.runtime import tuned_file
 from voxkern.runtime.device import describe, tuned_path
@@ -61,7 +66,7 @@ class Tuner:
                 trial = Trial(layer.problem(self._gpu.has_tf32), self._gpu)
             torch.cuda.empty_cache()
             try:
-                outcome = trial.run(self._device, cycles_per_ms)
+                outcome = trial.run(self._device, cycles_per_ms, tuned_file.read(self.path))
                 return outcome._replace(calls=layer.calls * 2**halvings)
             except RuntimeError as error:
                 if not is_out_of_memory(error):  # the other layers are still worth trying
@@ -75,11 +80,9 @@ class Tuner:
         The fusion rules weigh a kernel's cost against the passes over memory that it saves, and
         those are not tuned. This keeps both in one unit on a GPU that is unlike its spec.
         """
-        try:
+        with explaining_a_full_gpu():
             source = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self._device)
             ms = min(timer.device_time(lambda: source.clone).ms for _ in range(5))
-        except torch.OutOfMemoryError:
-            raise BadInput("the GPU has too little free memory: close what else uses it") from None
         return pass_cycles(self._gpu, 2 * _COPY_BYTES) / ms
 
     def _save(self, layers: tuned_file.Factors) -> None:
