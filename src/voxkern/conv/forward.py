@@ -227,6 +227,11 @@ def _promised(operands: Operands, request: Request) -> TensorMeta:
     ).output()
 
 
+@functools.lru_cache(maxsize=4096)
+def _cached_promise(operands: Sequence[CacheKey | None], request: Request) -> TensorMeta:
+    return _problem([key and TensorMeta(*key) for key in operands], request).output()
+
+
 def _fakes(operands: Operands, request: Request) -> list[Tensor]:
     device = operands.input.device
     compile_ahead(_cached_plan, operands, request, uses_tf32(request.dtype, device), device)
@@ -249,7 +254,7 @@ _FIELDS = {"spread": "in_dilation", "activation": "name"}
     **_FIELDS,
 )
 def _convolution(operands: Operands, request: Request) -> Tensor:
-    return _promised(operands, request).holding(_run(operands, request)[0])
+    return _cached_promise(cache_keys(operands), request).holding(_run(operands, request)[0])
 
 
 @custom_op(
@@ -261,5 +266,5 @@ def _convolution(operands: Operands, request: Request) -> Tensor:
 def _convolution_with_statistics(operands: Operands, request: Request) -> list[Tensor]:
     assert request.grouping
     output, *fused = _run(operands, request)
-    output = _promised(operands, request).holding(output)
+    output = _cached_promise(cache_keys(operands), request).holding(output)
     return [output, fused[0] if fused else compute_statistics(output, request.grouping)]

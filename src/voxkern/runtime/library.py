@@ -36,20 +36,13 @@ def custom_op(
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         OPS.append(op := getattr(torch.ops.voxkern, name).default)
         arguments = internals.schema_of(op).arguments
-        defaults = {fields.get(each.name, each.name): each.default_value for each in arguments}
+        flat = {fields.get(each.name, each.name): each for each in arguments}
         types = get_type_hints(function)
         del types["return"]
-        path_of = dict(_paths_of(types, defaults))
-        paths = [path_of[field] for field in defaults]
-
-        def from_flat(typed: Callable[..., Result]) -> Callable[..., Result]:
-            def call(*values: Any) -> Result:  # the dispatcher leaves out trailing defaults
-                return typed(**_nested(types, defaults | dict(zip(defaults, values, strict=False))))
-
-            return call
-
-        _library.impl(name, from_flat(function), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"voxkern::{name}", from_flat(fake), lib=_library)
+        path_of = dict(_paths_of(types, flat))
+        paths = [path_of[field] for field in flat]
+        _library.impl(name, _from_flat(function, types, flat), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"voxkern::{name}", _from_flat(fake, types, flat), lib=_library)
 
         def call(*values: Parameters.args, **_: Parameters.kwargs) -> Result:
             if not is_compiling():
@@ -84,15 +77,33 @@ def _at(value: Any, path: Sequence[int]) -> Any:
     return value
 
 
-def _nested(types: Mapping[str, Any], flat: Mapping[str, Any]) -> dict[str, Any]:
-    values = {}
-    for name, hint in types.items():
-        if kind := _named_tuple(hint):
-            if inner := _nested(kind.__annotations__, flat):
-                values[name] = kind(**inner)
-        elif name in flat:
-            values[name] = tuple(flat[name]) if isinstance(flat[name], list) else flat[name]
-    return values
+def _from_flat(typed: Callable[..., Any], types: Mapping[str, Any], flat: Mapping[str, Any]) -> Any:
+    """`typed` as a function of the schema's arguments. It is written out as source, since walking
+    the types on each call would double the host time of a compiled layer.
+    """
+    scope: dict[str, Any] = {"_typed": typed, "_frozen": _frozen}
+
+    def keywords(types: Mapping[str, Any]) -> Iterator[str]:
+        for name, hint in types.items():
+            if kind := _named_tuple(hint):
+                scope[alias := f"_{len(scope)}"] = kind
+                if inner := ", ".join(keywords(kind.__annotations__)):
+                    yield f"{name}={alias}({inner})"
+            elif name in flat:
+                yield (
+                    f"{name}=_frozen({name})"
+                    if "List" in str(flat[name].type)
+                    else f"{name}={name}"
+                )
+
+    call = eval(f"lambda {', '.join(flat)}: _typed({', '.join(keywords(types))})", scope)
+    # The dispatcher leaves out trailing defaults.
+    call.__defaults__ = tuple(each.default_value for each in flat.values())
+    return call
+
+
+def _frozen(values: list[Any] | None) -> tuple[Any, ...] | None:
+    return None if values is None else tuple(values)
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
