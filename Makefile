@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+# Their own requirements would bring torchvision, and with it another torch.
+NNUNET := nnunetv2==2.8.1 dynamic-network-architectures==0.4.4
 
 # Bytecode is written on first import, not on installing: most modules are never imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -35,4 +37,5 @@ stacks: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps $(NNUNET)
 	touch $@

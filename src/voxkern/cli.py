@@ -29,11 +29,12 @@ from voxkern.bench.results import FAULTS, Run
 from voxkern.bench.selection import DTYPES, LAYOUTS, PASSES, Filters, Selection, choices
 from voxkern.bench.tuning import layers, summary
 from voxkern.bench.tuning.tuner import Tuner
+from voxkern.run.command import become, resolved
 from voxkern.runtime.backend import BACKENDS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_FAILED, _BAD_INPUT, _NOT_FOUND, _INTERRUPTED = 1, 2, 127, 130
 Names = list[str] | None
 File = Path | None
 
@@ -45,6 +46,7 @@ def _option(flag: str, help: str, default: str | bool = False, panel: str | None
 _cases = partial(_option, panel="Cases")
 _who = partial(_option, panel="Contenders")
 _sampling = partial(_option, panel="Sampling")
+_COMMAND_HELP = "A script, -m and a module, or an installed command, and then its arguments."
 _SUITES_HELP = f"Any of {', '.join(SUITES)}, or layers for each layers-*."
 _CASES_HELP = "A JSON file of cases, results, or ggml's output."
 _MODELS_HELP = "Models or suites of `voxkern bench`, as wan2.1-decode or nnunet."
@@ -57,6 +59,29 @@ _FAIL_HELP = "Exit with 1 if a ratio is lower, a candidate is wrong or loses a c
 @app.callback()
 def main() -> None:
     """GPU kernels for 3D and video networks, and a referee for anyone's."""
+
+
+@app.command(
+    "run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
+)
+def run_program(
+    command: Annotated[list[str], typer.Argument(help=_COMMAND_HELP)],
+    backend: Annotated[str, _option("--backend", f"One of {', '.join(BACKENDS)}.", True)] = "auto",
+) -> None:
+    """Run a Python program, unedited, with its convolutional models accelerated.
+
+    At exit it says what was accelerated. The exit status is the program's.
+    """
+    with _explaining_bad_input():
+        choices("backend", [backend], BACKENDS)
+    if not (arguments := resolved(command)):
+        typer.echo(words.printable(f"Error: there is no script or command {command[0]}"), err=True)
+        raise typer.Exit(_NOT_FOUND)
+    with _explaining_bad_input():
+        try:
+            become(arguments, backend)
+        except OSError as error:
+            raise BadInput(f"{arguments[0]} cannot be run: {error.strerror}") from None
 
 
 @app.command()

@@ -14,6 +14,8 @@ from voxkern.capture.training import call_with_gradients
 from voxkern.runtime import torch_internals as internals
 
 Model = TypeVar("Model", bound=nn.Module)
+# It takes the handler that accelerates a call, and that handler's arguments.
+Adopter = Callable[[attach.Handler, Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _ENTRIES = "forward", "encode", "decode"
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -23,6 +25,8 @@ _LAYERS = *_CONVOLUTIONS, *_NORMS, nn.MaxPool3d, nn.Sequential
 
 # Upgrades for modules from old pickles. Loading one imports `voxkern.models`, which adds to this.
 MIGRATIONS: list[Callable[[nn.Module], None]] = []
+
+_adopter: Adopter
 
 
 def accelerate(model: Model) -> Model:
@@ -46,6 +50,15 @@ def restore(model: Model) -> Model:
     for module in _modules_of(model):
         vars(module).pop(attach.MARK, None)
     return model
+
+
+def offer_class(kind: type, adopter: Adopter) -> None:
+    """From now on, `adopter` gets the outermost calls of the instances that are not accelerated."""
+    global _adopter
+    _adopter = adopter
+    for owner, name in _methods_to_wrap(kind):
+        attach.wrap(owner, name, _call)
+        setattr(kind, attach.MARK, attach.ANY_INSTANCE)
 
 
 def _modules_of(model: object) -> list[nn.Module]:
@@ -101,6 +114,12 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return stock(module, *args, **kwargs)
     if thread.stock or internals.is_jit_tracing() or internals.is_fx_tracing():
         return stock(module, *args, **kwargs)
+    if getattr(module, attach.MARK) is attach.ANY_INSTANCE:
+        return _adopter(_call_accelerated, stock, module, args, kwargs)
+    return _call_accelerated(stock, module, args, kwargs)
+
+
+def _call_accelerated(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if _needs_gradients(module, args, kwargs):
         return call_with_gradients(stock, module, args, kwargs)
     return call_without_gradients(stock, module, args, kwargs)

@@ -3,6 +3,7 @@
 Hooks would miss `encode` and `decode`. A method set on the instance would make a cycle, which keeps
 the weights alive after `del`, and would follow the original through `copy.copy`. So a method is
 wrapped once, on the class that defines it, and only acts for instances that carry a mark.
+Under `voxkern run` the class has a mark too, for all of its instances that are not being compiled.
 """
 
 import functools
@@ -12,7 +13,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
+
 MARK = "_voxkern"
+ANY_INSTANCE = True  # the mark of a class
 
 # A handler takes the original method, the module, and the call's arguments and keywords.
 Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -32,7 +36,7 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
         return
     scope: dict[str, Any] = {}
     exec(compile(_source(stock), f"<voxkern {stock.__qualname__}>", "exec"), scope)
-    method = scope["define"](stock, handler)
+    method = scope["define"](stock, handler, torch.compiler.is_compiling)
     # TorchScript compiles the stock source, but looks its names up in the wrapper's globals.
     code = method.__code__.replace(co_name=name, co_qualname=stock.__qualname__)
     wrapper: Any = FunctionType(
@@ -40,7 +44,8 @@ def wrap(owner: type, name: str, handler: Handler) -> None:
     )
     wrapper.__kwdefaults__ = stock.__kwdefaults__
     _wrappers.add(functools.update_wrapper(wrapper, stock))  # type: ignore[arg-type]
-    setattr(owner, MARK, None)  # so that asking an unmarked instance is quick
+    if not hasattr(owner, MARK):
+        setattr(owner, MARK, None)  # so that asking an unmarked instance is quick
     setattr(owner, name, wrapper)
 
 
@@ -60,10 +65,13 @@ def _source(stock: FunctionType) -> str:
         else:
             positional += f"{name}, "
     return f"""
-def define(_stock, _handle, _getattr=getattr, _isinstance=isinstance, _tuple=tuple, _dict=dict):
+def define(_stock, _handle, _is_compiling):
+    _getattr, _isinstance, _tuple, _dict = getattr, isinstance, tuple, dict
+
     def method{signature}:
         _args, _kwargs = ({positional}), {{{named}}}
-        if _getattr(_args[0], {MARK!r}, None) is None:
+        _mark = _getattr(_args[0], {MARK!r}, None)
+        if _mark is None or (_mark is {ANY_INSTANCE} and _is_compiling()):
             return _stock(*_args, **_kwargs)
         return _handle(_stock, _args[0], _args[1:], _kwargs)
     return method

@@ -94,7 +94,7 @@ def _stock_call(module: Any, inputs: Sequence[Any], output: Any) -> Call:
     op = f"conv{'_transpose' * module.transposed}{len(module.kernel_size)}d"
     if len(module.kernel_size) == 1:
         reason = f"voxkern has no {op}"
-    elif MARK in vars(module):
+    elif getattr(module, MARK, None):
         reason = thread.reason or "its forward does not reach our op"
     else:
         reason = "the layer is not accelerated"

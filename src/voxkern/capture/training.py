@@ -7,6 +7,7 @@ that cannot be captured whole runs its own code, and each module that this calls
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,7 @@ from voxkern.capture.recorder import only_passes_metadata
 from voxkern.runtime import routing, trace
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import beside_cuda
+from voxkern.runtime.notice import notice
 
 _MAX_GRAPHS = 16  # for one method of one module
 
@@ -106,7 +108,7 @@ class _Capture:
             self._failure = f"it has needed {graphs} graphs"
         failure = self._failure
         if not failure:
-            with trace.recording.unhooked():
+            with trace.recording.unhooked(), nullcontext() if graphs else notice.compiling():
                 subclassed = _subclassed(args, kwargs)
                 failure, result = self._traced(model, args, kwargs, subclassed, recomputations)
             if self._traced.graphs > graphs:

@@ -10,8 +10,10 @@ BACKENDS = ("auto", *CUDA_BACKENDS, "triton", "torch")
 
 
 class _Choice(threading.local):  # not a ContextVar, which Dynamo cannot trace
+    default = "auto"
+
     def __init__(self) -> None:
-        self.name = "auto"
+        self.name = self.default
 
 
 _choice = _Choice()
@@ -19,6 +21,11 @@ _choice = _Choice()
 
 def current_backend() -> str:
     return _choice.name
+
+
+def set_default_backend(name: str) -> None:
+    """For this thread, and for every thread that has yet to run an op."""
+    _Choice.default = _choice.name = name
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from voxkern.runtime.notice import notice
+
 Result = TypeVar("Result")
 Setting = Callable[[], AbstractContextManager[None]]
 
@@ -21,7 +23,7 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
     def run() -> None:
         try:
-            with _cores:
+            with notice.compiling(), _cores:
                 future.set_result(work())
         except Exception as error:
             future.set_exception(error)
