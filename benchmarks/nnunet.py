@@ -23,7 +23,6 @@ _RUN = [sys.executable, "-m", "voxkern", "run"]
 _WAYS: dict[str, list[str]] = {"stock": [], "ours": _RUN}
 _CACHES = "VOXKERN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
 _TRAINER = "nnUNetTrainer_1epoch"
-_PATCH, _WIDTHS = 128, (32, 64, 128, 256, 320, 320)
 _SCANS, _ROUNDS = 10, 12
 _LOOPS = {"step 3": "`train_step`, 3 classes", "step 25": "`train_step`, 25 classes"}
 _LOOPS["predict 3"] = "Sliding windows with mirroring, one scan"
@@ -32,9 +31,9 @@ Row = Sequence[object]
 
 
 def prepare(home: Path) -> Iterator[Row]:
-    """A dataset's number is its count of classes."""
+    """A dataset's number is its count of classes. nnU-Net plans its usual 128³ patch for both."""
     from mri_data import load_template
-    from nnunet_dataset import in_slabs, set_network, write_dataset
+    from nnunet_dataset import in_slabs, write_dataset
 
     image, labels = load_template(1)
     for classes in (3, 25):
@@ -42,7 +41,6 @@ def prepare(home: Path) -> Iterator[Row]:
         write_dataset(home / "raw" / name, image, in_slabs(labels, classes // 2))
         plan = f"nnUNetv2_plan_and_preprocess -d {classes} -c 3d_fullres -np 1 -npfp 1"
         subprocess.run(plan.split(), stdout=sys.stderr, check=True)
-        set_network(home / "preprocessed" / name / "nnUNetPlans.json", _PATCH, _WIDTHS, 2)
         yield [name]
 
 

@@ -5,7 +5,6 @@ python examples/nnunet_dataset.py "$nnUNet_raw/Dataset001_Brain"
 
 import argparse
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel
@@ -35,22 +34,6 @@ def in_slabs(labels: Tensor, slabs: int) -> Tensor:
     """More classes: each tissue is another class in each of so many slabs."""
     slab = torch.arange(len(labels)) * slabs // len(labels)
     return torch.where(labels > 0, labels + int(labels.max()) * slab[:, None, None], 0)
-
-
-def set_network(plans_file: Path, patch: int, widths: Sequence[int], layers: int) -> None:
-    """Give the planned `3d_fullres` a cubic patch, and a stage of `layers` for each width."""
-    plans, stages = json.loads(plans_file.read_bytes()), len(widths)
-    planned = plans["configurations"]["3d_fullres"]
-    planned.update(patch_size=[patch] * 3, batch_size=2)
-    planned["architecture"]["arch_kwargs"].update(
-        n_stages=stages,
-        features_per_stage=widths,
-        kernel_sizes=[[3] * 3] * stages,
-        strides=[[1] * 3] + [[2] * 3] * (stages - 1),
-        n_conv_per_stage=[layers] * stages,
-        n_conv_per_stage_decoder=[layers] * (stages - 1),
-    )
-    plans_file.write_text(json.dumps(plans, indent=1), "utf-8")
 
 
 if __name__ == "__main__":

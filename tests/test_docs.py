@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,7 +37,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_every_page_with_examples_has_a_test():
     pages = {page for page in PAGES if blocks(page, "python")}
-    assert pages == {"README.md", "api.md", "models.md", "training.md", "benchmark.md"}
+    tested = "README", "api", "models", "training", "benchmark", "diffusers", "monai"
+    assert pages == {f"{name}.md" for name in tested}
 
 
 def test_the_quick_start(capsys):
@@ -60,13 +60,7 @@ def test_the_vae_example():
     assert run("models.md", name="tiny", device=DEVICE, latents=latents)["video"].shape[1] == 3
 
 
-def test_the_training_examples(monkeypatch):
-    class Trainer:
-        def initialize(self):
-            self.network = unets.plain()
-
-    upstream = "nnunetv2.training.nnUNetTrainer.nnUNetTrainer"
-    monkeypatch.setitem(sys.modules, upstream, SimpleNamespace(nnUNetTrainer=Trainer))
+def test_the_training_examples():
     names = run(
         "training.md",
         network=unets.plain(deep_supervision=False),
@@ -76,9 +70,15 @@ def test_the_training_examples(monkeypatch):
         criterion=torch.nn.CrossEntropyLoss(),
     )
     assert next(names["network"].parameters()).grad is not None
-    (trainer := names["nnUNetTrainerVoxkern"]()).initialize()
-    calls = voxkern.explain(trainer.network, torch.randn(2, 1, 4, 4, 6))
-    assert not any("not accelerated" in call.reason for call in calls)
+
+
+def test_the_one_line_for_diffusers_and_for_monai():
+    layers = [torch.nn.Conv2d(1, 1, 3).to(DEVICE) for _ in range(2)]
+    run("diffusers.md", pipe=SimpleNamespace(vae=layers[0]))
+    run("monai.md", network=layers[1])
+    for layer in layers:
+        with voxkern.backend("triton"), torch.no_grad():
+            assert voxkern.explain(layer, randn(1, 1, 4, 4))[0].backend == "triton"
 
 
 def test_the_benchmark_examples():

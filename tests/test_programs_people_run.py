@@ -32,17 +32,58 @@ if __name__ == "__main__":
     run_training_entry()
 """
 
+# As the manual of commit 9d9e7a3 gave it.
+CUSTOM_TRAINER = """
+import voxkern
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+
+class nnUNetTrainerVoxkern(nnUNetTrainer):
+    def initialize(self):
+        super().initialize()
+        voxkern.accelerate(self.network)
+
+    def _do_i_compile(self):
+        return False
+
+
+import json, os
+folder = os.environ["nnUNet_preprocessed"] + "/Dataset001_Brain/"
+plans, dataset = (json.load(open(folder + name)) for name in ("nnUNetPlans.json", "dataset.json"))
+plans["continue_training"] = False
+trainer = nnUNetTrainerVoxkern(plans, "3d_fullres", "all", dataset, torch.device(device))
+trainer.initialize()
+with voxkern.backend("triton"):
+    calls = voxkern.explain(trainer.train_step, next(trainer.get_dataloaders()[0]))
+assert {call.backend for call in calls if call.op.startswith("conv")} == {"triton"}, calls
+"""
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def shrink(plans_file):
+    plans = json.loads(plans_file.read_bytes())
+    planned = plans["configurations"]["3d_fullres"]
+    planned.update(patch_size=[8] * 3, batch_size=2)
+    planned["architecture"]["arch_kwargs"].update(
+        n_stages=3,
+        features_per_stage=[8] * 3,
+        kernel_sizes=[[3] * 3] * 3,
+        strides=[[1] * 3, [2] * 3, [2] * 3],
+        n_conv_per_stage=[1] * 3,
+        n_conv_per_stage_decoder=[1] * 2,
+    )
+    plans_file.write_text(json.dumps(plans))
+
+
 def test_nnunet_plans_trains_resumes_and_predicts(tmp_path, monkeypatch):
     pytest.importorskip("nnunetv2")
     import nibabel
     from mri_data import load_template
-    from nnunet_dataset import set_network, write_dataset
+    from nnunet_dataset import write_dataset
 
     for name in ("raw", "preprocessed", "results"):
         monkeypatch.setenv(f"nnUNet_{name}", str(tmp_path / name))
@@ -52,7 +93,7 @@ def test_nnunet_plans_trains_resumes_and_predicts(tmp_path, monkeypatch):
     write_dataset(Path("raw/Dataset001_Brain"), *(each[cut] for each in load_template(4)))
     plan = "nnUNetv2_plan_and_preprocess -d 1 -c 3d_fullres -np 1 -npfp 1"
     finished(*RUN, *plan.split())
-    set_network(Path("preprocessed/Dataset001_Brain/nnUNetPlans.json"), 8, [8, 8, 8], 1)
+    shrink(Path("preprocessed/Dataset001_Brain/nnUNetPlans.json"))
 
     expected = ["accelerated PlainConvUNet" + " under torch.compile" * (DEVICE == "cuda") + "."]
     training = BRIEF_TRAINING, "1", "3d_fullres", "all", "-device", DEVICE
@@ -70,6 +111,8 @@ def test_nnunet_plans_trains_resumes_and_predicts(tmp_path, monkeypatch):
     ours, stock = (nibabel.load(f"{name}/brain.nii.gz").get_fdata() for name in ("ours", "stock"))
     assert stock.min() < stock.max()
     assert (ours != stock).sum() <= 3 * (DEVICE == "cuda")  # where it works in fp16
+
+    run_script(CUSTOM_TRAINER, under=[sys.executable], nnUNet_n_proc_DA="0")
 
 
 def both_ways(source):
