@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from voxkern.cli import app
 from voxkern.run.adoption import is_convolutional
 
-NOTHING = ["accelerated nothing: it called no model that is mostly 2D or 3D convolutions."]
+NOTHING = ["accelerated nothing: it found no model of 2D or 3D convolutions that it could take."]
 MODELS = """
 from torch import nn
 
@@ -194,15 +194,15 @@ if __name__ == "__main__":
     assert report(done) == ["accelerated Net, Spawned."]
 
 
-def test_compile_becomes_ours_unless_it_names_a_backend_or_has_no_convolution():
+def test_compile_becomes_ours_unless_it_names_another_backend_or_has_no_convolution():
     """Inductor's own work is left out, as it is slow and is tested elsewhere."""
     source = """
-import voxkern.runtime.torch_internals as internals
+import torch._inductor.compile_fx
 graphs = []
-def keep(graph, *_):
+def keep(graph, *_, **__):
     graphs.append("convolve" in graph.code)
     return graph.forward
-internals.inductor = lambda *_: keep
+torch._inductor.compile_fx.compile_fx = keep
 
 net = Net().to(device)
 torch.testing.assert_close(torch.compile(net)(x), torch.compile(net, backend=keep)(x))
@@ -215,9 +215,17 @@ class Broken(Net):
         return super().forward(x)
 torch.compile(Broken().to(device))(x)
 assert graphs[3:] == [True], graphs
+torch.compile(nn.Conv2d(3, 4, 3).to(device), backend="voxkern")(x)
+torch._dynamo.reset()
+torch.compile(nn.Sequential(nn.Conv2d(3, 4, 3)).to(device).double())(x.double())
 """
-    (line,) = report(run_script(MODELS + source))
-    assert line == "accelerated Net under torch.compile, Broken under torch.compile."
+    assert report(run_script(MODELS + source)) == [
+        "accelerated "
+        + ", ".join(f"{n} under torch.compile" for n in ("Net", "Broken", "Conv2d"))
+        + ".",
+        "did not accelerate Sequential under torch.compile: "
+        "voxkern takes none of its convolutions.",
+    ]
 
 
 def test_it_says_why_a_model_was_left_alone():
@@ -266,3 +274,55 @@ for _ in range(2):
     os.write(writing, b".")
     assert os.read(reading, 1000).count(b"voxkern: compiling") == count
     os.close(reading), os.close(writing)
+
+
+def test_a_forward_that_slices_its_layers_compiles_whole_and_leaks_nothing():
+    source = """
+import gc, weakref
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(6, 6), nn.ReLU()])
+
+    def forward(self, x):
+        for layer in self.layers[:2]:  # as transformers' models do
+            x = layer(x)
+        return x
+
+def dead_references():
+    return sum(type(each) is weakref.ref and each() is None for each in gc.get_objects())
+
+stack = Stack().to(device)
+before = dead_references()
+for _ in range(100):
+    stack(x)
+assert dead_references() < before + 10
+torch.compile(stack, fullgraph=True, backend="eager")(x)
+torch.export.export(stack, (x,), strict=True)
+"""
+    run_script(MODELS + source)
+
+
+def test_numbers_as_settings_an_unhashable_model_and_one_that_the_program_accelerates():
+    source = """
+import copy
+net = Net().to(device).requires_grad_(False)
+net.blocks[0][0].stride, net.blocks[0][0].kernel_size = 2, 3
+assert copy.deepcopy(net)(x).shape == (1, 8, 3, 3)
+type("Unhashable", (Net,), {"__hash__": None})().to(device)(x)
+import voxkern
+voxkern.accelerate(nn.Conv2d(3, 4, 1).to(device).requires_grad_(False))(x)
+"""
+    assert report(run_script(MODELS + source)) == ["accelerated Net, Sequential, Conv2d."]
+
+
+def test_a_compiled_model_is_saved_as_inductors():
+    run_script(
+        MODELS + "torch.save(torch.compile(nn.Flatten(), mode='max-autotune'), 'compiled.pt')"
+    )
+    opening = """
+import sys
+sys.modules["voxkern"] = None
+torch.load("compiled.pt", weights_only=False)(torch.ones(2, 2, 2))
+"""
+    run_script(opening, under=[sys.executable])

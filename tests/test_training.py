@@ -289,3 +289,11 @@ def test_fine_tuning_a_decoder(family):
     fused = {name for call in calls for name in call.fused.split()}
     assert fused >= {"silu", "add"}
     assert not [call for call in calls if call.op.startswith("conv") and call.backend == "torch"]
+
+
+def test_parameters_can_still_be_swapped():
+    model = voxkern.accelerate(nn.Sequential(nn.Conv2d(2, 2, 3)).to(DEVICE))
+    with voxkern.backend("triton"):
+        assert voxkern.explain(model, randn(1, 2, 4, 4))[0].backend == "triton"
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(3)))
+    assert model[0].weight.shape == (3,)

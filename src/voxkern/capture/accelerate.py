@@ -26,7 +26,7 @@ _LAYERS = *_CONVOLUTIONS, *_NORMS, nn.MaxPool3d, nn.Sequential
 # Upgrades for modules from old pickles. Loading one imports `voxkern.models`, which adds to this.
 MIGRATIONS: list[Callable[[nn.Module], None]] = []
 
-_adopter: Adopter
+_adopter: Adopter | None = None
 
 
 def accelerate(model: Model) -> Model:
@@ -52,10 +52,13 @@ def restore(model: Model) -> Model:
     return model
 
 
-def offer_class(kind: type, adopter: Adopter) -> None:
-    """From now on, `adopter` gets the outermost calls of the instances that are not accelerated."""
+def set_adopter(adopter: Adopter) -> None:
+    """From now on, it gets every outermost call of an accelerated model or of an offered class."""
     global _adopter
     _adopter = adopter
+
+
+def offer_class(kind: type) -> None:
     for owner, name in _methods_to_wrap(kind):
         attach.wrap(owner, name, _call)
         setattr(kind, attach.MARK, attach.ANY_INSTANCE)
@@ -114,7 +117,7 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return stock(module, *args, **kwargs)
     if thread.stock or internals.is_jit_tracing() or internals.is_fx_tracing():
         return stock(module, *args, **kwargs)
-    if getattr(module, attach.MARK) is attach.ANY_INSTANCE:
+    if _adopter:
         return _adopter(_call_accelerated, stock, module, args, kwargs)
     return _call_accelerated(stock, module, args, kwargs)
 

@@ -70,7 +70,7 @@ def define(_stock, _handle, _is_compiling):
 
     def method{signature}:
         _args, _kwargs = ({positional}), {{{named}}}
-        _mark = _getattr(_args[0], {MARK!r}, None)
+        _mark = _getattr(_args[0], {MARK!r}, None) if _args else None
         if _mark is None or (_mark is {ANY_INSTANCE} and _is_compiling()):
             return _stock(*_args, **_kwargs)
         return _handle(_stock, _args[0], _args[1:], _kwargs)

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="voxkern")`: our fusion rules, and then Inductor for the rest."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,34 +33,23 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The backend's entry point. `mode` and `options` are passed on to Inductor."""
-    return compile_and_explain(module, inputs, mode, options)[0]
+    return rewrite_and_compile(internals.inductor(mode, options, None), module, inputs)
 
 
-def compile_and_explain(
-    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None
-) -> tuple[Callable[..., Any], str]:
-    """Also returns "", or why Inductor has compiled the graph as it was."""
+def rewrite_and_compile(
+    inductor: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
     restore_convolutions(module)
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    why_not = _rewritten(module, tensors)
-    inductor = internals.inductor(mode, options, None)
+    if any(not unsupported_on(each.device, beside_cuda()) for each in tensors):
+        with suppress(Unknown):  # Inductor then compiles the unchanged graph
+            rewrite(module)
     with notice.compiling(), precompiling():
         compiled: Callable[..., Any] = inductor(module, inputs)
     if not any(map(only_passes_metadata, tensors)):
-        return compiled, why_not
+        return compiled
     # Dynamo has traced what the subclass does, so the compiled graph must get plain tensors.
-    return lambda *values: compiled(*map(_plain, values)), why_not
-
-
-def _rewritten(module: fx.GraphModule, tensors: Sequence[torch.Tensor]) -> str:
-    reasons = [unsupported_on(each.device, beside_cuda()) for each in tensors]
-    if all(reasons):
-        return next(filter(None, reasons), "it takes no tensor")
-    try:
-        rewrite(module)
-    except Unknown as why:
-        return str(why)
-    return ""
+    return lambda *values: compiled(*map(_plain, values))
 
 
 def _plain(value: Any) -> Any:

@@ -31,6 +31,7 @@ _SETTINGS = {
     "trace_numpy": False,  # tracing NumPy would change its random numbers
     "rewrite_assert_with_torch_assert": False,  # that would change the error's type
     "optimize_ddp": False,  # our graph has no single backward node to split
+    "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` would refuse the parameters
     "suppress_errors": False,
     "recompile_limit": 256,  # `training` has a lower limit of its own
 }
@@ -116,6 +117,7 @@ class _CapturedGraph:
         rewrite(module)
         for node in module.graph.nodes:
             node.target = _UNWINDING.get(node.target, node.target)
+            node.meta.pop("grapharg", None)  # another weak reference to a parameter
         module.recompile()
         _ = module.code  # forces the lazy recompile, or global hooks would see the first call
         names = [getattr(node.target, "__name__", "") for node in module.graph.nodes]

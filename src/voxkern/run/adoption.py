@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from voxkern.capture.attach import ANY_INSTANCE, MARK
 from voxkern.capture.outermost import tensors_in, thread
 from voxkern.runtime import routing, trace
 from voxkern.runtime import torch_internals as internals
@@ -18,6 +19,7 @@ from voxkern.runtime.backend import beside_cuda
 Note = Callable[[str, str], None]  # takes a model's name, and "" or why it was not accelerated
 
 _MAX_WATCHED_CALLS = 4  # for each class, as watching one takes longer
+_2D, _3D = (nn.Conv2d, nn.ConvTranspose2d), (nn.Conv3d, nn.ConvTranspose3d)
 
 
 def slides(filter: Sequence[int], stride: Sequence[int]) -> bool:
@@ -29,7 +31,15 @@ def is_sliding_layer(module: nn.Module) -> bool:
     if not isinstance(module, internals.ConvNd):
         return False
     settings = vars(module)  # a subclass may not have set them yet
-    return slides(settings.get("kernel_size", ()), settings.get("stride", ()))
+    return slides(*(_per_axis(settings.get(name), module) for name in ("kernel_size", "stride")))
+
+
+def _per_axis(setting: Any, layer: nn.Module) -> Sequence[int]:
+    """Programs write `layer.stride = 1`, which PyTorch takes for every axis."""
+    if isinstance(setting, Sequence):
+        return setting
+    rank = 3 if isinstance(layer, _3D) else 2 if isinstance(layer, _2D) else 0
+    return () if setting is None else (setting,) * rank
 
 
 def is_convolutional(model: nn.Module) -> bool:
@@ -37,7 +47,7 @@ def is_convolutional(model: nn.Module) -> bool:
     a transformer's few convolutions would not win back.
     """
     layers = [module for module in model.modules() if isinstance(module, internals.ConvNd)]
-    theirs = sum(_weights(layer) for layer in layers if len(layer.kernel_size) > 1)
+    theirs = sum(_weights(layer) for layer in layers if isinstance(layer, _2D + _3D))
     return any(map(is_sliding_layer, layers)) and 2 * theirs >= _weights(model)
 
 
@@ -72,16 +82,14 @@ class Adoption:
     def __call__(
         self, accelerated: Any, stock: Any, model: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        verdict = self._verdicts.get(model)
-        if verdict is None:
-            verdict = self._verdicts[model] = is_convolutional(model)
-        if not verdict:
+        is_offered = getattr(model, MARK) is ANY_INSTANCE  # or the program has accelerated it
+        if is_offered and not self._is_wanted(model):
             return stock(model, *args, **kwargs)
         name, within = type(model).__name__, self._within
-        if reason := _unsupported_device(args, kwargs):  # its parts may still get other tensors
+        if is_offered and (reason := unsupported_device((args, kwargs))):
             if not (within.adopted or within.on_another_device):
                 self._note_once(name, reason)
-            with within.entering("on_another_device"):
+            with within.entering("on_another_device"):  # its parts may still get other tensors
                 return stock(model, *args, **kwargs)
         if within.adopted or trace.is_listening():
             return accelerated(stock, model, args, kwargs)
@@ -94,15 +102,22 @@ class Adoption:
         self._watched[name] += 1 if why_not else _MAX_WATCHED_CALLS
         return result
 
+    def _is_wanted(self, model: nn.Module) -> bool:
+        verdict: bool | None = self._verdicts.get(model)
+        if verdict is None:
+            verdict = isinstance(model, Hashable) and is_convolutional(model)  # as `modules` needs
+            self._verdicts[model] = verdict
+        return verdict
+
     def _note_once(self, name: str, why_not: str) -> None:
         if (name, why_not) not in self._noted:
             self._noted.add((name, why_not))
             self._note(name, why_not)
 
 
-def _unsupported_device(args: Any, kwargs: dict[str, Any]) -> str | None:
+def unsupported_device(values: Iterable[Any]) -> str | None:
     reason = None
-    for tensor in tensors_in((args, kwargs)):
+    for tensor in tensors_in(values):
         if not (reason := routing.unsupported_on(tensor.device, beside_cuda())):
             break
     return reason

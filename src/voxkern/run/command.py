@@ -28,12 +28,12 @@ def resolved(command: Sequence[str]) -> list[str] | None:
 
 def become(arguments: Sequence[str], backend: str) -> NoReturn:
     """Every Python that the program starts, however indirectly, inherits this environment."""
+    log = os.path.join(tempfile.gettempdir(), f"voxkern-{secrets.token_hex(8)}")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH")))),
         "VOXKERN_RUN_BACKEND": backend,
-        "VOXKERN_RUN_LOG": os.path.join(tempfile.gettempdir(), f"voxkern-{secrets.token_hex(8)}"),
+        "VOXKERN_RUN_LOG": os.environ.get("VOXKERN_RUN_LOG", log),  # of a `voxkern run` around this
     }
-    environment.pop("VOXKERN_RUN_REPORTER", None)  # of a `voxkern run` around this one
     if sys.platform == "win32":  # its exec ends this process before the program has ended
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(arguments, env=environment))

@@ -1,14 +1,14 @@
-"""`torch.compile`'s default backend: ours for a graph with convolutions, and otherwise Inductor."""
+"""A graph on its way to Inductor. If it has convolutions, our backend's rules come first."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
-from voxkern.capture import backend
+from voxkern.capture.backend import rewrite_and_compile
 from voxkern.capture.fx.calls import FxCall, example, present
 from voxkern.capture.other_backends import restore_convolutions
-from voxkern.run.adoption import Note, slides
+from voxkern.run.adoption import Note, slides, unsupported_device
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.builtin import ops
 
@@ -16,20 +16,27 @@ _CONVOLUTIONS = ops.conv2d, ops.conv3d, ops.conv_transpose2d, ops.conv_transpose
 
 
 def compile_graph(
-    note: Note,
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    *,
-    mode: str | None = None,
-    options: dict[str, Any] | None = None,
-) -> Callable[..., Any]:
+    note: Note, inductor: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
+) -> Any:
     restore_convolutions(module)
-    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    if not any(_is_sliding(node) for graph in graphs for node in graph.nodes):
-        return internals.inductor(mode, options, None)(module, inputs)  # type: ignore[no-any-return]
-    compiled, why_not = backend.compile_and_explain(module, inputs, mode, options)
-    note(f"{_traced_name()} under torch.compile", why_not)
+    if _has_our_convolution(module):  # the program has named our backend, which has been here
+        compiled = inductor(module, inputs)
+    elif any(map(_is_sliding, _nodes(module))):
+        compiled = rewrite_and_compile(inductor, module, inputs)
+    else:
+        return inductor(module, inputs)
+    why_not = unsupported_device(inputs) or "voxkern takes none of its convolutions"
+    note(f"{_traced_name()} under torch.compile", "" if _has_our_convolution(module) else why_not)
     return compiled
+
+
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def _has_our_convolution(module: fx.GraphModule) -> bool:
+    return any(getattr(node.target, "__name__", "") == "convolve" for node in _nodes(module))
 
 
 def _is_sliding(node: fx.Node) -> bool:

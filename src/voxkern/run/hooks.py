@@ -9,31 +9,43 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from voxkern.capture.accelerate import offer_class
+from voxkern.capture.accelerate import offer_class, set_adopter
 from voxkern.run.adoption import Adoption, Note, is_sliding_layer
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import set_default_backend
+
+_CONTAINERS = nn.Module, nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 def install(backend: str, note: Note) -> None:
     set_default_backend(backend)
-    adoption = Adoption(note)
-    _Holders(functools.partial(offer_class, adopter=adoption)).watch()
+    set_adopter(Adoption(note))
+    _Holders(offer_class).watch()
+    _precede_inductor(note)
 
-    def voxkern(*graph: Any, **settings: Any) -> Any:
+
+def _precede_inductor(note: Note) -> None:
+    """The backend stays Inductor's own object, with its settings, its reset and its pickle."""
+    stock = internals.inductor.__call__
+
+    @functools.wraps(stock)
+    def call(backend: Any, module: Any, inputs: Any, **settings: Any) -> Any:
         from voxkern.run.compiling import compile_graph  # importing Inductor takes seconds
 
-        return compile_graph(note, *graph, **settings)
+        inductor = functools.partial(stock, backend, **settings)
+        if type(backend) is not internals.inductor:  # AOTInductor's library must stand alone
+            return inductor(module, inputs)
+        return compile_graph(note, inductor, module, inputs)
 
-    # A wrapper would miss those who already hold the function.
-    torch.compile.__kwdefaults__["backend"] = voxkern  # type: ignore[index]
+    internals.inductor.__call__ = call
 
 
 class _Holders:
@@ -41,8 +53,8 @@ class _Holders:
 
     def __init__(self, found: Callable[[type], None]) -> None:
         self._found = found
-        self._holders = WeakIdKeyDictionary()  # as a set
-        # Of the other modules: a model may register an empty list first, and fill it later.
+        self._holders: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # Of the other containers: a model may register an empty list first, and fill it later.
         self._parents = WeakIdKeyDictionary()
 
     def watch(self) -> None:
@@ -60,20 +72,22 @@ class _Holders:
         nn.Module.__setstate__ = unpickled  # type: ignore[method-assign]
 
     def _look_at(self, module: nn.Module) -> None:
-        if is_sliding_layer(module):
+        if not is_compiling() and is_sliding_layer(module):
             self._add(module)
 
     def _link(self, parent: nn.Module, child: nn.Module | None) -> None:
-        if child is None:
+        """A forward that slices its list of layers comes here for each, on every call."""
+        if is_compiling():
             return
-        if child in self._holders:
+        if id(child) in self._holders:
             self._add(parent)
-        else:
-            self._parents.setdefault(child, []).append(weakref.ref(parent))
+        elif type(child) in _CONTAINERS:
+            parents = self._parents.setdefault(child, [])
+            parents[:] = *(each for each in parents if each() is not None), weakref.ref(parent)
 
     def _add(self, module: nn.Module) -> None:
-        if module not in self._holders:
-            self._holders[module] = True
+        if id(module) not in self._holders:
+            self._holders[id(module)] = module
             self._found(type(module))
             for reference in self._parents.pop(module, ()):
                 if (parent := reference()) is not None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MAX_NAMES = 4
-_NO_MODEL = "it called no model that is mostly 2D or 3D convolutions"
+_NO_MODEL = "it found no model of 2D or 3D convolutions that it could take"
 
 
 def _log_path() -> str:
