@@ -11,6 +11,7 @@ import typer
 import unets
 import vaes
 from support import DEVICE, randn
+from torch.distributed import HashStore
 
 import voxkern
 from voxkern.cli import app
@@ -38,6 +39,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_every_page_with_examples_has_a_test():
     pages = {page for page in PAGES if blocks(page, "python")}
     tested = "README", "api", "models", "training", "benchmark", "diffusers", "monai"
+    tested += ("several-gpus",)
     assert pages == {f"{name}.md" for name in tested}
 
 
@@ -58,6 +60,15 @@ def test_the_vae_example():
     model.save_pretrained("tiny/vae")
     latents = latents.bfloat16()
     assert run("models.md", name="tiny", device=DEVICE, latents=latents)["video"].shape[1] == 3
+
+
+def test_the_example_for_several_gpus():
+    vae, latents = vaes.tiny("wan2.1", "decode")
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=HashStore())
+    try:
+        assert run("several-gpus.md", vae=vae, latents=latents)["video"].shape[1] == 3
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_the_training_examples():

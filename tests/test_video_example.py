@@ -9,11 +9,16 @@ import torch
 import video_vae
 from vaes import tiny
 
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 
-def test_the_default_clip_goes_through_a_vae(tmp_path):
-    command = [sys.executable, video_vae.__file__, "--family", "ltx", "--output", tmp_path]
-    printed = subprocess.check_output(command, text=True)
+
+@pytest.mark.parametrize("launcher", ["", TORCHRUN], ids=["alone", "torchrun"])
+def test_the_default_clip_goes_through_a_vae(launcher, tmp_path):
+    options = "--family", "ltx", "--output", tmp_path
+    command = sys.executable, *launcher.split(), video_vae.__file__, *options
+    printed = subprocess.check_output(command, text=True, timeout=280)
     assert "seeded random weights" in printed
+    assert ("2 ranks share" in printed) == bool(launcher)
     errors = [float(error) for error in re.findall(r"fp32: (\S+)", printed)]
     assert len(errors) == 4
     assert all(0 < ours < 1.5 * stock for stock, ours in (errors[:2], errors[2:]))

@@ -2,7 +2,7 @@
 
 import copyreg
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -10,8 +10,12 @@ from torch import nn
 from voxkern.capture import attach
 from voxkern.capture.other_backends import OurConvolutions
 from voxkern.capture.outermost import call_without_gradients, tensors_in, thread
+from voxkern.capture.sharing import check_group
 from voxkern.capture.training import call_with_gradients
 from voxkern.runtime import torch_internals as internals
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Model = TypeVar("Model", bound=nn.Module)
 # It takes the handler that accelerates a call, and that handler's arguments.
@@ -29,16 +33,19 @@ MIGRATIONS: list[Callable[[nn.Module], None]] = []
 _adopter: Adopter | None = None
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, group: "ProcessGroup | None" = None) -> Model:
     """Run the model on voxkern's kernels, fused by what it does, and return it.
 
     Classes, parameters, `state_dict` keys and hooks stay. Results keep their strides.
+    With a `group`, its ranks share each call that needs no gradients, which all must make alike.
     """
+    check_group(group)
+    shared = group if group is not None and group.size() > 1 else None
     for module in _modules_of(model):
         if methods := _methods_to_wrap(type(module)):
             for owner, name in methods:
                 attach.wrap(owner, name, _call)
-            vars(module)[attach.MARK] = _Mark(type(module))
+            vars(module)[attach.MARK] = _Mark(type(module), shared)
     return model
 
 
@@ -86,6 +93,7 @@ def _methods_to_wrap(kind: type) -> list[tuple[type, str]]:
 
 class _Mark(NamedTuple):
     kind: type
+    group: Any = None  # a pickle leaves it out
 
     def __deepcopy__(self, _: Any) -> "_Mark":
         return self
@@ -125,7 +133,8 @@ def _call(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _call_accelerated(stock: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if _needs_gradients(module, args, kwargs):
         return call_with_gradients(stock, module, args, kwargs)
-    return call_without_gradients(stock, module, args, kwargs)
+    group = getattr(getattr(module, attach.MARK), "group", None)
+    return call_without_gradients(stock, module, args, kwargs, group)
 
 
 @internals.constant_for_dynamo  # if Dynamo traced it, some versions would claim to be exporting

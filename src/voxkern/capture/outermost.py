@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxkern.capture import patches
+from voxkern.capture import patches, sharing
 from voxkern.capture.recorder import Recorder
 from voxkern.runtime import torch_internals as internals
+from voxkern.runtime.link import Link
 from voxkern.runtime.routing import is_transformed
 
 
@@ -31,13 +32,21 @@ _searched: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary
 
 
 def call_without_gradients(
-    method: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]
+    method: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any], group: Any
 ) -> Any:
     if has_compiled_part(model):
         return method(model, *args, **kwargs)  # its other parts are outermost calls of their own
     thread.stock, thread.reason = True, unsupported()
     try:
-        with contextlib.nullcontext() if thread.reason else _recording(model):
+        if group is None:
+            with contextlib.nullcontext() if thread.reason else _recording(model, None):
+                return method(model, *args, **kwargs)
+        tensors = itertools.chain(tensors_in((args, kwargs)), model.parameters())
+        device = next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
+        sharing.check_agreement(group, method.__qualname__, (args, kwargs), device, thread.reason)
+        if thread.reason:
+            return method(model, *args, **kwargs)
+        with sharing.without_collections(), _recording(model, Link(group)):
             return method(model, *args, **kwargs)
     finally:
         thread.stock, thread.recorder = False, None
@@ -69,17 +78,17 @@ def has_compiled_part(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _recording(model: nn.Module) -> Iterator[None]:
+def _recording(model: nn.Module, link: Link | None) -> Iterator[None]:
     _guard_unseen_calls()
     if _before_compiling not in internals.dynamo_callbacks.start_callbacks:  # `reset` removes it
         internals.dynamo_callbacks.register_start_callback(_before_compiling)
-    thread.recorder = recorder = Recorder()
+    thread.recorder = recorder = Recorder(link)
     try:
         with recorder:
             yield
     except BaseException:
         with contextlib.suppress(Exception):  # the model's own error says more
-            recorder.record.finish()
+            recorder.record.finish_after_an_error()
         raise
     if type(recorder) is _Stopped:
         _calling_compiled_code.add(model)

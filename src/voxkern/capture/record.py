@@ -21,6 +21,7 @@ from voxkern.fusion.program import Program
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
 from voxkern.runtime.device import made_current
+from voxkern.runtime.link import Link
 from voxkern.runtime.routing import is_transformed
 from voxkern.runtime.tensor_meta import VECTOR_BYTES
 
@@ -42,7 +43,8 @@ class _QueuedProgram(NamedTuple):
 class Record:
     """Pending ops, which share one device, stream, backend and inference mode: see `switch`."""
 
-    def __init__(self) -> None:
+    def __init__(self, link: Link | None) -> None:
+        self.link = link  # to the ranks that share the call
         self.lock = threading.RLock()  # a hook may hand a placeholder to another thread
         self.device: Any = None
         self.stream: Any = None
@@ -55,7 +57,8 @@ class Record:
         self._layers: dict[int, str] = {}  # for `explain`: the module of each call
         self._pace = Pace()
         self._waiting: collections.deque[_QueuedProgram] = collections.deque()
-        self._made: weakref.WeakSet[Memory] = weakref.WeakSet()
+        # As a set that keeps its order, in which all ranks gather what the model still holds.
+        self._made: weakref.WeakKeyDictionary[Memory, None] = weakref.WeakKeyDictionary()
         self._formers: list[weakref.ref[Placeholder]] = []
         self._ran_late = False  # whether deferred kernels have been launched
         self._trace = trace.recording.calls
@@ -116,6 +119,16 @@ class Record:
                     retire(former)
         self._formers.clear()
 
+    def finish_after_an_error(self) -> None:
+        """Other ranks may not have failed, so nothing is gathered, and hidden values are lost."""
+        if self.link is None:
+            return self.finish()
+        with self.lock:
+            self._drop_recorded()
+            self.run_all()  # other ranks may have launched these already, and wait for us
+            for memory in self._made:
+                memory.box = None
+
     def switch(self, device: torch.device, backend: str, inference: bool) -> None:
         """Run the pending ops as they were recorded, and make the current stream wait for them."""
         self.run_all()
@@ -163,7 +176,8 @@ class Record:
             if memory and memory.handles and memory.slot == slot and memory.is_held()
         }
         entries, held = tuple(self._entries), tuple(owners)
-        planned = stretch.plan(entries, held, visible, self.device, self.backend)
+        seat = self.link and self.link.seat(self.device)
+        planned = stretch.plan(entries, held, visible, self.device, self.backend, seat)
         if planned is None:
             return
         boxes, program = self._boxes, planned.program
@@ -173,7 +187,7 @@ class Record:
             outputs.append(boxes[slot])
             if memory := owners.get(slot):
                 memory.box, memory.entry, memory.slot = boxes[slot], entry, -1
-                self._made.add(memory)
+                self._made[memory] = None
         for new, old in enumerate(planned.left_slots):
             if memory := owners.get(old):
                 memory.slot = new
@@ -191,7 +205,8 @@ class Record:
         tensors = list(map(_unchanged, inputs))
         inputs.clear()  # so that the program can free them
         self._ran_late = True
-        for box, tensor in zip(outputs, program.run(tensors), strict=True):
+        results = self.link.run(program.run, tensors) if self.link else program.run(tensors)
+        for box, tensor in zip(outputs, results, strict=True):
             box.tensor = tensor
         _compiled.add(program)
         if self._trace is not None:
@@ -212,14 +227,17 @@ class Record:
 
     def _lose_pending(self) -> None:
         """Drop the pending ops after a failure, such as out of memory: inputs may be gone."""
-        for memory in filter(None, self._memories):
-            memory.slot = -1
+        self._drop_recorded()
         for memory in self._made:
             if memory.box and not hasattr(memory.box, "tensor"):
                 memory.box = None
+        self._waiting.clear()
+
+    def _drop_recorded(self) -> None:
+        for memory in filter(None, self._memories):
+            memory.slot = -1
         self._entries, self._memories, self._boxes, self._layers = [], [], {}, {}
         self._pace = Pace()
-        self._waiting.clear()
 
 
 @contextlib.contextmanager

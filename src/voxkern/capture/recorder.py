@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from voxkern.capture import fallbacks, patches
 from voxkern.capture.calls import KNOWN, convolutions
+from voxkern.capture.calls.attention import KNOWN_IN_A_GROUP
 from voxkern.capture.calls.translation import Known, Unknown
 from voxkern.capture.meta import Meta, meta_of
 from voxkern.capture.placeholder import (
@@ -42,6 +43,7 @@ from voxkern.conv.precision import CudnnSettings
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
 from voxkern.runtime.backend import current_backend
+from voxkern.runtime.link import Link
 from voxkern.runtime.routing import is_transformed
 
 _MAX_SIGNATURES = 2**16
@@ -62,9 +64,9 @@ _signatures: dict[Any, Signature | str] = {}
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, link: Link | None = None) -> None:
         super().__init__()
-        self.record = Record()
+        self.record = Record(link)
         self._raw_stream: Any = None  # the record's stream, in a form that is quick to compare
         self._device_index = 0
 
@@ -77,6 +79,8 @@ class Recorder(TorchFunctionMode):
                 return function(*args, **kwargs) if kwargs else function(*args)
             if function in _COMPARISONS and (args[1] is None or type(args[1]) is str):
                 return NotImplemented  # as PyTorch does, with no look at the data
+            if self.record.link:
+                known = KNOWN_IN_A_GROUP.get(function)
             function = patches.stock_of(function)
         with self.record.lock:
             stream = self._raw_stream
@@ -112,7 +116,7 @@ class Recorder(TorchFunctionMode):
         self.record.finish()
         if self._raw_stream is not None:
             self._switch(self.record.device)
-        self.record, self._raw_stream = Record(), None
+        self.record, self._raw_stream = Record(self.record.link), None
 
     def _defer(self, function: Any, known: Known, args: Any, kwargs: Any) -> Any:
         """Every op of a model comes through here, on every call, so each line counts."""

@@ -15,6 +15,7 @@ from voxkern.capture.signature import Signature
 from voxkern.fusion import graph
 from voxkern.fusion.graph import Graph, Node, Origin, ancestors, stamped
 from voxkern.fusion.program import Program, Stored
+from voxkern.runtime.link import Seat
 from voxkern.runtime.strided import Strided
 
 _MOVES = "view", "cat", "pad", "cast"  # ops that a convolution may fold into its loads
@@ -55,6 +56,7 @@ def plan(
     visible: tuple[int, ...] | None,
     device: torch.device,
     backend: str,
+    seat: Seat | None,
 ) -> Stretch | None:
     """Plan a record. The model can still reach the slots `held`, and is to get those in `visible`.
 
@@ -74,7 +76,7 @@ def plan(
     metas = [_meta(record[slot]) for slot in slots]
     layouts = [m.layout if slot in shown else None for slot, m in zip(slots, metas, strict=True)]
     stored = [record[slot].stored for slot in inputs]
-    program = fuse(Graph(outputs), stored, layouts, device, backend)
+    program = fuse(Graph(outputs), stored, layouts, device, backend, seat)
 
     entries = {
         slot: input_of(meta, stored)
@@ -105,7 +107,7 @@ def _nodes(record: Sequence[Any]) -> tuple[list[Node], list[int]]:
     inputs: list[int] = []
     for slot, entry in enumerate(record):
         if type(entry) is Input:
-            shape, _, dtype, _ = entry.stored.layout
+            shape, dtype = entry.stored.whole_shape, entry.stored.layout.dtype
             node = Node("input", (), shape, dtype, len(inputs), Origin(slot, "input"))
             nodes.append(stamped(graph.cast(node, entry.meta.dtype), node.origin))
             inputs.append(slot)

@@ -84,6 +84,10 @@ class Target(NamedTuple):
         )
         return without is None or with_fusion.cycles <= without.cycles + saved
 
+    def microseconds(self, node: Node) -> float:
+        best = self._best_offer(node)
+        return math.inf if best is None else best.cycles / self.gpu.gigahertz / 1e3
+
     def _best_offer(self, node: Node, sums_squares: bool = False) -> Offer | None:
         operands = [
             source

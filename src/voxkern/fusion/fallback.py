@@ -61,6 +61,11 @@ def pad(
     return [_in_layout(result, padded)]
 
 
+def attend(scale: float | None, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
+    with torch.autocast(operands[0].device.type, enabled=False):
+        return [_in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
+
+
 def _in_layout(layout: TensorMeta, tensor: Tensor) -> Tensor:
     """Give a PyTorch result the planned layout. Other strides on unit axes need no copy."""
     axes = zip(layout.shape, layout.strides, tensor.stride(), strict=True)

@@ -1,6 +1,7 @@
 """The fusion rules for inference, in the order that they apply."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,9 @@ from voxkern.fusion.passes import split_norms
 from voxkern.fusion.program import Program, Stored
 from voxkern.fusion.prologue import absorb_passes
 from voxkern.fusion.spelling import permute_last, simplify_arithmetic
+from voxkern.fusion.split.rewrite import split
 from voxkern.runtime.device import describe
+from voxkern.runtime.link import Seat
 from voxkern.runtime.tensor_meta import TensorMeta
 
 
@@ -25,8 +28,12 @@ def fuse(
     visible: Sequence[TensorMeta | None],
     device: torch.device,
     backend: str,
+    seat: Seat | None = None,
 ) -> Program:
-    """Plan a graph. `visible` has a layout for each output that the model gets, or else None."""
+    """Plan a graph. `visible` has a layout for each output that the model gets, or else None.
+
+    With a `seat`, it plans that rank's share.
+    """
     target = Target(describe(device), backend)
     graph.rewrite(partial(simplify_movement, graph))
     graph.rewrite(permute_last)
@@ -37,4 +44,11 @@ def fuse(
     graph.rewrite(partial(release_bias, target))
     graph.rewrite(split_norms)
     absorb_passes(graph, target)
-    return Lowering(graph, inputs, visible, target, device).program()
+    if seat is None:
+        return Lowering(graph, inputs, visible, target, device).program()
+    graph, bands = split(graph, inputs, visible, target, seat)
+    program = Lowering(graph, inputs, visible, target, device).program()
+    outputs = zip(program.outputs, bands, strict=True)
+    return replace(
+        program, outputs=tuple((at, each._replace(bands=b)) for (at, each), b in outputs)
+    )

@@ -16,8 +16,13 @@ no aliases and no writes.
 | norm | input, weight, bias, mean, variance, slopes, residual | A `NormSettings` |
 | mean | source | The axes, which are kept |
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
+| attention | queries, keys, values | The scale, or None |
+| send | what goes to other ranks | Its `Messages` |
+| wait; received | a send; a wait | ; which of the expected messages it is |
+| patch | a conv's result, and rows to write over it in place | Its `Patches` |
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,6 +63,16 @@ class NormSettings(NamedTuple):
     fused: tuple[str, ...] = ()  # the names of the ops fused into it, for `explain`
 
 
+class Messages(NamedTuple):
+    peers: tuple[int, ...]  # the rank that gets each input
+    expected: tuple[tuple[int, tuple[int, ...], torch.dtype], ...]  # from a rank, with a shape
+
+
+class Patches(NamedTuple):
+    axis: int
+    firsts: tuple[int, ...]  # the position of each
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
     op: str
@@ -72,6 +87,10 @@ class Node:
         if self.op == "view" and inputs[0]:
             return view(inputs[0], self.settings)
         return Node(self.op, inputs, self.shape, self.dtype, self.settings, self.origin)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def is_constant(self, value: float) -> bool:
         return self.op == "constant" and self.settings == value
@@ -89,10 +108,11 @@ class Node:
 class Graph:
     outputs: list[Node]
     readers: Counter[Node] = field(default_factory=Counter)  # being an output counts as one
+    sequence: Sequence[Node] = ()  # nodes that run in this order, the outputs among them
 
     def nodes(self) -> list[Node]:
         """All nodes in topological order. This also recounts `readers`."""
-        order = ancestors(self.outputs)
+        order = _in_order(self.sequence) if self.sequence else ancestors(self.outputs)
         self.readers = Counter(self.outputs)
         self.readers.update(source for node in order for source in node.inputs if source)
         return order
@@ -120,8 +140,12 @@ class Graph:
 
 def ancestors(outputs: Iterable[Node]) -> list[Node]:
     """The outputs and all that they read, in topological order. Chains are too long to recurse."""
+    return _in_order(sorted(outputs, key=lambda node: node.origin or (), reverse=True)[::-1])
+
+
+def _in_order(nodes: Sequence[Node]) -> list[Node]:
     done: dict[Node, None] = {}
-    stack = sorted(outputs, key=lambda node: node.origin or (), reverse=True)
+    stack = list(reversed(nodes))
     while stack:
         missing = [source for source in stack[-1].inputs if source and source not in done]
         if missing:

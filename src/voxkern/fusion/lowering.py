@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from voxkern.conv.params import op_name
-from voxkern.fusion import fallback, passes
+from voxkern.fusion import exchanges, fallback, passes
 from voxkern.fusion.convolution import Target, grouping_for
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
 from voxkern.fusion.outputs import Outputs
@@ -46,6 +46,7 @@ class Lowering:
         self._order = graph.nodes()
         self._placement = Placement(inputs, device)
         self._outputs = Outputs(graph, visible, self._placement)
+        self._exchanges = exchanges.Exchanges(self._placement, device)
         self._passes: dict[Node, passes.PointwisePass] = {}
         outputs = zip(graph.outputs, visible, strict=True)
         # A 5D output that the model does not get most likely feeds a later program's convolution.
@@ -56,8 +57,11 @@ class Lowering:
 
     def program(self) -> Program:
         for node in self._written_nodes():
-            lower = self._pass if node.op in IN_A_PASS else getattr(self, f"_{node.op}")
-            self._placement.places[node] = lower(node)
+            if node.op in exchanges.OPS:
+                self._exchanges.lower(node)
+            else:
+                lower = self._pass if node.op in IN_A_PASS else getattr(self, f"_{node.op}")
+                self._placement.places[node] = lower(node)
             if node in self._graph.outputs:  # at once, so that a copy frees what it is a part of
                 self._outputs.settle(node)
         outputs, placement = self._outputs.arguments(), self._placement
@@ -67,7 +71,7 @@ class Lowering:
     def _written_nodes(self) -> list[Node]:
         """The nodes that a kernel writes. The others are views, or stay in a pass's registers."""
         positions = {node: position for position, node in enumerate(self._order)}
-        needed = set(self._graph.outputs)
+        needed = {*self._graph.outputs, *self._graph.sequence}
         for node in reversed(self._order):
             moves = node.op in ("view", "cat", "pad")
             if node.op == "conv" or (moves and node in self._feeding_convs):
@@ -256,6 +260,19 @@ class Lowering:
             placed = self._placement.copy(source, channels_last(source))
         plan = resample.plan(self._placement.layout(placed), result, node.settings)
         return self._unary(node, node.origin.name if node.origin else "", plan, placed, result)
+
+    def _attention(self, node: Node) -> Placed:
+        placement = self._placement
+        result = TensorMeta.dense(node.shape, node.dtype, channels_last=False)
+        operands = [
+            placement.tensor(placement.dense(source, layout), layout)
+            for source in node.inputs
+            for layout in [TensorMeta.dense(source.shape, source.dtype, channels_last=False)]
+        ]
+        described = trace.described(node.dtype, *(source.shape for source in node.inputs[:2]))
+        report = trace.Call("attention", described, "torch", reason="voxkern has no kernel for it")
+        run = functools.partial(fallback.attend, node.settings, result)
+        return placement.add(node, run, operands, result, report)
 
     def _unary(
         self, node: Node, op: str, plan: LaunchPlan, input: Placed, result: TensorMeta

@@ -55,10 +55,19 @@ class Placement:
         result: TensorMeta,
         report: trace.Call | None,
     ) -> Placed:
+        self.add_step(node, run, arguments, report)
+        return self.add_result(result)
+
+    def add_step(
+        self,
+        node: Node,
+        run: Callable[..., Sequence[Tensor]],
+        arguments: Sequence[Argument | None],
+        report: trace.Call | None,
+    ) -> None:
         self.steps.append(ProgramStep(run, tuple(arguments), ()))
         if report:
             self.reports.append((report, node.origin.position if node.origin else 0))
-        return self.add_result(result)
 
     def add_result(self, result: TensorMeta) -> Placed:
         """Add one more result to the last step."""
@@ -112,6 +121,19 @@ class Placement:
         for launch, box, own in writers:
             plan.add(launch, box, *itertools.islice(inputs, len(own)))
         return self.add(node, plan, list(map(self.address, sources)), layout, report)
+
+    def overwrite(
+        self, base: Node, pieces: Sequence[Node], axis: int, firsts: Sequence[int]
+    ) -> Placed:
+        """Copy pieces over a kernel's result, at these positions along an axis."""
+        placed, sources = self.find(base), list(map(self.find, pieces))
+        layout = self.layout(placed)
+        plan = LaunchPlan("triton", layout, *map(self.layout_of_runs, sources))
+        for source, buffer, first in zip(sources, plan.inputs[1:], firsts, strict=True):
+            box = _box(plan.inputs[0], source.strided, first * layout.strides[axis])
+            plan.add(copy_launch(box.layout, buffer.layout), box, buffer)
+        self.add_step(base, plan, list(map(self.address, (placed, *sources))), None)
+        return placed
 
     def layout(self, placed: Placed) -> TensorMeta:
         """The metadata of a plain place. Unit axes get the strides that PyTorch would expect."""

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from voxkern.fusion.graph import resized
+from voxkern.fusion.split.bands import Bands
 from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.tensor_meta import TensorMeta
 from voxkern.runtime.trace import Call
@@ -19,6 +21,12 @@ class Stored(NamedTuple):
     capacity: int  # the elements that it keeps allocated
     shared: bool = False  # with another hidden value, so it cannot be handed to the model
     borrowed: bool = False  # the model can reach it, so no output may alias it
+    bands: Bands | None = None  # where this is one rank's part of a value
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        shape, bands = self.layout.shape, self.bands
+        return resized(shape, bands.axis, bands.size) if bands else shape
 
 
 class Argument(NamedTuple):

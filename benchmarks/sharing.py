@@ -1,0 +1,177 @@
+"""Wan 2.1's decode of large clips: on one GPU, and shared among ranks. Each job prints a CSV file.
+
+sizes   one GPU, beside stock, tiled and untiled
+ranks   under `torchrun --nproc-per-node 4`: all on one GPU over gloo, for accuracy and memory
+share   one rank of eight, alone, with its exchanges left out
+"""
+
+import argparse
+import copy
+import csv
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from statistics import median
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import voxkern
+from voxkern.bench.cases.vaes import VaeCase
+from voxkern.runtime.link import Link, Seat
+from voxkern.runtime.tensor_meta import TensorMeta
+
+Row = Sequence[object]
+
+_DEVICE = torch.device("cuda", 0)
+_SIZES = {"480p": (480, 832), "720p": (720, 1280), "1080p": (1080, 1920)}
+_FRAMES, _LONGER = 33, 129
+
+
+class Decode(NamedTuple):
+    model: Any
+    latent: Tensor
+
+    @classmethod
+    def of(cls, size: str, frames: int = _FRAMES) -> "Decode":
+        model, _ = VaeCase.of("wan2.1", "decode").build(_DEVICE)
+        shape = 1, 16, (frames + 3) // 4, *(pixels // 8 for pixels in _SIZES[size])
+        return cls(model, torch.randn(shape, device=_DEVICE).to(model.dtype))
+
+    def changed(self, change: Callable[[Any], object]) -> "Decode":
+        change(model := copy.deepcopy(self.model))
+        return self._replace(model=model)
+
+    def __call__(self) -> Tensor:
+        return self.model.decode(self.latent.to(self.model.dtype)).sample  # type: ignore[no-any-return]
+
+    def peak_gb(self) -> tuple[Tensor, float]:
+        """The result, and the most that the call allocates: the weights are not counted."""
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return self(), (torch.cuda.max_memory_allocated() - before) / 1e9
+
+    def wall_ms(self) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3
+
+    def kernel_ms(self) -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.wall_ms()
+        return float(sum(each.self_device_time_total for each in profile.key_averages()) / 1e3)
+
+
+def error(result: Tensor, truth: Tensor) -> float:
+    return float(torch.dist(result.float(), truth.float()) / truth.float().norm())
+
+
+def in_turns(decodes: Sequence[Decode], rounds: int) -> list[float]:
+    times = [[decode.wall_ms() for decode in decodes] for _ in range(rounds)]
+    return list(map(median, zip(*times, strict=True)))
+
+
+def sizes() -> Iterator[Row]:
+    yield "Size", "Frames", "Stock", "Stock, tiled", "`accelerate`", "`accelerate`, tiled"
+    for size in _SIZES:
+        stock = Decode.of(size)
+        ways = [stock, stock.changed(lambda model: model.enable_tiling())]
+        ways += [way.changed(voxkern.accelerate) for way in ways]
+        for way in ways[2:]:
+            way()  # while kernels compile, a call holds more
+        results, peaks = zip(*(way.peak_gb() for way in ways), strict=True)
+        if not all(error(results[at + 2], results[at]) < 0.05 for at in range(2)):
+            raise SystemExit("they should differ only by bf16's rounding")
+        cells = (f"{ms:.0f} ({gb:.1f})" for ms, gb in zip(in_turns(ways, 1), peaks, strict=True))
+        yield size, _FRAMES, *cells
+    longer = Decode.of("720p", _LONGER).changed(voxkern.accelerate)
+    longer()
+    yield "720p", _LONGER, "", "", f"{longer.wall_ms():.0f} ({longer.peak_gb()[1]:.1f})", ""
+
+
+def ranks() -> Iterator[Row]:
+    dist.init_process_group("gloo")
+    stock = Decode.of("720p")
+    shared = stock.changed(partial(voxkern.accelerate, group=dist.group.WORLD))
+    shared()
+    result, peak = shared.peak_gb()
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, (peak, int(result.view(torch.int16).sum())))
+    if dist.get_rank() == 0:
+        if len({checksum for _, checksum in everyones}) > 1:
+            raise SystemExit("every rank should have the same result")
+        (alone := stock.changed(voxkern.accelerate))()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            truth = stock.changed(torch.nn.Module.float)()
+        whole, whole_peak = alone.peak_gb()
+        size = result.nbytes / 1e9
+        yield "Ranks", "Error against fp32", "Largest peak apart from the result, GB", "Share"
+        for count, found, gb in (1, whole, whole_peak), (len(everyones), result, max(everyones)[0]):
+            share = (gb - size) / (whole_peak - size)
+            yield count, f"{error(found, truth):.3%}", f"{gb - size:.2f}", f"{share:.0%}"
+    dist.destroy_process_group()
+
+
+class Unplugged(Link):
+    """It gets its own rows back, or else noise, and counts what it would have sent."""
+
+    messages = size = 0
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    def seat(self, device: torch.device) -> Seat:
+        return self._seat
+
+    def start(self, device: torch.device, sent: Sequence[Any], expected: Sequence[Any]) -> None:
+        own = {(tensor.shape, tensor.dtype): tensor for _, tensor in sent}
+        self._arrived = [own.get((at.shape, at.dtype), _noise(at)) for _, at in expected]
+        self.messages += len(sent)
+        self.size += sum(tensor.nbytes for _, tensor in sent)
+
+    def finish(self) -> list[Tensor]:
+        return self._arrived
+
+
+@cache
+def _noise(layout: TensorMeta) -> Tensor:
+    return layout.empty(_DEVICE).normal_()
+
+
+def share() -> Iterator[Row]:
+    """Of a rank in the middle, which has the most rows and two neighbours."""
+    stock, link = Decode.of("720p"), Unplugged(Seat(3, 8, through_the_host=False))
+    group = mock.Mock(dist.ProcessGroup, size=lambda: 8)
+    ways = [stock.changed(partial(voxkern.accelerate, group=each)) for each in (None, group)]
+    with (
+        mock.patch("voxkern.capture.sharing.check_agreement"),
+        mock.patch("voxkern.capture.outermost.Link", return_value=link),
+    ):
+        in_turns(ways, 5)
+        walls = in_turns(ways, 5)
+        link.messages = link.size = 0
+        kernels = [way.kernel_ms() for way in ways]
+    yield "Work", "Kernels, ms", "Share", "Wall, ms", "Messages sent", "MB sent"
+    sent = ("", ""), (link.messages, f"{link.size / 1e6:.0f}")
+    for name, ms, wall, more in zip(("Whole", "One of 8"), kernels, walls, sent, strict=True):
+        yield name, f"{ms:.1f}", f"1/{kernels[0] / ms:.2f}", f"{wall:.1f}", *more
+
+
+def main() -> None:
+    jobs = {job.__name__: job for job in (sizes, ranks, share)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=jobs)
+    with torch.no_grad():
+        for row in jobs[parser.parse_args().job]():
+            csv.writer(sys.stdout, lineterminator="\n").writerow(row)
+            sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

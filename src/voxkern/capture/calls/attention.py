@@ -1,0 +1,45 @@
+"""Attention, which is recorded only where ranks share a call: each then takes its own queries."""
+
+import torch.nn.functional as F
+
+from voxkern.capture.calls.translation import (
+    Computed,
+    Known,
+    OpCall,
+    TensorArg,
+    like_sample,
+    require,
+)
+from voxkern.fusion.graph import Node, cast
+from voxkern.runtime.tensor_meta import TensorMeta
+
+
+def _attention(
+    call: OpCall,
+    query: TensorArg,
+    key: TensorArg,
+    value: TensorArg,
+    attn_mask: TensorArg | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Computed:
+    require(attn_mask is None and not (dropout_p or is_causal or enable_gqa), "it is not plain")
+    operands = query, key, value
+    alike = len({each.shape[:-2] for each in operands}) == 1 and key.shape[:-1] == value.shape[:-1]
+    require(alike and len(query.shape) == 4, "its shapes differ")
+    require(all(each.meta.strides[-1] == 1 for each in operands), "its features are strided")
+
+    def small(operand: TensorArg) -> object:
+        shape = (*operand.shape[:2], min(operand.shape[2], 8), operand.shape[3])
+        layout = TensorMeta.ordered(shape, operand.meta.dtype, operand.meta.layout.inner_first())
+        return layout.empty(call.device)
+
+    sample = call.run(small)  # type: ignore[arg-type]
+    inputs = [cast(each.node, sample.dtype) for each in operands]
+    shape = (*query.shape[:-1], value.shape[-1])
+    return like_sample(Node("attention", inputs, shape, sample.dtype, scale), sample)
+
+
+KNOWN_IN_A_GROUP = {F.scaled_dot_product_attention: Known(_attention, "attention", False, None)}

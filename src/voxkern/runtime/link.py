@@ -1,0 +1,115 @@
+"""Messages between the ranks of a process group. One exchange is under way at a time."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from voxkern.runtime.launch_plan import allocate
+from voxkern.runtime.tensor_meta import TensorMeta
+
+# Guesses, which only decide whether a message is worth hiding: microseconds, and bytes in each.
+_BETWEEN_GPUS, _THROUGH_THE_HOST = (20, 50e3), (200, 5e3)
+
+
+class Seat(NamedTuple):
+    """All that a plan knows of a process group."""
+
+    rank: int
+    ranks: int
+    through_the_host: bool
+
+    def microseconds(self, size: int) -> float:
+        """How long a message of so many bytes may take."""
+        latency, rate = _THROUGH_THE_HOST if self.through_the_host else _BETWEEN_GPUS
+        return latency + size / rate
+
+
+class Link:
+    """For one call of a model. Cached plans hold no group, and find the link that runs them."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self._backends = group, dist.get_backend_config(group).split(",")
+        self._under_way: Any = None
+
+    def seat(self, device: torch.device) -> Seat:
+        return Seat(self.group.rank(), self.group.size(), f"{device.type}:gloo" in self._backends)
+
+    def run(self, program: Callable[..., list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
+        _in_use.link = self
+        try:
+            return program(inputs)
+        finally:
+            _in_use.link = None
+
+    def start(
+        self,
+        device: torch.device,
+        sent: Sequence[tuple[int, Tensor]],
+        expected: Sequence[tuple[int, TensorMeta]],
+    ) -> None:
+        """Each message is a peer and a dense tensor. Those of one pair arrive in their order."""
+        received = [(peer, allocate(layout, device)) for peer, layout in expected]
+        if device.type == "cpu" or not self.seat(device).through_the_host:
+            works = self._posted(sent, received)
+            self._under_way = received, lambda: [work.wait() for work in works], sent
+            return
+        # gloo sends only the host's memory. Its wait comes later, so that kernels are queued first.
+        staged = [(peer, _flat(tensor).to("cpu", non_blocking=True)) for peer, tensor in sent]
+        (copied := torch.Event(device)).record()
+
+        def through_the_host() -> None:
+            arriving = [(peer, _pinned_like(tensor)) for peer, tensor in received]
+            copied.synchronize()
+            for work in self._posted(staged, arriving):
+                work.wait()
+            for (_, tensor), (_, arrived) in zip(received, arriving, strict=True):
+                _flat(tensor).copy_(arrived, non_blocking=True)
+
+        self._under_way = received, through_the_host, sent
+
+    def finish(self) -> list[Tensor]:
+        """What has arrived. With NCCL it is the stream that waits, and not the host."""
+        (received, wait, _), self._under_way = self._under_way, None
+        wait()
+        return [tensor for _, tensor in received]
+
+    def _posted(self, sent: Sequence[Any], received: Sequence[Any]) -> list[Any]:
+        messages = [
+            dist.P2POp(op, _flat(tensor), group=self.group, group_peer=peer)
+            for op, tensors in ((dist.irecv, received), (dist.isend, sent))
+            for peer, tensor in tensors
+        ]
+        return dist.batch_isend_irecv(messages)
+
+
+class _InUse(threading.local):
+    link: Any = None
+
+
+_in_use = _InUse()
+
+
+def start_exchange(
+    device: torch.device,
+    peers: Sequence[int],
+    expected: Sequence[tuple[int, TensorMeta]],
+    *tensors: Tensor,
+) -> list[Tensor]:
+    _in_use.link.start(device, list(zip(peers, tensors, strict=True)), expected)
+    return []
+
+
+def finish_exchange() -> list[Tensor]:
+    return _in_use.link.finish()  # type: ignore[no-any-return]
+
+
+def _flat(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def _pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -1,0 +1,389 @@
+"""`accelerate(model, group=...)`: ranks share one call, and each gets the whole result."""
+
+import copy
+import gc
+import os
+import pickle
+import random
+import threading
+import zlib
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import vaes
+from guarded import always
+from programs import aliasing, results_of
+from ranks import Ranks
+from support import BF16, CUDA, DEVICE, integers, randn
+from torch import nn
+
+import voxkern
+from voxkern.bench import accuracy
+from voxkern.capture import stretch
+from voxkern.fusion.split.convolutions import _BandConvolution
+from voxkern.runtime import trace
+
+BACKEND = "triton"
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """A failure may leave messages under way, so the next test then gets new processes."""
+    running = []
+
+    def ranks():
+        if not running:
+            running.append(Ranks(3, tmp_path_factory.mktemp("ranks")))
+        return running[0]
+
+    yield ranks, running
+    for each in running:
+        each.close()
+
+
+@pytest.fixture
+def ranks(pool, request):
+    failures = request.session.testsfailed
+    yield pool[0]()
+    if request.session.testsfailed > failures:
+        pool[1].pop().close()
+
+
+@pytest.fixture
+def guard_bands():
+    """The ranks are other processes."""
+
+
+class Formula(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def shared(group, function, *inputs, backend=BACKEND):
+    """The result of a shared call, and its kernels."""
+    with torch.no_grad(), voxkern.backend(backend), trace.record() as calls:
+        return voxkern.accelerate(Formula(function), group=group)(*inputs), calls
+
+
+def checksum(tensor):
+    return zlib.crc32(tensor.float().cpu().numpy().tobytes())
+
+
+def rows_of_convolutions(calls):
+    inputs = (call.operands.split()[0] for call in calls if call.op.startswith("conv"))
+    return [int(sizes.split("x")[-2]) for sizes in inputs]
+
+
+def bytes_sent(calls):
+    return [int(call.operands.split()[2]) for call in calls if call.op == "send"]
+
+
+def hiding(wanted):
+    """Whether the rows to send are computed first."""
+    stretch.plan.cache_clear()
+    return mock.patch.object(_BandConvolution, "_is_worth_hiding", return_value=wanted)
+
+
+def run_vae(group, family, op, backend, dtype):
+    model, input = vaes.tiny(family, op)
+    scale = {"encode": 4 if family != "hunyuan" else 7, "decode": 7}[op]
+    rows = input.shape[-2] * scale if op == "encode" else scale
+    input = randn(*input.shape[:2], *[min(n, 5) for n in input.shape[2:-2]], rows, input.shape[-1])
+    with torch.no_grad():
+        truth = vaes.run(model, op, input)
+        model, input = nn.Module.to(model, dtype), input.to(dtype)
+        with voxkern.backend(backend):
+            with trace.record() as whole:
+                alone = (
+                    vaes.run(voxkern.accelerate(model), op, input) if DEVICE == "cuda" else truth
+                )
+            with trace.record() as calls:
+                found = vaes.run(voxkern.accelerate(model, group=group), op, input)
+    assert found.stride() == truth.stride()
+    errors = [accuracy.measure(each, truth).rms for each in (found, alone)]
+    assert errors[0] < max(1.3 * errors[1], 2e-5), errors
+    assert {call.backend for call in calls if call.op.startswith("conv")} != {"torch"}, whole
+    assert max(rows_of_convolutions(calls)) < 0.8 * max(rows, found.shape[-2])
+    return checksum(found)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("op", ["encode", "decode"])
+@pytest.mark.parametrize("family", ["wan2.1", "hunyuan", "ltx2", "sd"])
+def test_an_autoencoder_matches_one_rank(ranks, family, op, count):
+    assert len(set(ranks.run(count, run_vae, family, op, BACKEND, torch.float32))) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("op", ["encode", "decode"])
+@pytest.mark.parametrize("family", vaes.VARIANTS)
+def test_an_autoencoder_on_the_gpus_own_kernels(ranks, family, op):
+    assert len(set(ranks.run(3, run_vae, family, op, CUDA, BF16))) == 1
+
+
+def random_layer(draw, x):
+    """A convolution of any geometry along the rows, with what may be fused into it."""
+    taps, dilation = draw.choice([1, 2, 3, 3, 3, 4, 5]), draw.choice([1, 1, 1, 2, 3])
+    stride, reach = draw.choice([1, 1, 1, 2, 3]), dilation * (taps - 1) + 1
+    weight = integers(2, 2, taps, draw.choice([1, 3])).clamp(-1, 1)
+    if draw.random() < 0.2:
+        padding = draw.randint(0, min(reach, ((x.shape[2] - 1) * stride + reach - 1) // 2))
+        settings = (stride, 1), (padding, 0), (draw.randrange(stride), 0), 1, (dilation, 1)
+        return F.conv_transpose2d(x, weight, None, *settings)
+    skip = x
+    if draw.random() < 0.25:
+        x = F.interpolate(x, scale_factor=2.0)
+    mode = draw.choice(["constant", "constant", "replicate", "reflect", "circular"])
+    most = 6 if mode in ("constant", "replicate") else x.shape[2] - 1
+    sides = [min(draw.choice([reach // 2, reach // 2, draw.randint(0, 6)]), most) for _ in "ab"]
+    x = F.pad(x, [weight.shape[3] // 2] * 2 + sides, mode)
+    if x.shape[2] < reach:
+        return x
+    y = F.conv2d(x, weight, None, (stride, 1), 0, (dilation, 1))
+    return y + skip if y.shape == skip.shape else y
+
+
+def random_move(draw, x):
+    rows = x.shape[2]
+    first = draw.randrange(rows)
+    return draw.choice(
+        [
+            *[lambda: x] * 6,
+            lambda: x[:, :, first // 3 :],
+            lambda: x[:, :, : first + 1],
+            lambda: x[:, :, first % 2 :: 2],
+            lambda: x.flatten(2).relu().view(x.shape),
+            lambda: F.pixel_shuffle(x.repeat(1, 4, 1, 1), 2)[..., :4],
+            lambda: (
+                x[:, :1, : rows // 2 * 2].unflatten(2, (-1, 2)).movedim(3, 1)[:, :, 0]
+                if rows > 1
+                else x
+            ),
+            lambda: x[:, :, 1:] + x[:, :, :-1] if rows > 1 else x,
+            lambda: x.transpose(2, 3).clone().transpose(2, 3),
+            lambda: torch.cat([x, x], draw.choice([0, 2]))[:2],
+        ]
+    )()
+
+
+def run_random_layers(group, seed):
+    def layers(x):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        for _ in range(3):
+            x = random_move(draw, random_layer(draw, x)).clamp(-9, 9)
+        return x
+
+    input = integers(1, 2, random.Random(-seed).randint(2, 24), 3)
+    with hiding(seed % 4 < 2):
+        found, calls = shared(group, layers, input)
+    assert torch.equal(found.cpu(), layers(input).round().cpu())
+    return len(bytes_sent(calls))
+
+
+@pytest.mark.seeds(100, cpu=60)
+def test_random_filters_strides_paddings_and_views_are_exact(ranks, seed):
+    ranks.run(2 + seed % 2, run_random_layers, seed)
+
+
+def run_random_program(group, seed):
+    with mock.patch("programs.random_input", tall_input):
+        with voxkern.backend("torch"):
+            expected = results_of(seed, lambda model: model)
+        with voxkern.backend(BACKEND):
+            found = results_of(seed, lambda model: voxkern.accelerate(model, group=group))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert aliasing(found) == aliasing(expected)
+    return [checksum(each) for each in found]
+
+
+def tall_input(draw, seed):
+    torch.manual_seed(seed)
+    return randn(1, 8, *[draw.randint(1, 2)] * draw.randint(0, 1), draw.randint(6, 11), 4)
+
+
+@pytest.mark.seeds(50, cpu=40)
+def test_a_random_program_gives_stocks_values_and_aliases(ranks, seed):
+    first, *others = ranks.run(2 + seed % 2, run_random_program, seed)
+    assert all(each == first for each in others)
+
+
+def run_causal_blocks(group, hides, kernel):
+    """Two chunks of a Wan-like block, in bf16."""
+    weights = [randn(16, 16, 3, 3, 3) / 20 for _ in range(2)]
+
+    def blocks(*chunks):
+        caches, results = [None, None], []
+        for x in chunks:
+            y = x = F.conv3d(x, weights[0][:, :, :1].to(x), padding=(0, 1, 1))
+            for index, weight in enumerate(weights):
+                y = F.silu(F.normalize(y, dim=1) * 4)
+                cache, caches[index] = caches[index], y[:, :, -2:].clone()
+                y = F.pad(y, (0, 0, 0, 0, 2, 0)) if cache is None else torch.cat([cache, y], 2)
+                y = F.conv3d(y, weight.to(x), padding=(0, 1, 1))
+            results.append(y + x)
+        return torch.cat(results, 2)
+
+    chunks = [randn(1, 16, 4, 12, 4) for _ in range(2)]
+    with hiding(hides), always(kernel):
+        found, calls = shared(group, blocks, *(chunk.to(BF16) for chunk in chunks))
+    assert accuracy.measure(found, blocks(*chunks)).rms < 0.015
+    convolutions = [call for call in calls if call.op == "conv3d"]
+    assert kernel == "implicit_gemm" or any("normalize" in call.fused for call in convolutions)
+    return [call.op for call in calls if call.op in ("conv3d", "send")], bytes_sent(calls)
+
+
+@pytest.mark.parametrize("hides", [False, True])
+@pytest.mark.parametrize("kernel", ["implicit_gemm", "winograd_gemm"])
+def test_only_halo_rows_travel_and_caches_stay_split(ranks, kernel, hides):
+    """A row is 4 frames of 4 pixels, of 16 channels and perhaps their sum of squares."""
+    (order, sizes), _ = ranks.run(2, run_causal_blocks, hides, kernel)
+    layer = ["conv3d", "send", "conv3d"] if hides else ["conv3d", "send"]
+    assert order == (["conv3d", *layer * 2] * 2) + ["send"]
+    assert {size // 16 for size in sizes[:-1]} <= {32, 36}
+
+
+def run_norm(group, offset):
+    weight = torch.eye(4, device=DEVICE)[..., None, None]
+
+    def normalized(x):
+        return F.group_norm(F.conv2d(x, weight.to(x)), 2)
+
+    input = randn(2, 4, 11, 5) + offset * (1 + torch.arange(11, device=DEVICE)[:, None] / 1e4)
+    found, calls = shared(group, normalized, input)
+    assert accuracy.measure(found, normalized(input.double())).rms < 1e-6
+    return bytes_sent(calls)[0], checksum(found)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_norms_exchange_only_statistics_and_keep_their_precision(ranks, offset):
+    assert {size for size, _ in set(ranks.run(3, run_norm, offset))} == {2 * 3 * 2 * 4 * 4}
+
+
+def run_attention(group, mask):
+    weight = randn(24, 8, 1, 1) / 3
+
+    def attention(x):
+        tokens = F.conv2d(x, weight).flatten(2).transpose(1, 2)[:, None].contiguous()
+        return F.scaled_dot_product_attention(*tokens.chunk(3, -1), is_causal=mask, scale=0.3)
+
+    found, calls = shared(group, attention, input := randn(1, 8, 12, 2))
+    torch.testing.assert_close(found, attention(input), rtol=1e-4, atol=1e-4)
+    return [call.operands for call in calls if "attention" in call.op]
+
+
+def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
+    assert ranks.run(2, run_attention, False)[0] == ["1x1x14x8 * 1x1x24x8 float32"]
+    assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
+
+
+def run_with_cycles(group):
+    weight = randn(4, 4, 3, 3) / 6
+
+    def leaking(x):
+        for _ in range(10):
+            x = F.conv2d(x, weight, padding=1)
+            cycle = [x]
+            cycle.append(cycle)
+            x = x.relu()
+            del cycle
+            if group.rank() == 0:
+                gc.collect()
+        return x
+
+    found, _ = shared(group, leaking, input := randn(1, 4, 6, 3))
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
+    torch.testing.assert_close(found, leaking(input))
+
+
+def test_a_rank_that_collects_garbage_exchanges_what_the_others_do(ranks):
+    ranks.run(2, run_with_cycles)
+
+
+def run_differently(group, difference):
+    is_odd = group.rank() == 1
+    layer = voxkern.accelerate(nn.Conv2d(2, 2, 3).to(DEVICE), group=group)
+    input = randn(1, 2, 9 + (is_odd and difference == "shape"), 4)
+    backend = "torch" if is_odd and difference == "backend" else BACKEND
+    is_watched = is_odd and difference == "mode"
+    mode = torch.overrides.BaseTorchFunctionMode() if is_watched else nullcontext()
+    with torch.no_grad(), voxkern.backend(backend), mode:
+        layer(input)
+
+
+@pytest.mark.parametrize(
+    ("difference", "message"),
+    [("shape", "shape (1, 2, 10, 4)"), ("backend", "has torch"), ("mode", "mode is active")],
+)
+def test_ranks_that_disagree_all_get_an_error_and_can_go_on(ranks, difference, message):
+    for error, _ in ranks.outcomes(3, run_differently, difference):
+        assert "ValueError: the ranks that share this call disagree" in error
+        assert message in error
+    ranks.run(3, run_differently, "none")
+
+
+def run_and_fail(group, how):
+    weight = randn(2, 2, 3, 3)
+
+    def failing(x):
+        x = F.conv2d(F.conv2d(x, weight), weight)
+        if how == "all raise":
+            raise KeyError("the model's own")
+        if group.rank() == 1:
+            os._exit(1) if how == "exits" else threading.Event().wait(8)
+            raise KeyError("too late")
+        return x
+
+    shared(group, failing, randn(1, 2, 12, 5))
+
+
+def test_an_error_on_every_rank_leaves_the_group_usable(ranks):
+    assert all(
+        "the model's own" in error for error, _ in ranks.outcomes(2, run_and_fail, "all raise")
+    )
+    ranks.run(2, run_differently, "none")
+
+
+@pytest.mark.parametrize("how", ["exits", "stalls"])
+def test_a_lost_rank_ends_the_others(how, tmp_path):
+    ranks = Ranks(2, tmp_path, timeout_s=5)
+    try:
+        ranks.run(2, barrier_after_imports)
+        (error, _), _ = ranks.outcomes(2, run_and_fail, how)
+    finally:
+        ranks.close()
+    assert ("Timed out" if how == "stalls" else "by peer") in error
+
+
+def barrier_after_imports(_):
+    """A short timeout must not count the time that a rank takes to start."""
+    shared(None, lambda x: F.conv2d(x, x), randn(2, 2, 3, 3))
+    torch.distributed.barrier()
+
+
+def run_copies_and_gradients(group):
+    model = voxkern.accelerate(nn.Conv2d(2, 2, 3).to(DEVICE), group=group)
+    input, copies = randn(1, 2, 9, 4), (copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
+    with voxkern.backend(BACKEND):
+        exchanges = [bool(bytes_sent(voxkern.explain(model, input)))]
+        with torch.no_grad():
+            exchanges += [bool(bytes_sent(voxkern.explain(each, input))) for each in copies]
+    return exchanges
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_copy_keeps_the_group_but_a_pickle_and_training_do_not(ranks, count):
+    assert ranks.run(count, run_copies_and_gradients)[0] == [False, count > 1, False]
+
+
+@pytest.mark.parametrize("group", [2, "world", torch.distributed.GroupMember.NON_GROUP_MEMBER])
+def test_a_bad_group_is_refused(group):
+    with pytest.raises(TypeError, match="group must be"):
+        voxkern.accelerate(nn.Conv2d(1, 1, 1), group=group)
