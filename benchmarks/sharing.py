@@ -121,13 +121,16 @@ def ranks() -> Iterator[Row]:
 class Unplugged(Link):
     """It gets its own rows back, or else noise, and counts what it would have sent."""
 
-    messages = size = 0
+    messages = size = history = 0
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
 
     def seat(self, device: torch.device) -> Seat:
         return self._seat
+
+    def all_have(self, checksum: int, device: torch.device) -> bool:
+        return True
 
     def start(self, device: torch.device, sent: Sequence[Any], expected: Sequence[Any]) -> None:
         own = {(tensor.shape, tensor.dtype): tensor for _, tensor in sent}
@@ -149,10 +152,7 @@ def share() -> Iterator[Row]:
     stock, link = Decode.of("720p"), Unplugged(Seat(3, 8, through_the_host=False))
     group = mock.Mock(dist.ProcessGroup, size=lambda: 8)
     ways = [stock.changed(partial(voxkern.accelerate, group=each)) for each in (None, group)]
-    with (
-        mock.patch("voxkern.capture.sharing.check_agreement"),
-        mock.patch("voxkern.capture.outermost.Link", return_value=link),
-    ):
+    with mock.patch("voxkern.capture.sharing.Link", return_value=link):
         in_turns(ways, 5)
         walls = in_turns(ways, 5)
         link.messages = link.size = 0

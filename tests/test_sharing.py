@@ -19,6 +19,8 @@ from programs import aliasing, results_of
 from ranks import Ranks
 from support import BF16, CUDA, DEVICE, integers, randn
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import voxkern
 from voxkern.bench import accuracy
@@ -267,6 +269,48 @@ def test_norms_exchange_only_statistics_and_keep_their_precision(ranks, offset):
     assert {size for size, _ in set(ranks.run(3, run_norm, offset))} == {2 * 3 * 2 * 4 * 4}
 
 
+def run_twins(group):
+    """On some ranks, the band of a crop or of a padding is that of its source."""
+    weight = integers(2, 2, 3, 3)
+
+    def twins(x):
+        y = F.conv2d(x, weight, padding=1)
+        pads = (F.pad(y, (0, 0, 0, 1), mode) for mode in ("constant", "replicate"))
+        return y, y[:, :, 1:].clone(), *pads
+
+    found, _ = shared(group, twins, input := integers(1, 2, 12, 4))
+    torch.testing.assert_close(found, twins(input))
+
+
+def test_a_value_and_its_crop_or_padding_are_each_gathered(ranks):
+    ranks.run(3, run_twins)
+
+
+def run_mean_of_rows(group):
+    weight = randn(16, 2, 1, 1)
+
+    def pooled(x):
+        return F.conv2d(x, weight).permute(0, 2, 3, 1).mean((1, 2))
+
+    return checksum(shared(group, pooled, randn(1, 2, 24, 8))[0])
+
+
+def test_all_ranks_sum_what_they_gather_in_one_order(ranks):
+    assert len(set(ranks.run(2, run_mean_of_rows))) == 1
+
+
+def run_transformed(group):
+    layer = voxkern.accelerate(nn.Conv2d(2, 2, 3).to(DEVICE).requires_grad_(False), group=group)
+    input = randn(1, 2, 9, 4)
+    torch.func.jvp(layer, (input,), (input,))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer(input)
+
+
+def test_a_call_under_a_transform_or_a_dispatch_mode_runs_whole(ranks):
+    ranks.run(2, run_transformed)
+
+
 def run_attention(group, mask):
     weight = randn(24, 8, 1, 1) / 3
 
@@ -282,6 +326,22 @@ def run_attention(group, mask):
 def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
     assert ranks.run(2, run_attention, False)[0] == ["1x1x14x8 * 1x1x24x8 float32"]
     assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
+
+
+def run_attention_by_math(group):
+    def attention(x):
+        tokens = F.conv2d(x, randn(8, 8, 1, 1)).permute(0, 3, 2, 1).contiguous()
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        _, calls = shared(group, attention, randn(1, 8, 12, 2))
+    assert "attention" in [call.op for call in calls]
+    return {each.name for each in profile.events() if "::_scaled_dot" in each.name}
+
+
+def test_attention_runs_on_the_kernel_that_its_line_chose(ranks):
+    assert ranks.run(2, run_attention_by_math)[0] == {"aten::_scaled_dot_product_attention_math"}
 
 
 def run_with_cycles(group):
@@ -327,6 +387,23 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(ranks, difference, m
         assert "ValueError: the ranks that share this call disagree" in error
         assert message in error
     ranks.run(3, run_differently, "none")
+
+
+def run_with_a_hook_on_one_rank(group):
+    weight, counter = randn(2, 2, 3, 3), torch.zeros(1, device=DEVICE)
+
+    def hooked(x):
+        x = F.conv2d(F.conv2d(x, weight, padding=1), weight, padding=1)
+        if group.rank() == 0:
+            counter.add_(1)  # which first runs the pending layers, without the activation
+        return F.conv2d(F.silu(x), weight, padding=1)
+
+    shared(group, hooked, randn(1, 2, 12, 5))
+
+
+def test_ranks_that_ran_other_code_get_an_error_and_no_seam(ranks):
+    for error, _ in ranks.outcomes(2, run_with_a_hook_on_one_rank):
+        assert "did not run the same ops" in error
 
 
 def run_and_fail(group, how):

@@ -38,18 +38,23 @@ def call_without_gradients(
         return method(model, *args, **kwargs)  # its other parts are outermost calls of their own
     thread.stock, thread.reason = True, unsupported()
     try:
-        if group is None:
-            with contextlib.nullcontext() if thread.reason else _recording(model, None):
-                return method(model, *args, **kwargs)
-        tensors = itertools.chain(tensors_in((args, kwargs)), model.parameters())
-        device = next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
-        sharing.check_agreement(group, method.__qualname__, (args, kwargs), device, thread.reason)
-        if thread.reason:
-            return method(model, *args, **kwargs)
-        with sharing.without_collections(), _recording(model, Link(group)):
+        with (
+            _shared(group, method, model, (args, kwargs)) as link,
+            contextlib.nullcontext() if thread.reason else _recording(model, link),
+        ):
             return method(model, *args, **kwargs)
     finally:
         thread.stock, thread.recorder = False, None
+
+
+def _shared(
+    group: Any, method: Any, model: nn.Module, arguments: Any
+) -> contextlib.AbstractContextManager[Link | None]:
+    if group is None:
+        return contextlib.nullcontext()
+    tensors = itertools.chain(tensors_in(arguments), model.parameters())
+    device = next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
+    return sharing.shared_call(group, method.__qualname__, arguments, device, thread.reason)
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

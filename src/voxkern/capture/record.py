@@ -204,8 +204,8 @@ class Record:
         program, inputs, outputs, _, layers = queued
         tensors = list(map(_unchanged, inputs))
         inputs.clear()  # so that the program can free them
-        self._ran_late = True
-        results = self.link.run(program.run, tensors) if self.link else program.run(tensors)
+        self._ran_late, link = True, self.link
+        results = link.run(program.run, program.shared, tensors) if link else program.run(tensors)
         for box, tensor in zip(outputs, results, strict=True):
             box.tensor = tensor
         _compiled.add(program)

@@ -23,8 +23,7 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from voxkern.capture import fallbacks, patches
-from voxkern.capture.calls import KNOWN, convolutions
-from voxkern.capture.calls.attention import KNOWN_IN_A_GROUP
+from voxkern.capture.calls import KNOWN, attention, convolutions
 from voxkern.capture.calls.translation import Known, Unknown
 from voxkern.capture.meta import Meta, meta_of
 from voxkern.capture.placeholder import (
@@ -80,7 +79,7 @@ class Recorder(TorchFunctionMode):
             if function in _COMPARISONS and (args[1] is None or type(args[1]) is str):
                 return NotImplemented  # as PyTorch does, with no look at the data
             if self.record.link:
-                known = KNOWN_IN_A_GROUP.get(function)
+                known = attention.KNOWN_IN_A_GROUP.get(function)
             function = patches.stock_of(function)
         with self.record.lock:
             stream = self._raw_stream
@@ -155,6 +154,8 @@ class Recorder(TorchFunctionMode):
             key += _autocast_state()
         if function in convolutions.FUNCTIONS:
             key.append(CudnnSettings.now())
+        elif function is attention.FUNCTION:
+            key.append(attention.allowed_kernels())
         signature: Any = _signatures.get(frozen := tuple(key))
         if signature is None:
             signature = _translated(frozen, known, args, kwargs or {})

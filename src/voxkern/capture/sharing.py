@@ -13,9 +13,11 @@ from torch import Tensor
 
 import voxkern
 from voxkern.conv.precision import CudnnSettings
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.background import shared_by_threads
 from voxkern.runtime.device import describe, made_current
+from voxkern.runtime.link import Link
 
 
 def check_group(group: object) -> None:
@@ -26,8 +28,37 @@ def check_group(group: object) -> None:
         )
 
 
-def check_agreement(
+@contextmanager
+def shared_call(
     group: Any, call: str, arguments: Any, device: torch.device, unrecorded: str
+) -> Iterator[Link]:
+    link = Link(group)
+    with _as_plain_code(device):
+        _check_agreement(link, call, arguments, device, unrecorded)
+    with _without_collections():
+        yield link
+    with _as_plain_code(device):
+        if not link.all_have(link.history, device):
+            raise RuntimeError(
+                "the ranks that share this call did not run the same ops in the same stretches, so "
+                "its result is wrong. A hook may have used a tensor, or waited, on only some ranks."
+            )
+
+
+@contextmanager
+def _as_plain_code(device: torch.device) -> Iterator[None]:
+    """Someone else's mode or transform must not see our messages."""
+    with (
+        internals.without_dispatch_modes(),
+        internals.without_transforms(),
+        torch.DisableTorchFunction(),
+        made_current(device),
+    ):
+        yield
+
+
+def _check_agreement(
+    link: Link, call: str, arguments: Any, device: torch.device, unrecorded: str
 ) -> None:
     """Raise on every rank if they differ in anything that decides what they exchange."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
@@ -42,9 +73,10 @@ def check_agreement(
         "the versions": f"voxkern {voxkern.__version__}, torch {torch.__version__}",
         "the kind of GPU, or its tuning": _described_gpu(device),
     }
-    everyones: list[Any] = [None] * group.size()
-    with made_current(device):
-        dist.all_gather_object(everyones, mine, group)
+    if link.all_have(zlib.crc32(repr(mine).encode()), device):
+        return
+    everyones: list[Any] = [None] * link.group.size()
+    dist.all_gather_object(everyones, mine, link.group)
     for topic, first in everyones[0].items():
         for rank, theirs in enumerate(everyones):
             if theirs[topic] != first:
@@ -73,7 +105,7 @@ def _described_gpu(device: torch.device) -> str:
 
 @shared_by_threads
 @contextmanager
-def without_collections() -> Iterator[None]:
+def _without_collections() -> Iterator[None]:
     """What is fused depends on which tensors the model still holds. Each rank would collect one
     that only a cycle holds at another time. So nothing is collected, even on request.
     """

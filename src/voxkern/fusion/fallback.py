@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from voxkern.conv import cublas, reference
 from voxkern.fusion.convolution import Conv
+from voxkern.fusion.graph import Attention
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten, ops
 from voxkern.runtime.tensor_meta import TensorMeta
@@ -61,8 +63,9 @@ def pad(
     return [_in_layout(result, padded)]
 
 
-def attend(scale: float | None, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
-    with torch.autocast(operands[0].device.type, enabled=False):
+def attend(settings: Attention, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
+    scale, kernels = settings
+    with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
         return [_in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
 
 

@@ -1,5 +1,6 @@
 """The fusion rules for inference, in the order that they apply."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,9 +47,9 @@ def fuse(
     absorb_passes(graph, target)
     if seat is None:
         return Lowering(graph, inputs, visible, target, device).program()
+    whole = repr([(node.op, node.shape, node.origin) for node in graph.nodes()])
     graph, bands = split(graph, inputs, visible, target, seat)
     program = Lowering(graph, inputs, visible, target, device).program()
-    outputs = zip(program.outputs, bands, strict=True)
-    return replace(
-        program, outputs=tuple((at, each._replace(bands=b)) for (at, each), b in outputs)
-    )
+    pairs = zip(program.outputs, bands, strict=True)
+    outputs = tuple((at, stored._replace(bands=own)) for (at, stored), own in pairs)
+    return replace(program, outputs=outputs, shared=hashlib.sha256(whole.encode()).digest())

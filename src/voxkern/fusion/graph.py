@@ -16,7 +16,7 @@ no aliases and no writes.
 | norm | input, weight, bias, mean, variance, slopes, residual | A `NormSettings` |
 | mean | source | The axes, which are kept |
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
-| attention | queries, keys, values | The scale, or None |
+| attention | queries, keys, values | An `Attention` |
 | send | what goes to other ranks | Its `Messages` |
 | wait; received | a send; a wait | ; which of the expected messages it is |
 | patch | a conv's result, and rows to write over it in place | Its `Patches` |
@@ -61,6 +61,11 @@ class NormSettings(NamedTuple):
     norm: Norm
     momentum: float | None  # None where it uses the running statistics, not the input's
     fused: tuple[str, ...] = ()  # the names of the ops fused into it, for `explain`
+
+
+class Attention(NamedTuple):
+    scale: float | None
+    kernels: tuple[Any, ...]  # those of PyTorch's that were allowed at the model's line
 
 
 class Messages(NamedTuple):

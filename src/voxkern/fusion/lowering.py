@@ -177,7 +177,9 @@ class Lowering:
         placement, axis = self._placement, node.settings
         copied = [part for part in node.inputs if part not in self._written_by_a_cat]
         result = self._outputs.wanted.get(node) or channels_last(node)
-        if copied and node not in self._outputs.wanted:
+        # All ranks lay out what they gather alike, or else they would sum it in different orders.
+        is_gathered = any(part.op == "received" for part in copied)
+        if copied and not is_gathered and node not in self._outputs.wanted:
             largest = max(copied, key=lambda part: math.prod(part.shape))
             result = self._layout_of_parts(node, placement.find(largest))
         writers, fused, start = [], [], 0

@@ -52,6 +52,7 @@ class Program:
     steps: tuple[ProgramStep, ...]
     outputs: tuple[tuple[Argument, Stored], ...]
     reports: tuple[tuple[Call, int], ...]  # for `explain`, each with its call's position
+    shared: bytes = b""  # a digest of the whole graph, if this is one rank's share of it
 
     def begin_compiling(self) -> list[Future[Any]]:
         """Start compiling all the program's kernels at once, for the current device."""

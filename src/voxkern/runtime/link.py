@@ -1,6 +1,7 @@
 """Messages between the ranks of a process group. One exchange is under way at a time."""
 
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,12 +35,14 @@ class Link:
     def __init__(self, group: Any) -> None:
         self.group, self._backends = group, dist.get_backend_config(group).split(",")
         self._under_way: Any = None
+        self.history = 0  # a checksum of the graphs that have run
 
     def seat(self, device: torch.device) -> Seat:
         return Seat(self.group.rank(), self.group.size(), f"{device.type}:gloo" in self._backends)
 
-    def run(self, program: Callable[..., list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
-        _in_use.link = self
+    def run(self, program: Callable[..., Any], graph: bytes, inputs: list[Tensor]) -> Any:
+        """Run this rank's program for a graph."""
+        _in_use.link, self.history = self, zlib.crc32(graph, self.history)
         try:
             return program(inputs)
         finally:
@@ -76,6 +79,16 @@ class Link:
         (received, wait, _), self._under_way = self._under_way, None
         wait()
         return [tensor for _, tensor in received]
+
+    def all_have(self, checksum: int, device: torch.device) -> bool:
+        """It runs where the messages will: all ranks must take part in NCCL's first operation."""
+        if all(backend.endswith(":gloo") for backend in self._backends):
+            device = torch.device("cpu")
+        elif device.type == "cpu":  # the model may yet move its input
+            device = torch.accelerator.current_accelerator() or device
+        extremes = torch.tensor([checksum, -checksum], device=device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        return bool(extremes.sum() == 0)
 
     def _posted(self, sent: Sequence[Any], received: Sequence[Any]) -> list[Any]:
         messages = [

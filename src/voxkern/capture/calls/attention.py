@@ -1,6 +1,8 @@
 """Attention, which is recorded only where ranks share a call: each then takes its own queries."""
 
 import torch.nn.functional as F
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from voxkern.capture.calls.translation import (
     Computed,
@@ -10,8 +12,20 @@ from voxkern.capture.calls.translation import (
     like_sample,
     require,
 )
-from voxkern.fusion.graph import Node, cast
+from voxkern.fusion.graph import Attention, Node, cast
 from voxkern.runtime.tensor_meta import TensorMeta
+
+FUNCTION = F.scaled_dot_product_attention
+_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+}
+
+
+def allowed_kernels() -> tuple[SDPBackend, ...]:
+    return tuple(kernel for kernel, is_enabled in _KERNELS.items() if is_enabled())
 
 
 def _attention(
@@ -39,7 +53,8 @@ def _attention(
     sample = call.run(small)  # type: ignore[arg-type]
     inputs = [cast(each.node, sample.dtype) for each in operands]
     shape = (*query.shape[:-1], value.shape[-1])
-    return like_sample(Node("attention", inputs, shape, sample.dtype, scale), sample)
+    settings = Attention(scale, allowed_kernels())
+    return like_sample(Node("attention", inputs, shape, sample.dtype, settings), sample)
 
 
-KNOWN_IN_A_GROUP = {F.scaled_dot_product_attention: Known(_attention, "attention", False, None)}
+KNOWN_IN_A_GROUP = {FUNCTION: Known(_attention, "attention", False, None)}

@@ -9,7 +9,7 @@ import torch
 from voxkern.fusion.convolution import OPERANDS, Target
 from voxkern.fusion.graph import Node, Patches, resized
 from voxkern.fusion.split.bands import Bands, Transfer, common, contains, scaled
-from voxkern.fusion.split.parts import Part, Rank, sliced
+from voxkern.fusion.split.parts import Rank, RankPart, sliced
 from voxkern.runtime.tensor_meta import ceil_div
 
 _RESIDUAL = OPERANDS.index("residual")
@@ -62,8 +62,8 @@ class _Window(NamedTuple):
 
 
 def split_convolution(
-    rank: Rank, target: Target, node: Node, operands: Sequence[Part | None], squares: bool
-) -> list[Part]:
+    rank: Rank, target: Target, node: Node, operands: Sequence[RankPart | None], squares: bool
+) -> list[RankPart]:
     """The result's part, and with `squares`, that of its sums of squares."""
     if node.settings.params.transposed:
         return [_transposed(rank, node, operands)]
@@ -76,7 +76,7 @@ def rows_before_shuffle(node: Node) -> int:
 
 class _BandConvolution:
     def __init__(
-        self, rank: Rank, node: Node, operands: Sequence[Part | None], squares: bool
+        self, rank: Rank, node: Node, operands: Sequence[RankPart | None], squares: bool
     ) -> None:
         self._rank, self._node, self._squares = rank, node, squares
         self._axis = axis = len(node.shape) - 2
@@ -98,7 +98,7 @@ class _BandConvolution:
         self._outputs = [window.fitted(*pair)[0] for pair in zip(outputs, inputs, strict=True)]
         self._operands = [part and self._local(at, part) for at, part in enumerate(operands)]
 
-    def parts(self, target: Target) -> list[Part]:
+    def parts(self, target: Target) -> list[RankPart]:
         rank, axis, outputs = self._rank, self._axis, self._outputs
         bands = Bands(axis, scaled(outputs, self._shuffle))
         right = Bands(axis, scaled(map(self._window.right, outputs, self._inputs), self._shuffle))
@@ -115,10 +115,10 @@ class _BandConvolution:
         sending = rank.send(transfers, axis, values, source)
         rank.sequence += values
         if not (pieces := rank.receive(sending)):
-            return [Part(value, bands) for value in values]
+            return [RankPart(value, bands) for value in values]
         patches = Patches(axis, tuple(row - first for row in pieces))
         return [
-            Part(Node("patch", (value, *own), value.shape, value.dtype, patches), bands)
+            RankPart(Node("patch", (value, *own), value.shape, value.dtype, patches), bands)
             for value, *own in zip(values, *pieces.values(), strict=True)
         ]
 
@@ -141,7 +141,7 @@ class _BandConvolution:
         first = self._window.fitted(outputs, inputs)[0].start * self._shuffle
         return [sliced(value, self._axis, first, rows) for value in self._computed(outputs, inputs)]
 
-    def _local(self, position: int, part: Part) -> Node:
+    def _local(self, position: int, part: RankPart) -> Node:
         if position in self._by_rows:
             return self._rank.rows(part, self._axis, self._inputs)
         if position == _RESIDUAL:
@@ -186,7 +186,7 @@ def _has_the_inputs_rows(node: Node, position: int, source: Node) -> bool:
     return bool(source.shape[-2] == node.inputs[0].shape[-2])
 
 
-def _transposed(rank: Rank, node: Node, operands: Sequence[Part | None]) -> Part:
+def _transposed(rank: Rank, node: Node, operands: Sequence[RankPart | None]) -> RankPart:
     """PyTorch pads these only evenly, so a band keeps the layer's padding, and drops wrong rows."""
     axis, window = len(node.shape) - 2, _window_of(node)
     step = node.settings.params.in_dilation[-2]
@@ -204,4 +204,4 @@ def _transposed(rank: Rank, node: Node, operands: Sequence[Part | None]) -> Part
     assert input
     local = [rank.rows(input, axis, inputs), *(part and rank.whole(part) for part in others)]
     conv = replace(node, inputs=local, shape=resized(node.shape, axis, len(mine) * step + extra))
-    return Part(sliced(conv, axis, mine.start * step, bands.rows[rank.index]), bands)
+    return RankPart(sliced(conv, axis, mine.start * step, bands.rows[rank.index]), bands)

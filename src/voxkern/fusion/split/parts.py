@@ -1,6 +1,7 @@
 """One rank's part of each value, and the exchanges that bring it the rows that it lacks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from voxkern.fusion.graph import Messages, Node, cat, narrowed, resized
@@ -11,7 +12,10 @@ from voxkern.runtime.link import Seat
 Source = Callable[[range], Sequence[Node]]
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class RankPart:
+    """Hashed by identity: a value and its crop or padding have one node on only some ranks."""
+
     node: Node
     bands: Bands | None = None  # None if every rank has the whole value
 
@@ -20,31 +24,31 @@ class Rank:
     def __init__(self, seat: Seat) -> None:
         self.seat, self.index = seat, seat.rank
         self.sequence: list[Node] = []  # these run in this order, so that all ranks' exchanges meet
-        self._wholes: dict[Node, Node] = {}
+        self._wholes: dict[RankPart, Node] = {}
 
     def is_worth_splitting(self, rows: int) -> bool:
         return rows >= MIN_ROWS * self.seat.ranks
 
-    def whole(self, part: Part) -> Node:
+    def whole(self, part: RankPart) -> Node:
         """Each row is its owner's. Another rank may have rounded its margin otherwise."""
-        node, bands = part
+        node, bands = part.node, part.bands
         if bands is None:
             return node
-        if node not in self._wholes:
+        if part not in self._wholes:
             owned, everything = bands._replace(rows=tuple(bands.owned())), range(bands.size)
             first = bands.rows[self.index].start
-            self._wholes[node] = self._joined(node, first, owned, [everything] * self.seat.ranks)
-        return self._wholes[node]
+            self._wholes[part] = self._joined(node, first, owned, [everything] * self.seat.ranks)
+        return self._wholes[part]
 
-    def held(self, part: Part, axis: int) -> Sequence[range]:
+    def held(self, part: RankPart, axis: int) -> Sequence[range]:
         """The rows that `rows` gives with no exchange, but for a gather from another axis."""
         if part.bands and part.bands.axis == axis:
             return part.bands.rows
         return [range(part.node.shape[axis])] * self.seat.ranks
 
-    def rows(self, part: Part, axis: int, wanted: Sequence[range]) -> Node:
+    def rows(self, part: RankPart, axis: int, wanted: Sequence[range]) -> Node:
         """This rank's range of the value. `wanted` has every rank's, as all must ask together."""
-        node, bands = part
+        node, bands = part.node, part.bands
         if bands is None or bands.axis != axis:
             return sliced(self.whole(part), axis, 0, wanted[self.index])
         return self._joined(node, bands.rows[self.index].start, bands, wanted)

@@ -9,7 +9,7 @@ from voxkern.fusion.graph import IN_A_PASS, Graph, Node, resized, stamped
 from voxkern.fusion.program import Stored
 from voxkern.fusion.split.bands import Bands, are_bands, common
 from voxkern.fusion.split.convolutions import rows_before_shuffle, split_convolution
-from voxkern.fusion.split.parts import Part, Rank
+from voxkern.fusion.split.parts import Rank, RankPart
 from voxkern.fusion.split.statistics import split_statistics
 from voxkern.fusion.split.views import split_padding, split_view
 from voxkern.runtime.link import Seat
@@ -23,14 +23,14 @@ def split(
     """This rank's graph, and the bands of each output. Those that the model gets are whole."""
     rank, order = Rank(seat), graph.nodes()
     squares_of = {node.inputs[0]: node for node in order if node.op == "squares"}
-    parts: dict[Node, Part] = {}
-    outputs: dict[int, Part] = {}
+    parts: dict[Node, RankPart] = {}
+    outputs: dict[int, RankPart] = {}
     for node in order:
         operands = [source and parts[source] for source in node.inputs]
         first = len(rank.sequence)
         if node.op == "input":
             layout, bands = inputs[node.settings].layout, inputs[node.settings].bands
-            parts[node] = Part(replace(node, shape=layout.shape), bands)
+            parts[node] = RankPart(replace(node, shape=layout.shape), bands)
         elif node.op == "conv" and rank.is_worth_splitting(rows_before_shuffle(node)):
             results = split_convolution(rank, target, node, operands, node in squares_of)
             parts.update(zip((node, squares_of.get(node, node)), results, strict=False))
@@ -39,7 +39,7 @@ def split(
         for position, output in enumerate(graph.outputs):
             if output is node:
                 outputs[position] = (
-                    Part(rank.whole(parts[node])) if visible[position] else parts[node]
+                    RankPart(rank.whole(parts[node])) if visible[position] else parts[node]
                 )
                 rank.sequence.append(outputs[position].node)
         for new in (parts[node].node, *rank.sequence[first:]):
@@ -49,11 +49,11 @@ def split(
     return local, [part.bands for part in found]
 
 
-def _whole(rank: Rank, node: Node, operands: Sequence[Part | None]) -> Part:
-    return Part(node.over(*(part and rank.whole(part) for part in operands)))
+def _whole(rank: Rank, node: Node, operands: Sequence[RankPart | None]) -> RankPart:
+    return RankPart(node.over(*(rank.whole(part) if part else None for part in operands)))
 
 
-def _banded(rank: Rank, node: Node, operands: Sequence[Any]) -> Part | None:
+def _banded(rank: Rank, node: Node, operands: Sequence[Any]) -> RankPart | None:
     bands = next((part.bands for part in operands if part and part.bands), None)
     if bands is None:
         return None
@@ -75,7 +75,7 @@ def _keeps_apart(node: Node, axis: int) -> bool:
     return node.op in IN_A_PASS
 
 
-def _row_by_row(rank: Rank, node: Node, operands: Sequence[Part], axis: int) -> Part | None:
+def _row_by_row(rank: Rank, node: Node, operands: Sequence[RankPart], axis: int) -> RankPart | None:
     size = node.shape[axis]
     spans = [len(each.shape) > axis and each.shape[axis] == size for each in node.inputs]
     held = (rank.held(part, axis) for part, span in zip(operands, spans, strict=True) if span)
@@ -89,13 +89,13 @@ def _row_by_row(rank: Rank, node: Node, operands: Sequence[Part], axis: int) -> 
         for part, span in zip(operands, spans, strict=True)
     ]
     shape = resized(node.shape, axis, len(rows[rank.index]))
-    return Part(replace(node, inputs=inputs, shape=shape), Bands(axis, rows))
+    return RankPart(replace(node, inputs=inputs, shape=shape), Bands(axis, rows))
 
 
-def _by_queries(rank: Rank, node: Node, queries: Part, *others: Part) -> Part | None:
+def _by_queries(rank: Rank, node: Node, queries: RankPart, *others: RankPart) -> RankPart | None:
     """Only the keys and values are gathered. Or else every rank would attend for every pixel."""
     if queries.bands is None or queries.bands.axis != len(node.shape) - 2:
         return None
     inputs = [queries.node, *map(rank.whole, others)]
     shape = (*queries.node.shape[:-1], node.shape[-1])
-    return Part(replace(node, inputs=inputs, shape=shape), queries.bands)
+    return RankPart(replace(node, inputs=inputs, shape=shape), queries.bands)

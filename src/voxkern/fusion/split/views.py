@@ -4,14 +4,14 @@ import math
 
 from voxkern.fusion.graph import Node, padded, view
 from voxkern.fusion.split.bands import Bands, are_bands, scaled
-from voxkern.fusion.split.parts import Part, Rank
+from voxkern.fusion.split.parts import Rank, RankPart
 from voxkern.runtime.strided import Strided
 from voxkern.runtime.tensor_meta import ceil_div
 
 _ROWS = 1  # the digit of an offset, between those of all later and of all earlier axes
 
 
-def split_view(rank: Rank, node: Node, source: Part) -> Part | None:
+def split_view(rank: Rank, node: Node, source: RankPart) -> RankPart | None:
     """The view's longest step along the rows makes its *blocks*, which no band may cut.
 
     A block is one row, or the two that a pixel unshuffle joins, or a row's worth of tokens.
@@ -52,10 +52,10 @@ def split_view(rank: Rank, node: Node, source: Part) -> Part | None:
     axes[axis][-1] = longest[0]._replace(size=len(mine))
     starts[_ROWS] = rows_of(mine).start - held[rank.index].start
     strided = Strided.from_digits(axes, starts, [1, inner, inner * local.shape[split]])
-    return Part(view(local, strided), Bands(axis, scaled(kept, node.shape[axis] // blocks)))
+    return RankPart(view(local, strided), Bands(axis, scaled(kept, node.shape[axis] // blocks)))
 
 
-def split_padding(rank: Rank, node: Node, source: Part) -> Part | None:
+def split_padding(rank: Rank, node: Node, source: RankPart) -> RankPart | None:
     """The ranks at the ends of the rows pad them."""
     assert source.bands
     (sides, mode, _), (axis, held), size = node.settings, source.bands, source.bands.size
@@ -72,4 +72,4 @@ def split_padding(rank: Rank, node: Node, source: Part) -> Part | None:
         for each, (first, last) in zip(held, own, strict=True)
     )
     padding = node.settings._replace(sides=(*sides[:axis], own[rank.index], *sides[axis + 1 :]))
-    return Part(padded(source.node, padding), Bands(axis, rows))
+    return RankPart(padded(source.node, padding), Bands(axis, rows))
