@@ -113,8 +113,13 @@ class TritonLaunch:
 
     def driver_arguments(self, addresses: Sequence[int | None]) -> list[Any]:
         """Triton flattens tuples, drops constants, and adds two scratch addresses of its own."""
-        values = _c_values(self.variant.types, (*self._nested(addresses), *self._values))
-        return [*values, ctypes.c_void_p(), ctypes.c_void_p()]
+        given = zip(self.tensors, addresses, strict=True)
+        return [ctypes.c_void_p(address) for tensor, address in given if tensor] + self._c_arguments
+
+    @functools.cached_property
+    def _c_arguments(self) -> list[Any]:
+        types = self.variant.types[len(self._nested(self.tensors)) :]
+        return [*_c_values(types, self._values), ctypes.c_void_p(), ctypes.c_void_p()]
 
     def _load(self, device_index: int) -> _Runner:
         compiled = _loaded(self.variant, device_index)
@@ -169,7 +174,7 @@ class TritonLaunch:
         names = self.kernel.arg_names[len(self._nested(self.tensors)) :]
         return tuple(self.arguments[name] for name in names)
 
-    @property
+    @functools.cached_property
     def _values(self) -> tuple[Any, ...]:
         return tuple(map(_plain, self._arguments_in_order))
 
