@@ -220,6 +220,24 @@ def dense() -> Rows:
     return listing(cases, columns, **means)
 
 
+def posing(*names: str, backward: bool) -> list[Measurement]:
+    """Its run has a folder of its own, or it would be the newest of these suites."""
+    run = read_run(RESULTS / "posing/h100-as-sm89.json")
+    cases = (found for name in names for found in run.suites[name])
+    return [found for found in cases if is_backward(found.case) == backward]
+
+
+def posing_dense() -> Rows:
+    passes = {"Pass": lambda found: "backward" if is_backward(found.case) else "forward"}
+    cases = posing("conv-dense", backward=False) + posing("conv-backward", backward=True)
+    return versus(cases, NAMED | passes | VERSUS)
+
+
+def posing_cliffs() -> Rows:
+    forward, backward = (posing("conv-cliffs", backward=each) for each in (False, True))
+    return side_by_side({"Forward": forward, "Backward": backward}, VERSUS)
+
+
 def winograd() -> Rows:
     cases, ours = suite("conv-winograd"), f"{AUTO} winograd"
     columns = NAMED | {
@@ -438,6 +456,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "memory-and-error": memory_and_error,
     "dense": dense,
     "conv-small": lambda: versus(suite("conv-small")),
+    "posing-dense": posing_dense,
+    "posing-cliffs": posing_cliffs,
     "winograd": winograd,
     "gradients": gradients,
     **{each: partial(both_passes, each) for each in ("conv-cliffs", "conv-varied")},
