@@ -247,6 +247,11 @@ def test_a_python_that_lacks_voxkern_runs_as_stock_and_says_so():
     assert "it cannot import voxkern" in report(done)[0]
 
 
+def test_a_python_that_ignores_its_environment_runs_as_stock():
+    done = finished(*RUN, "-I", "-c", "import sys; print(sys.meta_path)")
+    assert ("_AfterImports" in done.stdout, report(done)) == (False, [])
+
+
 def test_the_backend_is_every_threads_default():
     source = """
 from concurrent.futures import ThreadPoolExecutor
@@ -326,3 +331,14 @@ sys.modules["voxkern"] = None
 torch.load("compiled.pt", weights_only=False)(torch.ones(2, 2, 2))
 """
     run_script(opening, under=[sys.executable])
+
+
+def test_a_compiled_model_can_be_transformed_and_its_parameters_swapped():
+    source = """
+layer = nn.Conv2d(3, 2, 3).to(device)
+gradient = torch.func.grad(lambda x: layer(x).sum())
+torch.testing.assert_close(torch.compile(gradient)(x), gradient(x))
+torch.compile(lambda x: layer(x))(x).sum().backward()
+torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.zeros(3)))
+"""
+    run_script(MODELS + source)

@@ -406,6 +406,23 @@ def test_ranks_that_ran_other_code_get_an_error_and_no_seam(ranks):
         assert "did not run the same ops" in error
 
 
+def run_after_one_rank_has_met_compiled_code(group):
+    layer, halved = nn.Conv2d(2, 2, 3).to(DEVICE), torch.compile(lambda x: x / 2, backend="eager")
+    model, input = Formula(lambda x: halved(layer(x))), randn(1, 2, 9, 4)
+    model.layer = layer
+    with torch.no_grad(), voxkern.backend(BACKEND):
+        expected = layer(input) / 2
+        if group.rank() == 0:
+            voxkern.accelerate(model)(input)
+        torch.compiler.reset()
+        for _ in range(2):
+            torch.testing.assert_close(voxkern.accelerate(model, group=group)(input), expected)
+
+
+def test_what_one_rank_ran_alone_before_is_no_disagreement(ranks):
+    ranks.run(2, run_after_one_rank_has_met_compiled_code)
+
+
 def run_and_fail(group, how):
     weight = randn(2, 2, 3, 3)
 

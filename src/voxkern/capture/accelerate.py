@@ -9,7 +9,7 @@ from torch import nn
 
 from voxkern.capture import attach
 from voxkern.capture.other_backends import OurConvolutions
-from voxkern.capture.outermost import call_without_gradients, tensors_in, thread
+from voxkern.capture.outermost import call_without_gradients, forget_calls, tensors_in, thread
 from voxkern.capture.sharing import check_group
 from voxkern.capture.training import call_with_gradients
 from voxkern.runtime import torch_internals as internals
@@ -42,6 +42,8 @@ def accelerate(model: Model, *, group: "ProcessGroup | None" = None) -> Model:
     check_group(group)
     shared = group if group is not None and group.size() > 1 else None
     for module in _modules_of(model):
+        if shared:
+            forget_calls(module)
         if methods := _methods_to_wrap(type(module)):
             for owner, name in methods:
                 attach.wrap(owner, name, _call)

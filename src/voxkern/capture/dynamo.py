@@ -117,7 +117,6 @@ class _CapturedGraph:
         rewrite(module)
         for node in module.graph.nodes:
             node.target = _UNWINDING.get(node.target, node.target)
-            node.meta.pop("grapharg", None)  # another weak reference to a parameter
         module.recompile()
         _ = module.code  # forces the lazy recompile, or global hooks would see the first call
         names = [getattr(node.target, "__name__", "") for node in module.graph.nodes]

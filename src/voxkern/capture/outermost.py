@@ -65,6 +65,11 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value.values() if isinstance(value, dict) else value)
 
 
+def forget_calls(model: nn.Module) -> None:
+    """Ranks must agree on which calls they share, whatever each has seen the model do before."""
+    _calling_compiled_code.discard(model)
+
+
 def has_compiled_part(model: nn.Module) -> bool:
     """Whether a submodule is compiled, which rules out recording: Dynamo cannot take placeholders.
 

@@ -54,6 +54,8 @@ def _is_sliding(node: fx.Node) -> bool:
 def _traced_name() -> str:
     """The class of the compiled method, or else of the outermost `forward` that was called."""
     first, *called = internals.tracing_context().traced_code  # those are listed as they return
+    if first.co_name == "__torch_function__":  # Dynamo takes a tensor subclass's ops one by one
+        return "a model"
     for code in (first, *(each for each in reversed(called) if each.co_name == "forward")):
         owner: str = code.co_qualname.rpartition(".")[0].rpartition(".")[2]
         if owner.isidentifier():

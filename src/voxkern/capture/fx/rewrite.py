@@ -25,10 +25,13 @@ from voxkern.runtime import torch_internals as internals
 # Whether these copy depends on their input's strides.
 _MAY_ALIAS = "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"
 _WITHOUT_FAILING = {"view": "reshape", "view_as": "reshape_as"}
+_TRANSFORMS = {"_grad_increment_nesting", "_vmap_increment_nesting", "_enter_dual_level"}
 
 
 def rewrite(module: fx.GraphModule) -> None:
     """Rewrite the graph in place, or raise `Unknown` and leave one that still runs as stock."""
+    names = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    require(_TRANSFORMS.isdisjoint(names), "it uses torch.func or forward-mode autograd")
     with internals.without_fake_mode(), torch.no_grad():  # translations run ops on real tensors
         module.graph = _Rewriting(Survey(module, rewrite)).graph()
 
@@ -72,6 +75,7 @@ class _Rewriting:
         if not hidden or views_the_models or isinstance(example(node), (torch.SymInt, torch.Size)):
             value = builder.graph.node_copy(node, builder.value_of)
             vars(value).update(vars(node))  # such as where Dynamo found an input
+            value.meta = node.meta  # from which Dynamo later drops its weak reference to it
         else:
             take = partial(builder.taken_in, converts=False)
             # Given our layout, PyTorch's 3D pool makes a slow copy, and on CUDA the backward pass
