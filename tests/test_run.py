@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -68,8 +69,10 @@ sys.exit(3)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_the_program_itself(number):
     command = *RUN, "-c", "import os, time; print(os.getpid(), flush=True); time.sleep(100)"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment(), **pipes) as program:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment()}
+    # A shell's background job ignores SIGINT, and so would the program.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=heeding, **options) as program:
         assert int(program.stdout.readline()) == program.pid
         program.send_signal(number)
         assert program.wait() == -number
