@@ -9,15 +9,17 @@ import argparse
 import copy
 import csv
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from host_time import kernels_ms
+from posing import wall_ms
 from torch import Tensor
 
 import voxkern
@@ -32,7 +34,8 @@ _SIZES = {"480p": (480, 832), "720p": (720, 1280), "1080p": (1080, 1920)}
 _FRAMES, _LONGER = 33, 129
 
 
-class Decode(NamedTuple):
+@dataclass(frozen=True)
+class Decode:
     model: Any
     latent: Tensor
 
@@ -44,7 +47,7 @@ class Decode(NamedTuple):
 
     def changed(self, change: Callable[[Any], object]) -> "Decode":
         change(model := copy.deepcopy(self.model))
-        return self._replace(model=model)
+        return replace(self, model=model)
 
     def __call__(self) -> Tensor:
         return self.model.decode(self.latent.to(self.model.dtype)).sample  # type: ignore[no-any-return]
@@ -55,25 +58,13 @@ class Decode(NamedTuple):
         torch.cuda.reset_peak_memory_stats()
         return self(), (torch.cuda.max_memory_allocated() - before) / 1e9
 
-    def wall_ms(self) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3
-
-    def kernel_ms(self) -> float:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.wall_ms()
-        return float(sum(each.self_device_time_total for each in profile.key_averages()) / 1e3)
-
 
 def error(result: Tensor, truth: Tensor) -> float:
     return float(torch.dist(result.float(), truth.float()) / truth.float().norm())
 
 
 def in_turns(decodes: Sequence[Decode], rounds: int) -> list[float]:
-    times = [[decode.wall_ms() for decode in decodes] for _ in range(rounds)]
+    times = [list(map(wall_ms, decodes)) for _ in range(rounds)]
     return list(map(median, zip(*times, strict=True)))
 
 
@@ -92,7 +83,7 @@ def sizes() -> Iterator[Row]:
         yield size, _FRAMES, *cells
     longer = Decode.of("720p", _LONGER).changed(voxkern.accelerate)
     longer()
-    yield "720p", _LONGER, "", "", f"{longer.wall_ms():.0f} ({longer.peak_gb()[1]:.1f})", ""
+    yield "720p", _LONGER, "", "", f"{wall_ms(longer):.0f} ({longer.peak_gb()[1]:.1f})", ""
 
 
 def ranks() -> Iterator[Row]:
@@ -156,7 +147,7 @@ def share() -> Iterator[Row]:
         in_turns(ways, 5)
         walls = in_turns(ways, 5)
         link.messages = link.size = 0
-        kernels = [way.kernel_ms() for way in ways]
+        kernels = list(map(kernels_ms, ways))
     yield "Work", "Kernels, ms", "Share", "Wall, ms", "Messages sent", "MB sent"
     sent = ("", ""), (link.messages, f"{link.size / 1e6:.0f}")
     for name, ms, wall, more in zip(("Whole", "One of 8"), kernels, walls, sent, strict=True):

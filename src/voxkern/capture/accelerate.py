@@ -68,6 +68,7 @@ def set_adopter(adopter: Adopter) -> None:
 
 
 def offer_class(kind: type) -> None:
+    """Wrap a class, so that the adopter decides for each instance whether it is accelerated."""
     for owner, name in _methods_to_wrap(kind):
         attach.wrap(owner, name, _call)
         setattr(kind, attach.MARK, attach.ANY_INSTANCE)

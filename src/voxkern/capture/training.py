@@ -6,7 +6,7 @@ that cannot be captured whole runs its own code, and each module that this calls
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from types import FunctionType
 from typing import Any
@@ -38,7 +38,7 @@ def call_with_gradients(
     # A recomputation cannot see the backend of its first pass, yet must save the same tensors.
     backend = "triton" if in_checkpoint else beside_cuda()
     given = list(outermost.tensors_in((args, kwargs)))
-    if reason := _unsupported_device(itertools.chain(given, model.parameters()), backend):
+    if reason := routing.unsupported_devices(itertools.chain(given, model.parameters()), backend):
         outermost.thread.reason = reason
         return method(model, *args, **kwargs)
     reason = _unsupported(model, args, kwargs, given)
@@ -58,14 +58,6 @@ def _note(model: nn.Module, reason: str) -> None:
     outermost.thread.reason = reason
     if trace.is_listening() and not isinstance(model, internals.ConvNd):
         trace.add(trace.Call(type(model).__name__, "", "torch", reason=reason))
-
-
-def _unsupported_device(tensors: Iterator[Tensor], backend: str) -> str:
-    first = next(tensors, None)
-    reason = first is not None and routing.unsupported_on(first.device, backend)
-    if reason and all(routing.unsupported_on(each.device, backend) for each in tensors):
-        return reason
-    return ""
 
 
 def _unsupported(model: nn.Module, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> str:

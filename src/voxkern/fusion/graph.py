@@ -18,7 +18,8 @@ no aliases and no writes.
 | max_pool, resample | a 5D source | A pooling `Window`; a `Linear` or an `Average` |
 | attention | queries, keys, values | An `Attention` |
 | send | what goes to other ranks | Its `Messages` |
-| wait; received | a send; a wait | ; which of the expected messages it is |
+| wait | the send whose messages it waits for | |
+| received | a wait | Which of the expected messages it is |
 | patch | a conv's result, and rows to write over it in place | Its `Patches` |
 """
 

@@ -115,12 +115,8 @@ class Adoption:
             self._note(name, why_not)
 
 
-def unsupported_device(values: Iterable[Any]) -> str | None:
-    reason = None
-    for tensor in tensors_in(values):
-        if not (reason := routing.unsupported_on(tensor.device, beside_cuda())):
-            break
-    return reason
+def unsupported_device(values: Iterable[Any]) -> str:
+    return routing.unsupported_devices(tensors_in(values), beside_cuda())
 
 
 def _why_no_kernel(calls: Sequence[trace.Call]) -> str:

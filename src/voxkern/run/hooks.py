@@ -6,7 +6,6 @@ the modules that hold a convolution are wrapped, as `accelerate` wraps them, and
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -28,7 +27,7 @@ _CONTAINERS = nn.Module, nn.ModuleList, nn.ModuleDict, nn.Sequential
 def install(backend: str, note: Note) -> None:
     set_default_backend(backend)
     set_adopter(Adoption(note))
-    _Holders(offer_class).watch()
+    _Holders().watch()
     _precede_inductor(note)
 
 
@@ -49,10 +48,9 @@ def _precede_inductor(note: Note) -> None:
 
 
 class _Holders:
-    """Calls `found` with the class of each module that comes to hold a convolution."""
+    """Offers the class of each module that comes to hold a convolution."""
 
-    def __init__(self, found: Callable[[type], None]) -> None:
-        self._found = found
+    def __init__(self) -> None:
         self._holders: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         # Of the other containers: a model may register an empty list first, and fill it later.
         self._parents = WeakIdKeyDictionary()
@@ -88,7 +86,7 @@ class _Holders:
     def _add(self, module: nn.Module) -> None:
         if id(module) not in self._holders:
             self._holders[id(module)] = module
-            self._found(type(module))
+            offer_class(type(module))
             for reference in self._parents.pop(module, ()):
                 if (parent := reference()) is not None:
                     self._add(parent)

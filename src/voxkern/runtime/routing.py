@@ -1,5 +1,7 @@
 """Whether a call may take our kernels. They read memory directly, behind PyTorch's back."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,15 @@ def unsupported_gpu(gpu: GpuSpec, backend: str) -> str | None:
 @internals.constant_for_dynamo
 def unsupported_on(device: torch.device, backend: str) -> str | None:
     return unsupported_gpu(describe(device), backend)
+
+
+def unsupported_devices(tensors: Iterator[Tensor], backend: str) -> str:
+    """Why our kernels cannot run on the first tensor's device, if they can on no other's either."""
+    first = next(tensors, None)
+    reason = first is not None and unsupported_on(first.device, backend)
+    if reason and all(unsupported_on(each.device, backend) for each in tensors):
+        return reason
+    return ""
 
 
 def route(input: Tensor, *others: Tensor | None, any_dtype: bool = False) -> Fallback | None:

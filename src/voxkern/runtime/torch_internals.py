@@ -81,6 +81,8 @@ default_validate_args = operator.attrgetter("_validate_args")
 replica_of = operator.methodcaller("_replicate_for_data_parallel")
 # The `__module__` of a tensor's Python methods, and of the builtins in `torch.nn.functional`.
 TENSOR_MODULE, NN_MODULE = "torch._tensor", "torch._C._nn"
+# The calls with which a graph of Dynamo's enters a `torch.func` transform or forward-mode autograd.
+TRANSFORM_ENTRIES = {"_grad_increment_nesting", "_vmap_increment_nesting", "_enter_dual_level"}
 
 
 def __getattr__(name: str) -> Any:

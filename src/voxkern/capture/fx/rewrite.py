@@ -25,13 +25,14 @@ from voxkern.runtime import torch_internals as internals
 # Whether these copy depends on their input's strides.
 _MAY_ALIAS = "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"
 _WITHOUT_FAILING = {"view": "reshape", "view_as": "reshape_as"}
-_TRANSFORMS = {"_grad_increment_nesting", "_vmap_increment_nesting", "_enter_dual_level"}
 
 
 def rewrite(module: fx.GraphModule) -> None:
     """Rewrite the graph in place, or raise `Unknown` and leave one that still runs as stock."""
     names = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
-    require(_TRANSFORMS.isdisjoint(names), "it uses torch.func or forward-mode autograd")
+    require(
+        internals.TRANSFORM_ENTRIES.isdisjoint(names), "it uses torch.func or forward-mode autograd"
+    )
     with internals.without_fake_mode(), torch.no_grad():  # translations run ops on real tensors
         module.graph = _Rewriting(Survey(module, rewrite)).graph()
 

@@ -7,6 +7,7 @@
     row 3             owned
 
 A 3x3 convolution of a band gives a band of the same rows, of which the margins are wrong. Their
-owners send the right ones, which are written over them. Nothing else is copied, and every fusion
-survives: the rewrite comes after all other rules, which have seen the same graph on every rank.
+owners send the right ones, which are written over them. The rewrite comes after all other rules,
+which have seen the same graph on every rank. So their fusions survive. Only a norm's statistics
+leave the convolution's epilogue, as they must not count the margins.
 """

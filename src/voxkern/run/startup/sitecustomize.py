@@ -22,10 +22,6 @@ _MAX_NAMES = 4
 _NO_MODEL = "it found no model of 2D or 3D convolutions that it could take"
 
 
-def _log_path() -> str:
-    return f"{os.environ['VOXKERN_RUN_LOG']}-{os.environ['VOXKERN_RUN_REPORTER']}"
-
-
 def _note(model: str, why_not: str) -> None:
     """One write is one whole line, whoever else appends."""
     with contextlib.suppress(OSError):  # the reporter may have ended
@@ -116,7 +112,7 @@ def _import_the_hidden_sitecustomize() -> None:
 
 if _BACKEND := os.environ.get("VOXKERN_RUN_BACKEND", ""):
     _REPORTER = int(os.environ.setdefault("VOXKERN_RUN_REPORTER", str(os.getpid())))
-    _LOG = _log_path()
+    _LOG = f"{os.environ['VOXKERN_RUN_LOG']}-{_REPORTER}"
     if os.getpid() == _REPORTER:
         with contextlib.suppress(OSError):
             os.close(os.open(_LOG, os.O_CREAT | os.O_EXCL, 0o600))
