@@ -9,10 +9,10 @@ import copy
 import csv
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tables import MODELS
@@ -22,22 +22,58 @@ from voxkern.bench.cases.training import TRAINING_SUITES
 from voxkern.bench.cases.vaes import VAE_SUITES
 
 Call = Callable[[], Any]
+Way = Callable[..., Call]  # from a model, its case and its input
 
 _ROUNDS, _WARM_CALLS = 12, 6
 _CUDNN_OPS = "aten::cudnn_convolution", "aten::convolution_backward"
 
 
-def fastvae(model: Any, case: Any, input: torch.Tensor) -> list[Call]:
+class Timed(NamedTuple):
+    label: str
+    ms: float
+    call: Call
+
+    def cells(self) -> tuple[str, str, str]:
+        """The profiler sees no op in a graph's replay."""
+        share = "" if self.label.endswith("graphs") else f"{cudnn_ms(self.call) / self.ms:.0%}"
+        return self.label, f"{self.ms:.1f}", share
+
+
+def accelerated(model: Any, case: Any, input: torch.Tensor) -> Call:
+    return partial(case.run, voxkern.accelerate(model), input)
+
+
+def fastvae(model: Any, case: Any, input: torch.Tensor) -> Call:
     from fastvae import FastVAEDecoder
 
     decoder = FastVAEDecoder.from_vae(model)
-    return [lambda: [decoder.decode(input)]]
+    return lambda: [decoder.decode(input)]
 
 
-def compiled(model: Any, case: Any, input: torch.Tensor) -> list[Call]:
-    """With the weights in either layout."""
-    models = model, copy.deepcopy(model).to(memory_format=torch.channels_last_3d)
-    return [partial(case.run, torch.compile(each), input) for each in models]
+def compiled(model: Any, case: Any, input: torch.Tensor, last: bool = False, **how: Any) -> Call:
+    model = model.to(memory_format=torch.channels_last_3d) if last else model
+    return partial(case.run, torch.compile(model, **how), input)
+
+
+_GRAPHS = partial(compiled, mode="reduce-overhead")
+_PEERS: dict[str, list[Way]] = {  # the fastest of each counts
+    "fastvae": [fastvae],
+    "`torch.compile`": [compiled, partial(compiled, last=True)],
+    "`torch.compile`, graphs": [_GRAPHS, partial(_GRAPHS, last=True)],
+}
+_OURS: dict[str, Way] = {
+    "`accelerate`": accelerated,
+    "Our backend": partial(compiled, backend="voxkern"),
+    "Our backend, graphs": partial(_GRAPHS, backend="voxkern"),
+}
+_PAIRS = {
+    "wan2.1-decode": [("fastvae", "`accelerate`")],
+    "nnunet": [
+        ("`torch.compile`", "`accelerate`"),
+        ("`torch.compile`", "Our backend"),
+        ("`torch.compile`, graphs", "Our backend, graphs"),
+    ],
+}
 
 
 def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -59,40 +95,39 @@ def cudnn_ms(call: Call) -> float:
     return float(sum(op.self_device_time_total for op in ops) / 1e3)
 
 
-def contenders(name: str, peers_of: Callable[..., list[Call]]) -> list[Call]:
-    """Ours and then the peers, each warm, and checked against the stock model in fp32."""
+def warm_calls(name: str, ways: Iterable[Way]) -> dict[Way, Call]:
+    """Each is checked against the stock model in fp32."""
     (case,) = (VAE_SUITES | TRAINING_SUITES)[name]
     model, input = case.build(torch.device("cuda"))
-    ours = partial(case.run, voxkern.accelerate(copy.deepcopy(model)), input)
-    calls = [ours, *peers_of(copy.deepcopy(model), case, input)]
+    calls = {way: way(copy.deepcopy(model), case, input) for way in dict.fromkeys(ways)}
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         truth = flat(case.run(model.float(), input.float(), exact=True))
-    errors = [float((flat(call()) - truth).norm() / truth.norm()) for call in calls]
+    for _ in range(_WARM_CALLS):  # the last round replays any graphs
+        errors = [float((flat(call()) - truth).norm() / truth.norm()) for call in calls.values()]
     print(name, "errors:", *(f"{error:.2%}" for error in errors), file=sys.stderr)
-    if not max(errors) < 2 * min(errors):
+    if not all(error < 2 * min(errors) for error in errors):
         raise SystemExit("they should be alike, so one contender is wrong")
-    for call in calls * _WARM_CALLS:
-        call()
     return calls
 
 
+def timed_pairs(name: str) -> Iterator[tuple[str, Timed, Timed]]:
+    pairs = _PAIRS[name]
+    calls = warm_calls(name, (way for peer, ours in pairs for way in (*_PEERS[peer], _OURS[ours])))
+    rounds = [list(map(wall_ms, calls.values())) for _ in range(_ROUNDS)]
+    ms = dict(zip(calls, map(median, zip(*rounds, strict=True)), strict=True))
+    for peer, ours in pairs:
+        best, own = min(_PEERS[peer], key=ms.__getitem__), _OURS[ours]
+        yield MODELS[name], Timed(peer, ms[best], calls[best]), Timed(ours, ms[own], calls[own])
+
+
 def main() -> None:
-    torch.backends.cudnn.benchmark, measured = True, []
-    for name, peer, peers_of in (
-        ("wan2.1-decode", "fastvae", fastvae),
-        ("nnunet", "`torch.compile`", compiled),
-    ):
-        calls = contenders(name, peers_of)
-        rounds = [list(map(wall_ms, calls)) for _ in range(_ROUNDS)]
-        ours, *peers = zip(map(median, zip(*rounds, strict=True)), calls, strict=True)
-        measured.append((name, peer, min(peers, key=lambda timed: timed[0]), ours))
+    torch.backends.cudnn.benchmark = True
+    # All come first: once the profiler has run, launches take the host longer.
+    measured = [pair for name in _PAIRS for pair in timed_pairs(name)]
     table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(
-        ["Model", "Peer", "Peer, ms", "In cuDNN", "`accelerate`, ms", "In cuDNN", "Ratio"]
-    )
-    for name, peer, *both in measured:  # once the profiler has run, launches take the host longer
-        cells = (cell for ms, call in both for cell in (f"{ms:.1f}", f"{cudnn_ms(call) / ms:.0%}"))
-        table.writerow([MODELS[name], peer, *cells, f"{both[0][0] / both[1][0]:.2f}"])
+    table.writerow(["Model", "Peer", "ms", "In cuDNN", "voxkern", "ms", "In cuDNN", "Ratio"])
+    for model, peer, ours in measured:
+        table.writerow([model, *peer.cells(), *ours.cells(), f"{peer.ms / ours.ms:.2f}"])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import os
 import pickle
 import random
@@ -17,7 +18,7 @@ import vaes
 from guarded import always
 from programs import aliasing, results_of
 from ranks import Ranks
-from support import BF16, CUDA, DEVICE, integers, randn
+from support import BF16, CUDA, DEVICE, F16, F32, H100, integers, randn
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -25,8 +26,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import voxkern
 from voxkern.bench import accuracy
 from voxkern.capture import stretch
+from voxkern.fusion import attention
+from voxkern.fusion.graph import Attention, Node
 from voxkern.fusion.split.convolutions import _BandConvolution
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
+from voxkern.runtime.specs import spec_for
+from voxkern.runtime.tensor_meta import TensorMeta
 
 BACKEND = "triton"
 
@@ -87,10 +93,10 @@ def bytes_sent(calls):
     return [int(call.operands.split()[2]) for call in calls if call.op == "send"]
 
 
-def hiding(wanted):
+def overlapping(wanted):
     """Whether the rows to send are computed first."""
     stretch.plan.cache_clear()
-    return mock.patch.object(_BandConvolution, "_is_worth_hiding", return_value=wanted)
+    return mock.patch.object(_BandConvolution, "_is_worth_overlapping", return_value=wanted)
 
 
 def run_vae(group, family, op, backend, dtype):
@@ -184,7 +190,7 @@ def run_random_layers(group, seed):
         return x
 
     input = integers(1, 2, random.Random(-seed).randint(2, 24), 3)
-    with hiding(seed % 4 < 2):
+    with overlapping(seed % 4 < 2):
         found, calls = shared(group, layers, input)
     assert torch.equal(found.cpu(), layers(input).round().cpu())
     return len(bytes_sent(calls))
@@ -217,7 +223,7 @@ def test_a_random_program_gives_stocks_values_and_aliases(ranks, seed):
     assert all(each == first for each in others)
 
 
-def run_causal_blocks(group, hides, kernel):
+def run_causal_blocks(group, overlaps, kernel):
     """Two chunks of a Wan-like block, in bf16."""
     weights = [randn(16, 16, 3, 3, 3) / 20 for _ in range(2)]
 
@@ -234,7 +240,7 @@ def run_causal_blocks(group, hides, kernel):
         return torch.cat(results, 2)
 
     chunks = [randn(1, 16, 4, 12, 4) for _ in range(2)]
-    with hiding(hides), always(kernel):
+    with overlapping(overlaps), always(kernel):
         found, calls = shared(group, blocks, *(chunk.to(BF16) for chunk in chunks))
     assert accuracy.measure(found, blocks(*chunks)).rms < 0.015
     convolutions = [call for call in calls if call.op == "conv3d"]
@@ -242,12 +248,12 @@ def run_causal_blocks(group, hides, kernel):
     return [call.op for call in calls if call.op in ("conv3d", "send")], bytes_sent(calls)
 
 
-@pytest.mark.parametrize("hides", [False, True])
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("kernel", ["implicit_gemm", "winograd_gemm"])
-def test_only_halo_rows_travel_and_caches_stay_split(ranks, kernel, hides):
+def test_only_halo_rows_travel_and_caches_stay_split(ranks, kernel, overlaps):
     """A row is 4 frames of 4 pixels, of 16 channels and perhaps their sum of squares."""
-    (order, sizes), _ = ranks.run(2, run_causal_blocks, hides, kernel)
-    layer = ["conv3d", "send", "conv3d"] if hides else ["conv3d", "send"]
+    (order, sizes), _ = ranks.run(2, run_causal_blocks, overlaps, kernel)
+    layer = ["conv3d", "send", "conv3d"] if overlaps else ["conv3d", "send"]
     assert order == (["conv3d", *layer * 2] * 2) + ["send"]
     assert {size // 16 for size in sizes[:-1]} <= {32, 36}
 
@@ -314,12 +320,12 @@ def test_a_call_under_a_transform_or_a_dispatch_mode_runs_whole(ranks):
 def run_attention(group, mask):
     weight = randn(24, 8, 1, 1) / 3
 
-    def attention(x):
+    def attend(x):
         tokens = F.conv2d(x, weight).flatten(2).transpose(1, 2)[:, None].contiguous()
         return F.scaled_dot_product_attention(*tokens.chunk(3, -1), is_causal=mask, scale=0.3)
 
-    found, calls = shared(group, attention, input := randn(1, 8, 12, 2))
-    torch.testing.assert_close(found, attention(input), rtol=1e-4, atol=1e-4)
+    found, calls = shared(group, attend, input := randn(1, 8, 12, 2))
+    torch.testing.assert_close(found, attend(input), rtol=1e-4, atol=1e-4)
     return [call.operands for call in calls if "attention" in call.op]
 
 
@@ -328,14 +334,77 @@ def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
     assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
 
 
+def attention_node(queries, keys, features=384, kernels=(SDPBackend.EFFICIENT_ATTENTION,)):
+    inputs = [Node("input", (), (1, 1, rows, features), BF16) for rows in (queries, keys, keys)]
+    return Node("attention", inputs, inputs[0].shape, BF16, Attention(None, kernels))
+
+
+@pytest.mark.parametrize(
+    ("node", "gpu", "parts"),
+    [
+        (attention_node(2240, 14400), H100, 6),
+        (attention_node(14400, 14400), H100, 1),
+        (attention_node(40, 2048), H100, 4),
+        (attention_node(40, 2053), H100, 1),
+        (attention_node(40, 2048, features=256), H100, 1),
+        (attention_node(40, 2048, features=260), H100, 1),
+        (attention_node(40, 2048, kernels=(SDPBackend.MATH,)), H100, 1),
+        (attention_node(40, 2048), spec_for("hip", "gfx942", 304), 1),
+        (attention_node(40, 2048), spec_for("cuda", "sm_75", 40), 1),
+    ],
+)
+def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idle(node, gpu, parts):
+    assert attention.key_parts(node, gpu) == parts
+
+
+def efficient_attention_on_a_cpu(*operands, attn_bias, compute_log_sumexp, scale):
+    results, log_sums = torch._scaled_dot_product_flash_attention_for_cpu(*operands, scale=scale)
+    return results, F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_attention_in_parts_is_as_accurate_as_in_one(dtype, scale, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
+    query, key, value = (randn(2, 3, rows, 264).to(dtype) for rows in (37, 600, 600))
+    query[..., 0], key[:, :, :200, 0] = 1, -math.inf  # no query attends to the first third
+    truth = F.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), scale=scale
+    )
+    settings = Attention(scale, (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION))
+    layout = TensorMeta.dense(query.shape, dtype, channels_last=False)
+    one, three = (attention.attend(settings, n, layout, query, key, value)[0] for n in (1, 3))
+    assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 1e-6
+
+
+def run_wide_attention(group):
+    weight = randn(3 * 384, 8, 1, 1) / 3
+
+    def attend(x):
+        tokens = F.conv2d(x, weight.to(x)).flatten(2).transpose(1, 2)[:, None].contiguous()
+        return F.scaled_dot_product_attention(*tokens.chunk(3, -1))
+
+    found, calls = shared(group, attend, (input := randn(2, 8, 48, 33)).to(BF16))
+    assert accuracy.measure(found, attend(input)).rms < 0.01
+    (reason,) = (call.reason for call in calls if call.op == "attention")
+    return reason, checksum(found)
+
+
+@pytest.mark.cuda
+def test_a_wide_head_attends_in_parts(ranks):
+    ((reason, _),) = set(ranks.run(3, run_wide_attention))
+    assert "keys are in 3 parts" in reason
+
+
 def run_attention_by_math(group):
-    def attention(x):
+    def attend(x):
         tokens = F.conv2d(x, randn(8, 8, 1, 1)).permute(0, 3, 2, 1).contiguous()
         with sdpa_kernel(SDPBackend.MATH):
             return F.scaled_dot_product_attention(tokens, tokens, tokens)
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        _, calls = shared(group, attention, randn(1, 8, 12, 2))
+        _, calls = shared(group, attend, randn(1, 8, 12, 2))
     assert "attention" in [call.op for call in calls]
     return {each.name for each in profile.events() if "::_scaled_dot" in each.name}
 

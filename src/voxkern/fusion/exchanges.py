@@ -23,9 +23,8 @@ class Exchanges:
     def _send(self, node: Node) -> None:
         placement = self._placement
         packed = {
-            piece: placement.tensor(placement.dense(piece, layout), layout)
+            piece: placement.dense_tensor(piece, channels_last(piece))
             for piece in dict.fromkeys(node.inputs)
-            for layout in [channels_last(piece)]
         }
         expected = list(
             zip((peer for peer, *_ in node.settings.expected), _layouts(node), strict=True)

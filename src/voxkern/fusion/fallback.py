@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from voxkern.conv import cublas, reference
 from voxkern.fusion.convolution import Conv
-from voxkern.fusion.graph import Attention
 from voxkern.runtime.backend import Fallback
 from voxkern.runtime.builtin import aten, ops
 from voxkern.runtime.tensor_meta import TensorMeta
@@ -45,7 +43,7 @@ def convolve(
             output = output + shift.view(-1, *[1] * (output.dim() - 2))
         if conv.shuffle:
             output = _shuffled(output, conv.shuffle).reshape(result.shape)
-        return [_in_layout(result, reference.finished(output, residual, conv.activation))]
+        return [in_layout(result, reference.finished(output, residual, conv.activation))]
 
 
 def _shuffled(output: Tensor, factors: Sequence[int]) -> Tensor:
@@ -60,16 +58,10 @@ def pad(
 ) -> list[Tensor]:
     with torch.autocast(input.device.type, enabled=False):
         padded = aten.pad(input, [side for pair in sides[:1:-1] for side in pair], mode)
-    return [_in_layout(result, padded)]
+    return [in_layout(result, padded)]
 
 
-def attend(settings: Attention, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
-    scale, kernels = settings
-    with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
-        return [_in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
-
-
-def _in_layout(layout: TensorMeta, tensor: Tensor) -> Tensor:
+def in_layout(layout: TensorMeta, tensor: Tensor) -> Tensor:
     """Give a PyTorch result the planned layout. Other strides on unit axes need no copy."""
     axes = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
     if all(size == 1 or ours == theirs for size, ours, theirs in axes):

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from voxkern.conv.params import op_name
-from voxkern.fusion import exchanges, fallback, passes
+from voxkern.fusion import attention, exchanges, fallback, passes
 from voxkern.fusion.convolution import Target, grouping_for
 from voxkern.fusion.graph import IN_A_PASS, Graph, Node, constant
 from voxkern.fusion.outputs import Outputs
-from voxkern.fusion.placement import Placed, Placement, Writer, channels_last
+from voxkern.fusion.placement import Placed, Placement, Writer, channels_last, contiguous
 from voxkern.fusion.program import Program, Stored
 from voxkern.fusion.scheduling import scheduled
 from voxkern.norm.plan import plan_statistics
@@ -115,8 +115,7 @@ class Lowering:
             report = trace.Call(op, described, chosen.backend, chosen.kernel, fused=fused)
             placed = placement.add(node, chosen, arguments[: len(chosen.inputs)], result, report)
             if summed and len(chosen.outputs) > 1:
-                layout = TensorMeta.dense(summed.shape, summed.dtype, channels_last=False)
-                placement.places[summed] = placement.add_result(layout)
+                placement.places[summed] = placement.add_result(contiguous(summed))
             return placed
         run = functools.partial(fallback.convolve, conv, chosen, result)
         report = trace.Call(op, described, "torch", reason=chosen.reason)
@@ -202,7 +201,7 @@ class Lowering:
     def _layout_of_parts(self, node: Node, largest: Placed) -> TensorMeta:
         along_rows = any(run.stride == 1 and run.size > 4 for run in largest.strided.axes[-1][:1])
         if along_rows and node not in self._feeding_convs:
-            return TensorMeta.dense(node.shape, node.dtype, channels_last=False)
+            return contiguous(node)
         return channels_last(node)
 
     def _pad(self, node: Node) -> Placed:
@@ -264,17 +263,13 @@ class Lowering:
         return self._unary(node, node.origin.name if node.origin else "", plan, placed, result)
 
     def _attention(self, node: Node) -> Placed:
-        placement = self._placement
-        result = TensorMeta.dense(node.shape, node.dtype, channels_last=False)
-        operands = [
-            placement.tensor(placement.dense(source, layout), layout)
-            for source in node.inputs
-            for layout in [TensorMeta.dense(source.shape, source.dtype, channels_last=False)]
-        ]
+        placement, parts = self._placement, attention.key_parts(node, self._target.gpu)
+        operands = [placement.dense_tensor(source, contiguous(source)) for source in node.inputs]
         described = trace.described(node.dtype, *(source.shape for source in node.inputs[:2]))
-        report = trace.Call("attention", described, "torch", reason="voxkern has no kernel for it")
-        run = functools.partial(fallback.attend, node.settings, result)
-        return placement.add(node, run, operands, result, report)
+        reason = "voxkern has no kernel for it" + f". Its keys are in {parts} parts" * (parts > 1)
+        report = trace.Call("attention", described, "torch", reason=reason)
+        run = functools.partial(attention.attend, node.settings, parts, contiguous(node))
+        return placement.add(node, run, operands, contiguous(node), report)
 
     def _unary(
         self, node: Node, op: str, plan: LaunchPlan, input: Placed, result: TensorMeta

@@ -36,6 +36,10 @@ def channels_last(node: Node) -> TensorMeta:
     return TensorMeta.dense(node.shape, node.dtype, channels_last=len(node.shape) > 1)
 
 
+def contiguous(node: Node) -> TensorMeta:
+    return TensorMeta.dense(node.shape, node.dtype, channels_last=False)
+
+
 class Placement:
     """Collects a program's steps."""
 
@@ -167,6 +171,9 @@ class Placement:
         as_it_is = offset == 0 and layout[:2] == self.tensors[placed.slot].layout[:2]
         return Argument(placed.slot, None if as_it_is else layout, offset)
 
+    def dense_tensor(self, node: Node, layout: TensorMeta) -> Argument:
+        return self.tensor(self.dense(node, layout), layout)
+
     def _constant(self, node: Node) -> Placed:
         one = TensorMeta((1,), (1,), node.dtype)
         fill = functools.partial(_filled, node.settings, node.dtype, self._device)
@@ -181,7 +188,7 @@ class Placement:
                 return Placed(placed.slot, strided)
         layout = channels_last(source)
         if not node.settings.through(Strided.of(*layout[:2])):
-            layout = TensorMeta.dense(source.shape, source.dtype, channels_last=False)
+            layout = contiguous(source)
         self._copied[source] = placed = self.copy(source, layout)
         if not self.places[source].strided.is_plain:
             self.places[source] = placed

@@ -12,7 +12,7 @@ from torch import Tensor
 from voxkern.runtime.launch_plan import allocate
 from voxkern.runtime.tensor_meta import TensorMeta
 
-# Guesses, which only decide whether a message is worth hiding: microseconds, and bytes in each.
+# Guesses, which only decide whether to overlap a message: microseconds, and bytes in each.
 _BETWEEN_GPUS, _THROUGH_THE_HOST = (20, 50e3), (200, 5e3)
 
 

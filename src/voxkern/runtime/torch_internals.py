@@ -53,6 +53,8 @@ PATHS = {
     "select_conv_backend": "torch._C:_select_conv_backend",
     "conv_memory_format": "torch._C:_conv_determine_backend_memory_format",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",  # other libraries subclass it directly
+    # Nothing public returns the sums of attention's softmax.
+    "efficient_attention": "torch:_scaled_dot_product_efficient_attention",
     "spin_gpu": "torch.cuda:_sleep",  # nothing public delays a stream and touches no memory
     # Dynamo, Inductor and fake tensors have no public interface for a backend such as ours.
     "dynamo_config": "torch._dynamo:config",

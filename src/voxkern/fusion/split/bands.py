@@ -9,7 +9,7 @@ MIN_ROWS = 2  # for each rank. With fewer, every rank computes the whole value.
 
 
 class Bands(NamedTuple):
-    """The ranges are in order, none is empty, and together they cover the axis."""
+    """The ranges are in order, and together they cover the axis."""
 
     axis: int
     rows: tuple[range, ...]

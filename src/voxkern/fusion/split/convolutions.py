@@ -1,6 +1,6 @@
 """A convolution of a band. Its neighbours send the rows that it cannot compute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 
 from voxkern.fusion.convolution import OPERANDS, Target
 from voxkern.fusion.graph import Node, Patches, resized
-from voxkern.fusion.split.bands import Bands, Transfer, common, contains, scaled
+from voxkern.fusion.split.bands import MARGIN, Bands, common, contains, scaled
 from voxkern.fusion.split.parts import Rank, RankPart, sliced
 from voxkern.runtime.tensor_meta import ceil_div
 
@@ -88,7 +88,7 @@ class _BandConvolution:
             for position, (source, part) in enumerate(zip(node.inputs, operands, strict=True))
             if part and _has_the_inputs_rows(node, position, source)
         }
-        outputs, owned = (Bands.even(axis, size, rank.seat.ranks, m).rows for m in (1, 0))
+        outputs, owned = (Bands.even(axis, size, rank.seat.ranks, m).rows for m in (MARGIN, 0))
         needed = list(map(window.needs, outputs))
         held = (rank.held(part, axis) for part in self._by_rows.values())
         inputs = list(map(common, needed, *held))
@@ -109,10 +109,12 @@ class _BandConvolution:
         def of_the_band(rows: range) -> list[Node]:
             return [sliced(value, axis, first, rows) for value in values]
 
-        source: Callable[[range], list[Node]] = of_the_band
-        if self._is_worth_hiding(target, values[0], transfers):
-            source = self._strip
-        sending = rank.send(transfers, axis, values, source)
+        sent = [each.rows for each in transfers if each.source == rank.index]
+        strips = {rows: self._strip(rows) for rows in sent}
+        overlaps = self._is_worth_overlapping(target, values[0], [strips[rows][0] for rows in sent])
+        sending = rank.send(
+            transfers, axis, values, strips.__getitem__ if overlaps else of_the_band
+        )
         rank.sequence += values
         if not (pieces := rank.receive(sending)):
             return [RankPart(value, bands) for value in values]
@@ -122,17 +124,15 @@ class _BandConvolution:
             for value, *own in zip(values, *pieces.values(), strict=True)
         ]
 
-    def _is_worth_hiding(self, target: Target, band: Node, transfers: Sequence[Transfer]) -> bool:
+    def _is_worth_overlapping(self, target: Target, band: Node, sent: Sequence[Node]) -> bool:
         """Whether to compute the rows to send first, and again with the band while they travel.
 
         Each strip is a launch with too few tiles, and a fast link takes less time than that.
         """
-        seat = self._rank.seat
-        sent = [self._strip(each.rows)[0] for each in transfers if each.source == seat.rank]
         convs = [strip.inputs[0] if strip.op == "view" else strip for strip in sent]
         size = sum(strip.nbytes for strip in sent)
-        hidden = min(seat.microseconds(size), target.microseconds(band))
-        return sum(map(target.microseconds, convs)) < hidden
+        saved = min(self._rank.seat.microseconds(size), target.microseconds(band))
+        return sum(map(target.microseconds, convs)) < saved
 
     def _strip(self, rows: range) -> list[Node]:
         """These rows of the results, from a convolution of their own."""

@@ -1,0 +1,58 @@
+"""Attention for one rank's queries. PyTorch's kernels run it.
+
+Only its memory-efficient kernel takes a head as wide as an autoencoder's. That gives each block 32
+queries and all the keys, so a band's few queries would leave most of the GPU idle. The keys are
+then dealt into parts, which run side by side as heads, and are weighted by their softmax's sums.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from voxkern.fusion.fallback import in_layout
+from voxkern.fusion.graph import Attention, Node
+from voxkern.runtime import torch_internals as internals
+from voxkern.runtime.builtin import aten
+from voxkern.runtime.specs import GpuSpec
+from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
+
+_WIDEST_FLASH_HEAD = 256
+_FEATURE_STEP = 8  # the kernel reads whole vectors
+_BLOCK_QUERIES, _RESIDENT_BLOCKS = 32, 4  # the latter on one SM
+_MIN_KEYS = 512  # in a part. With fewer, weighting its result takes longer than the part saves.
+
+
+def key_parts(node: Node, gpu: GpuSpec) -> int:
+    """The most equal parts whose blocks all run at once."""
+    (*heads, queries, features), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
+    # Before Ampere the kernel takes no bf16, and AMD's is another.
+    has_kernel = gpu.cuda_target and SDPBackend.EFFICIENT_ATTENTION in node.settings.kernels
+    is_ragged = features % _FEATURE_STEP or node.shape[-1] % _FEATURE_STEP
+    if not has_kernel or is_ragged or features <= _WIDEST_FLASH_HEAD:
+        return 1
+    blocks = math.prod(heads) * ceil_div(queries, _BLOCK_QUERIES)
+    most = min(gpu.sms * _RESIDENT_BLOCKS // blocks, keys // _MIN_KEYS)
+    return max((parts for parts in range(1, most + 1) if keys % parts == 0), default=1)
+
+
+def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
+    """The operands are contiguous."""
+    scale, kernels = settings
+    with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
+        if parts > 1:
+            return [in_layout(result, _in_parts(parts, scale, *operands))]
+        return [in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
+
+
+def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Keys are dealt in turn. A part whose scores were all -inf would report a sum of one."""
+    queries = query.flatten(0, 1)[:, None].expand(-1, parts, -1, -1)
+    dealt = (each.flatten(0, 1).unflatten(1, (-1, parts)).transpose(1, 2) for each in (key, value))
+    results, log_sums, *_ = internals.efficient_attention(
+        queries, *dealt, attn_bias=None, compute_log_sumexp=True, scale=scale
+    )
+    weights = log_sums[..., : query.shape[2], None].softmax(1)  # the kernel pads its rows
+    summed: Tensor = (results * weights).sum(1)
+    return summed.reshape(*query.shape[:-1], -1)
