@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -24,7 +25,7 @@ from torch import Tensor
 
 import voxkern
 from voxkern.bench.cases.vaes import VaeCase
-from voxkern.runtime.link import Link, Seat
+from voxkern.runtime.link import Inbox, Link, Seat
 from voxkern.runtime.tensor_meta import TensorMeta
 
 Row = Sequence[object]
@@ -32,6 +33,7 @@ Row = Sequence[object]
 _DEVICE = torch.device("cuda", 0)
 _SIZES = {"480p": (480, 832), "720p": (720, 1280), "1080p": (1080, 1920)}
 _FRAMES, _LONGER = 33, 129
+_TILES, _TILE_OVERLAP = (0, 256, 512), 64  # in pixels. diffusers has tiles of 256 by default.
 
 
 @dataclass(frozen=True)
@@ -69,21 +71,22 @@ def in_turns(decodes: Sequence[Decode], rounds: int) -> list[float]:
 
 
 def sizes() -> Iterator[Row]:
-    yield "Size", "Frames", "Stock", "Stock, tiled", "`accelerate`", "`accelerate`, tiled"
-    for size in _SIZES:
+    yield "Size", "Frames", "Tiles", "Stock", "`accelerate`", "Ratio"
+    for size, tile in product(_SIZES, _TILES):
         stock = Decode.of(size)
-        ways = [stock, stock.changed(lambda model: model.enable_tiling())]
-        ways += [way.changed(voxkern.accelerate) for way in ways]
-        for way in ways[2:]:
-            way()  # while kernels compile, a call holds more
+        if tile:
+            stock.model.enable_tiling(tile, tile, tile - _TILE_OVERLAP, tile - _TILE_OVERLAP)
+        ways = stock, stock.changed(voxkern.accelerate)
+        ways[1]()  # while kernels compile, a call holds more
         results, peaks = zip(*(way.peak_gb() for way in ways), strict=True)
-        if not all(error(results[at + 2], results[at]) < 0.05 for at in range(2)):
+        if not error(*results) < 0.05:
             raise SystemExit("they should differ only by bf16's rounding")
-        cells = (f"{ms:.0f} ({gb:.1f})" for ms, gb in zip(in_turns(ways, 1), peaks, strict=True))
-        yield size, _FRAMES, *cells
+        times = in_turns(ways, 1)
+        cells = (f"{ms:.0f} ({gb:.1f})" for ms, gb in zip(times, peaks, strict=True))
+        yield size, _FRAMES, tile or "None", *cells, f"{times[0] / times[1]:.2f}"
     longer = Decode.of("720p", _LONGER).changed(voxkern.accelerate)
     longer()
-    yield "720p", _LONGER, "", "", f"{wall_ms(longer):.0f} ({longer.peak_gb()[1]:.1f})", ""
+    yield "720p", _LONGER, "None", "", f"{wall_ms(longer):.0f} ({longer.peak_gb()[1]:.1f})", ""
 
 
 def ranks() -> Iterator[Row]:
@@ -110,7 +113,7 @@ def ranks() -> Iterator[Row]:
 
 
 class Unplugged(Link):
-    """It gets its own rows back, or else noise, and counts what it would have sent."""
+    """It receives noise, and counts what it would have sent."""
 
     messages = size = history = 0
 
@@ -123,9 +126,8 @@ class Unplugged(Link):
     def all_have(self, checksum: int, device: torch.device) -> bool:
         return True
 
-    def start(self, device: torch.device, sent: Sequence[Any], expected: Sequence[Any]) -> None:
-        own = {(tensor.shape, tensor.dtype): tensor for _, tensor in sent}
-        self._arrived = [own.get((at.shape, at.dtype), _noise(at)) for _, at in expected]
+    def start(self, device: torch.device, sent: Sequence[Any], inboxes: Sequence[Inbox]) -> None:
+        self._arrived = [_noise(inbox.layout) for inbox in inboxes]
         self.messages += len(sent)
         self.size += sum(tensor.nbytes for _, tensor in sent)
 
@@ -145,9 +147,13 @@ def share() -> Iterator[Row]:
     ways = [stock.changed(partial(voxkern.accelerate, group=each)) for each in (None, group)]
     with mock.patch("voxkern.capture.sharing.Link", return_value=link):
         in_turns(ways, 5)
+        if not ways[1]().isfinite().all():
+            raise SystemExit("the noise has overflowed, so the guards would run layers again")
         walls = in_turns(ways, 5)
+        traces = [list(map(kernels_ms, ways)) for _ in range(3)]
+        kernels = list(map(median, zip(*traces, strict=True)))
         link.messages = link.size = 0
-        kernels = list(map(kernels_ms, ways))
+        ways[1]()
     yield "Work", "Kernels, ms", "Share", "Wall, ms", "Messages sent", "MB sent"
     sent = ("", ""), (link.messages, f"{link.size / 1e6:.0f}")
     for name, ms, wall, more in zip(("Whole", "One of 8"), kernels, walls, sent, strict=True):

@@ -1,5 +1,6 @@
 """What every kernel owes its caller, in both passes. Only a GPU can show these."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -138,6 +139,7 @@ def test_a_batch_past_65535_images_and_two_to_the_31_elements(sample, plans):
 def peak_bytes(sample, images):
     """With the operands."""
     operands = sample.operands(images=images, size=(8, 32, 32))
+    gc.collect()  # or an earlier test's garbage could count in the peak, and not in `before`
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"] - operands[0].nbytes
     sample.run(operands)

@@ -28,6 +28,7 @@ from voxkern.bench import accuracy
 from voxkern.capture import stretch
 from voxkern.fusion import attention
 from voxkern.fusion.graph import Attention, Node
+from voxkern.fusion.placement import Placement
 from voxkern.fusion.split.convolutions import _BandConvolution
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
@@ -258,6 +259,27 @@ def test_only_halo_rows_travel_and_caches_stay_split(ranks, kernel, overlaps):
     assert {size // 16 for size in sizes[:-1]} <= {32, 36}
 
 
+def run_one_exchange(group):
+    weight = integers(2, 2, 1, 3, 3).clamp(-1, 1)
+
+    def layers(x):
+        """The first reads the whole input, so only the second needs its neighbours."""
+        return F.conv3d(F.conv3d(x, weight, padding=(0, 1, 1)), weight, padding=(0, 1, 1))
+
+    counted = mock.patch.object(
+        Placement, "overwrite", autospec=True, side_effect=Placement.overwrite
+    )
+    with overlapping(False), counted as overwrite:
+        found, calls = shared(group, layers, input := integers(1, 2, 3, 12, 5))
+    assert torch.equal(found, layers(input).round())
+    before_the_send = calls[: [call.op for call in calls].index("send")]
+    return [call.operands for call in before_the_send if call.op == "copy"], overwrite.call_count
+
+
+def test_one_launch_packs_both_edges_and_one_puts_both_in_place(ranks):
+    assert ranks.run(3, run_one_exchange)[1] == (["2x1x2x3x1x5 float32"], 1)
+
+
 def run_norm(group, offset):
     weight = torch.eye(4, device=DEVICE)[..., None, None]
 
@@ -342,9 +364,9 @@ def attention_node(queries, keys, features=384, kernels=(SDPBackend.EFFICIENT_AT
 @pytest.mark.parametrize(
     ("node", "gpu", "parts"),
     [
-        (attention_node(2240, 14400), H100, 6),
+        (attention_node(2240, 14400), H100, 5),
         (attention_node(14400, 14400), H100, 1),
-        (attention_node(40, 2048), H100, 4),
+        (attention_node(40, 2048), H100, 8),
         (attention_node(40, 2053), H100, 1),
         (attention_node(40, 2048, features=256), H100, 1),
         (attention_node(40, 2048, features=260), H100, 1),
@@ -394,7 +416,7 @@ def run_wide_attention(group):
 @pytest.mark.cuda
 def test_a_wide_head_attends_in_parts(ranks):
     ((reason, _),) = set(ranks.run(3, run_wide_attention))
-    assert "keys are in 3 parts" in reason
+    assert "keys are in 6 parts" in reason
 
 
 def run_attention_by_math(group):

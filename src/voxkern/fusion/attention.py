@@ -20,8 +20,8 @@ from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
 _WIDEST_FLASH_HEAD = 256
 _FEATURE_STEP = 8  # the kernel reads whole vectors
-_BLOCK_QUERIES, _RESIDENT_BLOCKS = 32, 4  # the latter on one SM
-_MIN_KEYS = 512  # in a part. With fewer, weighting its result takes longer than the part saves.
+_BLOCK_QUERIES, _RESIDENT_BLOCKS = 32, 3  # the latter on one SM
+_MIN_KEYS = 256  # in a part. Fewer gain little, as each part's result must be weighted.
 
 
 def key_parts(node: Node, gpu: GpuSpec) -> int:
@@ -47,7 +47,9 @@ def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tenso
 
 
 def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Keys are dealt in turn. A part whose scores were all -inf would report a sum of one."""
+    """In fp32. Keys are dealt in turn, so that no region of infinite ones fills a part: the kernel
+    reports a sum of one where all scores are -inf.
+    """
     queries = query.flatten(0, 1)[:, None].expand(-1, parts, -1, -1)
     dealt = (each.flatten(0, 1).unflatten(1, (-1, parts)).transpose(1, 2) for each in (key, value))
     results, log_sums, *_ = internals.efficient_attention(

@@ -98,10 +98,11 @@ class Placement:
             self.places[node] = self.copy(node, channels_last(node))
         return self.places[node]
 
+    def lies_as(self, node: Node, layout: TensorMeta) -> bool:
+        return self.find(node).strided.axes == Strided.of(*layout[:2]).axes
+
     def dense(self, node: Node, layout: TensorMeta) -> Placed:
-        placed = self.find(node)
-        fits = placed.strided.axes == Strided.of(*layout[:2]).axes
-        return placed if fits else self.copy(node, layout)
+        return self.find(node) if self.lies_as(node, layout) else self.copy(node, layout)
 
     def copy(self, node: Node, layout: TensorMeta) -> Placed:
         writer, described = self.copier(node, layout, 0), trace.described(node.dtype, node.shape)
@@ -126,18 +127,12 @@ class Placement:
             plan.add(launch, box, *itertools.islice(inputs, len(own)))
         return self.add(node, plan, list(map(self.address, sources)), layout, report)
 
-    def overwrite(
-        self, base: Node, pieces: Sequence[Node], axis: int, firsts: Sequence[int]
-    ) -> Placed:
-        """Copy pieces over a kernel's result, at these positions along an axis."""
-        placed, sources = self.find(base), list(map(self.find, pieces))
-        layout = self.layout(placed)
-        plan = LaunchPlan("triton", layout, *map(self.layout_of_runs, sources))
-        for source, buffer, first in zip(sources, plan.inputs[1:], firsts, strict=True):
-            box = _box(plan.inputs[0], source.strided, first * layout.strides[axis])
-            plan.add(copy_launch(box.layout, buffer.layout), box, buffer)
-        self.add_step(base, plan, list(map(self.address, (placed, *sources))), None)
-        return placed
+    def overwrite(self, node: Node, target: Placed, source: Placed) -> None:
+        """Copy over a part of a kernel's result. Both places are plain."""
+        layouts = self.layout_of_runs(target), self.layout_of_runs(source)
+        plan = LaunchPlan("triton", *layouts)
+        plan.add(copy_launch(*layouts), *plan.inputs)
+        self.add_step(node, plan, [self.address(target), self.address(source)], None)
 
     def layout(self, placed: Placed) -> TensorMeta:
         """The metadata of a plain place. Unit axes get the strides that PyTorch would expect."""

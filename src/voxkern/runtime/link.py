@@ -29,6 +29,14 @@ class Seat(NamedTuple):
         return latency + size / rate
 
 
+class Inbox(NamedTuple):
+    """A flat buffer, into which messages of one type arrive end to end."""
+
+    layout: TensorMeta
+    peers: tuple[int, ...]
+    sizes: tuple[int, ...]  # in elements
+
+
 class Link:
     """For one call of a model. Cached plans hold no group, and find the link that runs them."""
 
@@ -49,36 +57,33 @@ class Link:
             _in_use.link = None
 
     def start(
-        self,
-        device: torch.device,
-        sent: Sequence[tuple[int, Tensor]],
-        expected: Sequence[tuple[int, TensorMeta]],
+        self, device: torch.device, sent: Sequence[tuple[int, Tensor]], inboxes: Sequence[Inbox]
     ) -> None:
-        """Each message is a peer and a dense tensor. Those of one pair arrive in their order."""
-        received = [(peer, allocate(layout, device)) for peer, layout in expected]
+        """It sends dense tensors to peers. The messages of one pair arrive in their order."""
+        buffers = [allocate(inbox.layout, device) for inbox in inboxes]
         if device.type == "cpu" or not self.seat(device).through_the_host:
-            works = self._posted(sent, received)
-            self._under_way = received, lambda: [work.wait() for work in works], sent
+            works = self._posted(sent, inboxes, buffers)
+            self._under_way = buffers, lambda: [work.wait() for work in works], sent
             return
         # gloo sends only the host's memory. Its wait comes later, so that kernels are queued first.
         staged = [(peer, _flat(tensor).to("cpu", non_blocking=True)) for peer, tensor in sent]
         (copied := torch.Event(device)).record()
 
         def through_the_host() -> None:
-            arriving = [(peer, _pinned_like(tensor)) for peer, tensor in received]
+            arriving = [torch.empty_like(each, device="cpu", pin_memory=True) for each in buffers]
             copied.synchronize()
-            for work in self._posted(staged, arriving):
+            for work in self._posted(staged, inboxes, arriving):
                 work.wait()
-            for (_, tensor), (_, arrived) in zip(received, arriving, strict=True):
-                _flat(tensor).copy_(arrived, non_blocking=True)
+            for buffer, arrived in zip(buffers, arriving, strict=True):
+                buffer.copy_(arrived, non_blocking=True)
 
-        self._under_way = received, through_the_host, sent
+        self._under_way = buffers, through_the_host, sent
 
     def finish(self) -> list[Tensor]:
-        """What has arrived. With NCCL it is the stream that waits, and not the host."""
-        (received, wait, _), self._under_way = self._under_way, None
+        """Each inbox's buffer. With NCCL it is the stream that waits, and not the host."""
+        (buffers, wait, _), self._under_way = self._under_way, None
         wait()
-        return [tensor for _, tensor in received]
+        return list(buffers)
 
     def all_have(self, checksum: int, device: torch.device) -> bool:
         """It runs where the messages will: all ranks must take part in NCCL's first operation."""
@@ -90,7 +95,14 @@ class Link:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         return bool(extremes.sum() == 0)
 
-    def _posted(self, sent: Sequence[Any], received: Sequence[Any]) -> list[Any]:
+    def _posted(
+        self, sent: Sequence[Any], inboxes: Sequence[Inbox], buffers: Sequence[Tensor]
+    ) -> list[Any]:
+        received = [
+            message
+            for inbox, buffer in zip(inboxes, buffers, strict=True)
+            for message in zip(inbox.peers, buffer.split_with_sizes(inbox.sizes), strict=True)
+        ]
         messages = [
             dist.P2POp(op, _flat(tensor), group=self.group, group_peer=peer)
             for op, tensors in ((dist.irecv, received), (dist.isend, sent))
@@ -109,10 +121,10 @@ _in_use = _InUse()
 def start_exchange(
     device: torch.device,
     peers: Sequence[int],
-    expected: Sequence[tuple[int, TensorMeta]],
+    inboxes: Sequence[Inbox],
     *tensors: Tensor,
 ) -> list[Tensor]:
-    _in_use.link.start(device, list(zip(peers, tensors, strict=True)), expected)
+    _in_use.link.start(device, list(zip(peers, tensors, strict=True)), inboxes)
     return []
 
 
@@ -122,7 +134,3 @@ def finish_exchange() -> list[Tensor]:
 
 def _flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
-
-
-def _pinned_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -71,35 +71,36 @@ class Rank:
         if not (outgoing or incoming):
             return None
         pieces = {rows: source(rows) for rows in dict.fromkeys(each.rows for each in outgoing)}
-        sent = [(each.target, piece) for each in outgoing for piece in pieces[each.rows]]
+        sent = [
+            (each.target, pieces[each.rows][at]) for at in range(len(like)) for each in outgoing
+        ]
         expected = tuple(
             (each.source, resized(value.shape, axis, len(each.rows)), value.dtype)
-            for each in incoming
             for value in like
+            for each in incoming
         )
         messages = Messages(tuple(peer for peer, _ in sent), expected)
         self.sequence.append(
             Node("send", [piece for _, piece in sent], (), like[0].dtype, messages)
         )
-        return _Sending(self.sequence[-1], [each.rows.start for each in incoming], len(like))
+        return _Sending(self.sequence[-1], [each.rows.start for each in incoming])
 
     def receive(self, sending: "_Sending | None") -> dict[int, list[Node]]:
         """Finish the exchange. Returns each value's piece, by the first row of those pieces."""
         if sending is None:
             return {}
-        send, firsts, count = sending
+        send, firsts = sending
         self.sequence.append(wait := Node("wait", (send,), (), send.dtype))
         pieces = [
             Node("received", (wait,), shape, dtype, index)
             for index, (_, shape, dtype) in enumerate(send.settings.expected)
         ]
-        return {first: pieces[at * count : (at + 1) * count] for at, first in enumerate(firsts)}
+        return {first: pieces[at :: len(firsts)] for at, first in enumerate(firsts)}
 
 
 class _Sending(NamedTuple):
     send: Node
     firsts: list[int]  # of each transfer to this rank
-    values: int  # in each transfer
 
 
 def sliced(node: Node, axis: int, first: int, rows: range) -> Node:
