@@ -356,9 +356,9 @@ def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
     assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
 
 
-def attention_node(queries, keys, features=384, kernels=(SDPBackend.EFFICIENT_ATTENTION,)):
+def attention_node(queries, keys, features=384, has_kernel=True):
     inputs = [Node("input", (), (1, 1, rows, features), BF16) for rows in (queries, keys, keys)]
-    return Node("attention", inputs, inputs[0].shape, BF16, Attention(None, kernels))
+    return Node("attention", inputs, inputs[0].shape, BF16, Attention(None, (), has_kernel))
 
 
 @pytest.mark.parametrize(
@@ -369,10 +369,8 @@ def attention_node(queries, keys, features=384, kernels=(SDPBackend.EFFICIENT_AT
         (attention_node(40, 2048), H100, 8),
         (attention_node(40, 2053), H100, 1),
         (attention_node(40, 2048, features=256), H100, 1),
-        (attention_node(40, 2048, features=260), H100, 1),
-        (attention_node(40, 2048, kernels=(SDPBackend.MATH,)), H100, 1),
+        (attention_node(40, 2048, has_kernel=False), H100, 1),
         (attention_node(40, 2048), spec_for("hip", "gfx942", 304), 1),
-        (attention_node(40, 2048), spec_for("cuda", "sm_75", 40), 1),
     ],
 )
 def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idle(node, gpu, parts):
@@ -381,6 +379,7 @@ def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idl
 
 def efficient_attention_on_a_cpu(*operands, attn_bias, compute_log_sumexp, scale):
     results, log_sums = torch._scaled_dot_product_flash_attention_for_cpu(*operands, scale=scale)
+    log_sums = log_sums.nan_to_num(neginf=0)  # as the GPU's kernel has it, with padding too
     return results, F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf)
 
 
@@ -390,33 +389,35 @@ def test_attention_in_parts_is_as_accurate_as_in_one(dtype, scale, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
     query, key, value = (randn(2, 3, rows, 264).to(dtype) for rows in (37, 600, 600))
-    query[..., 0], key[:, :, :200, 0] = 1, -math.inf  # no query attends to the first third
+    query[..., 0] = 1
+    key[0, 0, :200, 0] = key[0, 1, 1::3, 0] = -math.inf  # a region, and a whole part, are unseen
     truth = F.scaled_dot_product_attention(
         query.double(), key.double(), value.double(), scale=scale
     )
-    settings = Attention(scale, (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION))
+    settings = Attention(scale, (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION), True)
     layout = TensorMeta.dense(query.shape, dtype, channels_last=False)
     one, three = (attention.attend(settings, n, layout, query, key, value)[0] for n in (1, 3))
     assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 1e-6
 
 
-def run_wide_attention(group):
-    weight = randn(3 * 384, 8, 1, 1) / 3
+def run_wide_attention(group, features):
+    weight = randn(3 * features, 8, 1, 1) / 3
 
     def attend(x):
         tokens = F.conv2d(x, weight.to(x)).flatten(2).transpose(1, 2)[:, None].contiguous()
         return F.scaled_dot_product_attention(*tokens.chunk(3, -1))
 
-    found, calls = shared(group, attend, (input := randn(2, 8, 48, 33)).to(BF16))
+    found, calls = shared(group, attend, (input := randn(2, 8, 48, 30)).to(BF16))
     assert accuracy.measure(found, attend(input)).rms < 0.01
     (reason,) = (call.reason for call in calls if call.op == "attention")
     return reason, checksum(found)
 
 
 @pytest.mark.cuda
-def test_a_wide_head_attends_in_parts(ranks):
-    ((reason, _),) = set(ranks.run(3, run_wide_attention))
-    assert "keys are in 6 parts" in reason
+@pytest.mark.parametrize("features", [384, 260])
+def test_a_wide_head_attends_in_parts_if_pytorchs_kernel_takes_it(ranks, features):
+    ((reason, _),) = set(ranks.run(3, run_wide_attention, features))
+    assert ("keys are in 5 parts" in reason) == (features % 8 == 0)
 
 
 def run_attention_by_math(group):

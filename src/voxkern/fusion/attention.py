@@ -9,7 +9,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from voxkern.fusion.fallback import in_layout
 from voxkern.fusion.graph import Attention, Node
@@ -19,7 +19,6 @@ from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
 _WIDEST_FLASH_HEAD = 256
-_FEATURE_STEP = 8  # the kernel reads whole vectors
 _BLOCK_QUERIES, _RESIDENT_BLOCKS = 32, 3  # the latter on one SM
 _MIN_KEYS = 256  # in a part. Fewer gain little, as each part's result must be weighted.
 
@@ -27,10 +26,8 @@ _MIN_KEYS = 256  # in a part. Fewer gain little, as each part's result must be w
 def key_parts(node: Node, gpu: GpuSpec) -> int:
     """The most equal parts whose blocks all run at once."""
     (*heads, queries, features), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
-    # Before Ampere the kernel takes no bf16, and AMD's is another.
-    has_kernel = gpu.cuda_target and SDPBackend.EFFICIENT_ATTENTION in node.settings.kernels
-    is_ragged = features % _FEATURE_STEP or node.shape[-1] % _FEATURE_STEP
-    if not has_kernel or is_ragged or features <= _WIDEST_FLASH_HEAD:
+    has_kernel = node.settings.has_efficient_kernel and gpu.kind == "cuda"  # AMD's is another
+    if not has_kernel or features <= _WIDEST_FLASH_HEAD:
         return 1
     blocks = math.prod(heads) * ceil_div(queries, _BLOCK_QUERIES)
     most = min(gpu.sms * _RESIDENT_BLOCKS // blocks, keys // _MIN_KEYS)
@@ -39,7 +36,7 @@ def key_parts(node: Node, gpu: GpuSpec) -> int:
 
 def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
     """The operands are contiguous."""
-    scale, kernels = settings
+    scale, kernels, _ = settings
     with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
         if parts > 1:
             return [in_layout(result, _in_parts(parts, scale, *operands))]
@@ -47,14 +44,16 @@ def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tenso
 
 
 def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """In fp32. Keys are dealt in turn, so that no region of infinite ones fills a part: the kernel
-    reports a sum of one where all scores are -inf.
-    """
-    queries = query.flatten(0, 1)[:, None].expand(-1, parts, -1, -1)
-    dealt = (each.flatten(0, 1).unflatten(1, (-1, parts)).transpose(1, 2) for each in (key, value))
-    results, log_sums, *_ = internals.efficient_attention(
-        queries, *dealt, attn_bias=None, compute_log_sumexp=True, scale=scale
+    """The result in fp32. Keys are dealt in turn, as the kernel has heads within tokens."""
+    queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
+    repeated = queries[:, None].expand(-1, parts, -1, -1)
+    dealt = (each.unflatten(1, (-1, parts)).transpose(1, 2) for each in (keys, values))
+    results, padded, *_ = internals.efficient_attention(
+        repeated, *dealt, attn_bias=None, compute_log_sumexp=True, scale=scale
     )
-    weights = log_sums[..., : query.shape[2], None].softmax(1)  # the kernel pads its rows
-    summed: Tensor = (results * weights).sum(1)
+    log_sums = padded[..., : query.shape[2]]
+    # Where all of a part's scores are -inf, the kernel reports a sum of one, and not of zero.
+    first_scores = keys[:, :parts] @ queries.mT
+    log_sums.masked_fill_(first_scores.isinf() & (log_sums == 0), torch.finfo(torch.float32).min)
+    summed: Tensor = (results * log_sums.softmax(1)[..., None]).sum(1)
     return summed.reshape(*query.shape[:-1], -1)

@@ -67,6 +67,7 @@ class NormSettings(NamedTuple):
 class Attention(NamedTuple):
     scale: float | None
     kernels: tuple[Any, ...]  # those of PyTorch's that were allowed at the model's line
+    has_efficient_kernel: bool  # whether its memory-efficient one is among them, and takes the call
 
 
 class Messages(NamedTuple):

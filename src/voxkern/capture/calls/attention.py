@@ -1,6 +1,7 @@
 """Attention, which is recorded only where ranks share a call: each then takes its own queries."""
 
 import torch.nn.functional as F
+from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
@@ -45,15 +46,18 @@ def _attention(
     require(alike and len(query.shape) == 4, "its shapes differ")
     require(all(each.meta.strides[-1] == 1 for each in operands), "its features are strided")
 
-    def small(operand: TensorArg) -> object:
+    def small(operand: TensorArg) -> Tensor:
         shape = (*operand.shape[:2], min(operand.shape[2], 8), operand.shape[3])
         layout = TensorMeta.ordered(shape, operand.meta.dtype, operand.meta.layout.inner_first())
         return layout.empty(call.device)
 
-    sample = call.run(small)  # type: ignore[arg-type]
+    sample = call.run(small)
     inputs = [cast(each.node, sample.dtype) for each in operands]
     shape = (*query.shape[:-1], value.shape[-1])
-    settings = Attention(scale, allowed_kernels())
+    queries, keys, values = (small(each).to(sample.dtype).contiguous() for each in operands)
+    plain = cuda.SDPAParams(queries, keys, values, None, 0.0, False, False)
+    is_efficient = sample.is_cuda and cuda.can_use_efficient_attention(plain)
+    settings = Attention(scale, allowed_kernels(), is_efficient)
     return like_sample(Node("attention", inputs, shape, sample.dtype, settings), sample)
 
 
