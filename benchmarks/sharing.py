@@ -8,6 +8,7 @@ share   one rank of eight, alone, with its exchanges left out
 import argparse
 import copy
 import csv
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -56,6 +57,7 @@ class Decode:
 
     def peak_gb(self) -> tuple[Tensor, float]:
         """The result, and the most that the call allocates: the weights are not counted."""
+        gc.collect()  # an earlier model that is freed during the call would lower its peak
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return self(), (torch.cuda.max_memory_allocated() - before) / 1e9
