@@ -22,6 +22,7 @@ import torch
 from tables import MODELS
 
 import voxkern
+from voxkern.bench import accuracy
 from voxkern.bench.cases.training import TRAINING_SUITES
 from voxkern.bench.cases.vaes import VAE_SUITES
 from voxkern.bench.measure.turns import Turns
@@ -112,8 +113,7 @@ class Contender:
                 self.wall_ms()
 
     def error(self, path: Path) -> float:
-        truth = torch.load(path)
-        return float((flat(self._call()) - truth).norm() / truth.norm())
+        return accuracy.measure(flat(self._call()), torch.load(path)).rms
 
     def wall_ms(self) -> float:
         return wall_ms(self._call)

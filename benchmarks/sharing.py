@@ -25,6 +25,7 @@ from posing import wall_ms
 from torch import Tensor
 
 import voxkern
+from voxkern.bench import accuracy
 from voxkern.bench.cases.vaes import VaeCase
 from voxkern.runtime.link import Inbox, Link, Seat
 from voxkern.runtime.tensor_meta import TensorMeta
@@ -63,12 +64,10 @@ class Decode:
         return self(), (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
-def error(result: Tensor, truth: Tensor) -> float:
-    return float(torch.dist(result.float(), truth.float()) / truth.float().norm())
-
-
-def in_turns(decodes: Sequence[Decode], rounds: int) -> list[float]:
-    times = [list(map(wall_ms, decodes)) for _ in range(rounds)]
+def in_turns(
+    decodes: Sequence[Decode], rounds: int, timer: Callable[[Decode], float] = wall_ms
+) -> list[float]:
+    times = [list(map(timer, decodes)) for _ in range(rounds)]
     return list(map(median, zip(*times, strict=True)))
 
 
@@ -81,7 +80,7 @@ def sizes() -> Iterator[Row]:
         ways = stock, stock.changed(voxkern.accelerate)
         ways[1]()  # while kernels compile, a call holds more
         results, peaks = zip(*(way.peak_gb() for way in ways), strict=True)
-        if not error(*results) < 0.05:
+        if not accuracy.measure(*results).rms < 0.05:
             raise SystemExit("they should differ only by bf16's rounding")
         times = in_turns(ways, 1)
         cells = (f"{ms:.0f} ({gb:.1f})" for ms, gb in zip(times, peaks, strict=True))
@@ -109,8 +108,8 @@ def ranks() -> Iterator[Row]:
         size = result.nbytes / 1e9
         yield "Ranks", "Error against fp32", "Largest peak apart from the result, GB", "Share"
         for count, found, gb in (1, whole, whole_peak), (len(everyones), result, max(everyones)[0]):
-            share = (gb - size) / (whole_peak - size)
-            yield count, f"{error(found, truth):.3%}", f"{gb - size:.2f}", f"{share:.0%}"
+            error, share = accuracy.measure(found, truth).rms, (gb - size) / (whole_peak - size)
+            yield count, f"{error:.3%}", f"{gb - size:.2f}", f"{share:.0%}"
     dist.destroy_process_group()
 
 
@@ -152,8 +151,7 @@ def share() -> Iterator[Row]:
     with mock.patch("voxkern.capture.sharing.Link", return_value=link):
         in_turns(ways, 5)
         walls = in_turns(ways, 5)
-        traces = [list(map(kernels_ms, ways)) for _ in range(3)]
-        kernels = list(map(median, zip(*traces, strict=True)))
+        kernels = in_turns(ways, 3, kernels_ms)
         link.messages = link.size = 0
         ways[1]()
     yield "Work", "Kernels, ms", "Share", "Wall, ms", "Messages sent", "MB sent"

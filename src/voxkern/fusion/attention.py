@@ -44,7 +44,7 @@ def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tenso
 
 
 def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The result in fp32. Keys are dealt in turn, as the kernel has heads within tokens."""
+    """The result in fp32. Key i goes to part i % parts: the kernel's layout is (token, head)."""
     queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
     repeated = queries[:, None].expand(-1, parts, -1, -1)
     dealt = (each.unflatten(1, (-1, parts)).transpose(1, 2) for each in (keys, values))
@@ -53,6 +53,7 @@ def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value
     )
     log_sums = padded[..., : query.shape[2]]
     # Where all of a part's scores are -inf, the kernel reports a sum of one, and not of zero.
+    # A true sum can be one too, so the score of the part's first key tells them apart.
     first_scores = keys[:, :parts] @ queries.mT
     log_sums.masked_fill_(first_scores.isinf() & (log_sums == 0), torch.finfo(torch.float32).min)
     summed: Tensor = (results * log_sums.softmax(1)[..., None]).sum(1)

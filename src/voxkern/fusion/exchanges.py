@@ -41,6 +41,7 @@ class Exchanges:
         self._placement.add_step(node, run, [packed[piece] for piece in node.inputs], report)
 
     def _packed(self, pieces: Sequence[Node]) -> dict[Node, Argument]:
+        """Each piece as a dense tensor. A pair that needs a copy shares one."""
         placement, layout = self._placement, channels_last(pieces[0])
         pair = _paired(list(map(placement.find, pieces)))
         if pair is None or placement.lies_as(pieces[0], layout):
