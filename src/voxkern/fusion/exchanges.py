@@ -25,7 +25,7 @@ OPS = "send", "wait", "received", "patch"
 class Exchanges:
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self._placement, self._device = placement, device
-        self._arrived: dict[Node, list[Placed]] = {}  # where each message of a wait begins
+        self._arrived: dict[Node, list[tuple[int, int]]] = {}  # each message's slot and offset
 
     def lower(self, node: Node) -> None:
         getattr(self, f"_{node.op}")(node)
@@ -58,11 +58,11 @@ class Exchanges:
         for inbox in _inboxes(node.inputs[0]):
             slot = self._placement.add_result(inbox.layout).slot
             firsts = itertools.accumulate(inbox.sizes[:-1], initial=0)
-            self._arrived[node] += (Placed(slot, Strided((), first)) for first in firsts)
+            self._arrived[node] += ((slot, first) for first in firsts)
 
     def _received(self, node: Node) -> None:
-        slot, start = self._arrived[node.inputs[0]][node.settings]
-        strided = Strided.of(node.shape, channels_last(node).strides, start.offset)
+        slot, first = self._arrived[node.inputs[0]][node.settings]
+        strided = Strided.of(node.shape, channels_last(node).strides, first)
         self._placement.places[node] = Placed(slot, strided)
 
     def _patch(self, node: Node) -> None:
