@@ -62,7 +62,8 @@ def test_an_installed_package_is_whole_and_runs(installed, tmp_path):
         assert files_in(site / "voxkern") == files_in(ROOT / "src/voxkern")
 
     def run(*command):
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        paths = filter(None, (str(site), os.environ.get("PYTHONPATH")))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         environment.pop("TRITON_INTERPRET", None)
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
