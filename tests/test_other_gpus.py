@@ -33,6 +33,7 @@ from voxkern.fusion import fuse
 from voxkern.runtime.backend import Refusal
 from voxkern.runtime.cuda import nvrtc
 from voxkern.runtime.cuda.launch import CudaLaunch
+from voxkern.runtime.device import describe
 from voxkern.runtime.launch import MAX_COUNT
 from voxkern.runtime.specs import SPECS, posing_as, spec_for
 
@@ -70,6 +71,12 @@ def test_a_posing_gpu_keeps_only_its_own_sms():
 def test_a_pose_that_cannot_work_is_refused(architecture, real, message):
     with pytest.raises(ValueError, match=message):
         posing_as(architecture, real)
+
+
+@pytest.mark.parametrize("name", ["cpu", "meta"])
+def test_a_device_that_is_no_gpu_does_not_pose(name, monkeypatch):
+    monkeypatch.setenv("VOXKERN_ARCH", "sm_89")
+    assert describe.__wrapped__(torch.device(name)).architecture == name
 
 
 def test_a_posing_gpu_runs_the_older_ones_cuda_code(tmp_path, monkeypatch):

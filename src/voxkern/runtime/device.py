@@ -20,7 +20,7 @@ _NOTHING_TO_DO = nullcontext()
 @functools.cache
 def describe(device: torch.device) -> GpuSpec:
     spec = _hardware(device)
-    if device.type != "cpu" and (architecture := os.environ.get("VOXKERN_ARCH")):
+    if device.type not in ("cpu", "meta") and (architecture := os.environ.get("VOXKERN_ARCH")):
         spec = posing_as(architecture, spec)
     spec = replace(spec, no_triton=_why_no_triton(device))
     if not (spec.no_auto or spec.no_triton or os.environ.get("VOXKERN_TUNED") == "0"):
