@@ -131,6 +131,12 @@ def test_the_registered_op(arrange, backend):
     assert set(report.values()) == {"SUCCESS"}
 
 
+def test_upsampling_takes_meta_tensors():
+    input, weight = torch.empty(2, 8, 4, 5, device="meta"), torch.empty(6, 8, 3, 3, device="meta")
+    with voxkern.backend("auto"):
+        assert voxkern.conv2d(input, weight, padding=1, upsample=2).shape == (2, 6, 8, 10)
+
+
 def test_a_trace_of_upsampling_takes_another_size():
     weight, small, large = randn(4, 4, 3, 3), randn(1, 4, 4, 4), randn(1, 4, 6, 5)
     traced = torch.jit.trace(lambda x: voxkern.conv2d(x, weight, padding=1, upsample=2), small)

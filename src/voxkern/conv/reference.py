@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -82,7 +83,8 @@ def upsampled(input: Tensor, params: ConvParams) -> Tensor:
     if max(params.upsample) == 1:
         return input
     factors = [float(factor) for factor in params.upsample]  # a trace would fix sizes
-    with torch.autocast(input.device.type, enabled=False):  # which would widen it
+    kind = input.device.type  # autocast would widen the result, and refuses "meta"
+    with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
         nearest = aten.upsample_nearest2d if len(factors) == 2 else aten.upsample_nearest3d
         result: Tensor = nearest(input, None, factors)
     return result
