@@ -23,6 +23,8 @@ import voxkern
 from voxkern.bench import accuracy
 from voxkern.conv.winograd import plan as winograd
 from voxkern.conv.winograd.slabs import Products
+from voxkern.fusion import attention_sum
+from voxkern.runtime.tensor_meta import TensorMeta
 
 THREADS = 8
 # Without Hopper, `auto` leaves layers to cuBLAS and cuDNN, in whose kernels racecheck crashes.
@@ -202,6 +204,16 @@ def guarded_prediction():
     return results
 
 
+def sum_of_key_parts():
+    """Only ranks that share a call launch this kernel. One part has no score above -inf."""
+    shapes = (2, 5, 3, 520), (2, 5, 264), (2, 12, 264)
+    results, query, key = (randn(*shape, dtype=BF16) for shape in shapes)
+    query[..., 0], key[:, 2::3, 0] = 1, -torch.inf
+    operands = results, torch.zeros(2, 3, 5, device=DEVICE), query, key
+    output = TensorMeta.dense((2, 5, 520), BF16, channels_last=False)
+    return attention_sum.plan(output, None, *map(TensorMeta.of, operands))(*operands)
+
+
 def digest(results):
     values = torch.cat([result.flatten().float() for result in results])
     return hashlib.sha256(values.cpu().numpy().tobytes()).hexdigest()
@@ -216,7 +228,7 @@ def main(names):
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
         others = unet_step, pooling_step, kernels_of_large_layers, prediction, guarded_prediction
-        print(*map(run, SAMPLES), *(digest(more()) for more in others))
+        print(*map(run, SAMPLES), *(digest(more()) for more in (*others, sum_of_key_parts)))
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.
     torch.ones((), device=DEVICE, requires_grad=True).neg().backward()

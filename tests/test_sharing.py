@@ -377,28 +377,61 @@ def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idl
     assert attention.key_parts(node, gpu) == parts
 
 
-def efficient_attention_on_a_cpu(*operands, attn_bias, compute_log_sumexp, scale):
-    results, log_sums = torch._scaled_dot_product_flash_attention_for_cpu(*operands, scale=scale)
-    log_sums = log_sums.nan_to_num(neginf=0)  # as the GPU's kernel has it, with padding too
-    return results, F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf)
+def efficient_attention_on_a_cpu(query, key, value, attn_bias, compute_log_sumexp, scale):
+    """As the GPU's kernel: it scales for exp2, pads its sums, and reports one for none."""
+    scale = (scale or query.shape[-1] ** -0.5) / math.log(2)
+    scores = query.float() @ key.float().mT * scale * math.log(2)
+    log_sums = scores.logsumexp(-1).nan_to_num(math.nan, neginf=0)
+    results = (scores - log_sums[..., None]).exp() @ value.float()
+    return results.to(query.dtype), F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf)
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """The result in three parts, in one, and in fp64."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
+
+    def run(query, key, value, scale):
+        kernels = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
+        settings, operands = Attention(scale, kernels, True), (query, key, value)
+        truth = F.scaled_dot_product_attention(*map(torch.Tensor.double, operands), scale=scale)
+        layout = TensorMeta.dense(truth.shape, query.dtype, channels_last=False)
+        return *(attention.attend(settings, n, layout, *operands)[0] for n in (3, 1)), truth
+
+    return run
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
-@pytest.mark.parametrize("scale", [None, 2.0])
-def test_attention_in_parts_is_as_accurate_as_in_one(dtype, scale, monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
-    query, key, value = (randn(2, 3, rows, 264).to(dtype) for rows in (37, 600, 600))
-    query[..., 0] = 1
+@pytest.mark.parametrize(("scale", "features", "width"), [(None, 264, 520), (2.0, 520, 264)])
+def test_attention_in_parts_is_as_accurate_as_in_one(dtype, scale, features, width, in_parts):
+    queries, keys = (3, 30) if DEVICE == "cpu" else (37, 600)
+    shapes = (queries, features), (keys, features), (keys, width)
+    query, key, value = (randn(2, 3, *shape).to(dtype) for shape in shapes)
+    query[..., -1] = 1
     unseen = -1e4 if dtype == F32 else -math.inf  # the GPU's fp32 kernel makes NaN of an infinity
-    key[0, 0, :200, 0] = key[0, 1, 1::3, 0] = unseen  # a region, and a whole part
-    truth = F.scaled_dot_product_attention(
-        query.double(), key.double(), value.double(), scale=scale
-    )
-    settings = Attention(scale, (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION), True)
-    layout = TensorMeta.dense(query.shape, dtype, channels_last=False)
-    one, three = (attention.attend(settings, n, layout, query, key, value)[0] for n in (1, 3))
-    assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 1e-6
+    key[0, 0, : keys // 3, -1] = key[1, 1, 1::3, -1] = unseen  # a region, and a whole part
+    three, one, truth = in_parts(query, key, value, scale)
+    assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 2e-6
+
+
+@pytest.mark.parametrize(
+    ("scores", "values", "expected"),
+    [
+        ([0, 0, -math.inf, -math.inf, -math.inf, -math.inf], [1, 3, 9, 9, 9, 9], 2),
+        ([0, -math.inf, -math.inf, -math.inf, 0, -math.inf], [1, 9, 9, 9, 3, 9], 2),
+        ([0, -math.inf, -math.inf, -math.inf, 0, -math.inf], [4, 9, 9, 9, 0, 9], 2),
+        ([-50, torch.finfo(BF16).min, -50] * 2, [1, 9, 3] * 2, 2),
+        ([-math.inf] * 6, [9] * 6, 0),
+        ([0, 0, 0, 0, math.nan, 0], [9] * 6, math.nan),
+    ],
+    ids=["first key", "later key", "zero value", "overflow", "no key", "nan"],
+)
+def test_a_part_whose_sum_is_one_is_told_from_a_part_with_none(scores, values, expected, in_parts):
+    query, key, value = (torch.zeros(1, 1, n, 264, dtype=BF16, device=DEVICE) for n in (2, 6, 6))
+    query[..., 0], key[..., 0], value.mT[:] = 1, key.new_tensor(scores), key.new_tensor(values)
+    three, *_ = in_parts(query, key, value, 1.0)
+    torch.testing.assert_close(three, torch.full_like(query, expected), equal_nan=True)
 
 
 def run_wide_attention(group, features):

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from voxkern.conv.backward_plan import Backward, plan_backward
 from voxkern.conv.cuda.hopper import halo_fp16
 from voxkern.conv.select import select
+from voxkern.fusion import attention_sum
 from voxkern.norm import backward_plan as norm_backward
 from voxkern.norm import plan as norm
 from voxkern.norm.problem import Backward as NormBackward
@@ -150,6 +151,10 @@ def plans(device):
     yield "linear back", resample.plan_linear_gradient(large, small, linear)
     yield "average", resample.plan(large, small, average)
     yield "average back", resample.plan_average_gradient(small, large, average, adds=True)
+    shapes = (1, 2240, 384), (1, 2240, 5, 384), (1, 14400, 384)
+    query, results, key = (TensorMeta.dense(shape, BF16, channels_last=False) for shape in shapes)
+    log_sums = TensorMeta.dense((1, 5, 2240), F32, channels_last=False)
+    yield "attention", attention_sum.plan(query, None, results, log_sums, query, key)
 
 
 def every_formula(channels_last):

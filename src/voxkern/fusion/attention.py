@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
+from voxkern.fusion import attention_sum
 from voxkern.fusion.fallback import in_layout
 from voxkern.fusion.graph import Attention, Node
 from voxkern.runtime import torch_internals as internals
@@ -35,26 +36,23 @@ def key_parts(node: Node, gpu: GpuSpec) -> int:
 
 
 def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
-    """The operands are contiguous."""
+    """The operands and the result are contiguous."""
     scale, kernels, _ = settings
     with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
         if parts > 1:
-            return [in_layout(result, _in_parts(parts, scale, *operands))]
+            return _in_parts(parts, scale, result, *operands)
         return [in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
 
 
-def _in_parts(parts: int, scale: float | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The result in fp32. Key i goes to part i % parts: the kernel's layout is (token, head)."""
+def _in_parts(
+    parts: int, scale: float | None, result: TensorMeta, query: Tensor, key: Tensor, value: Tensor
+) -> list[Tensor]:
+    """Key i goes to part i % parts: the kernel's layout is (token, head)."""
     queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
     repeated = queries[:, None].expand(-1, parts, -1, -1)
     dealt = (each.unflatten(1, (-1, parts)).transpose(1, 2) for each in (keys, values))
-    results, padded, *_ = internals.efficient_attention(
+    results, log_sums, *_ = internals.efficient_attention(
         repeated, *dealt, attn_bias=None, compute_log_sumexp=True, scale=scale
     )
-    log_sums = padded[..., : query.shape[2]]
-    # Where all of a part's scores are -inf, the kernel reports a sum of one, and not of zero.
-    # A true sum can be one too, so the score of the part's first key tells them apart.
-    first_scores = keys[:, :parts] @ queries.mT
-    log_sums.masked_fill_(first_scores.isinf() & (log_sums == 0), torch.finfo(torch.float32).min)
-    summed: Tensor = (results * log_sums.softmax(1)[..., None]).sum(1)
-    return summed.reshape(*query.shape[:-1], -1)
+    operands = [each.contiguous() for each in (results.transpose(1, 2), log_sums, queries, keys)]
+    return attention_sum.plan(result, scale, *map(TensorMeta.of, operands))(*operands)
