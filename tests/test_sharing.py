@@ -379,7 +379,7 @@ def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idl
 
 def efficient_attention_on_a_cpu(query, key, value, attn_bias, compute_log_sumexp, scale):
     """As the GPU's kernel: it scales for exp2, pads its sums, and reports one for none."""
-    scale = (scale or query.shape[-1] ** -0.5) / math.log(2)
+    scale = (query.shape[-1] ** -0.5 if scale is None else scale) / math.log(2)
     scores = query.float() @ key.float().mT * scale * math.log(2)
     log_sums = scores.logsumexp(-1).nan_to_num(math.nan, neginf=0)
     results = (scores - log_sums[..., None]).exp() @ value.float()
