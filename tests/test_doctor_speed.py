@@ -96,7 +96,7 @@ def test_a_pose_that_the_gpu_cannot_take_is_explained(command, architecture, mon
     monkeypatch.setenv("VOXKERN_ARCH", architecture)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
-    monkeypatch.setattr(doctor, "describe", describe.__wrapped__)
+    monkeypatch.setattr(doctor, "describe", lambda _: describe.__wrapped__(torch.device("mps")))
     result = CliRunner().invoke(app, command, catch_exceptions=False)
     assert (result.exit_code, "Error: VOXKERN_ARCH" in result.output) == (2, True)
 
