@@ -378,23 +378,23 @@ def test_keys_are_dealt_into_parts_only_where_few_wide_queries_leave_the_gpu_idl
 
 
 def efficient_attention_on_a_cpu(query, key, value, attn_bias, compute_log_sumexp, scale):
-    """As the GPU's kernel: it scales for exp2, pads its sums, and reports one for none."""
-    scale = (query.shape[-1] ** -0.5 if scale is None else scale) / math.log(2)
-    scores = query.float() @ key.float().mT * scale * math.log(2)
-    log_sums = scores.logsumexp(-1).nan_to_num(math.nan, neginf=0)
-    results = (scores - log_sums[..., None]).exp() @ value.float()
+    """As the GPU's kernel: it scales for exp2, pads its log sums, and gives 0 for a log of 0."""
+    scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    unseen = (scores * math.log2(math.e)).isneginf().all(-1)
+    log_sums = scores.logsumexp(-1).masked_fill(unseen, 0)
+    results = scores.softmax(-1).masked_fill(unseen[..., None], 0) @ value.float()
     return results.to(query.dtype), F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf)
 
 
 @pytest.fixture
 def in_parts(monkeypatch):
-    """The result in three parts, in one, and in fp64."""
+    """A function that attends with the keys in three parts, in one, and in fp64."""
     if DEVICE == "cpu":
         monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
 
     def run(query, key, value, scale):
-        kernels = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
-        settings, operands = Attention(scale, kernels, True), (query, key, value)
+        kernel = SDPBackend.MATH if DEVICE == "cpu" else SDPBackend.EFFICIENT_ATTENTION
+        settings, operands = Attention(scale, (kernel,), True), (query, key, value)
         truth = F.scaled_dot_product_attention(*map(torch.Tensor.double, operands), scale=scale)
         layout = TensorMeta.dense(truth.shape, query.dtype, channels_last=False)
         return *(attention.attend(settings, n, layout, *operands)[0] for n in (3, 1)), truth
@@ -403,16 +403,18 @@ def in_parts(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
-@pytest.mark.parametrize(("scale", "features", "width"), [(None, 264, 520), (2.0, 520, 264)])
+@pytest.mark.parametrize(
+    ("scale", "features", "width"),
+    [(None, 264, 264), (2.0, 264, 264), (None, 264, 520), (2.0, 520, 264)],
+)
 def test_attention_in_parts_is_as_accurate_as_in_one(dtype, scale, features, width, in_parts):
-    queries, keys = (3, 30) if DEVICE == "cpu" else (37, 600)
-    shapes = (queries, features), (keys, features), (keys, width)
+    shapes = (37, features), (600, features), (600, width)
     query, key, value = (randn(2, 3, *shape).to(dtype) for shape in shapes)
     query[..., -1] = 1
     unseen = -1e4 if dtype == F32 else -math.inf  # the GPU's fp32 kernel makes NaN of an infinity
-    key[0, 0, : keys // 3, -1] = key[1, 1, 1::3, -1] = unseen  # a region, and a whole part
+    key[0, 0, :200, -1] = key[1, 1, 1::3, -1] = unseen  # a region, and a whole part
     three, one, truth = in_parts(query, key, value, scale)
-    assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 2e-6
+    assert accuracy.measure(three, truth).rms < 1.5 * accuracy.measure(one, truth).rms + 1e-6
 
 
 @pytest.mark.parametrize(
