@@ -15,7 +15,7 @@ from voxkern.runtime.launch_plan import LaunchPlan
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 from voxkern.runtime.triton_launch import TritonLaunch, constants
 
-_TILE, _WARPS = 512, 4
+_TILE, _WARPS = 512, 4  # with two warps, some fp32 builds spill
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
@@ -57,9 +57,9 @@ def sum_key_parts(
     padded_queries,
     parts,
     keys,
-    scale,
-    FEATURES: tl.constexpr,
-    WIDTH: tl.constexpr,
+    scale,  # times log2(e)
+    FEATURES: tl.constexpr,  # of a query or a key
+    WIDTH: tl.constexpr,  # of a value
     TILE: tl.constexpr,
 ):
     program, tiles = tl.program_id(0), tl.cdiv(WIDTH, TILE)
@@ -87,6 +87,7 @@ def sum_key_parts(
 
 @triton.jit
 def _sees_a_key(query, key, part, parts, keys, scale, FEATURES: tl.constexpr, TILE: tl.constexpr):
+    """Whether the query has a score above -inf for any key of this part."""
     at, is_seen = tl.cast(part, tl.int64), tl.full((), 0, tl.int1)
     while (at < keys) & ~is_seen:
         products = tl.zeros((TILE,), tl.float32)
