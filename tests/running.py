@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from support import DEVICE
+from support import DEVICE, python_path
 
 BACKEND = "triton"  # the interpreter on the CPU; on a GPU, tiny layers would go to cuDNN
 RUN = [sys.executable, "-m", "voxkern", "run", "--backend", BACKEND]
@@ -21,9 +21,8 @@ device = {DEVICE!r}
 
 
 def environment(**variables):
-    paths = filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parent)))
     programs = os.pathsep.join((sysconfig.get_path("scripts"), os.environ["PATH"]))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PATH": programs} | variables
+    return os.environ | {"PYTHONPATH": python_path(), "PATH": programs} | variables
 
 
 def finished(*command, status=0, **variables):

@@ -227,8 +227,15 @@ def main(names):
         with ThreadPoolExecutor(THREADS) as threads:
             print(*set(threads.map(run, [name for name in names for _ in range(THREADS)])))
     else:
-        others = unet_step, pooling_step, kernels_of_large_layers, prediction, guarded_prediction
-        print(*map(run, SAMPLES), *(digest(more()) for more in (*others, sum_of_key_parts)))
+        others = (
+            unet_step,
+            pooling_step,
+            kernels_of_large_layers,
+            prediction,
+            guarded_prediction,
+            sum_of_key_parts,
+        )
+        print(*map(run, SAMPLES), *(digest(more()) for more in others))
     # PyTorch's autograd thread may still hold the last gradients, and aborts if it drops them
     # while Python shuts down. This pass comes after that, and has none that Python has seen.
     torch.ones((), device=DEVICE, requires_grad=True).neg().backward()

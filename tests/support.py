@@ -84,6 +84,11 @@ def preferring(*kernels):
         forget_plans()
 
 
+def python_path(first=Path(__file__).parent):
+    """A child process's PYTHONPATH: a folder, by default the tests', and then the caller's own."""
+    return os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH"))))
+
+
 def triton_kernels():
     """The names of the package's Triton functions that no other calls, and of the generated one."""
     modules = (ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py"))

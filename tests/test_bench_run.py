@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from runs import layer, saved
-from support import has_hopper
+from support import has_hopper, python_path
 from typer.testing import CliRunner
 
 from voxkern.bench.cases.contenders import PYTORCH, Contender
@@ -158,8 +157,7 @@ def test_an_interrupted_run_keeps_its_cases_and_an_existing_file(
     earlier = saved(file, layer("of an earlier run", 1, 1.0)).read_text() if existing else None
     command = [sys.executable, "-m", "voxkern", "bench", "--cases", cases, "--json", file]
     command += ["--contender", "cheats:signals_and_hangs", "--backend", "torch", "--rounds", "1"]
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | {"PYTHONPATH": python_path()}
     # A background job inherits an ignored SIGINT.
     interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(

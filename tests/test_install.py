@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import has_cuda, has_hopper
+from support import has_cuda, has_hopper, python_path
 from typer.testing import CliRunner
 
 import voxkern
@@ -62,8 +62,7 @@ def test_an_installed_package_is_whole_and_runs(installed, tmp_path):
         assert files_in(site / "voxkern") == files_in(ROOT / "src/voxkern")
 
     def run(*command):
-        paths = filter(None, (str(site), os.environ.get("PYTHONPATH")))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        environment = os.environ | {"PYTHONPATH": python_path(site)}
         environment.pop("TRITON_INTERPRET", None)
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 

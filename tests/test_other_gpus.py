@@ -1,6 +1,5 @@
 """Other GPUs than Hopper: posing as one, the `ampere` backend, and the cautious defaults."""
 
-import os
 import re
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from support import (
     integers,
     preferring,
     problem_of,
+    python_path,
     randn,
     run_on,
 )
@@ -107,7 +107,7 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    path = os.pathsep.join([os.path.dirname(__file__), *filter(None, [os.getenv("PYTHONPATH")])])
+    path = python_path()
     assert re.match(
         "True True False\n.* shared memory",
         python_without_interpreter("-c", code, PYTHONPATH=path, TRITON_CACHE_DIR=str(tmp_path)),
