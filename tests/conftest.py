@@ -1,9 +1,9 @@
 import ctypes
+import fcntl
 import gc
 import math
 import os
 
-import filelock
 import pytest
 import torch
 
@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(items):
         for marker, fixture in (("seeds", "guard_bands"), ("huge", "whole_gpu")):
             if item.get_closest_marker(marker) and fixture not in item.fixturenames:
                 item.fixturenames.append(fixture)
+    # All other workers wait during a huge test, so those come when few others are left.
+    items.sort(key=lambda item: bool(item.get_closest_marker("huge")))
 
 
 def pytest_runtest_setup(item):
@@ -59,7 +61,22 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def strict_numbers(monkeypatch):
+def turn_on_the_gpu(request, tmp_path_factory):
+    """A huge test runs alone among a run's workers. While it waits, no other test begins."""
+    if not (torch.cuda.is_available() and hasattr(request.config, "workerinput")):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp().parent
+    with open(folder / "queue.lock", "w") as queue, open(folder / "gpu.lock", "w") as gpu:
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(gpu, fcntl.LOCK_EX if "whole_gpu" in request.fixturenames else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(gpu, fcntl.LOCK_UN)  # closing is not enough if the test has forked
+
+
+@pytest.fixture(autouse=True)
+def strict_numbers(turn_on_the_gpu, monkeypatch):
     """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
     from voxkern.runtime import launch_plan
 
@@ -122,14 +139,12 @@ def strict_integers(monkeypatch):
 
 
 @pytest.fixture
-def whole_gpu(tmp_path_factory):
-    """One huge test at a time, among all of a run's processes."""
+def whole_gpu():
     if torch.cuda.get_device_properties().total_memory < HUGE_BYTES:
         pytest.skip(f"needs a GPU with {HUGE_BYTES >> 30} GiB")
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "voxkern-huge.lock"):
-        yield
-        gc.collect()
-        torch.cuda.empty_cache()
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def pytest_collection_finish():
