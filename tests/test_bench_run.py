@@ -103,6 +103,26 @@ def test_the_run_goes_on_past_every_kind_of_failure(tmp_path, cases, capfd, monk
     assert "a_missing_library" in after["unimportable:run"].reason
 
 
+class Full(OpWorker):
+    def __init__(self, _):
+        raise torch.AcceleratorError("CUDA error: out of memory")
+
+
+class Driverless(OpWorker):
+    def __init__(self, _):
+        raise RuntimeError("the driver is too old")
+
+
+@pytest.mark.parametrize(
+    ("worker", "message"),
+    [(Full, "too little free memory"), (Driverless, "could not start: RuntimeError: the driver")],
+)
+def test_a_worker_that_cannot_start_is_explained(cases, monkeypatch, worker, message):
+    monkeypatch.setattr("voxkern.bench.measure.runner.OpWorker", worker)
+    outcome = bench("--cases", cases)
+    assert (outcome.exit_code, message in outcome.output) == (2, True)
+
+
 class Dawdler:
     def dawdle(self, seconds):
         with timeout_paused():

@@ -17,7 +17,7 @@ from voxkern.bench.measure.clocks import Clocks
 from voxkern.bench.measure.op_worker import OpWorker
 from voxkern.bench.measure.sampling import LONG_MS, Budget, sample
 from voxkern.bench.measure.whole_models import measure_model
-from voxkern.bench.measure.worker import Failure, WorkerProcess
+from voxkern.bench.measure.worker import Failure, WorkerProcess, explaining_a_full_gpu
 from voxkern.bench.parsing import BadInput
 from voxkern.bench.results import Measurement, Result, Run
 
@@ -67,6 +67,14 @@ class Runner(ExitStack):
         self._unimportable: dict[Contender, Failure] = {}
 
     def begin(self) -> Run:
+        """Raises `BadInput` if a worker cannot start, as then nothing can be measured."""
+        try:
+            with explaining_a_full_gpu():
+                return self._begin()
+        except Failure as failure:
+            raise BadInput(f"a worker process could not start: {failure.reason}") from None
+
+    def _begin(self) -> Run:
         user_kernels = [who for who in self._rules.contenders if who.is_user_kernel]
         started_now = PYTORCH, *user_kernels, *[builtin.PYTORCH_BENCHMARK] * self._timed
         answers = [self._worker(who).ask(OpWorker.gpu) for who in started_now]  # side by side
