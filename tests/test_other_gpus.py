@@ -90,6 +90,7 @@ def test_a_posing_gpu_runs_the_older_ones_cuda_code(tmp_path, monkeypatch):
 
 def test_a_posing_gpu_runs_the_older_ones_triton_code(tmp_path):
     code = """
+import os
 from dataclasses import replace
 from triton.backends.compiler import GPUTarget
 from voxkern.conv.portable import winograd_gemm_plan
@@ -106,11 +107,17 @@ try:
     built_posing(variant.compile, target, replace(gpu, shared_bytes=1024))
 except RuntimeError as error:
     print(error)
+os.environ["TRITON_STORE_BINARY_ONLY"] = "1"
+try:
+    built_posing(replace(variant, stages=1).compile, target, gpu)
+except RuntimeError as error:
+    print(error)
 """
-    path = python_path()
+    folders = {"TRITON_CACHE_DIR": str(tmp_path), "VOXKERN_CACHE_DIR": str(tmp_path)}
     assert re.match(
-        "True True False\n.* shared memory",
-        python_without_interpreter("-c", code, PYTHONPATH=path, TRITON_CACHE_DIR=str(tmp_path)),
+        "True True False\n.* shared memory.*\n"
+        f".* Unset TRITON_STORE_BINARY_ONLY, and delete {re.escape(str(tmp_path))}/\\w+\n",
+        python_without_interpreter("-c", code, PYTHONPATH=python_path(), **folders),
     )
 
 

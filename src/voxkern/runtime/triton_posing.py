@@ -17,8 +17,18 @@ def built_posing(compile: Callable[[Any], Any], target: Any, gpu: GpuSpec) -> An
     compiled = compile(replace(target, arch=capability(gpu.architecture)))
     require(compiled.metadata.shared <= gpu.shared_bytes, "a block's shared memory", compiled.name)
     key = f"{compiled.hash} on {gpu.runs_on}"
-    compiled.kernel = cache.cached(key, lambda: _assemble(compiled.asm["ptx"], gpu.runs_on))
+    compiled.kernel = cache.cached(key, lambda: _assemble(_ptx_of(compiled), gpu.runs_on))
     return compiled
+
+
+def _ptx_of(compiled: Any) -> str:
+    if "ptx" not in compiled.asm:
+        folder = Path(next(iter(compiled.metadata_group.values()))).parent
+        raise RuntimeError(
+            f"VOXKERN_ARCH needs the PTX of {compiled.name}, which Triton has not kept. "
+            f"Unset TRITON_STORE_BINARY_ONLY, and delete {folder}"
+        )
+    return str(compiled.asm["ptx"])
 
 
 def _assemble(ptx: str, architecture: str) -> bytes:
