@@ -16,7 +16,7 @@ import torch
 import triton
 from support import F16, PACKAGE, assert_exact, integers
 from triton import knobs
-from triton.runtime.cache import FileCacheManager, get_cache_manager
+from triton.runtime.cache import FileCacheManager, get_cache_manager, triton_key
 
 import voxkern
 from voxkern.runtime import cache, indexing, triton_launch
@@ -81,6 +81,17 @@ def test_a_damaged_file_of_tritons_is_a_miss(tmp_path, monkeypatch, damaged):
     os.truncate(next(tmp_path.rglob(damaged)), 3)
     assert files.get_group("a.json") is None
     assert type(get_cache_manager("00")) is FileCacheManager
+
+
+def test_threads_that_compile_at_once_hash_tritons_files_once():
+    def compile(_):
+        with checked_cache():
+            return triton_key()
+
+    triton_key.cache_clear()
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(compile, range(4)))) == 1
+    assert triton_key.cache_info().misses == 1
 
 
 def test_triton_builds_elsewhere_if_its_folder_is_unusable(folder, monkeypatch):

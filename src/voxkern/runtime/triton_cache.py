@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from triton import knobs
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, triton_key
 
 from voxkern.runtime.background import shared_by_threads
 
@@ -80,6 +80,9 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def checked_cache() -> Iterator[None]:
     """A user's own manager stays."""
+    # Every cache key includes this hash of Triton's own files, which takes half a second. It is
+    # kept once it is known, but each thread that began to compile sooner would work it out again.
+    triton_key()
     if knobs.cache.manager_class is not None:
         yield
         return
