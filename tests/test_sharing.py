@@ -356,9 +356,10 @@ def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
     assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
 
 
-def attention_node(queries, keys, features=384, has_kernel=True):
+def attention_node(queries, keys, features=384, has_kernel=True, is_a_band=True):
     inputs = [Node("input", (), (1, 1, rows, features), BF16) for rows in (queries, keys, keys)]
-    return Node("attention", inputs, inputs[0].shape, BF16, Attention(None, (), has_kernel))
+    settings = Attention(None, (), has_kernel, is_a_band)
+    return Node("attention", inputs, inputs[0].shape, BF16, settings)
 
 
 @pytest.mark.parametrize(
@@ -370,6 +371,7 @@ def attention_node(queries, keys, features=384, has_kernel=True):
         (attention_node(40, 2053), H100, 1),
         (attention_node(40, 2048, features=256), H100, 1),
         (attention_node(40, 2048, has_kernel=False), H100, 1),
+        (attention_node(40, 2048, is_a_band=False), H100, 1),
         (attention_node(40, 2048), spec_for("hip", "gfx942", 304), 1),
     ],
 )

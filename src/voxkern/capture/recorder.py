@@ -39,8 +39,8 @@ from voxkern.capture.purity import QUESTIONS, is_pure
 from voxkern.capture.record import Record
 from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
+from voxkern.runtime import attention_kernels, trace
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime import trace
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.link import Link
 from voxkern.runtime.routing import is_transformed
@@ -78,8 +78,8 @@ class Recorder(TorchFunctionMode):
                 return function(*args, **kwargs) if kwargs else function(*args)
             if function in _COMPARISONS and (args[1] is None or type(args[1]) is str):
                 return NotImplemented  # as PyTorch does, with no look at the data
-            if self.record.link:
-                known = attention.KNOWN_IN_A_GROUP.get(function)
+            if function is attention.FUNCTION:
+                known = attention.known_for(args, kwargs, self.record.link is not None)
             function = patches.stock_of(function)
         with self.record.lock:
             stream = self._raw_stream
@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
         if function in convolutions.FUNCTIONS:
             key.append(CudnnSettings.now())
         elif function is attention.FUNCTION:
-            key.append(attention.allowed_kernels())
+            key.append(attention_kernels.allowed())
         signature: Any = _signatures.get(frozen := tuple(key))
         if signature is None:
             signature = _translated(frozen, known, args, kwargs or {})

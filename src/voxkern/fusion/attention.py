@@ -1,4 +1,4 @@
-"""Attention for one rank's queries. PyTorch's kernels run it.
+"""Attention as a step of a program, for all the queries or one rank's. PyTorch's kernels run it.
 
 Only its memory-efficient kernel takes a head as wide as an autoencoder's. That gives each block 32
 queries and all the keys, so a band's few queries would leave most of the GPU idle. The keys are
@@ -9,11 +9,11 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from voxkern.fusion import attention_sum
 from voxkern.fusion.fallback import in_layout
 from voxkern.fusion.graph import Attention, Node
+from voxkern.runtime import attention_kernels
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.builtin import aten
 from voxkern.runtime.specs import GpuSpec
@@ -28,7 +28,7 @@ def key_parts(node: Node, gpu: GpuSpec) -> int:
     """The most equal parts whose blocks all run at once."""
     (*heads, queries, features), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
     has_kernel = node.settings.has_efficient_kernel and gpu.kind == "cuda"  # AMD's is another
-    if not has_kernel or features <= _WIDEST_FLASH_HEAD:
+    if not (node.settings.is_a_band and has_kernel) or features <= _WIDEST_FLASH_HEAD:
         return 1
     blocks = math.prod(heads) * ceil_div(queries, _BLOCK_QUERIES)
     most = min(gpu.sms * _RESIDENT_BLOCKS // blocks, keys // _MIN_KEYS)
@@ -37,8 +37,8 @@ def key_parts(node: Node, gpu: GpuSpec) -> int:
 
 def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
     """The operands and the result are contiguous."""
-    scale, kernels, _ = settings
-    with sdpa_kernel(list(kernels)), torch.autocast(operands[0].device.type, enabled=False):
+    scale, device = settings.scale, operands[0].device
+    with attention_kernels.allowing(settings.kernels), torch.autocast(device.type, enabled=False):
         if parts > 1:
             return _in_parts(parts, scale, result, *operands)
         return [in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]

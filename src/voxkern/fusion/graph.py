@@ -68,6 +68,7 @@ class Attention(NamedTuple):
     scale: float | None
     kernels: tuple[Any, ...]  # those of PyTorch's that were allowed at the model's line
     has_efficient_kernel: bool  # whether its memory-efficient one is among them, and takes the call
+    is_a_band: bool = False  # whether the queries are one rank's share
 
 
 class Messages(NamedTuple):

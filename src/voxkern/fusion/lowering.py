@@ -264,7 +264,7 @@ class Lowering:
 
     def _attention(self, node: Node) -> Placed:
         placement, parts = self._placement, attention.key_parts(node, self._target.gpu)
-        operands = [placement.dense_tensor(source, contiguous(source)) for source in node.inputs]
+        operands = [placement.aligned_tensor(source, contiguous(source)) for source in node.inputs]
         described = trace.described(node.dtype, *(source.shape for source in node.inputs[:2]))
         reason = "voxkern has no kernel for it" + f". Its keys are in {parts} parts" * (parts > 1)
         report = trace.Call("attention", described, "torch", reason=reason)

@@ -169,6 +169,11 @@ class Placement:
     def dense_tensor(self, node: Node, layout: TensorMeta) -> Argument:
         return self.tensor(self.dense(node, layout), layout)
 
+    def aligned_tensor(self, node: Node, layout: TensorMeta) -> Argument:
+        """A dense tensor for a kernel of PyTorch's that loads vectors without a check."""
+        placed = self.dense(node, layout)
+        return self.tensor(placed if self.is_aligned(placed) else self.copy(node, layout), layout)
+
     def _constant(self, node: Node) -> Placed:
         one = TensorMeta((1,), (1,), node.dtype)
         fill = functools.partial(_filled, node.settings, node.dtype, self._device)

@@ -36,6 +36,7 @@ PATHS = {
     "functions": "torch._C:_VariableFunctions",
     "nn_functions": "torch._C:_nn",
     # Nothing public reads this state, or suspends other code's modes.
+    "attention_kernels": "torch.nn.attention:_cur_sdpa_kernel_backends",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",

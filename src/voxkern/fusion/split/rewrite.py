@@ -98,4 +98,5 @@ def _by_queries(rank: Rank, node: Node, queries: RankPart, *others: RankPart) ->
         return None
     inputs = [queries.node, *map(rank.whole, others)]
     shape = (*queries.node.shape[:-1], node.shape[-1])
-    return RankPart(replace(node, inputs=inputs, shape=shape), queries.bands)
+    settings = node.settings._replace(is_a_band=True)
+    return RankPart(replace(node, inputs=inputs, shape=shape, settings=settings), queries.bands)

@@ -1,0 +1,131 @@
+"""Attention in a model that runs on one GPU. test_sharing.py has it on several."""
+
+from concurrent.futures import Future
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from recorded import CHANNELS, as_stock, explained, pair
+from support import BF16, DEVICE, F16, F32, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from voxkern.bench import accuracy
+from voxkern.capture import stretch
+from voxkern.fusion import attention
+from voxkern.fusion.program import Program
+from voxkern.runtime import attention_kernels
+
+SHAPE = 2, CHANNELS, 3, 4
+attend = F.scaled_dot_product_attention
+
+
+def tokens_of(x, heads=1):
+    return x.flatten(2).unflatten(1, (heads, -1)).transpose(2, 3).contiguous()
+
+
+def block(model, x, attend=attend, heads=1, features=CHANNELS):
+    """As in an autoencoder: one layer makes the queries, keys and values."""
+    tokens = tokens_of(model.widening(x), heads)[..., : 3 * features // heads]
+    return attend(*tokens.chunk(3, -1))
+
+
+def recorded(calls):
+    (op,) = (call.op for call in calls if "attention" in call.op)
+    return op == "attention"  # a call that runs at its line keeps the function's name
+
+
+def test_recording_goes_past_it_while_kernels_compile(monkeypatch):
+    events, run = [], Program.run
+    monkeypatch.setattr(
+        Program, "begin_compiling", lambda _: events.append("compile") or [Future()]
+    )
+    monkeypatch.setattr(Program, "run", lambda *call: events.append("run") or run(*call))
+    stretch.plan.cache_clear()
+
+    def code(model, x):
+        x = F.avg_pool2d(x, 1)
+        events.clear()
+        for _ in range(6):
+            x = x + model.second(block(model, x).transpose(2, 3).reshape(x.shape))
+        return x
+
+    stock, fast = pair(code, rank=2)
+    expected = stock(input := randn(*SHAPE))
+    torch.testing.assert_close(explained(fast, input)[0], expected, rtol=1e-4, atol=1e-4)
+    assert events == sorted(events)
+    assert events.count("compile") > 1
+
+
+@pytest.mark.parametrize(
+    ("how", "heads", "expected"),
+    [
+        (attend, 1, True),
+        (partial(attend, scale=0.7), 1, True),
+        (lambda q, k, v: attend(value=v, key=k, query=q), 1, True),
+        (lambda q, k, v: attend(q[:, :, :1], k, v[..., :8]), 1, True),
+        (lambda q, k, v: attend(q, k, torch.eye(12, device=DEVICE).expand(2, 1, -1, -1)), 1, True),
+        (attend, 2, False),
+        (partial(attend, is_causal=True), 1, False),
+        (lambda q, k, v: attend(q, k, v, torch.eye(12, device=DEVICE)), 1, False),
+        (lambda q, k, v: attend(q, k[:1], v[:1]), 1, False),
+        (lambda q, k, v: attend(q[:, 0], k[:, 0], v[:, 0]), 1, False),
+        (lambda q, k, v: attend(q, k, v, scale=torch.tensor(0.7)), 1, False),
+    ],
+)
+def test_only_one_plain_head_is_recorded(how, heads, expected):
+    calls = as_stock(partial(block, attend=how, heads=heads), randn(*SHAPE), rank=2)
+    assert recorded(calls) == expected
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+@pytest.mark.parametrize("features", [12, 16])  # the GPU's flash kernel pads the first
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_result_has_stocks_type_and_strides(autocast, features, dtype):
+    stock, fast = pair(partial(block, features=features), 2, F32 if autocast else dtype)
+    input = randn(*SHAPE).to(stock.gain.dtype)
+    with torch.autocast(DEVICE, dtype, enabled=autocast and dtype != F32):
+        expected, (result, calls) = stock(input), explained(fast, input)
+    assert recorded(calls) == expected.is_contiguous()
+    assert (result.dtype, result.stride()) == (expected.dtype, expected.stride())
+    assert accuracy.measure(result, expected).rms < max(4 * torch.finfo(dtype).eps, 1e-5)
+
+
+def test_a_slice_reaches_pytorchs_kernel_aligned(monkeypatch):
+    offsets, run = [], attention.attend
+
+    def watched(*call):
+        offsets.extend(operand.data_ptr() % 16 for operand in call[-3:])
+        return run(*call)
+
+    def code(model, x):
+        token = model.widening(x)[:, 3:19].reshape(1, 1, 1, 16).clone()
+        return attend(token, token, token)
+
+    monkeypatch.setattr(attention, "attend", watched)
+    stretch.plan.cache_clear()
+    as_stock(code, randn(1, CHANNELS, 1, 1), rank=2)
+    stretch.plan.cache_clear()
+    assert offsets == [0] * 3
+
+
+def test_it_runs_on_the_kernel_that_its_line_chose():
+    def by_math(*operands):
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(*operands)
+
+    _, fast = pair(partial(block, attend=by_math), rank=2)
+    before, input = attention_kernels.allowed(), randn(*SHAPE)
+    explained(fast, input)  # its translation runs the op on a sample
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert recorded(explained(fast, input)[1])
+    ran = {each.name for each in profile.events() if "::_scaled_dot" in each.name}
+    assert ran == {"aten::_scaled_dot_product_attention_math"}
+    assert attention_kernels.allowed() == before
+
+
+def test_a_choice_that_another_thread_makes_meanwhile_stays():
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
+        with attention_kernels.allowing(attention_kernels.allowed()):
+            torch.backends.cuda.enable_flash_sdp(False)
+        assert attention_kernels.allowed() == (SDPBackend.MATH,)
