@@ -1,5 +1,4 @@
 import ctypes
-import fcntl
 import gc
 import math
 import os
@@ -61,11 +60,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def turn_on_the_gpu(request, tmp_path_factory):
+def gpu_turn(request, tmp_path_factory):
     """A huge test runs alone among a run's workers. While it waits, no other test begins."""
-    if not (torch.cuda.is_available() and hasattr(request.config, "workerinput")):
+    is_a_worker = hasattr(request.config, "workerinput")
+    if not (is_a_worker and torch.cuda.is_available() and os.name == "posix"):
         yield
         return
+    import fcntl
+
     folder = tmp_path_factory.getbasetemp().parent
     with open(folder / "queue.lock", "w") as queue, open(folder / "gpu.lock", "w") as gpu:
         fcntl.flock(queue, fcntl.LOCK_EX)
@@ -76,7 +78,7 @@ def turn_on_the_gpu(request, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def strict_numbers(turn_on_the_gpu, monkeypatch):
+def strict_numbers(gpu_turn, monkeypatch):
     """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
     from voxkern.runtime import launch_plan
 

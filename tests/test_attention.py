@@ -14,9 +14,10 @@ from voxkern.bench import accuracy
 from voxkern.capture import stretch
 from voxkern.fusion import attention
 from voxkern.fusion.program import Program
-from voxkern.runtime import attention_kernels
 
 SHAPE = 2, CHANNELS, 3, 4
+MATH, FLASH = SDPBackend.MATH, SDPBackend.FLASH_ATTENTION
+EFFICIENT, CUDNN = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
 attend = F.scaled_dot_product_attention
 
 
@@ -63,8 +64,10 @@ def test_recording_goes_past_it_while_kernels_compile(monkeypatch):
         (attend, 1, True),
         (partial(attend, scale=0.7), 1, True),
         (lambda q, k, v: attend(value=v, key=k, query=q), 1, True),
-        (lambda q, k, v: attend(q[:, :, :1], k, v[..., :8]), 1, True),
-        (lambda q, k, v: attend(q, k, torch.eye(12, device=DEVICE).expand(2, 1, -1, -1)), 1, True),
+        (lambda q, k, v: attend(q[:, :, :1], k, v), 1, True),
+        (lambda q, k, v: attend(q, k, torch.arange(384.0, device=DEVICE).view(k.shape)), 1, True),
+        (lambda q, k, v: attend(q, k, v[..., :8]), 1, DEVICE == "cuda"),  # a CPU has only math
+        (lambda q, k, v: attend(q[:1].expand(2, -1, -1, -1), k, v), 1, False),
         (attend, 2, False),
         (partial(attend, is_causal=True), 1, False),
         (lambda q, k, v: attend(q, k, v, torch.eye(12, device=DEVICE)), 1, False),
@@ -86,7 +89,7 @@ def test_the_result_has_stocks_type_and_strides(autocast, features, dtype):
     input = randn(*SHAPE).to(stock.gain.dtype)
     with torch.autocast(DEVICE, dtype, enabled=autocast and dtype != F32):
         expected, (result, calls) = stock(input), explained(fast, input)
-    assert recorded(calls) == expected.is_contiguous()
+    assert recorded(calls) == (features == 16)
     assert (result.dtype, result.stride()) == (expected.dtype, expected.stride())
     assert accuracy.measure(result, expected).rms < max(4 * torch.finfo(dtype).eps, 1e-5)
 
@@ -109,23 +112,60 @@ def test_a_slice_reaches_pytorchs_kernel_aligned(monkeypatch):
     assert offsets == [0] * 3
 
 
-def test_it_runs_on_the_kernel_that_its_line_chose():
-    def by_math(*operands):
-        with sdpa_kernel(SDPBackend.MATH):
+def on(kernels, **how):
+    def attend_on(*operands):
+        with sdpa_kernel(kernels, **how):
             return attend(*operands)
 
-    _, fast = pair(partial(block, attend=by_math), rank=2)
-    before, input = attention_kernels.allowed(), randn(*SHAPE)
-    explained(fast, input)  # its translation runs the op on a sample
+    return partial(block, attend=attend_on)
+
+
+def kernels_of(call):
+    call()  # a translation runs the op on a sample
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        assert recorded(explained(fast, input)[1])
-    ran = {each.name for each in profile.events() if "::_scaled_dot" in each.name}
-    assert ran == {"aten::_scaled_dot_product_attention_math"}
-    assert attention_kernels.allowed() == before
+        result = call()
+    return result, {each.name for each in profile.events() if "::_scaled_dot" in each.name}
 
 
-def test_a_choice_that_another_thread_makes_meanwhile_stays():
-    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
-        with attention_kernels.allowing(attention_kernels.allowed()):
-            torch.backends.cuda.enable_flash_sdp(False)
-        assert attention_kernels.allowed() == (SDPBackend.MATH,)
+@pytest.mark.parametrize("by_priority", [False, True])
+@pytest.mark.parametrize(
+    "kernel",
+    [MATH, FLASH, *(pytest.param(each, marks=pytest.mark.cuda) for each in (EFFICIENT, CUDNN))],
+)
+def test_it_runs_on_the_kernel_that_its_line_chose(kernel, by_priority):
+    others = [each for each in (MATH, FLASH, EFFICIENT, CUDNN) if each != kernel and by_priority]
+    stock, fast = pair(on([kernel, *others], set_priority=by_priority), 2, BF16)
+    input = randn(2, CHANNELS, 9, 11).to(BF16)
+    expected, theirs = kernels_of(lambda: stock(input))
+    (result, calls), ours = kernels_of(lambda: explained(fast, input))
+    assert (ours, len(ours), result.stride()) == (theirs, 1, expected.stride())
+    assert recorded(calls) == (ours != {"aten::_scaled_dot_product_attention_math"})
+    assert accuracy.measure(result, expected).rms < 0.02
+
+
+def test_a_launch_neither_reads_nor_sets_the_choice_of_kernels(monkeypatch):
+    def code(model, x):
+        pending = block(model, x)
+        with sdpa_kernel([]), monkeypatch.context() as patch:
+            patch.setattr(torch._C, "_set_sdp_use_math", None)  # `sdpa_kernel` would call it
+            pending.data_ptr()
+        return pending
+
+    assert recorded(as_stock(code, randn(*SHAPE), rank=2))
+
+
+def test_the_math_kernel_has_the_precision_of_its_line():
+    def overflowing_in_fp16(*operands):
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+        with sdpa_kernel(MATH):
+            result = attend(*(300 * each for each in operands))
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        return result
+
+    _, fast = pair(partial(block, attend=overflowing_in_fp16), 2, F16)
+    try:
+        result, calls = explained(fast, randn(*SHAPE).half())
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+    assert result.isfinite().all()
+    assert not recorded(calls)

@@ -356,9 +356,12 @@ def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
     assert ranks.run(2, run_attention, True)[0] == ["1x1x24x8 * 1x1x24x8 float32"]
 
 
-def attention_node(queries, keys, features=384, has_kernel=True, is_a_band=True):
+EFFICIENT = SDPBackend.EFFICIENT_ATTENTION
+
+
+def attention_node(queries, keys, features=384, kernel=EFFICIENT, is_a_band=True):
     inputs = [Node("input", (), (1, 1, rows, features), BF16) for rows in (queries, keys, keys)]
-    settings = Attention(None, (), has_kernel, is_a_band)
+    settings = Attention(None, kernel, is_a_band)
     return Node("attention", inputs, inputs[0].shape, BF16, settings)
 
 
@@ -370,7 +373,7 @@ def attention_node(queries, keys, features=384, has_kernel=True, is_a_band=True)
         (attention_node(40, 2048), H100, 8),
         (attention_node(40, 2053), H100, 1),
         (attention_node(40, 2048, features=256), H100, 1),
-        (attention_node(40, 2048, has_kernel=False), H100, 1),
+        (attention_node(40, 2048, kernel=SDPBackend.CUDNN_ATTENTION), H100, 1),
         (attention_node(40, 2048, is_a_band=False), H100, 1),
         (attention_node(40, 2048), spec_for("hip", "gfx942", 304), 1),
     ],
@@ -395,11 +398,12 @@ def in_parts(monkeypatch):
         monkeypatch.setattr(internals, "efficient_attention", efficient_attention_on_a_cpu)
 
     def run(query, key, value, scale):
-        kernel = SDPBackend.MATH if DEVICE == "cpu" else SDPBackend.EFFICIENT_ATTENTION
-        settings, operands = Attention(scale, (kernel,), True), (query, key, value)
+        operands = query, key, value
+        with sdpa_kernel(SDPBackend.MATH if DEVICE == "cpu" else EFFICIENT):
+            one = F.scaled_dot_product_attention(*operands, scale=scale)
         truth = F.scaled_dot_product_attention(*map(torch.Tensor.double, operands), scale=scale)
         layout = TensorMeta.dense(truth.shape, query.dtype, channels_last=False)
-        return *(attention.attend(settings, n, layout, *operands)[0] for n in (3, 1)), truth
+        return attention.attend(Attention(scale, EFFICIENT), 3, layout, *operands)[0], one, truth
 
     return run
 
@@ -447,7 +451,7 @@ def run_wide_attention(group, features):
 
     found, calls = shared(group, attend, (input := randn(2, 8, 48, 30)).to(BF16))
     assert accuracy.measure(found, attend(input)).rms < 0.01
-    (reason,) = (call.reason for call in calls if call.op == "attention")
+    (reason,) = (call.reason for call in calls if "attention" in call.op)
     return reason, checksum(found)
 
 
@@ -466,7 +470,7 @@ def run_attention_by_math(group):
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         _, calls = shared(group, attend, randn(1, 8, 12, 2))
-    assert "attention" in [call.op for call in calls]
+    assert "scaled_dot_product_attention" in [call.op for call in calls]  # it ran at its line
     return {each.name for each in profile.events() if "::_scaled_dot" in each.name}
 
 

@@ -39,8 +39,8 @@ from voxkern.capture.purity import QUESTIONS, is_pure
 from voxkern.capture.record import Record
 from voxkern.capture.signature import Signature, translate
 from voxkern.conv.precision import CudnnSettings
-from voxkern.runtime import attention_kernels, trace
 from voxkern.runtime import torch_internals as internals
+from voxkern.runtime import trace
 from voxkern.runtime.backend import current_backend
 from voxkern.runtime.link import Link
 from voxkern.runtime.routing import is_transformed
@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
         if function in convolutions.FUNCTIONS:
             key.append(CudnnSettings.now())
         elif function is attention.FUNCTION:
-            key.append(attention_kernels.allowed())
+            key.append(attention.settings_now())
         signature: Any = _signatures.get(frozen := tuple(key))
         if signature is None:
             signature = _translated(frozen, known, args, kwargs or {})

@@ -5,17 +5,18 @@ queries and all the keys, so a band's few queries would leave most of the GPU id
 then dealt into parts, which run side by side as heads, and are weighted by their softmax's sums.
 """
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from voxkern.fusion import attention_sum
 from voxkern.fusion.fallback import in_layout
 from voxkern.fusion.graph import Attention, Node
-from voxkern.runtime import attention_kernels
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.builtin import aten
 from voxkern.runtime.specs import GpuSpec
 from voxkern.runtime.tensor_meta import TensorMeta, ceil_div
 
@@ -27,7 +28,8 @@ _MIN_KEYS = 256  # in a part. Fewer gain little, as each part's result must be w
 def key_parts(node: Node, gpu: GpuSpec) -> int:
     """The most equal parts whose blocks all run at once."""
     (*heads, queries, features), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
-    has_kernel = node.settings.has_efficient_kernel and gpu.kind == "cuda"  # AMD's is another
+    is_efficient = node.settings.kernel == SDPBackend.EFFICIENT_ATTENTION
+    has_kernel = is_efficient and gpu.kind == "cuda"  # AMD's is another
     if not (node.settings.is_a_band and has_kernel) or features <= _WIDEST_FLASH_HEAD:
         return 1
     blocks = math.prod(heads) * ceil_div(queries, _BLOCK_QUERIES)
@@ -37,11 +39,20 @@ def key_parts(node: Node, gpu: GpuSpec) -> int:
 
 def attend(settings: Attention, parts: int, result: TensorMeta, *operands: Tensor) -> list[Tensor]:
     """The operands and the result are contiguous."""
-    scale, device = settings.scale, operands[0].device
-    with attention_kernels.allowing(settings.kernels), torch.autocast(device.type, enabled=False):
+    with torch.autocast(operands[0].device.type, enabled=False):
         if parts > 1:
-            return _in_parts(parts, scale, result, *operands)
-        return [in_layout(result, aten.scaled_dot_product_attention(*operands, scale=scale))]
+            return _in_parts(parts, settings.scale, result, *operands)
+        output, *_ = _kernel(settings, operands[0])(*operands, scale=settings.scale)
+        return [in_layout(result, output)]
+
+
+def _kernel(settings: Attention, query: Tensor) -> Any:
+    """PyTorch's op for the chosen kernel. The flags that chose it may have changed since."""
+    if settings.kernel == SDPBackend.FLASH_ATTENTION:
+        return internals.cpu_flash_attention if query.is_cpu else internals.flash_attention
+    is_cudnn = settings.kernel == SDPBackend.CUDNN_ATTENTION
+    op = internals.cudnn_attention if is_cudnn else internals.efficient_attention
+    return functools.partial(op, attn_bias=None, compute_log_sumexp=False)
 
 
 def _in_parts(

@@ -66,8 +66,7 @@ class NormSettings(NamedTuple):
 
 class Attention(NamedTuple):
     scale: float | None
-    kernels: tuple[Any, ...]  # those of PyTorch's that were allowed at the model's line
-    has_efficient_kernel: bool  # whether its memory-efficient one is among them, and takes the call
+    kernel: Any  # the `SDPBackend` that PyTorch chose at the model's line
     is_a_band: bool = False  # whether the queries are one rank's share
 
 

@@ -170,7 +170,7 @@ class Placement:
         return self.tensor(self.dense(node, layout), layout)
 
     def aligned_tensor(self, node: Node, layout: TensorMeta) -> Argument:
-        """A dense tensor for a kernel of PyTorch's that loads vectors without a check."""
+        """A dense tensor, copied if it is not aligned to 16 bytes, as PyTorch's attention needs."""
         placed = self.dense(node, layout)
         return self.tensor(placed if self.is_aligned(placed) else self.copy(node, layout), layout)
 

@@ -36,7 +36,7 @@ PATHS = {
     "functions": "torch._C:_VariableFunctions",
     "nn_functions": "torch._C:_nn",
     # Nothing public reads this state, or suspends other code's modes.
-    "attention_kernels": "torch.nn.attention:_cur_sdpa_kernel_backends",
+    "enabled_sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
@@ -54,7 +54,12 @@ PATHS = {
     "select_conv_backend": "torch._C:_select_conv_backend",
     "conv_memory_format": "torch._C:_conv_determine_backend_memory_format",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",  # other libraries subclass it directly
-    # Nothing public returns the sums of attention's softmax.
+    # The public way to pick an attention kernel sets flags for every thread, and nothing public
+    # returns the sums of the softmax.
+    "sdpa_choice": "torch:_fused_sdp_choice",
+    "flash_attention": "torch:_scaled_dot_product_flash_attention",
+    "cpu_flash_attention": "torch:_scaled_dot_product_flash_attention_for_cpu",
+    "cudnn_attention": "torch:_scaled_dot_product_cudnn_attention",
     "efficient_attention": "torch:_scaled_dot_product_efficient_attention",
     "spin_gpu": "torch.cuda:_sleep",  # nothing public delays a stream and touches no memory
     # Dynamo, Inductor and fake tensors have no public interface for a backend such as ours.

@@ -80,8 +80,8 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def checked_cache() -> Iterator[None]:
     """A user's own manager stays."""
-    # Every cache key includes this hash of Triton's own files, which takes half a second. It is
-    # kept once it is known, but each thread that began to compile sooner would work it out again.
+    # Every cache key includes this hash of Triton's own files, which takes half a second. Threads
+    # that begin to compile before it is known would each work it out, and contend for the GIL.
     triton_key()
     if knobs.cache.manager_class is not None:
         yield

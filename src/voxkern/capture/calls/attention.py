@@ -1,15 +1,16 @@
 """Attention in inference. PyTorch's kernels run it, but recording it has two uses.
 
-Ranks that share a call each take their own queries. And a first call need not stop at it until all
-earlier kernels are compiled, so later ones compile beside them.
+Ranks that share a call each take their own queries. And an op that is not recorded makes a first
+call wait for all earlier kernels to compile, before later ones can begin to.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from voxkern.capture.calls.translation import (
     Computed,
@@ -21,19 +22,32 @@ from voxkern.capture.calls.translation import (
 )
 from voxkern.capture.placeholder import Placeholder
 from voxkern.fusion.graph import Attention, Node, cast
-from voxkern.runtime import attention_kernels
+from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.tensor_meta import TensorMeta
 
 FUNCTION = F.scaled_dot_product_attention
+# Not the math kernel. It reads precision flags as it runs, and it may run out of memory, which
+# models catch at the line of the call.
+_FUSED = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
+_FEATURE_STEP = 8  # PyTorch pads other heads, and returns a slice
+_SAMPLE_TOKENS = 8  # its choice of kernel tells one token from several, and no other lengths apart
 
 
 def known_for(args: Sequence[Any], kwargs: Mapping[str, Any], is_shared: bool) -> Known | None:
-    """A program takes contiguous operands. With several heads that costs transposes which stock
-    does not make, so a lone GPU records only one head, of queries that are still to be computed.
+    """The translation, if the call is worth recording.
+
+    A recorded call gets contiguous operands. That may take copies which stock does not make, unless
+    there is only one head, and its queries have yet to be written.
     """
     query = args[0] if args else kwargs["query"]
-    is_cheap = type(query) is Placeholder and query.shape[1:2] == (1,)
-    return _KNOWN if is_shared or is_cheap else None
+    is_one_pending_head = type(query) is Placeholder and query.shape[1:2] == (1,)
+    return _KNOWN if is_shared or is_one_pending_head else None
+
+
+def settings_now() -> tuple[Any, ...]:
+    """All that PyTorch's choice of a kernel depends on, besides the operands."""
+    enabled = internals.enabled_sdpa_backends(with_priority=True)
+    return *enabled, torch.are_deterministic_algorithms_enabled()
 
 
 def _attention(
@@ -48,26 +62,28 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Computed:
     is_plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
-    require(is_plain, "it has a mask, dropout or grouped heads")
+    require(is_plain, "it is causal, or has a mask, dropout or grouped heads")
     operands = query, key, value
     alike = len({each.shape[:-2] for each in operands}) == 1 and key.shape[:-1] == value.shape[:-1]
     require(alike and len(query.shape) == 4, "its shapes differ")
-    require(all(each.meta.strides[-1] == 1 for each in operands), "its features are strided")
+    for each in operands:
+        require(each.meta.strides[-1] == 1, "its features are strided")
+        require(0 not in each.meta.strides, "an operand is expanded")
+        require(each.shape[-1] % _FEATURE_STEP == 0, "its features are no multiple of 8")
 
     def small(operand: TensorArg) -> Tensor:
-        shape = (*operand.shape[:2], min(operand.shape[2], 8), operand.shape[3])
+        shape = (*operand.shape[:2], min(operand.shape[2], _SAMPLE_TOKENS), operand.shape[3])
         layout = TensorMeta.ordered(shape, operand.meta.dtype, operand.meta.layout.inner_first())
         return layout.empty(call.device)
 
     sample = call.run(small)
-    require(sample.numel() == TensorMeta.of_fake(sample).span, "PyTorch pads its result")
+    as_launched = (sample.new_empty(small(each).shape) for each in operands)
+    kernel = SDPBackend(internals.sdpa_choice(*as_launched))
+    require(kernel in _FUSED, "PyTorch has no fused kernel for it")
     inputs = [cast(each.node, sample.dtype) for each in operands]
     shape = (*query.shape[:-1], value.shape[-1])
-    queries, keys, values = (small(each).to(sample.dtype).contiguous() for each in operands)
-    plain = cuda.SDPAParams(queries, keys, values, None, 0.0, False, False)
-    is_efficient = sample.is_cuda and cuda.can_use_efficient_attention(plain)
-    settings = Attention(scale, attention_kernels.allowed(), is_efficient)
-    return like_sample(Node("attention", inputs, shape, sample.dtype, settings), sample)
+    node = Node("attention", inputs, shape, sample.dtype, Attention(scale, kernel))
+    return like_sample(node, sample)
 
 
 _KNOWN = Known(_attention, "attention", False, None)
