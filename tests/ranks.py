@@ -1,6 +1,7 @@
 """Processes that share calls over gloo. A test sends them a function to run."""
 
 import datetime
+import faulthandler
 import math
 import multiprocessing
 import traceback
@@ -65,8 +66,10 @@ def serve(pipe, rank, count, folder, timeout_s):
     while True:
         size, function, arguments = pipe.recv()
         torch.manual_seed(0)
+        faulthandler.dump_traceback_later(1.5 * TIMEOUT_S)  # before the test gives up on it
         try:
             outcome = "", function(groups[size], *arguments)
         except Exception:
             outcome = f"rank {rank}: {traceback.format_exc()}", None
+        faulthandler.cancel_dump_traceback_later()
         pipe.send(outcome)

@@ -1,12 +1,15 @@
 """Running a function as the body of an accelerated model."""
 
 import copy
+from concurrent.futures import Future
 
 import torch
 from support import DEVICE
 from torch import nn
 
 import voxkern
+from voxkern.capture import stretch
+from voxkern.fusion.program import Program
 
 CHANNELS = 16
 
@@ -54,3 +57,14 @@ def as_stock(code, *inputs, rank=3, backend="triton", tolerance=1e-4):
     )
     assert any(call.backend != "torch" for call in calls)
     return calls
+
+
+def with_endless_compiles(monkeypatch):
+    """A list that gets "compile" and "run" as each new program does so."""
+    events, run = [], Program.run
+    monkeypatch.setattr(
+        Program, "begin_compiling", lambda _: events.append("compile") or [Future()]
+    )
+    monkeypatch.setattr(Program, "run", lambda *call: events.append("run") or run(*call))
+    stretch.plan.cache_clear()
+    return events

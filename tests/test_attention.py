@@ -1,19 +1,17 @@
 """Attention in a model that runs on one GPU. test_sharing.py has it on several."""
 
-from concurrent.futures import Future
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from recorded import CHANNELS, as_stock, explained, pair
+from recorded import CHANNELS, as_stock, explained, pair, with_endless_compiles
 from support import BF16, DEVICE, F16, F32, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from voxkern.bench import accuracy
 from voxkern.capture import stretch
 from voxkern.fusion import attention
-from voxkern.fusion.program import Program
 
 SHAPE = 2, CHANNELS, 3, 4
 MATH, FLASH = SDPBackend.MATH, SDPBackend.FLASH_ATTENTION
@@ -37,12 +35,7 @@ def recorded(calls):
 
 
 def test_recording_goes_past_it_while_kernels_compile(monkeypatch):
-    events, run = [], Program.run
-    monkeypatch.setattr(
-        Program, "begin_compiling", lambda _: events.append("compile") or [Future()]
-    )
-    monkeypatch.setattr(Program, "run", lambda *call: events.append("run") or run(*call))
-    stretch.plan.cache_clear()
+    events = with_endless_compiles(monkeypatch)
 
     def code(model, x):
         x = F.avg_pool2d(x, 1)
@@ -169,3 +162,16 @@ def test_the_math_kernel_has_the_precision_of_its_line():
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
     assert result.isfinite().all()
     assert not recorded(calls)
+
+
+@pytest.mark.cuda
+def test_strict_determinism_does_not_inherit_cudnns_kernel():
+    stock, fast = pair(block, 2, BF16)
+    input = randn(2, CHANNELS, 9, 11).to(BF16)
+    try:
+        for warn_only in (True, False):
+            torch.use_deterministic_algorithms(True, warn_only=warn_only)
+            _, ours = kernels_of(partial(explained, fast, input))
+            assert ours == kernels_of(partial(stock, input))[1]
+    finally:
+        torch.use_deterministic_algorithms(False)

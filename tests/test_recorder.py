@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partialmethod
 from pathlib import Path
@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from monai.data import MetaTensor
-from recorded import CHANNELS, as_stock, explained, pair
+from recorded import CHANNELS, as_stock, explained, pair, with_endless_compiles
 from support import BF16, DEVICE, F16, randn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -401,12 +401,7 @@ def test_a_second_call_plans_nothing_and_gives_the_same_bits():
 
 
 def test_recording_goes_on_while_kernels_compile(monkeypatch):
-    events, run = [], Program.run
-    monkeypatch.setattr(
-        Program, "begin_compiling", lambda _: events.append("compile") or [Future()]
-    )
-    monkeypatch.setattr(Program, "run", lambda *call: events.append("run") or run(*call))
-    stretch.plan.cache_clear()
+    events = with_endless_compiles(monkeypatch)
 
     def code(model, x):
         x = F.max_pool3d(x, 1)

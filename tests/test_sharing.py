@@ -8,6 +8,7 @@ import pickle
 import random
 import threading
 import zlib
+from concurrent.futures import Future
 from contextlib import nullcontext
 from unittest import mock
 
@@ -29,6 +30,7 @@ from voxkern.capture import stretch
 from voxkern.fusion import attention
 from voxkern.fusion.graph import Attention, Node
 from voxkern.fusion.placement import Placement
+from voxkern.fusion.program import Program
 from voxkern.fusion.split.convolutions import _BandConvolution
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
@@ -509,19 +511,48 @@ def run_differently(group, difference):
     backend = "torch" if is_odd and difference == "backend" else BACKEND
     is_watched = is_odd and difference == "mode"
     mode = torch.overrides.BaseTorchFunctionMode() if is_watched else nullcontext()
-    with torch.no_grad(), voxkern.backend(backend), mode:
+    kernels = (
+        sdpa_kernel(SDPBackend.MATH) if is_odd and difference == "attention" else nullcontext()
+    )
+    with torch.no_grad(), voxkern.backend(backend), mode, kernels:
         layer(input)
 
 
 @pytest.mark.parametrize(
     ("difference", "message"),
-    [("shape", "shape (1, 2, 10, 4)"), ("backend", "has torch"), ("mode", "mode is active")],
+    [
+        ("shape", "shape (1, 2, 10, 4)"),
+        ("backend", "has torch"),
+        ("mode", "mode is active"),
+        ("attention", "has MATH"),
+    ],
 )
 def test_ranks_that_disagree_all_get_an_error_and_can_go_on(ranks, difference, message):
     for error, _ in ranks.outcomes(3, run_differently, difference):
         assert "ValueError: the ranks that share this call disagree" in error
         assert message in error
     ranks.run(3, run_differently, "none")
+
+
+def run_a_barrier_while_one_rank_compiles(group, name):
+    weight, input = integers(1, 1, 3, 3).sign() / 4, integers(1, 1, 12, 2)
+
+    def layers(x):
+        for _ in range(9):  # enough to end a stretch
+            x = F.conv2d(x, weight, padding=1)
+        getattr(torch.distributed, name)(group)
+        return x
+
+    stretch.plan.cache_clear()
+    with mock.patch.object(Program, "begin_compiling", return_value=[Future()] * group.rank()):
+        found, calls = shared(group, layers, input)
+    assert bytes_sent(calls)
+    torch.testing.assert_close(found, layers(input))
+
+
+@pytest.mark.parametrize("name", ["barrier", "monitored_barrier"])
+def test_a_barrier_within_the_call_leaves_no_rank_waiting_for_rows(ranks, name):
+    ranks.run(2, run_a_barrier_while_one_rank_compiles, name)
 
 
 def run_with_a_hook_on_one_rank(group):

@@ -133,15 +133,18 @@ def unsupported() -> str:
 def _guard_unseen_calls() -> None:
     """Run pending ops before the calls that no mode sees. TorchScript's fused kernels take their
     operands' addresses. A CUDA graph must hold just the kernels called during its capture. And a
-    model that has synchronized may free its layers' weights, as offloading does.
+    model that has synchronized may free its layers' weights, as offloading does. A rank must not
+    wait at a barrier while another waits for the rows that its pending ops would send.
     """
     for script in (torch.ScriptFunction, torch.ScriptMethod):
         _precede(script, "__call__", lambda recorder, *call: recorder.prepare(*call, pure=False))
     for name in ("capture_begin", "capture_end"):
         _precede(torch.cuda.CUDAGraph, name, lambda recorder, *_: recorder.start_over())
     waits = (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "record")
-    for owner, name in (*waits, *internals.synchronize_functions()):
-        if hasattr(owner, name):  # a build for the CPU lacks some
+    group = getattr(torch.distributed, "ProcessGroup", None)
+    barriers = (group, "barrier"), (group, "monitored_barrier")
+    for owner, name in (*waits, *barriers, *internals.synchronize_functions()):
+        if hasattr(owner, name):  # some builds lack some
             _precede(owner, name, lambda recorder, *_: recorder.record.run_all())
 
 

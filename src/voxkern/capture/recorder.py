@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
         if function in convolutions.FUNCTIONS:
             key.append(CudnnSettings.now())
         elif function is attention.FUNCTION:
-            key.append(attention.settings_now())
+            key.append(attention.settings_now(tensors[0].device))
         signature: Any = _signatures.get(frozen := tuple(key))
         if signature is None:
             signature = _translated(frozen, known, args, kwargs or {})

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import voxkern
+from voxkern.capture.calls import attention
 from voxkern.conv.precision import CudnnSettings
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.backend import current_backend
@@ -70,6 +71,7 @@ def _check_agreement(
         "autocast": str(autocast),
         "inference mode": str(torch.is_inference_mode_enabled()),
         "cuDNN's settings": str(CudnnSettings.now()),
+        "attention's kernels": attention.describe_settings(),
         "the versions": f"voxkern {voxkern.__version__}, torch {torch.__version__}",
         "the kind of GPU, or its tuning": _described_gpu(device),
     }

@@ -4,6 +4,8 @@ Ranks that share a call each take their own queries. And an op that is not recor
 call wait for all earlier kernels to compile, before later ones can begin to.
 """
 
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ FUNCTION = F.scaled_dot_product_attention
 # Not the math kernel. It reads precision flags as it runs, and it may run out of memory, which
 # models catch at the line of the call.
 _FUSED = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
+_BESIDES_CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 _FEATURE_STEP = 8  # PyTorch pads other heads, and returns a slice
 _SAMPLE_TOKENS = 8  # its choice of kernel tells one token from several, and no other lengths apart
 
@@ -44,10 +47,35 @@ def known_for(args: Sequence[Any], kwargs: Mapping[str, Any], is_shared: bool) -
     return _KNOWN if is_shared or is_one_pending_head else None
 
 
-def settings_now() -> tuple[Any, ...]:
+def settings_now(device: torch.device) -> tuple[Any, ...]:
     """All that PyTorch's choice of a kernel depends on, besides the operands."""
+    _settle_priorities(device)
+    return *internals.enabled_sdpa_backends(with_priority=True), _is_strictly_deterministic()
+
+
+def describe_settings() -> str:
+    """What decides whether a call is recorded, for ranks to compare. cuDNN's priority is left out,
+    as it depends on whether the process has run attention before.
+    """
     enabled = internals.enabled_sdpa_backends(with_priority=True)
-    return *enabled, torch.are_deterministic_algorithms_enabled()
+    names = [each.name for each in enabled if each in _BESIDES_CUDNN]
+    names += ["CUDNN_ATTENTION"] * (SDPBackend.CUDNN_ATTENTION in enabled)
+    return ", ".join(names + ["deterministic"] * _is_strictly_deterministic())
+
+
+def _is_strictly_deterministic() -> bool:
+    """PyTorch then refuses cuDNN's attention."""
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not only_warns
+
+
+@functools.cache
+def _settle_priorities(device: torch.device) -> None:
+    """On some GPUs, a process's first choice of a kernel moves cuDNN to the front."""
+    if device.type == "cuda":
+        operand = torch.empty(1, 1, _SAMPLE_TOKENS, _FEATURE_STEP, dtype=torch.half, device=device)
+        with contextlib.suppress(RuntimeError):  # no enabled kernel may take it
+            internals.sdpa_choice(operand, operand, operand)
 
 
 def _attention(
@@ -63,6 +91,7 @@ def _attention(
 ) -> Computed:
     is_plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
     require(is_plain, "it is causal, or has a mask, dropout or grouped heads")
+    require(call.device.type in ("cpu", "cuda"), "PyTorch prepares operands for this GPU's kernels")
     operands = query, key, value
     alike = len({each.shape[:-2] for each in operands}) == 1 and key.shape[:-1] == value.shape[:-1]
     require(alike and len(query.shape) == 4, "its shapes differ")
