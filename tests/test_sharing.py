@@ -20,6 +20,7 @@ from guarded import always
 from programs import aliasing, results_of
 from ranks import Ranks
 from support import BF16, CUDA, DEVICE, F16, F32, H100, integers, randn
+from test_attention import kernels_of
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -359,6 +360,7 @@ def test_each_rank_attends_for_its_own_queries_unless_there_is_a_mask(ranks):
 
 
 EFFICIENT = SDPBackend.EFFICIENT_ATTENTION
+RECORDED, AT_ITS_LINE = "attention", "scaled_dot_product_attention"  # as `explain` names the op
 
 
 def attention_node(queries, keys, features=384, kernel=EFFICIENT, is_a_band=True):
@@ -453,31 +455,38 @@ def run_wide_attention(group, features):
 
     found, calls = shared(group, attend, (input := randn(2, 8, 48, 30)).to(BF16))
     assert accuracy.measure(found, attend(input)).rms < 0.01
-    (reason,) = (call.reason for call in calls if "attention" in call.op)
-    return reason, checksum(found)
+    (call,) = (call for call in calls if "attention" in call.op)
+    return call.op, call.reason, checksum(found)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("features", [384, 260])
 def test_a_wide_head_attends_in_parts_if_pytorchs_kernel_takes_it(ranks, features):
-    ((reason, _),) = set(ranks.run(3, run_wide_attention, features))
+    ((op, reason, _),) = set(ranks.run(3, run_wide_attention, features))
+    assert op == (RECORDED if features % 8 == 0 else AT_ITS_LINE)
     assert ("keys are in 5 parts" in reason) == (features % 8 == 0)
 
 
-def run_attention_by_math(group):
+def run_attention_on(group, kernel, dtype):
     def attend(x):
-        tokens = F.conv2d(x, randn(8, 8, 1, 1)).permute(0, 3, 2, 1).contiguous()
-        with sdpa_kernel(SDPBackend.MATH):
+        tokens = F.conv2d(x, randn(8, 8, 1, 1).to(x)).permute(0, 3, 2, 1).contiguous()
+        with sdpa_kernel(getattr(SDPBackend, kernel)):
             return F.scaled_dot_product_attention(tokens, tokens, tokens)
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        _, calls = shared(group, attend, randn(1, 8, 12, 2))
-    assert "scaled_dot_product_attention" in [call.op for call in calls]  # it ran at its line
-    return {each.name for each in profile.events() if "::_scaled_dot" in each.name}
+    (_, calls), kernels = kernels_of(lambda: shared(group, attend, randn(1, 8, 12, 2).to(dtype)))
+    return [call.op for call in calls if "attention" in call.op], kernels
 
 
-def test_attention_runs_on_the_kernel_that_its_line_chose(ranks):
-    assert ranks.run(2, run_attention_by_math)[0] == {"aten::_scaled_dot_product_attention_math"}
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "op", "name"),
+    [
+        ("MATH", F32, AT_ITS_LINE, "attention_math"),
+        ("FLASH_ATTENTION", BF16, RECORDED, "flash_attention" + "_for_cpu" * (DEVICE == "cpu")),
+    ],
+)
+def test_attention_runs_on_the_kernel_that_its_line_chose(ranks, kernel, dtype, op, name):
+    ops, kernels = ranks.run(2, run_attention_on, kernel, dtype)[0]
+    assert (ops, kernels) == ([op], {f"aten::_scaled_dot_product_{name}"})
 
 
 def run_with_cycles(group):
