@@ -119,7 +119,7 @@ class Unplugged(Link):
     messages = size = history = 0
 
     def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+        self._seat, self.known_graphs = seat, set()
 
     def seat(self, device: torch.device) -> Seat:
         return self._seat

@@ -166,12 +166,13 @@ def test_the_math_kernel_has_the_precision_of_its_line():
 
 @pytest.mark.cuda
 def test_strict_determinism_does_not_inherit_cudnns_kernel():
-    stock, fast = pair(block, 2, BF16)
+    stock, fast = pair(on([CUDNN, FLASH], set_priority=True), 2, BF16)
     input = randn(2, CHANNELS, 9, 11).to(BF16)
     try:
-        for warn_only in (True, False):
+        for warn_only, kernel in (True, "cudnn"), (False, "flash"):
             torch.use_deterministic_algorithms(True, warn_only=warn_only)
             _, ours = kernels_of(partial(explained, fast, input))
             assert ours == kernels_of(partial(stock, input))[1]
+            assert ours == {f"aten::_scaled_dot_product_{kernel}_attention"}
     finally:
         torch.use_deterministic_algorithms(False)

@@ -10,15 +10,18 @@ import threading
 import zlib
 from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial, reduce
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import vaes
 from guarded import always
 from programs import aliasing, results_of
 from ranks import Ranks
+from recorded import with_endless_compiles
 from support import BF16, CUDA, DEVICE, F16, F32, H100, integers, randn
 from test_attention import kernels_of
 from torch import nn
@@ -35,6 +38,7 @@ from voxkern.fusion.program import Program
 from voxkern.fusion.split.convolutions import _BandConvolution
 from voxkern.runtime import torch_internals as internals
 from voxkern.runtime import trace
+from voxkern.runtime.link import Link
 from voxkern.runtime.specs import spec_for
 from voxkern.runtime.tensor_meta import TensorMeta
 
@@ -523,6 +527,10 @@ def run_differently(group, difference):
     kernels = (
         sdpa_kernel(SDPBackend.MATH) if is_odd and difference == "attention" else nullcontext()
     )
+    if difference == "priority":
+        order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+        F.scaled_dot_product_attention(input, input, input)  # a process's first sets the order
+        kernels = sdpa_kernel(order[::-1] if is_odd else order, set_priority=True)
     with torch.no_grad(), voxkern.backend(backend), mode, kernels:
         layer(input)
 
@@ -534,6 +542,7 @@ def run_differently(group, difference):
         ("backend", "has torch"),
         ("mode", "mode is active"),
         ("attention", "has MATH"),
+        pytest.param("priority", "has MATH, CUDNN", marks=pytest.mark.gpu),
     ],
 )
 def test_ranks_that_disagree_all_get_an_error_and_can_go_on(ranks, difference, message):
@@ -543,25 +552,102 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(ranks, difference, m
     ranks.run(3, run_differently, "none")
 
 
-def run_a_barrier_while_one_rank_compiles(group, name):
-    weight, input = integers(1, 1, 3, 3).sign() / 4, integers(1, 1, 12, 2)
+def nine_layers():
+    """They are enough to end a stretch."""
+    weight = integers(1, 1, 3, 3).sign() / 4
+    return lambda x: reduce(partial(F.conv2d, padding=1), [weight] * 9, x)
 
-    def layers(x):
-        for _ in range(9):  # enough to end a stretch
-            x = F.conv2d(x, weight, padding=1)
-        getattr(torch.distributed, name)(group)
-        return x
 
-    stretch.plan.cache_clear()
-    with mock.patch.object(Program, "begin_compiling", return_value=[Future()] * group.rank()):
-        found, calls = shared(group, layers, input)
-    assert bytes_sent(calls)
+def send_or_receive(group, message):
+    return (dist.recv if group.rank() else dist.send)(message, 1 - group.rank(), group)
+
+
+def run_and_wait_while_one_rank_compiles(group, name):
+    layers, input, message = nine_layers(), integers(1, 1, 12, 2), torch.ones(2) * group.rank()
+    unseen = group.barrier  # bound before the call, it is like another library's wait
+    wait = {
+        "barrier": lambda: dist.barrier(group),
+        "monitored_barrier": lambda: dist.monitored_barrier(group),
+        "broadcast": lambda: dist.broadcast(message, 0, group),
+        "objects": lambda: dist.broadcast_object_list([1], 0, group),
+        "send": lambda: send_or_receive(group, message),
+        "unseen": lambda: unseen().wait(),
+    }[name]
+    Link(group).known_graphs.clear()
+    for _ in "new to the group", "known":
+        stretch.plan.cache_clear()
+        with mock.patch.object(Program, "begin_compiling", return_value=[Future()] * group.rank()):
+            found, calls = shared(group, lambda x: (layers(x), wait())[0], input)
+        assert bytes_sent(calls)
+        torch.testing.assert_close(found, layers(input))
+    assert name not in ("broadcast", "send") or not message.any()
+
+
+@pytest.mark.parametrize(
+    "name", ["barrier", "monitored_barrier", "broadcast", "objects", "send", "unseen"]
+)
+def test_a_wait_within_the_call_leaves_no_rank_waiting_for_rows(ranks, name):
+    ranks.run(2, run_and_wait_while_one_rank_compiles, name)
+
+
+def run_twice_and_list_the_launches(group):
+    layers, input = nine_layers(), integers(1, 1, 12, 2)
+    Link(group).known_graphs.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        events = with_endless_compiles(patch)
+        for _ in range(2):
+            shared(group, lambda x: (layers(x), events.append("end"))[0], input)
+    return " ".join(events)
+
+
+def test_new_stretches_compile_side_by_side_and_known_ones_launch_at_once(ranks):
+    events = ranks.run(2, run_twice_and_list_the_launches)
+    assert set(events) == {"compile end compile run run run end run"}
+
+
+def run_with_a_message_under_way(group):
+    layers, input, message = nine_layers(), integers(1, 1, 12, 2), torch.ones(2) * group.rank()
+    sending = group.rank() == 0 and dist.isend(message, 1, group)  # as large as a row
+    found, _ = shared(group, layers, input)
+    sending.wait() if sending else dist.recv(message, 0, group)
     torch.testing.assert_close(found, layers(input))
+    assert not message.any()
 
 
-@pytest.mark.parametrize("name", ["barrier", "monitored_barrier"])
-def test_a_barrier_within_the_call_leaves_no_rank_waiting_for_rows(ranks, name):
-    ranks.run(2, run_a_barrier_while_one_rank_compiles, name)
+def test_a_message_of_the_users_is_not_taken_for_rows(ranks):
+    ranks.run(2, run_with_a_message_under_way)
+
+
+def run_with_a_broadcast_weight(group, by_method):
+    def twice(weight, x):
+        x = F.conv2d(x, weight, padding=1)
+        group.broadcast([weight]).wait() if by_method else dist.broadcast(weight, 0, group)
+        return F.conv2d(x, weight, padding=1)
+
+    own, input = integers(2, 2, 3, 3) + group.rank(), integers(1, 2, 5, 4)
+    found, calls = shared(None, partial(twice, nn.Parameter(own.clone(), False)), input)
+    assert [call.backend for call in calls if call.op.startswith("conv")] == [BACKEND] * 2
+    torch.testing.assert_close(found, twice(own, input))
+
+
+@pytest.mark.parametrize("by_method", [False, True])
+def test_a_layer_reads_its_weight_before_a_group_overwrites_it(ranks, by_method):
+    ranks.run(2, run_with_a_broadcast_weight, by_method)
+
+
+def run_a_barrier_of_a_subclass(group):
+    class Subclass(dist.ProcessGroup):
+        pass
+
+    shared(None, nine_layers(), integers(1, 1, 12, 2))  # which guards the groups' methods
+    own, cpu = Subclass(group.rank(), group.size()), torch.device("cpu")
+    own._set_default_backend(own.BackendType.GLOO)
+    own._register_backend(cpu, own.BackendType.GLOO, group._get_backend(cpu))
+    return own.barrier().wait()
+
+
+def test_a_subclass_of_process_group_keeps_its_methods(ranks):
+    assert all(ranks.run(2, run_a_barrier_of_a_subclass))
 
 
 def run_with_a_hook_on_one_rank(group):
@@ -634,7 +720,7 @@ def test_a_lost_rank_ends_the_others(how, tmp_path):
 def barrier_after_imports(_):
     """A short timeout must not count the time that a rank takes to start."""
     shared(None, lambda x: F.conv2d(x, x), randn(2, 2, 3, 3))
-    torch.distributed.barrier()
+    dist.barrier()
 
 
 def run_copies_and_gradients(group):
@@ -652,7 +738,7 @@ def test_a_copy_keeps_the_group_but_a_pickle_and_training_do_not(ranks, count):
     assert ranks.run(count, run_copies_and_gradients)[0] == [False, count > 1, False]
 
 
-@pytest.mark.parametrize("group", [2, "world", torch.distributed.GroupMember.NON_GROUP_MEMBER])
+@pytest.mark.parametrize("group", [2, "world", dist.GroupMember.NON_GROUP_MEMBER])
 def test_a_bad_group_is_refused(group):
     with pytest.raises(TypeError, match="group must be"):
         voxkern.accelerate(nn.Conv2d(1, 1, 1), group=group)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from voxkern.capture import patches, sharing
 from voxkern.capture.recorder import Recorder
 from voxkern.runtime import torch_internals as internals
-from voxkern.runtime.link import Link
+from voxkern.runtime.link import Link, is_exchanging
 from voxkern.runtime.routing import is_transformed
+
+_COMMUNICATES = re.compile("barrier|broadcast|reduce|gather|scatter|all_?to_?all|send|recv")
 
 
 class _ModelCallState(threading.local):
@@ -133,19 +136,36 @@ def unsupported() -> str:
 def _guard_unseen_calls() -> None:
     """Run pending ops before the calls that no mode sees. TorchScript's fused kernels take their
     operands' addresses. A CUDA graph must hold just the kernels called during its capture. And a
-    model that has synchronized may free its layers' weights, as offloading does. A rank must not
-    wait at a barrier while another waits for the rows that its pending ops would send.
+    model that has synchronized may free its layers' weights, as offloading does. A process group
+    may write to a weight, or wait for a rank that waits for the rows of our pending ops.
     """
     for script in (torch.ScriptFunction, torch.ScriptMethod):
         _precede(script, "__call__", lambda recorder, *call: recorder.prepare(*call, pure=False))
     for name in ("capture_begin", "capture_end"):
         _precede(torch.cuda.CUDAGraph, name, lambda recorder, *_: recorder.start_over())
     waits = (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "record")
-    group = getattr(torch.distributed, "ProcessGroup", None)
-    barriers = (group, "barrier"), (group, "monitored_barrier")
-    for owner, name in (*waits, *barriers, *internals.synchronize_functions()):
-        if hasattr(owner, name):  # some builds lack some
+    for owner, name in (*waits, *internals.synchronize_functions()):
+        if hasattr(owner, name):  # a build for the CPU lacks some
             _precede(owner, name, lambda recorder, *_: recorder.record.run_all())
+    if torch.distributed.is_available():
+        group = torch.distributed.ProcessGroup
+        for name in filter(_COMMUNICATES.search, list(vars(group))):
+            setattr(group, name, _GroupMethod(vars(group)[name]))
+
+
+class _GroupMethod:
+    """Runs pending ops as it is looked up, and gives PyTorch's own method. pybind11 would take a
+    wrapper for a subclass's override, and the two would call each other without end.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, group: object, kind: type | None = None) -> Any:
+        if (recorder := thread.recorder) and not is_exchanging():
+            with recorder.record.lock:
+                recorder.record.run_all()
+        return self._method.__get__(group, kind)
 
 
 def _precede(owner: object, name: str, step: Callable[[Recorder, Any, Any], object]) -> None:

@@ -161,13 +161,19 @@ class Record:
                 sweep(self.young)
                 if self._entries:
                     self._end_stretch(visible)
-                while self._waiting:
-                    if visible is None and not all(f.done() for f in self._waiting[0].compiling):
-                        break
+                while self._waiting and (visible is not None or self._is_ready(self._waiting[0])):
                     self._launch(self._waiting.popleft())
         except BaseException:
             self._lose_pending()
             raise
+
+    def _is_ready(self, queued: _QueuedProgram) -> bool:
+        """Ranks must launch at the same line of the model, or one may wait there for rows while
+        another waits for it further on. So they go by what all know, and not by their compiles.
+        """
+        if self.link:
+            return queued.program.shared in self.link.known_graphs
+        return all(each.done() for each in queued.compiling)
 
     def _end_stretch(self, visible: tuple[int, ...] | None) -> None:
         owners = {

@@ -71,7 +71,7 @@ def _check_agreement(
         "autocast": str(autocast),
         "inference mode": str(torch.is_inference_mode_enabled()),
         "cuDNN's settings": str(CudnnSettings.now()),
-        "attention's kernels": attention.describe_settings(),
+        "attention's kernels": attention.describe_settings(device),
         "the versions": f"voxkern {voxkern.__version__}, torch {torch.__version__}",
         "the kind of GPU, or its tuning": _described_gpu(device),
     }

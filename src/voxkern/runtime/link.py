@@ -1,6 +1,7 @@
 """Messages between the ranks of a process group. One exchange is under way at a time."""
 
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,10 @@ from voxkern.runtime.tensor_meta import TensorMeta
 
 # Guesses, which only decide whether to overlap a message: microseconds, and bytes in each.
 _BETWEEN_GPUS, _THROUGH_THE_HOST = (20, 50e3), (200, 5e3)
+_TAG = 0x766F78  # so that no message of the user's is taken for rows. NCCL ignores tags.
+_MAX_KNOWN_GRAPHS = 2**16
+
+_known_graphs: weakref.WeakKeyDictionary[Any, set[bytes]] = weakref.WeakKeyDictionary()
 
 
 class Seat(NamedTuple):
@@ -44,6 +49,8 @@ class Link:
         self.group, self._backends = group, dist.get_backend_config(group).split(",")
         self._under_way: Any = None
         self.history = 0  # a checksum of the graphs that have run
+        # Those that the group has run in any call. Unlike a cache, it is the same on every rank.
+        self.known_graphs = _known_graphs.setdefault(group, set())
 
     def seat(self, device: torch.device) -> Seat:
         return Seat(self.group.rank(), self.group.size(), f"{device.type}:gloo" in self._backends)
@@ -51,6 +58,9 @@ class Link:
     def run(self, program: Callable[..., Any], graph: bytes, inputs: list[Tensor]) -> Any:
         """Run this rank's program for a graph."""
         _in_use.link, self.history = self, zlib.crc32(graph, self.history)
+        if len(self.known_graphs) >= _MAX_KNOWN_GRAPHS:
+            self.known_graphs.clear()
+        self.known_graphs.add(graph)
         try:
             return program(inputs)
         finally:
@@ -104,7 +114,7 @@ class Link:
             for message in zip(inbox.peers, buffer.split_with_sizes(inbox.sizes), strict=True)
         ]
         messages = [
-            dist.P2POp(op, _flat(tensor), group=self.group, group_peer=peer)
+            dist.P2POp(op, _flat(tensor), group=self.group, tag=_TAG, group_peer=peer)
             for op, tensors in ((dist.irecv, received), (dist.isend, sent))
             for peer, tensor in tensors
         ]
@@ -116,6 +126,11 @@ class _InUse(threading.local):
 
 
 _in_use = _InUse()
+
+
+def is_exchanging() -> bool:
+    """Whether this thread is running a shared program, so that its messages are ours."""
+    return _in_use.link is not None
 
 
 def start_exchange(

@@ -31,7 +31,6 @@ FUNCTION = F.scaled_dot_product_attention
 # Not the math kernel. It reads precision flags as it runs, and it may run out of memory, which
 # models catch at the line of the call.
 _FUSED = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
-_BESIDES_CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 _FEATURE_STEP = 8  # PyTorch pads other heads, and returns a slice
 _SAMPLE_TOKENS = 8  # its choice of kernel tells one token from several, and no other lengths apart
 
@@ -49,18 +48,23 @@ def known_for(args: Sequence[Any], kwargs: Mapping[str, Any], is_shared: bool) -
 
 def settings_now(device: torch.device) -> tuple[Any, ...]:
     """All that PyTorch's choice of a kernel depends on, besides the operands."""
-    _settle_priorities(device)
-    return *internals.enabled_sdpa_backends(with_priority=True), _is_strictly_deterministic()
+    return *_allowed_kernels(device), _is_strictly_deterministic()
 
 
-def describe_settings() -> str:
-    """What decides whether a call is recorded, for ranks to compare. cuDNN's priority is left out,
-    as it depends on whether the process has run attention before.
-    """
-    enabled = internals.enabled_sdpa_backends(with_priority=True)
-    names = [each.name for each in enabled if each in _BESIDES_CUDNN]
-    names += ["CUDNN_ATTENTION"] * (SDPBackend.CUDNN_ATTENTION in enabled)
+def describe_settings(device: torch.device) -> str:
+    """The same, for ranks to compare."""
+    kernels = _allowed_kernels(device)
+    if device.type != "cuda":  # cuDNN's place then only shows whether a GPU has run attention
+        kernels.sort(key=lambda kernel: kernel == SDPBackend.CUDNN_ATTENTION)
+    names = [kernel.name for kernel in kernels]
     return ", ".join(names + ["deterministic"] * _is_strictly_deterministic())
+
+
+def _allowed_kernels(device: torch.device) -> list[SDPBackend]:
+    """In the order in which PyTorch will try them."""
+    with contextlib.suppress(RuntimeError):  # no allowed kernel may take the sample
+        _settle_priorities(device)
+    return list(internals.enabled_sdpa_backends(with_priority=True))
 
 
 def _is_strictly_deterministic() -> bool:
@@ -74,8 +78,7 @@ def _settle_priorities(device: torch.device) -> None:
     """On some GPUs, a process's first choice of a kernel moves cuDNN to the front."""
     if device.type == "cuda":
         operand = torch.empty(1, 1, _SAMPLE_TOKENS, _FEATURE_STEP, dtype=torch.half, device=device)
-        with contextlib.suppress(RuntimeError):  # no enabled kernel may take it
-            internals.sdpa_choice(operand, operand, operand)
+        internals.sdpa_choice(operand, operand, operand)
 
 
 def _attention(
