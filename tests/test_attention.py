@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from voxkern.bench import accuracy
 from voxkern.capture import stretch
+from voxkern.capture.calls.attention import describe_settings
 from voxkern.fusion import attention
 
 SHAPE = 2, CHANNELS, 3, 4
@@ -134,6 +135,24 @@ def test_it_runs_on_the_kernel_that_its_line_chose(kernel, by_priority):
     assert (ours, len(ours), result.stride()) == (theirs, 1, expected.stride())
     assert recorded(calls) == (ours != {"aten::_scaled_dot_product_attention_math"})
     assert accuracy.measure(result, expected).rms < 0.02
+
+
+@pytest.mark.parametrize(
+    ("device", "others", "matters"),
+    [
+        ("cuda", [FLASH, EFFICIENT, MATH], False),
+        ("cuda", [FLASH, MATH, EFFICIENT], True),
+        ("cuda", [MATH], True),
+        ("cpu", [MATH], False),
+    ],
+)
+def test_ranks_compare_cudnns_priority_only_where_it_matters(device, others, matters, monkeypatch):
+    monkeypatch.setattr("voxkern.capture.calls.attention._settle_priorities", lambda _: None)
+    descriptions = set()
+    for order in [CUDNN, *others], [*others, CUDNN]:
+        with sdpa_kernel(order, set_priority=True):
+            descriptions.add(describe_settings(torch.device(device)))
+    assert len(descriptions) == 1 + matters
 
 
 def test_a_launch_neither_reads_nor_sets_the_choice_of_kernels(monkeypatch):

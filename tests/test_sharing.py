@@ -30,7 +30,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import voxkern
 from voxkern.bench import accuracy
-from voxkern.capture import stretch
+from voxkern.capture import outermost, record, stretch
 from voxkern.fusion import attention
 from voxkern.fusion.graph import Attention, Node
 from voxkern.fusion.placement import Placement
@@ -605,6 +605,62 @@ def test_new_stretches_compile_side_by_side_and_known_ones_launch_at_once(ranks)
     assert set(events) == {"compile end compile run run run end run"}
 
 
+def run_a_long_first_call(group):
+    """Returns by how many stretches the recording was ever ahead of the launches."""
+    layers, input, leads = nine_layers(), integers(1, 1, 12, 2), []
+
+    def chunks(x):
+        for _ in range(8):
+            x = layers(x)
+            leads.append(events.count("planned") - events.count("run"))
+        return x
+
+    Link(group).known_graphs.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        events, queued = with_endless_compiles(patch), record._QueuedProgram
+        patch.setattr(record, "_QueuedProgram", lambda *of: events.append("planned") or queued(*of))
+        patch.setattr(record, "_MAX_WAITING", 3)
+        shared(group, chunks, input)
+    return max(leads)
+
+
+def test_a_first_call_holds_no_more_stretches_for_being_long(ranks):
+    assert set(ranks.run(2, run_a_long_first_call)) <= {2, 3}
+
+
+def run_a_batch_of_messages(group):
+    """gloo stands in for NCCL, which opens and closes a batch."""
+    layers, input, events = nine_layers(), integers(1, 1, 12, 2), []
+    message, op = torch.ones(2) * group.rank(), dist.irecv if group.rank() else dist.isend
+    works, post = [], {name: getattr(group, name) for name in ("send", "recv")}
+
+    def close(*_):
+        events.append("close")
+        return mock.Mock(wait=lambda: [works.pop().wait() for _ in list(works)])
+
+    def with_a_batch(x):
+        x = layers(x)
+        (work,) = dist.batch_isend_irecv([dist.P2POp(op, message, 1 - group.rank(), group)])
+        work.wait()
+        return x
+
+    with pytest.MonkeyPatch.context() as patch:
+        outermost._guard_unseen_calls()  # so that undoing the patches keeps the guards
+        patch.setattr(dist.ProcessGroupGloo, "supports_coalescing", True)
+        patch.setattr(dist.ProcessGroup, "_start_coalescing", lambda *_: events.append("open"))
+        patch.setattr(dist.ProcessGroup, "_end_coalescing", close)
+        patch.setattr(dist.ProcessGroup, "send", lambda _, *a: works.append(post["send"](*a)))
+        patch.setattr(dist.ProcessGroup, "recv", lambda _, *a: works.append(post["recv"](*a)))
+        found, calls = shared(group, with_a_batch, input)
+    torch.testing.assert_close(found, layers(input))
+    assert events == ["open", "close"] * (len(bytes_sent(calls)) + 1)
+    assert not message.any()
+
+
+def test_rows_do_not_join_a_batch_of_the_users_messages(ranks):
+    ranks.run(2, run_a_batch_of_messages)
+
+
 def run_with_a_message_under_way(group):
     layers, input, message = nine_layers(), integers(1, 1, 12, 2), torch.ones(2) * group.rank()
     sending = group.rank() == 0 and dist.isend(message, 1, group)  # as large as a row
@@ -648,6 +704,20 @@ def run_a_barrier_of_a_subclass(group):
 
 def test_a_subclass_of_process_group_keeps_its_methods(ranks):
     assert all(ranks.run(2, run_a_barrier_of_a_subclass))
+
+
+def run_with_mocked_barriers(group):
+    outermost._guard_unseen_calls()
+    with mock.patch.object(dist.ProcessGroup, "barrier", autospec=True) as after_the_guards:
+        dist.barrier(group)
+    with mock.patch.object(dist.ProcessGroup, "barrier") as before_them:
+        outermost._guard_unseen_calls.__wrapped__()
+        dist.barrier(group)
+    return after_the_guards.call_count, before_them.call_count
+
+
+def test_a_groups_methods_can_be_mocked(ranks):
+    assert ranks.run(1, run_with_mocked_barriers) == ((1, 1),)
 
 
 def run_with_a_hook_on_one_rank(group):

@@ -18,7 +18,10 @@ from voxkern.runtime import torch_internals as internals
 from voxkern.runtime.link import Link, is_exchanging
 from voxkern.runtime.routing import is_transformed
 
-_COMMUNICATES = re.compile("barrier|broadcast|reduce|gather|scatter|all_?to_?all|send|recv")
+# A process group's methods. The last two begin a batch of messages, which ours must not join.
+_COMMUNICATES = re.compile(
+    "barrier|broadcast|reduce|gather|scatter|all_?to_?all|send|recv|_get_backend$|_start_coalescing"
+)
 
 
 class _ModelCallState(threading.local):
@@ -149,8 +152,9 @@ def _guard_unseen_calls() -> None:
             _precede(owner, name, lambda recorder, *_: recorder.record.run_all())
     if torch.distributed.is_available():
         group = torch.distributed.ProcessGroup
-        for name in filter(_COMMUNICATES.search, list(vars(group))):
-            setattr(group, name, _GroupMethod(vars(group)[name]))
+        for name, method in list(vars(group).items()):
+            if _COMMUNICATES.search(name) and hasattr(method, "__get__"):  # a mock has none
+                setattr(group, name, _GroupMethod(method))
 
 
 class _GroupMethod:
@@ -166,6 +170,10 @@ class _GroupMethod:
             with recorder.record.lock:
                 recorder.record.run_all()
         return self._method.__get__(group, kind)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """For code that takes a method from the class's `__dict__`, as `mock` does."""
+        return self.__get__(None, torch.distributed.ProcessGroup)(*args, **kwargs)
 
 
 def _precede(owner: object, name: str, step: Callable[[Recorder, Any, Any], object]) -> None:

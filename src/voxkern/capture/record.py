@@ -26,6 +26,7 @@ from voxkern.runtime.routing import is_transformed
 from voxkern.runtime.tensor_meta import VECTOR_BYTES
 
 _MAX_ENTRIES = 512
+_MAX_WAITING = 32  # stretches of a shared call. Each may hold copies of the model's own tensors.
 _LOST = "voxkern could not compute this tensor: an earlier error ended the kernels that make it"
 
 _version_of = internals.version_of
@@ -172,7 +173,8 @@ class Record:
         another waits for it further on. So they go by what all know, and not by their compiles.
         """
         if self.link:
-            return queued.program.shared in self.link.known_graphs
+            is_known = queued.program.shared in self.link.known_graphs
+            return is_known or len(self._waiting) > _MAX_WAITING
         return all(each.done() for each in queued.compiling)
 
     def _end_stretch(self, visible: tuple[int, ...] | None) -> None:

@@ -6,6 +6,7 @@ call wait for all earlier kernels to compile, before later ones can begin to.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,9 +53,14 @@ def settings_now(device: torch.device) -> tuple[Any, ...]:
 
 
 def describe_settings(device: torch.device) -> str:
-    """The same, for ranks to compare."""
+    """What decides whether a call is recorded, for ranks to compare.
+
+    cuDNN's priority depends on the process's first attention, so it counts only where it matters:
+    the efficient kernel takes every recorded call that cuDNN's does.
+    """
     kernels = _allowed_kernels(device)
-    if device.type != "cuda":  # cuDNN's place then only shows whether a GPU has run attention
+    before_math = itertools.takewhile(lambda kernel: kernel != SDPBackend.MATH, kernels)
+    if device.type != "cuda" or SDPBackend.EFFICIENT_ATTENTION in before_math:
         kernels.sort(key=lambda kernel: kernel == SDPBackend.CUDNN_ATTENTION)
     names = [kernel.name for kernel in kernels]
     return ", ".join(names + ["deterministic"] * _is_strictly_deterministic())
