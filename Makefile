@@ -14,6 +14,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --only-huge $(ARGS) || test $$? = 5 # ARGS may select none of them
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,6 +27,7 @@ HUGE_BYTES = 60 * 2**30
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="so many times the usual random calls")
+    parser.addoption("--only-huge", action="store_true", help="just the tests that fill a GPU")
 
 
 def pytest_generate_tests(metafunc):
@@ -38,15 +39,15 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("huge"):
             item.add_marker("gpu")
         for marker, fixture in (("seeds", "guard_bands"), ("huge", "whole_gpu")):
             if item.get_closest_marker(marker) and fixture not in item.fixturenames:
                 item.fixturenames.append(fixture)
-    # All other workers wait during a huge test, so those come when few others are left.
-    items.sort(key=lambda item: bool(item.get_closest_marker("huge")))
+    if config.getoption("only_huge"):
+        items[:] = [item for item in items if item.get_closest_marker("huge")]
 
 
 def pytest_runtest_setup(item):
@@ -60,25 +61,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def gpu_turn(request, tmp_path_factory):
-    """A huge test runs alone among a run's workers. While it waits, no other test begins."""
-    is_a_worker = hasattr(request.config, "workerinput")
-    if not (is_a_worker and torch.cuda.is_available() and os.name == "posix"):
-        yield
-        return
-    import fcntl
-
-    folder = tmp_path_factory.getbasetemp().parent
-    with open(folder / "queue.lock", "w") as queue, open(folder / "gpu.lock", "w") as gpu:
-        fcntl.flock(queue, fcntl.LOCK_EX)
-        fcntl.flock(gpu, fcntl.LOCK_EX if "whole_gpu" in request.fixturenames else fcntl.LOCK_SH)
-        fcntl.flock(queue, fcntl.LOCK_UN)
-        yield
-        fcntl.flock(gpu, fcntl.LOCK_UN)  # closing is not enough if the test has forked
-
-
-@pytest.fixture(autouse=True)
-def strict_numbers(gpu_turn, monkeypatch):
+def strict_numbers(monkeypatch):
     """Seed, turn TF32 off, and fill each buffer of ours with NaN so that unwritten parts show."""
     from voxkern.runtime import launch_plan
 
@@ -141,7 +124,9 @@ def strict_integers(monkeypatch):
 
 
 @pytest.fixture
-def whole_gpu():
+def whole_gpu(request):
+    if hasattr(request.config, "workerinput"):  # even an idle worker holds about 1 GiB
+        pytest.skip("needs the GPU to itself, which `make test` gives it in a second pass")
     if torch.cuda.get_device_properties().total_memory < HUGE_BYTES:
         pytest.skip(f"needs a GPU with {HUGE_BYTES >> 30} GiB")
     yield
