@@ -24,6 +24,7 @@ from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
+from voxkern.runtime.triton_modules import keep_modules_apart
 from voxkern.runtime.triton_posing import built_posing
 from voxkern.runtime.triton_release import triton_distribution
 
@@ -44,6 +45,8 @@ _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float
 _TESTED_RELEASES = ("triton-3.6.0", "triton-3.7.1")
 _loading_lock = threading.Lock()  # Triton would show another thread a half-loaded kernel
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
+
+keep_modules_apart()  # before any thread of ours compiles
 
 
 @dataclass(frozen=True)
