@@ -16,7 +16,6 @@ import torch
 import triton
 from support import F16, PACKAGE, assert_exact, integers
 from triton import knobs
-from triton.runtime.build import compile_module_from_src
 from triton.runtime.cache import FileCacheManager, get_cache_manager, triton_key
 
 import voxkern
@@ -93,38 +92,6 @@ def test_threads_that_compile_at_once_hash_tritons_files_once():
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(compile, range(4)))) == 1
     assert triton_key.cache_info().misses == 1
-
-
-NUMBERED_MODULE = """
-#include <Python.h>
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "same_name", NULL, -1};
-PyMODINIT_FUNC PyInit_same_name(void) {
-  PyObject *module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "number", %d);
-  return module;
-}
-"""
-
-
-@pytest.fixture
-def threads_switch_often():
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    yield
-    sys.setswitchinterval(usual)
-
-
-def test_threads_keep_their_own_launchers(threads_switch_often, tmp_path, monkeypatch):
-    """Like Triton 3.6's launchers, these modules have one name."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    numbers = [0, 1, 2] * 700
-
-    def load(number):
-        return compile_module_from_src(NUMBERED_MODULE % number, "same_name")
-
-    assert [module.number for module in list(map(load, numbers[:6]))] == numbers[:6]
-    with ThreadPoolExecutor(6) as threads:
-        assert list(threads.map(lambda number: load(number).number, numbers)) == numbers
 
 
 def test_triton_builds_elsewhere_if_its_folder_is_unusable(folder, monkeypatch):

@@ -24,9 +24,9 @@ from voxkern.runtime.launch import KernelCall, check_grid
 from voxkern.runtime.tensor_meta import VECTOR_BYTES, TensorMeta
 from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
-from voxkern.runtime.triton_modules import keep_modules_apart
 from voxkern.runtime.triton_posing import built_posing
 from voxkern.runtime.triton_release import triton_distribution
+from voxkern.runtime.triton_threads import make_safe_for_threads
 
 _Runner = Callable[[tuple[int | None, ...]], None]
 _POINTER_TYPES = {
@@ -46,7 +46,7 @@ _TESTED_RELEASES = ("triton-3.6.0", "triton-3.7.1")
 _loading_lock = threading.Lock()  # Triton would show another thread a half-loaded kernel
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
-keep_modules_apart()  # before any thread of ours compiles
+make_safe_for_threads()  # before any of ours compiles
 
 
 @dataclass(frozen=True)

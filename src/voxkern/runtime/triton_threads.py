@@ -1,0 +1,69 @@
+"""Patches that let Triton compile in several threads, with no kernel taken for another.
+
+They last, since our threads also endanger the kernels of other code.
+"""
+
+import os
+import threading
+from types import ModuleType
+from typing import Any
+
+from triton.runtime import build, jit
+
+_lock = threading.RLock()  # all that it guards holds the GIL anyway
+
+
+def make_safe_for_threads() -> None:
+    if hasattr(build, "_load_module_from_path"):
+        _keep_launchers_apart()
+    if hasattr(jit, "JITCallable"):
+        _parse_in_turns()
+        _forget_unfinished_keys()
+    if hasattr(os, "register_at_fork"):  # a child must not inherit it from another thread
+        release = _lock.release
+        os.register_at_fork(before=_lock.acquire, after_in_parent=release, after_in_child=release)
+
+
+def _keep_launchers_apart() -> None:
+    """Triton 3.6 builds a C module for each kernel's signature, and gives them all one name. Python
+    loads such a file for the second time into the module that last had that name. So one thread's
+    launcher could become another's, which passes a kernel the wrong arguments.
+    """
+    load = build._load_module_from_path
+
+    def load_a_copy(*args: Any, **kwargs: Any) -> ModuleType:
+        with _lock:
+            shared = load(*args, **kwargs)
+            own = ModuleType(shared.__name__)
+            vars(own).update(vars(shared))
+        return own
+
+    build._load_module_from_path = load_a_copy
+
+
+def _parse_in_turns() -> None:
+    """Python 3.11.2's `ast.parse` fails if another thread parses while it collects garbage."""
+    parse = jit.JITCallable.parse
+
+    def parse_alone(function: Any) -> Any:
+        with _lock:
+            return parse(function)
+
+    jit.JITCallable.parse = parse_alone
+
+
+def _forget_unfinished_keys() -> None:
+    """After an error or Ctrl-C while it is hashed, a function would keep its name as its cache key.
+    Our generated kernels share a name, so one would get another's binary, in later processes too.
+    """
+    hashed = jit.JITCallable.cache_key.fget
+
+    def cache_key(function: Any) -> Any:
+        with _lock:
+            try:
+                return hashed(function)
+            except BaseException:
+                function.hash = None
+                raise
+
+    jit.JITCallable.cache_key = property(cache_key)
