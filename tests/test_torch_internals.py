@@ -22,6 +22,7 @@ SOURCES = {
 ONLY_IN_CUDA_BUILDS = {"current_stream"}
 OF_THE_STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace"}
 OF_THE_STANDARD_LIBRARY |= {"_GeneratorContextManager", "_reconstructor", "_exit"}
+OF_TRITON = {"_load_module_from_path"}
 
 IMPORT_WITH_EVERY_PATH_MISSING = """
 import importlib.util, sys
@@ -105,12 +106,12 @@ def test_each_name_that_the_source_uses_is_defined():
 
 
 def test_no_other_module_names_a_private_part_of_torch():
-    ours = OF_THE_STANDARD_LIBRARY | {name for tree in SOURCES.values() for name in defined(tree)}
+    ours = {name for tree in SOURCES.values() for name in defined(tree)}
     found = [
         f"{path.relative_to(PACKAGE)}:{node.lineno}"
         for path, tree in SOURCES.items()
         for node in ast.walk(tree)
-        if is_private(node, ours)
+        if is_private(node, ours | OF_THE_STANDARD_LIBRARY | OF_TRITON)
     ]
     assert not found
 
