@@ -154,7 +154,7 @@ class Record:
         return slot
 
     def _run(self, visible: tuple[int, ...] | None) -> None:
-        """Launch pending ops. With `visible` None: only older ones whose kernels are compiled."""
+        """Launch pending ops. With `visible` None: only the older ones that `_is_ready`."""
         if not (self._entries or self._waiting):
             return
         try:
@@ -170,7 +170,8 @@ class Record:
 
     def _is_ready(self, queued: _QueuedProgram) -> bool:
         """Ranks must launch at the same line of the model, or one may wait there for rows while
-        another waits for it further on. So they go by what all know, and not by their compiles.
+        another waits for it further on. Their compiles end at different times, so a rank asks only
+        what is the same on all: whether the group has run the graph, and how long the queue is.
         """
         if self.link:
             is_known = queued.program.shared in self.link.known_graphs

@@ -49,7 +49,7 @@ class Link:
         self.group, self._backends = group, dist.get_backend_config(group).split(",")
         self._under_way: Any = None
         self.history = 0  # a checksum of the graphs that have run
-        # Those that the group has run in any call. Unlike a cache, it is the same on every rank.
+        # The graphs that the group has run in any call. Every rank has the same set.
         self.known_graphs = _known_graphs.setdefault(group, set())
 
     def seat(self, device: torch.device) -> Seat:

@@ -46,7 +46,7 @@ _TESTED_RELEASES = ("triton-3.6.0", "triton-3.7.1")
 _loading_lock = threading.Lock()  # Triton would show another thread a half-loaded kernel
 _interpreter_lock = threading.Lock()  # the interpreter patches triton.language while it runs
 
-make_safe_for_threads()  # before any of ours compiles
+make_safe_for_threads()  # on import, so before any compile thread starts
 
 
 @dataclass(frozen=True)

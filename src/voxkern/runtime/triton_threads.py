@@ -1,6 +1,6 @@
 """Patches that let Triton compile in several threads, with no kernel taken for another.
 
-They last, since our threads also endanger the kernels of other code.
+They are never undone, since our threads race with other code's Triton kernels too.
 """
 
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 from triton.runtime import build, jit
 
-_lock = threading.RLock()  # all that it guards holds the GIL anyway
+_lock = threading.RLock()  # one is enough: loading, parsing and hashing all need the GIL
 
 
 def make_safe_for_threads() -> None:
@@ -19,7 +19,7 @@ def make_safe_for_threads() -> None:
     if hasattr(jit, "JITCallable"):
         _parse_in_turns()
         _forget_unfinished_keys()
-    if hasattr(os, "register_at_fork"):  # a child must not inherit it from another thread
+    if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that a lost thread holds
         release = _lock.release
         os.register_at_fork(before=_lock.acquire, after_in_parent=release, after_in_child=release)
 

@@ -68,7 +68,7 @@ def describe_settings(device: torch.device) -> str:
 
 def _allowed_kernels(device: torch.device) -> list[SDPBackend]:
     """In the order in which PyTorch will try them."""
-    with contextlib.suppress(RuntimeError):  # no allowed kernel may take the sample
+    with contextlib.suppress(RuntimeError):  # raised if every allowed kernel refuses the sample
         _settle_priorities(device)
     return list(internals.enabled_sdpa_backends(with_priority=True))
 
