@@ -5,11 +5,14 @@ import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 import triton
 import triton.language as tl
+from triton.runtime import build
 from triton.runtime.build import compile_module_from_src
 
 import voxkern.runtime.triton_launch  # noqa: F401
@@ -69,6 +72,25 @@ def test_an_interrupted_kernel_still_gets_its_own_cache_key(error):
     with mock.patch.object(kernel, "parse", side_effect=error), pytest.raises(error):
         hash(kernel)
     assert kernel.cache_key == triton.JITFunction(doubling).cache_key
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("work", ["hash", "parse", "load"])
+def test_dynamo_never_takes_its_lock_within_ours(work, tmp_path, monkeypatch):
+    """A thread that traces a Triton kernel takes the two in the other order."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel, within_ours = triton.JITFunction(doubling), []
+    compile_module_from_src(NUMBERED_MODULE % 0, "same_name")
+    run = {
+        "hash": kernel.__hash__,
+        "parse": kernel.parse,
+        "load": partial(build._load_module_from_path, "same_name", str(*tmp_path.rglob("*.so"))),
+    }[work]
+    torch.compiler.reset()
+    with mock.patch("torch._dynamo.convert_frame.compile_lock") as theirs:
+        theirs.__enter__.side_effect = lambda: within_ours.append(triton_threads._lock._is_owned())
+        torch.compile(lambda: run(), backend="eager")()
+    assert set(within_ours) == {False}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

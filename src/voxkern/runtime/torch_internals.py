@@ -4,6 +4,7 @@ A name is looked up on first use. If a release has dropped it, only the feature 
 with an error that says so, and `import voxkern` still works.
 """
 
+import contextlib
 import operator
 import pkgutil
 from typing import Any, NoReturn, TypeVar
@@ -155,4 +156,17 @@ def synchronize_functions() -> list[tuple[object, str]]:
 def constant_for_dynamo(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Dynamo looks at neither its frames nor those that it calls.
+
+    `torch.compiler.disable` would import Dynamo. If a release lacks these names, it does nothing.
+    """
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        code = function.__code__  # type: ignore[attr-defined]
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     return function

@@ -5,10 +5,13 @@ They are never undone, since our threads race with other code's Triton kernels t
 
 import os
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from triton.runtime import build, jit
+
+from voxkern.runtime import torch_internals as internals
 
 _lock = threading.RLock()  # one is enough: loading, parsing and hashing all need the GIL
 
@@ -17,11 +20,21 @@ def make_safe_for_threads() -> None:
     if hasattr(build, "_load_module_from_path"):
         _keep_launchers_apart()
     if hasattr(jit, "JITCallable"):
-        _parse_in_turns()
+        # Python 3.11.2's `ast.parse` fails if another thread parses while it collects garbage.
+        jit.JITCallable.parse = _in_turns(jit.JITCallable.parse)
         _forget_unfinished_keys()
     if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that a lost thread holds
         release = _lock.release
         os.register_at_fork(before=_lock.acquire, after_in_parent=release, after_in_child=release)
+
+
+def _in_turns(function: Callable[..., Any]) -> Callable[..., Any]:
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with _lock:
+            return function(*args, **kwargs)
+
+    # Dynamo would take its lock within ours, and a thread that traces a kernel does the reverse.
+    return internals.hidden_from_dynamo(locked)
 
 
 def _keep_launchers_apart() -> None:
@@ -32,24 +45,12 @@ def _keep_launchers_apart() -> None:
     load = build._load_module_from_path
 
     def load_a_copy(*args: Any, **kwargs: Any) -> ModuleType:
-        with _lock:
-            shared = load(*args, **kwargs)
-            own = ModuleType(shared.__name__)
-            vars(own).update(vars(shared))
+        shared = load(*args, **kwargs)
+        own = ModuleType(shared.__name__)
+        vars(own).update(vars(shared))
         return own
 
-    build._load_module_from_path = load_a_copy
-
-
-def _parse_in_turns() -> None:
-    """Python 3.11.2's `ast.parse` fails if another thread parses while it collects garbage."""
-    parse = jit.JITCallable.parse
-
-    def parse_alone(function: Any) -> Any:
-        with _lock:
-            return parse(function)
-
-    jit.JITCallable.parse = parse_alone
+    build._load_module_from_path = _in_turns(load_a_copy)
 
 
 def _forget_unfinished_keys() -> None:
@@ -59,11 +60,10 @@ def _forget_unfinished_keys() -> None:
     hashed = jit.JITCallable.cache_key.fget
 
     def cache_key(function: Any) -> Any:
-        with _lock:
-            try:
-                return hashed(function)
-            except BaseException:
-                function.hash = None
-                raise
+        try:
+            return hashed(function)
+        except BaseException:
+            function.hash = None
+            raise
 
-    jit.JITCallable.cache_key = property(cache_key)
+    jit.JITCallable.cache_key = property(_in_turns(cache_key))
