@@ -3,6 +3,7 @@
 As a program it runs them all, or else those named, each on eight threads at once.
 """
 
+import faulthandler
 import hashlib
 import sys
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from voxkern.fusion import attention_sum
 from voxkern.runtime.tensor_meta import TensorMeta
 
 THREADS = 8
+TIMEOUT_S = 400  # under racecheck, from empty caches, the program takes 140
 # Without Hopper, `auto` leaves layers to cuBLAS and cuDNN, in whose kernels racecheck crashes.
 FOR_MODELS = "auto" if CUDA == "hopper" else "triton"
 
@@ -242,4 +244,5 @@ def main(names):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(TIMEOUT_S, exit=True)
     main(sys.argv[1:])

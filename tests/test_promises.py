@@ -167,8 +167,14 @@ def test_the_call_after_running_out_of_memory_works(sample):
 
 def program(*names, launcher=(), **environment):
     command = [*launcher, sys.executable, Path(samples.__file__), *names]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+    done = subprocess.run(
+        command,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=samples.TIMEOUT_S + 60,  # the program prints its stacks first, if it is what hangs
+    )
+    assert done.returncode == 0, done.stdout[-5000:]
     return done.stdout
 
 
