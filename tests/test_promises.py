@@ -203,5 +203,7 @@ def test_compute_sanitizer(tool):
     ours = triton_kernels() | {path.stem for path in PACKAGE.rglob("*.cu")}
     launcher = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     launcher += ["--kernel-name", f"regex=^({'|'.join(ours)})$", "--report-api-errors", "no"]
+    # The sanitizer (2025.3) crashes or hangs if it follows the compilers that threads start.
+    launcher += ["--target-processes", "application-only"]
     report = program(launcher=launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "SUMMARY: 0 " in report
