@@ -21,7 +21,6 @@ _MAX_UNROLLED_LOADS = 56  # past this, compiling takes too long
 _MAX_SHARED_PLANES = 4  # each takes a tile of registers
 _BAND = 4  # rows
 _BAND_REGISTERS = 96  # left to itself, ptxas saves registers by waiting for each load
-_SM120_REGISTERS = 128  # left to itself, Triton 3.6's ptxas spills a few there
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,6 @@ def plan(problem: Problem, gpu: GpuSpec, *, taps: bool, indices: bool) -> Launch
     planes = min(ceil_div(output.shape[2], segments), output.shape[2] if shared else 4)
 
     registers = _BAND_REGISTERS if band > 1 and not (taps or indices) else None
-    if traversal.channels_last and gpu.architecture == "sm_120":
-        registers = _SM120_REGISTERS
     programs, arguments = traversal.arguments("in", tile, planes)
     tensors = (*(buffer and buffer.layout for buffer in buffers), input)
     launch = TritonLaunch(

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -26,6 +26,7 @@ from voxkern.runtime.triton_cache import checked_cache
 from voxkern.runtime.triton_miscompile import SeparatelyCachedSource, avoiding_miscompiles
 from voxkern.runtime.triton_posing import built_posing
 from voxkern.runtime.triton_release import triton_distribution
+from voxkern.runtime.triton_spills import unspilled
 from voxkern.runtime.triton_threads import make_safe_for_threads
 
 _Runner = Callable[[tuple[int | None, ...]], None]
@@ -216,8 +217,15 @@ class Variant:
     stages: int
     registers: int | None
 
-    def compile(self, target: Any = None) -> Any:
-        """Build for a `GPUTarget`, or for the current device, through Triton's disk cache."""
+    def compile(self, target: Any) -> Any:
+        """Build for a `GPUTarget`, through Triton's disk cache."""
+        return unspilled(
+            self.compile_once(target),
+            lambda registers: replace(self, registers=registers).compile_once(target),
+        )
+
+    def compile_once(self, target: Any) -> Any:
+        """Whatever it spills. Posing needs no more, as it assembles the PTX for another GPU."""
         source = SeparatelyCachedSource(
             self.kernel,
             dict(zip(self.kernel.arg_names, self.types, strict=True)),
@@ -247,7 +255,7 @@ def _builder(variant: Variant, device_index: int) -> Callable[[], Any]:
     def build() -> Any:
         with checked_cache():
             compiled = (
-                built_posing(variant.compile, target, gpu)
+                built_posing(variant.compile_once, target, gpu)
                 if gpu.runs_on
                 else variant.compile(target)
             )
