@@ -33,8 +33,8 @@ stacks: $(READY)
 	PYTHONPATH=.venv/newest $(BIN)/voxkern doctor
 	PYTHONPATH=.venv/newest $(BIN)/python -m pytest --quiet tests/test_compile.py -k every_address
 	$(OLDEST) $(BIN)/python -c 'from voxkern.runtime.cuda import nvrtc; assert nvrtc.version() == (12, 6)'
-	$(OLDEST) $(BIN)/python -m pytest --quiet tests/test_compile.py tests/test_triton_threads.py \
-		-k 'normalized or miscompile or built_again or triton_threads'
+	$(OLDEST) $(BIN)/python -m pytest --quiet tests/test_compile.py tests/test_triton_spills.py \
+		tests/test_triton_threads.py -k 'normalized or miscompile or triton_spills or triton_threads'
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv --upgrade-deps .venv

@@ -36,7 +36,6 @@ from voxkern.runtime.cuda import nvrtc
 from voxkern.runtime.specs import SPECS
 
 AMPERE_GPUS = [name for name in SPECS if name != "sm_90"]
-FINDS_TESTS = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
 WEIGHT = (64, 64, 3, 3, 3)
 PLAIN = problem_of((1, 64, 4, 8, 8), WEIGHT, padding=1)
 VARIANTS = {
@@ -266,24 +265,10 @@ knobs.runtime.add_stages_inspection_hook = replace_a_stage
 print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
     folders = {f"TRITON_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "DUMP", "OVERRIDE")}
-    ptx = python_without_interpreter("-c", FINDS_TESTS + code, **folders, **{setting: "1"})
+    path = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
+    ptx = python_without_interpreter("-c", path + code, **folders, **{setting: "1"})
     assert ".entry" in ptx
     assert not re.search(r"mul.wide.u32.* 2147483648;", ptx)  # one lane spilling into the other
-
-
-def test_a_triton_kernel_that_spills_is_built_again_except_on_hopper():
-    code = """
-from dataclasses import replace
-from triton_builds import PROBLEMS, GPUTarget, select, spilled
-from voxkern.runtime.specs import SPECS
-
-for name, arch, registers in ("thin", 89, None), ("medium", 100, None), ("thin", 90, 48):
-    launch, _ = select(PROBLEMS[name], SPECS[f"sm_{arch}"], "triton").steps[-1]
-    variant, target = replace(launch.variant, registers=registers), GPUTarget("cuda", arch, 32)
-    print(spilled(variant.compile_once(target)) > 0, spilled(variant.compile(target)) > 0)
-"""
-    printed = python_without_interpreter("-c", FINDS_TESTS + code)
-    assert printed.splitlines() == ["True False", "True False", "True True"]
 
 
 @pytest.mark.parametrize(

@@ -101,15 +101,15 @@ gpu, target = posing_as("sm_89", SM90), GPUTarget("cuda", 90, 32)
 steps = winograd_gemm_plan.launches(problem_of((1, 128, 32, 32), (128, 128, 3, 3)), gpu).steps
 (variant,) = {launch.variant for launch, _ in steps if launch.name == "winograd_gemm"}
 ELF_FLAGS = slice(48, 50)  # they hold the architecture
-built = built_posing(variant.compile_once, target, gpu)
+built = built_posing(variant.compile, target, gpu)
 print(90 in built.kernel[ELF_FLAGS], "mma.sync" in built.asm["ptx"], "wgmma" in built.asm["ptx"])
 try:
-    built_posing(variant.compile_once, target, replace(gpu, shared_bytes=1024))
+    built_posing(variant.compile, target, replace(gpu, shared_bytes=1024))
 except RuntimeError as error:
     print(error)
 os.environ["TRITON_STORE_BINARY_ONLY"] = "1"
 try:
-    built_posing(replace(variant, stages=1).compile_once, target, gpu)
+    built_posing(replace(variant, stages=1).compile, target, gpu)
 except RuntimeError as error:
     print(error)
 """

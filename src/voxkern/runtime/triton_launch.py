@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -219,13 +219,10 @@ class Variant:
 
     def compile(self, target: Any) -> Any:
         """Build for a `GPUTarget`, through Triton's disk cache."""
-        return unspilled(
-            self.compile_once(target),
-            lambda registers: replace(self, registers=registers).compile_once(target),
-        )
+        build = functools.partial(self.compile_with, target)
+        return unspilled(build(self.warps, self.registers), build)
 
-    def compile_once(self, target: Any) -> Any:
-        """Whatever it spills. Posing needs no more, as it assembles the PTX for another GPU."""
+    def compile_with(self, target: Any, warps: int, registers: int | None) -> Any:
         source = SeparatelyCachedSource(
             self.kernel,
             dict(zip(self.kernel.arg_names, self.types, strict=True)),
@@ -233,10 +230,10 @@ class Variant:
             {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors},
         )
         options = {
-            "num_warps": self.warps,
+            "num_warps": warps,
             "num_stages": self.stages,
             "enable_fp_fusion": True,
-            "maxnreg": self.registers,
+            "maxnreg": registers,
         }
         with checked_cache(), avoiding_miscompiles():
             return triton.compile(source, target=target, options=options)
@@ -255,7 +252,7 @@ def _builder(variant: Variant, device_index: int) -> Callable[[], Any]:
     def build() -> Any:
         with checked_cache():
             compiled = (
-                built_posing(variant.compile_once, target, gpu)
+                built_posing(variant.compile, target, gpu)
                 if gpu.runs_on
                 else variant.compile(target)
             )

@@ -1,33 +1,45 @@
-"""Building a Triton kernel again, with more registers, where it spills.
+"""Building a Triton kernel again, with more registers or more warps, where it spills.
 
 Left to itself, ptxas may spill to fit another block on an SM, though it cannot know whether shared
 memory has room for one. Which variants it does that to changes with the GPU and with its version.
-Giving every kernel all registers would cost the others their occupancy.
+Giving every kernel all registers would cost the others their occupancy. A tile that needs more
+than a thread can have is spread over twice the warps.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _COUNTS = 96, 128, 168, 255  # the most for a thread, if an SM is to hold 20, 16, 12 and 8 warps
 _SM_REGISTERS = 64 * 1024
+_SHARED_BYTES = 64 * 1024  # that a block may take on any GPU
 _STACK_BYTES, _REGISTERS = b"\x12", b"\x2f"  # attributes in a cubin's .nv.info
 
 
-def unspilled(compiled: Any, rebuild: Callable[[int], Any]) -> Any:
-    """The build with the fewest registers that does not spill, or `compiled` if they all do.
+def unspilled(compiled: Any, rebuild: Callable[[int, int], Any]) -> Any:
+    """The first build that does not spill, or else `compiled`. `rebuild` takes warps and registers.
 
     Hopper's builds stay as they were measured.
     """
-    target = compiled.metadata.target
+    target, shared = compiled.metadata.target, compiled.metadata.shared
     if target.backend != "cuda" or target.arch == 90 or not _attribute(compiled, _STACK_BYTES):
         return compiled
-    used, most = (
-        _attribute(compiled, _REGISTERS),
-        _SM_REGISTERS // (32 * compiled.metadata.num_warps),
-    )
-    builds = (rebuild(count) for count in _COUNTS if used <= count <= most)
-    return next((build for build in builds if not _attribute(build, _STACK_BYTES)), compiled)
+    for warps, registers in _roomier(compiled.metadata.num_warps, _attribute(compiled, _REGISTERS)):
+        build = rebuild(warps, registers)
+        # The plan has only made sure of the shared memory that the first build takes.
+        if not _attribute(build, _STACK_BYTES) and build.metadata.shared <= max(
+            shared, _SHARED_BYTES
+        ):
+            return build
+    return compiled
+
+
+def _roomier(warps: int, registers: int) -> Iterator[tuple[int, int]]:
+    """Warps and registers that give a block no fewer registers, and that fit an SM."""
+    for more_warps in (warps, 2 * warps):
+        for count in _COUNTS:
+            if warps * registers <= more_warps * count <= _SM_REGISTERS // 32:
+                yield more_warps, count
 
 
 def _attribute(compiled: Any, name: bytes) -> int:
