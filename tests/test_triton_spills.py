@@ -11,10 +11,13 @@ from test_pool import check as check_pool
 
 from voxkern.conv.portable import implicit_gemm_plan
 from voxkern.runtime import triton_launch
+from voxkern.runtime.activation import SILU
 from voxkern.runtime.device import describe
 
 WIDE = problem_of((2, 256, 33, 31), (256, 256, 3, 3), F32, tf32=True, padding=1)
 WIDE = WIDE._replace(residual=WIDE.output())
+FUSED = problem_of((1, 256, 8, 128, 128), (256, 256, 3, 3, 3), padding=1)
+FUSED = FUSED._replace(residual=FUSED.output(), activation=SILU)
 WIDE_TILE = implicit_gemm_plan.GemmTile(128, 128, 32, warps=4, stages=3)
 
 
@@ -22,7 +25,7 @@ def test_what_spills_gets_registers_and_then_warps_except_on_hopper():
     code = f"""
 import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
 from dataclasses import replace
-from test_triton_spills import WIDE, WIDE_TILE, implicit_gemm_plan
+from test_triton_spills import FUSED, WIDE, WIDE_TILE, implicit_gemm_plan
 from triton_builds import PROBLEMS, GPUTarget, spilled
 from voxkern.runtime.specs import SPECS
 
@@ -30,6 +33,7 @@ for problem, tile, arch, registers in (
     (PROBLEMS["thin"], None, 89, None),
     (PROBLEMS["medium"], None, 100, None),
     (WIDE, WIDE_TILE, 89, None),
+    (FUSED, None, 100, None),  # with twice the warps, it would lose its tensor memory
     (PROBLEMS["thin"], None, 90, 48),
 ):
     launch, _ = implicit_gemm_plan.launches(problem, SPECS[f"sm_{{arch}}"], tile).steps[-1]
@@ -38,7 +42,7 @@ for problem, tile, arch, registers in (
     print(spilled(first) > 0, spilled(last) > 0, last.metadata.num_warps // launch.warps)
 """
     printed = python_without_interpreter("-c", code).splitlines()
-    assert printed == ["True False 1", "True False 1", "True False 2", "True True 1"]
+    assert printed == ["True False 1", "True False 1", "True False 2", "True True 1", "True True 1"]
 
 
 @pytest.fixture

@@ -21,17 +21,22 @@ def unspilled(compiled: Any, rebuild: Callable[[int, int], Any]) -> Any:
 
     Hopper's builds stay as they were measured.
     """
-    target, shared = compiled.metadata.target, compiled.metadata.shared
+    target = compiled.metadata.target
     if target.backend != "cuda" or target.arch == 90 or not _attribute(compiled, _STACK_BYTES):
         return compiled
     for warps, registers in _roomier(compiled.metadata.num_warps, _attribute(compiled, _REGISTERS)):
         build = rebuild(warps, registers)
-        # The plan has only made sure of the shared memory that the first build takes.
-        if not _attribute(build, _STACK_BYTES) and build.metadata.shared <= max(
-            shared, _SHARED_BYTES
-        ):
+        if not _attribute(build, _STACK_BYTES) and _can_replace(build.metadata, compiled.metadata):
             return build
     return compiled
+
+
+def _can_replace(build: Any, first: Any) -> bool:
+    """The plan has made sure only of the first build's shared memory. With 16 warps, Triton gives
+    up sm_100's tensor memory for the older `mma.sync`.
+    """
+    fits = build.shared <= max(first.shared, _SHARED_BYTES)
+    return fits and bool(build.tmem_size) == bool(first.tmem_size)
 
 
 def _roomier(warps: int, registers: int) -> Iterator[tuple[int, int]]:
