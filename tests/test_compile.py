@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BF16, F16, F32, H100, problem_of, triton_kernels
+from support import BF16, F16, F32, H100, problem_of, python_path, triton_kernels
 from test_conv_plans import backward_of
 from triton_builds import ARCHITECTURES
 
@@ -265,8 +265,9 @@ knobs.runtime.add_stages_inspection_hook = replace_a_stage
 print(launch.variant.compile(GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
     folders = {f"TRITON_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "DUMP", "OVERRIDE")}
-    path = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
-    ptx = python_without_interpreter("-c", path + code, **folders, **{setting: "1"})
+    ptx = python_without_interpreter(
+        "-c", code, PYTHONPATH=python_path(), **folders, **{setting: "1"}
+    )
     assert ".entry" in ptx
     assert not re.search(r"mul.wide.u32.* 2147483648;", ptx)  # one lane spilling into the other
 

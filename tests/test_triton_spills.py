@@ -1,10 +1,8 @@
 """A Triton kernel that spills is built again, and still gives right values."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from support import F32, channels_last, integers, problem_of
+from support import F32, channels_last, integers, problem_of, python_path
 from test_compile import python_without_interpreter
 from test_conv_gpu import check_tile
 from test_pool import check as check_pool
@@ -22,8 +20,7 @@ WIDE_TILE = implicit_gemm_plan.GemmTile(128, 128, 32, warps=4, stages=3)
 
 
 def test_what_spills_gets_registers_and_then_warps_except_on_hopper():
-    code = f"""
-import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
+    code = """
 from dataclasses import replace
 from test_triton_spills import FUSED, WIDE, WIDE_TILE, implicit_gemm_plan
 from triton_builds import PROBLEMS, GPUTarget, spilled
@@ -36,12 +33,12 @@ for problem, tile, arch, registers in (
     (FUSED, None, 100, None),  # with twice the warps, it would lose its tensor memory
     (PROBLEMS["thin"], None, 90, 48),
 ):
-    launch, _ = implicit_gemm_plan.launches(problem, SPECS[f"sm_{{arch}}"], tile).steps[-1]
+    launch, _ = implicit_gemm_plan.launches(problem, SPECS[f"sm_{arch}"], tile).steps[-1]
     variant, target = replace(launch.variant, registers=registers), GPUTarget("cuda", arch, 32)
     first, last = variant.compile_with(target, launch.warps, registers), variant.compile(target)
     print(spilled(first) > 0, spilled(last) > 0, last.metadata.num_warps // launch.warps)
 """
-    printed = python_without_interpreter("-c", code).splitlines()
+    printed = python_without_interpreter("-c", code, PYTHONPATH=python_path()).splitlines()
     assert printed == ["True False 1", "True False 1", "True False 2", "True True 1", "True True 1"]
 
 
@@ -49,7 +46,7 @@ for problem, tile, arch, registers in (
 def doubled(monkeypatch):
     """The names of the kernels that run with twice their plan's warps."""
     if describe(torch.device("cuda", 0)).architecture != "sm_89":
-        pytest.skip("these layers are known to spill on sm_89")
+        pytest.skip("needs sm_89, or VOXKERN_ARCH=sm_89, where these layers spill")
     names, load = set(), triton_launch._loaded
 
     def watched(variant, device_index):

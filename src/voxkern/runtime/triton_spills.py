@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_COUNTS = 96, 128, 168, 255  # the most for a thread, if an SM is to hold 20, 16, 12 and 8 warps
+_REGISTER_CAPS = 96, 128, 168, 255  # for a thread, if an SM is to hold 20, 16, 12 and 8 warps
 _SM_REGISTERS = 64 * 1024
 _SHARED_BYTES = 64 * 1024  # that a block may take on any GPU
 _STACK_BYTES, _REGISTERS = b"\x12", b"\x2f"  # attributes in a cubin's .nv.info
@@ -42,9 +42,9 @@ def _can_replace(build: Any, first: Any) -> bool:
 def _roomier(warps: int, registers: int) -> Iterator[tuple[int, int]]:
     """Warps and registers that give a block no fewer registers, and that fit an SM."""
     for more_warps in (warps, 2 * warps):
-        for count in _COUNTS:
-            if warps * registers <= more_warps * count <= _SM_REGISTERS // 32:
-                yield more_warps, count
+        for cap in _REGISTER_CAPS:
+            if warps * registers <= more_warps * cap <= _SM_REGISTERS // 32:
+                yield more_warps, cap
 
 
 def _attribute(compiled: Any, name: bytes) -> int:
